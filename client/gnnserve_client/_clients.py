@@ -1,0 +1,170 @@
+"""The two clients. Each only performs the I/O that a flow from `_core` asks for."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Self, TypeVar, cast
+
+import grpc
+
+from gnnserve_client._channels import Channels
+from gnnserve_client._core import Core, Flow, Rpc
+from gnnserve_client._description import Description
+from gnnserve_client._prediction import Prediction
+from gnnserve_client._timing import Latency
+
+T = TypeVar("T")
+
+
+class _BaseClient:
+    _connect: Any
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = "127.0.0.1:50051",
+        *,
+        timeout: float = 30,
+        token: str | None = None,
+        retries: int = 4,
+    ) -> None:
+        """Make a client. It connects on its first call.
+
+        Args:
+            address: "host:port", or a list of them. A retry moves on to the next one.
+            timeout: Seconds that a call may take, with all its chunks and retries.
+            token: Sent with each call as a bearer token, to loopback addresses only.
+            retries: How often to retry an RPC that found the server away or overloaded.
+
+        Raises:
+            InvalidRequestError: An argument is not valid.
+            AuthError: The token would leave this machine in clear text.
+        """
+        self._core = Core(address, timeout, token, retries)
+        self._channels: Channels[Any] = Channels(self._connect)
+
+    def latency(self) -> Latency:
+        """Round-trip percentiles of this client's last 10,000 successful `predict` calls."""
+        return self._core.latency()
+
+    def _start(self, rpc: Rpc) -> Any:
+        method = self._channels.method(rpc.address, rpc.method)
+        return method(rpc.request, timeout=rpc.timeout, metadata=self._core.metadata)
+
+
+class Client(_BaseClient):
+    """Calls a gnnserve server. Threads may share one; processes may not."""
+
+    _connect = staticmethod(grpc.insecure_channel)
+
+    def predict(
+        self,
+        ids: Iterable[Any],
+        node_type: str | None = None,
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        timeout: float | None = None,
+    ) -> Prediction:
+        """Get the model's output for each node.
+
+        Args:
+            ids: Any number of ids, as a list, a NumPy array or a torch tensor. They may repeat.
+            node_type: Their type. It may be left out when the graph has only one.
+            missing: "nan" gives an unknown id a row of NaN, and False in `.found`.
+            timeout: Seconds for this call, in place of the client's.
+
+        Raises:
+            UnknownNodeError: An id is not in the graph. Its `ids` lists them.
+            InvalidRequestError: An id is of the wrong kind, or cannot be answered within a limit.
+            OverloadedError, UnavailableError, DeadlineExceededError: No answer came in time.
+        """
+        return self._run(self._core.predict(ids, node_type, missing, timeout))
+
+    def describe(self, *, timeout: float | None = None) -> Description:
+        """Get the server's plan, device, schema and limits.
+
+        Raises:
+            UnavailableError, DeadlineExceededError: No answer came in time.
+        """
+        return self._run(self._core.describe(timeout))
+
+    def wait_ready(self, timeout: float = 60) -> None:
+        """Wait until the server has started and warmed up.
+
+        Raises:
+            UnavailableError: It was not ready within `timeout` seconds.
+        """
+        self._run(self._core.wait_ready(timeout))
+
+    def close(self) -> None:
+        """Close the connections. Later calls raise UnavailableError."""
+        for channel in self._channels.release():
+            channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _run(self, flow: Flow[T]) -> T:
+        try:
+            step = next(flow)
+            while True:
+                try:
+                    reply = self._start(step) if isinstance(step, Rpc) else time.sleep(step)
+                except grpc.RpcError as failure:
+                    step = flow.throw(failure)
+                else:
+                    step = flow.send(reply)
+        except StopIteration as finished:
+            return cast(T, finished.value)
+
+
+class AsyncClient(_BaseClient):
+    """`Client` for asyncio. It belongs to the event loop that makes its first call."""
+
+    _connect = staticmethod(grpc.aio.insecure_channel)
+
+    async def predict(
+        self,
+        ids: Iterable[Any],
+        node_type: str | None = None,
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        timeout: float | None = None,
+    ) -> Prediction:
+        """As `Client.predict`. Cancelling the task cancels the call on the server too."""
+        return await self._run(self._core.predict(ids, node_type, missing, timeout))
+
+    async def describe(self, *, timeout: float | None = None) -> Description:
+        """As `Client.describe`."""
+        return await self._run(self._core.describe(timeout))
+
+    async def wait_ready(self, timeout: float = 60) -> None:
+        """As `Client.wait_ready`."""
+        await self._run(self._core.wait_ready(timeout))
+
+    async def close(self) -> None:
+        """As `Client.close`."""
+        for channel in self._channels.release():
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def _run(self, flow: Flow[T]) -> T:
+        try:
+            step = next(flow)
+            while True:
+                wait = self._start(step) if isinstance(step, Rpc) else asyncio.sleep(step)
+                try:
+                    reply = await wait
+                except grpc.RpcError as failure:
+                    step = flow.throw(failure)
+                else:
+                    step = flow.send(reply)
+        except StopIteration as finished:
+            return cast(T, finished.value)

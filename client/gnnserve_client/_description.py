@@ -1,0 +1,101 @@
+"""The result of `describe`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gnnserve_client._prediction import OutputSpec
+from gnnserve_client.wire import pb
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """An array that the model reads: NumPy's name for its dtype, and the shape of one row."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NodeType:
+    """One type of node. `id_kind` is "integer" or "text"."""
+
+    num_nodes: int
+    id_kind: str
+    attributes: dict[str, Attribute]
+    output: OutputSpec
+
+
+@dataclass(frozen=True)
+class EdgeType:
+    """One type of directed edge."""
+
+    num_edges: int
+    attributes: dict[str, Attribute]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one RPC, and all waiting RPCs together, may hold. `predict` chunks to fit."""
+
+    max_ids_per_call: int
+    max_message_bytes: int
+    max_queue_nodes: int
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a server serves, how, and within which limits.
+
+    Attributes:
+        plan: How answers are computed, such as "subgraph" or "whole". `plan_reason` says why.
+        hops: How many hops away a node can affect an answer. None if the model is not local.
+        fanout: Neighbours sampled a node at each hop. None if answers are exact.
+        node_types: By name. A homogeneous graph has one, "node".
+        edge_types: By (source, relation, target).
+    """
+
+    server_version: str
+    model_version: str
+    graph_version: int
+    device: str
+    plan: str
+    plan_reason: str
+    hops: int | None
+    fanout: tuple[int, ...] | None
+    node_types: dict[str, NodeType]
+    edge_types: dict[tuple[str, str, str], EdgeType]
+    limits: Limits
+
+
+def decode_description(message: pb.DescribeResponse) -> Description:
+    limits = message.limits
+    return Description(
+        server_version=message.server_version,
+        model_version=message.model_version,
+        graph_version=message.graph_version,
+        device=message.device,
+        plan=message.plan,
+        plan_reason=message.plan_reason,
+        hops=message.hops if message.HasField("hops") else None,
+        fanout=tuple(message.fanout) or None,
+        node_types={
+            spec.name: NodeType(
+                spec.num_nodes,
+                "text" if spec.id_kind == pb.ID_KIND_TEXT else "integer",
+                _attributes(spec.attributes),
+                OutputSpec._of(spec.output),
+            )
+            for spec in message.node_types
+        },
+        edge_types={
+            (spec.source, spec.relation, spec.target): EdgeType(
+                spec.num_edges, _attributes(spec.attributes)
+            )
+            for spec in message.edge_types
+        },
+        limits=Limits(limits.max_ids_per_call, limits.max_message_bytes, limits.max_queue_nodes),
+    )
+
+
+def _attributes(specs: Iterable[pb.AttributeSpec]) -> dict[str, Attribute]:
+    return {spec.name: Attribute(spec.dtype, tuple(spec.shape)) for spec in specs}

@@ -1,0 +1,92 @@
+"""Node ids as both sides hold them: an int64 array, or a list of text."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gnnserve_client.wire import pb
+
+NodeIds: TypeAlias = NDArray[np.int64] | list[str]
+
+_IDS_SHOWN = 5
+
+
+def as_node_ids(ids: Any) -> NodeIds:
+    """Check a list, array or tensor of ids. Raises ValueError, naming the first bad one."""
+    if hasattr(ids, "detach"):  # a torch tensor, on any device
+        ids = ids.detach().cpu().numpy()
+    if isinstance(ids, np.ndarray):
+        if ids.ndim != 1:
+            raise ValueError(f"ids must be a flat list, but have shape {ids.shape}")
+        if ids.dtype.kind == "i":
+            return ids.astype(np.int64)
+        ids = ids.tolist()
+    if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
+        raise ValueError(f"ids must be a list, such as [7] or ['a'], not {reprlib.repr(ids)}")
+
+    items = list(ids)
+    kinds = set(map(type, items))
+    if not kinds <= {int} and kinds != {str}:
+        items = [_as_id(item) for item in items]
+        if len(set(map(type, items))) > 1:
+            other = next(item for item in items if type(item) is not type(items[0]))
+            raise ValueError(f"ids mix integers and text: {preview([items[0], other])}")
+    if items and isinstance(items[0], str):
+        try:
+            "".join(items).encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"an id is not valid Unicode: {error.reason}") from None
+        return items
+    try:
+        return np.array(items, dtype=np.int64)
+    except OverflowError:
+        raise ValueError(f"id {max(items, key=abs)} does not fit in 64 signed bits") from None
+
+
+def _as_id(item: Any) -> int | str:
+    if getattr(item, "ndim", None) == 0:  # a NumPy or torch scalar
+        item = item.item()
+    if isinstance(item, str):
+        return str(item)
+    if isinstance(item, int) and not isinstance(item, bool):
+        return int(item)
+    raise ValueError(f"id {reprlib.repr(item)} is a {type(item).__name__}, not an integer or text")
+
+
+def pick(ids: NodeIds, positions: Iterable[int]) -> list[int | str]:
+    """The ids at some positions, as Python values."""
+    return [ids[at] if isinstance(ids, list) else int(ids[at]) for at in positions]
+
+
+def preview(ids: Sequence[int | str]) -> str:
+    """The first few ids, short enough for an error message."""
+    shown = ", ".join(map(reprlib.repr, ids[:_IDS_SHOWN]))
+    return shown + (", ..." if len(ids) > _IDS_SHOWN else "")
+
+
+def describe_unknown(ids: Sequence[int | str], count: int) -> str:
+    return f"{count:,} {'id is' if count == 1 else 'ids are'} not in the graph: {preview(ids)}"
+
+
+def encode_ids(ids: NodeIds, into: pb.NodeIds) -> None:
+    if isinstance(ids, list):
+        into.texts.extend(ids)
+    else:
+        into.raw_integers = ids.astype("<i8", copy=False).tobytes()
+
+
+def decode_ids(message: pb.NodeIds) -> NodeIds:
+    """Raises ValueError if the message is malformed."""
+    raw, integers, texts = message.raw_integers, message.integers, message.texts
+    if bool(raw) + bool(integers) + bool(texts) > 1:
+        raise ValueError("ids must set only one of integers, texts and raw_integers")
+    if texts:
+        return list(texts)
+    if integers:
+        return np.fromiter(integers, np.int64, len(integers))
+    if len(raw) % 8:
+        raise ValueError(f"ids.raw_integers has {len(raw)} bytes, which is not a multiple of 8")
+    return np.frombuffer(raw, "<i8")

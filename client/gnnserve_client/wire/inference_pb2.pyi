@@ -1,0 +1,190 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DATA_TYPE_UNSPECIFIED: _ClassVar[DataType]
+    DATA_TYPE_FLOAT32: _ClassVar[DataType]
+    DATA_TYPE_FLOAT64: _ClassVar[DataType]
+
+class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ACTIVATION_UNSPECIFIED: _ClassVar[Activation]
+    ACTIVATION_SOFTMAX: _ClassVar[Activation]
+    ACTIVATION_SIGMOID: _ClassVar[Activation]
+
+class IdKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ID_KIND_UNSPECIFIED: _ClassVar[IdKind]
+    ID_KIND_INTEGER: _ClassVar[IdKind]
+    ID_KIND_TEXT: _ClassVar[IdKind]
+DATA_TYPE_UNSPECIFIED: DataType
+DATA_TYPE_FLOAT32: DataType
+DATA_TYPE_FLOAT64: DataType
+ACTIVATION_UNSPECIFIED: Activation
+ACTIVATION_SOFTMAX: Activation
+ACTIVATION_SIGMOID: Activation
+ID_KIND_UNSPECIFIED: IdKind
+ID_KIND_INTEGER: IdKind
+ID_KIND_TEXT: IdKind
+
+class PredictRequest(_message.Message):
+    __slots__ = ("ids", "node_type", "allow_missing", "raw_outputs", "known_model_version")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_MISSING_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ids: NodeIds
+    node_type: str
+    allow_missing: bool
+    raw_outputs: bool
+    known_model_version: str
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., allow_missing: bool = ..., raw_outputs: bool = ..., known_model_version: _Optional[str] = ...) -> None: ...
+
+class PredictResponse(_message.Message):
+    __slots__ = ("outputs", "missing_positions", "graph_version", "model_version", "timing", "output_spec")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_SPEC_FIELD_NUMBER: _ClassVar[int]
+    outputs: Tensor
+    missing_positions: _containers.RepeatedScalarFieldContainer[int]
+    graph_version: int
+    model_version: str
+    timing: Timing
+    output_spec: OutputSpec
+    def __init__(self, outputs: _Optional[_Union[Tensor, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., output_spec: _Optional[_Union[OutputSpec, _Mapping]] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits")
+    SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    PLAN_REASON_FIELD_NUMBER: _ClassVar[int]
+    HOPS_FIELD_NUMBER: _ClassVar[int]
+    FANOUT_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPES_FIELD_NUMBER: _ClassVar[int]
+    EDGE_TYPES_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    server_version: str
+    model_version: str
+    graph_version: int
+    device: str
+    plan: str
+    plan_reason: str
+    hops: int
+    fanout: _containers.RepeatedScalarFieldContainer[int]
+    node_types: _containers.RepeatedCompositeFieldContainer[NodeTypeSpec]
+    edge_types: _containers.RepeatedCompositeFieldContainer[EdgeTypeSpec]
+    limits: Limits
+    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+
+class NodeIds(_message.Message):
+    __slots__ = ("integers", "texts", "raw_integers")
+    INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    RAW_INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    integers: _containers.RepeatedScalarFieldContainer[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    raw_integers: bytes
+    def __init__(self, integers: _Optional[_Iterable[int]] = ..., texts: _Optional[_Iterable[str]] = ..., raw_integers: _Optional[bytes] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "raw", "values")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    dtype: DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    raw: bytes
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., raw: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("total_seconds", "lookup_seconds", "queue_seconds", "sample_seconds", "gather_seconds", "forward_seconds")
+    TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    GATHER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    total_seconds: float
+    lookup_seconds: float
+    queue_seconds: float
+    sample_seconds: float
+    gather_seconds: float
+    forward_seconds: float
+    def __init__(self, total_seconds: _Optional[float] = ..., lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ..., gather_seconds: _Optional[float] = ..., forward_seconds: _Optional[float] = ...) -> None: ...
+
+class OutputSpec(_message.Message):
+    __slots__ = ("shape", "classes", "activation")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    classes: _containers.RepeatedScalarFieldContainer[str]
+    activation: Activation
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Activation, str]] = ...) -> None: ...
+
+class NodeTypeSpec(_message.Message):
+    __slots__ = ("name", "num_nodes", "id_kind", "attributes", "output")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NUM_NODES_FIELD_NUMBER: _ClassVar[int]
+    ID_KIND_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    num_nodes: int
+    id_kind: IdKind
+    attributes: _containers.RepeatedCompositeFieldContainer[AttributeSpec]
+    output: OutputSpec
+    def __init__(self, name: _Optional[str] = ..., num_nodes: _Optional[int] = ..., id_kind: _Optional[_Union[IdKind, str]] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., output: _Optional[_Union[OutputSpec, _Mapping]] = ...) -> None: ...
+
+class EdgeTypeSpec(_message.Message):
+    __slots__ = ("source", "relation", "target", "num_edges", "attributes")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    RELATION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    NUM_EDGES_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    relation: str
+    target: str
+    num_edges: int
+    attributes: _containers.RepeatedCompositeFieldContainer[AttributeSpec]
+    def __init__(self, source: _Optional[str] = ..., relation: _Optional[str] = ..., target: _Optional[str] = ..., num_edges: _Optional[int] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ...) -> None: ...
+
+class AttributeSpec(_message.Message):
+    __slots__ = ("name", "dtype", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("max_ids_per_call", "max_message_bytes", "max_queue_nodes")
+    MAX_IDS_PER_CALL_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_NODES_FIELD_NUMBER: _ClassVar[int]
+    max_ids_per_call: int
+    max_message_bytes: int
+    max_queue_nodes: int
+    def __init__(self, max_ids_per_call: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., max_queue_nodes: _Optional[int] = ...) -> None: ...
