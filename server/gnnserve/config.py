@@ -1,0 +1,165 @@
+"""Every server setting, declared once: flags, variables and `serve` keywords all come from here."""
+
+import difflib
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeVar
+
+from gnnserve.errors import ConfigError
+from gnnserve.sizes import GIB, KIB, MIB, format_size, parse_size
+
+ENV_PREFIX = "GNNSERVE_"
+ADDRESS_VARIABLE = "GNNSERVE_ADDRESS"  # read by the client commands, not by the server
+
+T = TypeVar("T")
+
+# A parser takes a flag's text or a keyword's value. Its ValueError says what it wanted.
+
+
+def _integer(low: int, high: int = 2**63 - 1) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not re.fullmatch(r"-?\d+", str(value).strip()) or not low <= int(value) <= high:
+            limit = f"to {high}" if high < 2**63 - 1 else "up"
+            raise ValueError(f"a whole number from {low} {limit}")
+        return int(value)
+
+    return parse
+
+
+def _size(low: int, high: float = math.inf) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if not low <= (size := parse_size(str(value))) <= high:
+            limit = f"to {format_size(high)}" if high < math.inf else "up"
+            raise ValueError(f"a size from {format_size(low)} {limit}")
+        return size
+
+    return parse
+
+
+def _matching(pattern: str, wanted: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if not re.fullmatch(pattern, str(value)):
+            raise ValueError(wanted)
+        return str(value)
+
+    return parse
+
+
+def _seconds(value: Any) -> float:
+    return float(_matching(r"\d+(\.\d+)?", "a number of seconds")(value))
+
+
+def _switch(value: Any) -> bool:
+    word = _matching("1|true|yes|on|0|false|no|off", "true or false")(str(value).lower())
+    return word in ("1", "true", "yes", "on")
+
+
+def _fanout(value: Any) -> tuple[int, ...] | None:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    if not items or not all(re.fullmatch(r"-1|[1-9]\d{0,8}", str(i).strip()) for i in items):
+        raise ValueError("a count of neighbours for each hop, such as 15,10, where -1 means all")
+    counts = tuple(map(int, items))
+    return counts if max(counts) > 0 else None  # every neighbour at every hop is no sampling
+
+
+def _setting(default: T, parse: Callable[[Any], T], metavar: str, help: str) -> T:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+@dataclass(frozen=True)
+class Config:
+    host: str = _setting(
+        "127.0.0.1",
+        _matching(r"[\w.:%-]+", "a host name or an IP address"),
+        "HOST",
+        "The address to listen on, for gRPC and metrics.",
+    )
+    port: int = _setting(50051, _integer(0, 65535), "PORT", "The gRPC port. 0 picks a free one.")
+    metrics_port: int = _setting(
+        9551, _integer(0, 65535), "PORT", "The Prometheus port. 0 picks a free one."
+    )
+    device: str = _setting(
+        "auto",
+        _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N"),
+        "auto|cpu|cuda|cuda:N",
+        "Where the model runs. auto takes a GPU if there is one.",
+    )
+    plan: str = _setting(
+        "auto",
+        _matching("auto|subgraph|whole", "auto, subgraph or whole"),
+        "auto|subgraph|whole",
+        "How answers are computed. One that would be inexact is refused.",
+    )
+    answer_cache: bool = _setting(True, _switch, "", "Keep each node's answer once computed.")
+    cached_loader: bool = _setting(
+        True, _switch, "", "Keep the neighbourhoods of nodes that are computed again and again."
+    )
+    cache_size: int = _setting(
+        256 * MIB, _size(0), "SIZE", "The most memory that the cached loader keeps."
+    )
+    fanout: tuple[int, ...] | None = _setting(
+        None, _fanout, "N,N", "Sample this many neighbours at each hop. Answers become approximate."
+    )
+    seed: int = _setting(0, _integer(0), "N", "Which sample --fanout draws.")
+    batch_memory: int | None = _setting(
+        None,
+        _size(KIB),
+        "SIZE",
+        "The most memory that one batch may use. Default: half of what is free on the device.",
+    )
+    threads: int | None = _setting(
+        None,
+        _integer(1, 4096),
+        "N",
+        "CPU threads for the model. Default: one fewer than the cores that the process may use.",
+    )
+    max_ids_per_call: int = _setting(
+        65_536, _integer(1, 2**31 - 1), "N", "The most ids in one RPC."
+    )
+    max_message_size: int = _setting(
+        64 * MIB, _size(KIB, GIB), "SIZE", "The largest request or response."
+    )
+    max_queue_nodes: int = _setting(
+        262_144, _integer(1), "N", "The most nodes waiting to be computed. More are refused."
+    )
+    shutdown_grace_seconds: float = _setting(
+        20.0, _seconds, "SECONDS", "How long calls in flight may take to finish at shutdown."
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], environ: Mapping[str, str] | None = None) -> Self:
+        """Check settings. Values override the environment, and None or "" means unset.
+
+        Raises:
+            ConfigError: A setting is unknown or not valid.
+        """
+        parsers = {setting.name: setting.metadata["parse"] for setting in fields(cls)}
+        variables = {ENV_PREFIX + name.upper(): name for name in parsers}
+        given: dict[str, tuple[str, Any]] = {}
+        for variable, text in (environ or {}).items():
+            if variable.startswith(ENV_PREFIX) and variable != ADDRESS_VARIABLE and text:
+                _require_known(variable, variables)
+                given[variables[variable]] = variable, text
+        for name, value in values.items():
+            _require_known(name, parsers)
+            if value is not None:
+                given[name] = "--" + name.replace("_", "-"), value
+
+        parsed = {}
+        for name, (origin, value) in given.items():
+            try:
+                parsed[name] = parsers[name](value)
+            except ValueError as wanted:
+                raise ConfigError(f"{origin} is {value!r}, but must be {wanted}") from None
+        config = cls(**parsed)
+        if config.fanout and config.plan == "whole":
+            raise ConfigError("--fanout samples subgraphs, so it cannot go with --plan whole")
+        return config
+
+
+def _require_known(name: str, known: Iterable[str]) -> None:
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+        raise ConfigError(f"unknown setting {name}" + (f": is it {close[0]}?" if close else ""))

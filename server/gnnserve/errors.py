@@ -1,0 +1,53 @@
+"""The server's errors. Each message is complete, so the command prints it with no traceback."""
+
+from gnnserve_client import GnnServeError
+from gnnserve_client.wire.reasons import Reason
+
+__all__ = [
+    "BundleError",
+    "ConfigError",
+    "DataError",
+    "GnnServeError",
+    "ModelError",
+    "RequestError",
+    "TooLargeError",
+    "summary",
+]
+
+
+class ConfigError(GnnServeError, ValueError):
+    """A setting is not valid, or cannot be honoured for this model on this machine."""
+
+
+class DataError(GnnServeError, ValueError):
+    """The graph or its ids cannot be served as given."""
+
+
+class ModelError(GnnServeError, ValueError):
+    """The model cannot be built, loaded, bound to the graph or shown to give the right answers."""
+
+
+class BundleError(GnnServeError):
+    """A bundle cannot be read or written."""
+
+
+class TooLargeError(GnnServeError):
+    """A computation would need more memory than it may use."""
+
+
+class RequestError(GnnServeError):
+    """One call fails. The caller gets the message, the reason and the trailers."""
+
+    reason: Reason
+
+    def __init__(
+        self, message: str, reason: Reason, trailers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(message, reason)
+        self.trailers = trailers or {}
+
+
+def summary(error: BaseException) -> str:
+    """Another library's exception on one line, to quote in a message of ours."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

@@ -1,0 +1,1 @@
+"""The graph: ids, the store, and extracting neighbourhoods from it."""

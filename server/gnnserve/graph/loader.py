@@ -1,0 +1,100 @@
+"""The cached subgraph loader: the sampler, with a memory for targets that keep coming back.
+
+An entry is one target's own subgraph, so it serves any later batch. It holds structure and no
+features. Entries belong to one version of the graph. Only the engine thread uses a loader.
+"""
+
+import math
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from gnnserve.graph.kernels import Indices
+from gnnserve.graph.sampler import Sampler
+from gnnserve.graph.subgraph import Subgraph, join
+
+# A target is kept only when it misses twice within about this many misses, so that one-off
+# traffic pays for two array look-ups and nothing else.
+_RECENT_MISSES = 2048
+
+# Entries share no rows, while one walk finds each shared neighbour once. So a batch takes only
+# this many edges from entries, and a target whose subgraph is a large part of that is not kept.
+_MAX_BATCH_EDGES = 1 << 17
+_MIN_BATCH_EDGES = 1 << 14
+_MAX_ENTRY_EDGES = 1 << 13
+
+_ENTRY_OVERHEAD_BYTES = 1200  # the Python objects around an entry's arrays
+
+
+class Loaded(NamedTuple):
+    subgraph: Subgraph
+    order: Indices  # for each of its targets, the position in the rows that were asked for
+    hits: int
+
+
+class CachedLoader:
+    def __init__(self, sampler: Sampler, capacity_bytes: int) -> None:
+        self.sampler = sampler
+        self.capacity_bytes = capacity_bytes
+        self.clear()
+
+    def clear(self) -> None:
+        self.nbytes = 0
+        self._version = self.sampler.graph.version
+        self._entries: OrderedDict[tuple[str, int], Subgraph] = OrderedDict()  # oldest first
+        self._recent = np.full(_RECENT_MISSES, -1)
+
+    def load(self, node_type: str, rows: Indices, max_edges: float = math.inf) -> Loaded:
+        """The subgraph of distinct target rows. Raises TooLargeError as the sampler does."""
+        if self._version != self.sampler.graph.version:
+            self.clear()
+        kept, hits = self._recall(node_type, rows, max_edges) if self.capacity_bytes else ({}, 0)
+        if not kept:
+            return Loaded(self.sampler.extract(node_type, rows, max_edges), np.arange(len(rows)), 0)
+
+        parts, positions = list(kept.values()), np.fromiter(kept, np.int64)
+        others = np.delete(np.arange(len(rows)), positions)
+        if len(others):
+            room = max_edges - sum(part.num_edges for part in parts)
+            parts.append(self.sampler.extract(node_type, rows[others], room))
+        return Loaded(join(parts), np.concatenate([positions, others]), hits)
+
+    def _recall(
+        self, node_type: str, rows: Indices, max_edges: float
+    ) -> tuple[dict[int, Subgraph], int]:
+        """The entries to use, by position, and how many of them were there before."""
+        cells = rows % _RECENT_MISSES
+        repeated = (self._recent[cells] == rows).tolist()
+        self._recent[cells] = rows
+        room = max_edges
+        if not self.sampler.sampling:  # sampled subgraphs share no rows in any case
+            room = min(room, _MAX_BATCH_EDGES, max(self.sampler.graph.num_edges, _MIN_BATCH_EDGES))
+
+        kept, hits = {}, 0
+        for position, row in enumerate(rows.tolist()):
+            key = (node_type, row)
+            if entry := self._entries.get(key):
+                if entry.num_edges > room:
+                    continue
+                self._entries.move_to_end(key)
+                hits += 1
+            elif repeated[position]:
+                target = rows[position : position + 1]
+                if self.sampler.costs(node_type, target)[0] > min(room, _MAX_ENTRY_EDGES):
+                    continue
+                self._keep(key, entry := self.sampler.extract(node_type, target, max_edges))
+            else:
+                continue
+            kept[position] = entry
+            room -= entry.num_edges
+        return kept, hits
+
+    def _keep(self, key: tuple[str, int], entry: Subgraph) -> None:
+        size = entry.nbytes + _ENTRY_OVERHEAD_BYTES
+        if size > self.capacity_bytes:
+            return
+        while self.nbytes + size > self.capacity_bytes:
+            self.nbytes -= self._entries.popitem(last=False)[1].nbytes + _ENTRY_OVERHEAD_BYTES
+        self._entries[key] = entry
+        self.nbytes += size

@@ -1,0 +1,198 @@
+"""Extracts the neighbourhood of some target nodes, whole or sampled."""
+
+import math
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from gnnserve.errors import TooLargeError
+from gnnserve.graph.kernels import Array, Indices, edge_slots, mix, relabel, sum_neighbours
+from gnnserve.graph.store import Direction, EdgeType, Graph
+from gnnserve.graph.subgraph import EdgeBlock, NodeBlock, Subgraph
+
+_NOTHING = np.empty(0, np.int64)
+_NO_EDGES = np.empty((2, 0), np.int64)
+
+# A walk knows a node by a key: its row, with the number of a target above it when each target
+# needs a copy of its own.
+_ROW_BITS = 32
+_ROW_MASK = (1 << _ROW_BITS) - 1
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a node's answer depends on: the nodes within `hops` along the `follows` edges.
+
+    A model such as GCN also depends on those nodes' degrees. A subgraph then keeps all of their
+    `degrees` edges, and each end that lies outside becomes one stand-in node, on a last level.
+    """
+
+    hops: int
+    follows: Direction = Direction.IN
+    degrees: Direction = Direction.NONE
+
+    def __str__(self) -> str:
+        words = {Direction.IN: "in", Direction.OUT: "out", Direction.BOTH: "in- and out"}
+        hops = f"{self.hops} hop{'' if self.hops == 1 else 's'} along {words[self.follows]}-edges"
+        return hops + (f", with true {words[self.degrees]}-degrees" if self.degrees else "")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Keep `fanout[h]` of a node's edges at hop h, or all of them for -1.
+
+    Which ones is a pure function of the seed, the node's id, the edge type and the hop. Each
+    target gets a subgraph of its own, as `NeighborLoader` would give it alone: the outermost
+    nodes have no edges, and degrees are those of the sample.
+    """
+
+    fanout: tuple[int, ...]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Sampler:
+    graph: Graph
+    reach: Reach
+    sampling: Sampling | None = None
+
+    def extract(self, node_type: str, rows: Indices, max_edges: float = math.inf) -> Subgraph:
+        """The subgraph of distinct target rows. Raises TooLargeError before passing `max_edges`."""
+        walk = _Walk(self, node_type, rows, max_edges)
+        for level in range(self.reach.hops):
+            walk.expand(level)
+        if self.reach.degrees and not self.sampling:
+            walk.complete_degrees()
+        return walk.finish()
+
+    def costs(self, node_type: str, rows: Indices) -> Array:
+        """About how many edges each target's subgraph would have alone."""
+        return self._costs[node_type][rows]
+
+    def fanout_at(self, level: int) -> int | None:
+        fanout = self.sampling.fanout[level] if self.sampling else -1
+        return fanout if fanout > 0 else None
+
+    @cached_property
+    def _costs(self) -> dict[str, Array]:
+        """Counts the walks from each node, one hop at a time from the far end."""
+        graph, reach = self.graph, self.reach
+        costs = {name: np.zeros(nodes.count, np.float32) for name, nodes in graph.nodes.items()}
+        for level in reversed(range(reach.hops + (bool(reach.degrees) and not self.sampling))):
+            beyond, costs = costs, {name: np.zeros_like(cost) for name, cost in costs.items()}
+            for edge_type, direction, near, far in _lanes(graph, reach.follows):
+                adjacency = graph.edges[edge_type].adjacency(direction)
+                cost = sum_neighbours(adjacency.starts, adjacency.neighbours, beyond[far] + 1)
+                if fanout := self.fanout_at(level):
+                    cost *= fanout / np.maximum(np.diff(adjacency.starts), fanout)
+                costs[near] = np.minimum(costs[near] + cost, np.float32(graph.num_edges))
+        return costs
+
+
+def _lanes(graph: Graph, directions: Direction) -> list[tuple[EdgeType, Direction, str, str]]:
+    """Each way to step from a node: (edge type, direction, near node type, far node type)."""
+    return [
+        (edge_type, direction, near, far)
+        for edge_type in graph.edges
+        for direction, near, far in (
+            (Direction.IN, edge_type.target, edge_type.source),
+            (Direction.OUT, edge_type.source, edge_type.target),
+        )
+        if direction in directions
+    ]
+
+
+class _Walk:
+    """A breadth-first walk in progress."""
+
+    def __init__(self, sampler: Sampler, node_type: str, rows: Indices, max_edges: float) -> None:
+        self._sampler, self._graph, self._room = sampler, sampler.graph, max_edges
+        self._keys = dict.fromkeys(self._graph.nodes, _NOTHING)
+        self._keys[node_type] = (
+            rows | np.arange(len(rows)) << _ROW_BITS if sampler.sampling else rows
+        )
+        # Level h lies between bounds[h] and bounds[h + 1].
+        self._bounds = {name: [0, len(keys)] for name, keys in self._keys.items()}
+        self._found: dict[EdgeType, list[tuple[Indices, Indices]]] = {
+            edge_type: [(_NO_EDGES, _NOTHING)] for edge_type in self._graph.edges
+        }
+        self._edge_ends: dict[EdgeType, list[int]] = {t: [] for t in self._graph.edges}
+
+    def expand(self, level: int, grow: bool = True) -> None:
+        """Take the edges of one level's nodes. The new nodes that they reach are the next level."""
+        follows = self._sampler.reach.follows
+        for lane in _lanes(self._graph, follows):
+            _, direction, near, far = lane
+            # Walking both ways meets an edge from each end. The end that is expanded first takes
+            # it, and within a level its target does.
+            taken = self._bounds[far][level + (direction is Direction.OUT)]
+            span = self._bounds[near][level : level + 2]
+            self._take(lane, level, span, grow, taken if follows is Direction.BOTH else 0)
+        if grow:
+            self._end_level()
+
+    def complete_degrees(self) -> None:
+        """Add every edge that the nodes found still lack, with a stand-in for ends outside."""
+        reach = self._sampler.reach
+        self.expand(reach.hops, grow=False)
+        for lane in _lanes(self._graph, reach.degrees & ~reach.follows):
+            *_, near, far = lane
+            self._take(lane, reach.hops, [0, len(self._keys[near])], False, len(self._keys[far]))
+        # A stand-in's features reach no answer, so any row will do.
+        self._keys = {name: np.append(keys, 0) for name, keys in self._keys.items()}
+        self._end_level()
+
+    def finish(self) -> Subgraph:
+        nodes = {
+            name: NodeBlock(keys & _ROW_MASK, self._bounds[name][1:])
+            for name, keys in self._keys.items()
+        }
+        edges = {}
+        for edge_type, found in self._found.items():
+            index, edge_ids = (np.concatenate(part, axis=-1) for part in zip(*found, strict=True))
+            edges[edge_type] = EdgeBlock(index, edge_ids, self._edge_ends[edge_type] or [0])
+        return Subgraph(nodes, edges)
+
+    def _take(
+        self,
+        lane: tuple[EdgeType, Direction, str, str],
+        level: int,
+        span: list[int],
+        grow: bool,
+        lowest: int,
+    ) -> None:
+        """Record the edges from the indices in `span` to the indices from `lowest` up."""
+        edge_type, direction, near, far = lane
+        edges, sampling = self._graph.edges[edge_type], self._sampler.sampling
+        adjacency, keys = edges.adjacency(direction), self._keys[near][span[0] : span[1]]
+        rows = keys & _ROW_MASK
+        counts = adjacency.starts[rows + 1] - adjacency.starts[rows]
+        identities, salt = rows, 0
+        if sampling and (fanout := self._sampler.fanout_at(level)):
+            counts = np.minimum(counts, fanout)
+            identities = self._graph.nodes[near].ids.identities(rows)
+            place = zlib.crc32("/".join([*edge_type, str(direction.value), str(level)]).encode())
+            salt = mix(mix(0, sampling.seed) >> 1, place) >> 1  # halved, to stay within int64
+        self._room -= int(counts.sum())
+        if self._room < 0:
+            raise TooLargeError(f"its walk passes the limit at hop {level + 1}")
+
+        owners, slots = edge_slots(adjacency.starts, rows, counts, identities, salt)
+        far_keys = adjacency.neighbours[slots].astype(np.int64)
+        if sampling:
+            far_keys |= (keys - rows)[owners]
+        far_ends, self._keys[far] = relabel(self._keys[far], far_keys, grow)
+        ends = (far_ends, owners + span[0])
+        index = np.stack(ends if direction is Direction.IN else ends[::-1])
+        if lowest:
+            index, slots = index[:, far_ends >= lowest], slots[far_ends >= lowest]
+        edge_ids = adjacency.edge_ids[slots] if edges.attributes else _NOTHING
+        self._found[edge_type].append((index, edge_ids))
+
+    def _end_level(self) -> None:
+        for name, keys in self._keys.items():
+            self._bounds[name].append(len(keys))
+        for edge_type, found in self._found.items():
+            self._edge_ends[edge_type].append(sum(index.shape[1] for index, _ in found))

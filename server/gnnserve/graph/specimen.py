@@ -1,0 +1,85 @@
+"""A small, awkward graph with a real graph's schema, filled with its real feature rows.
+
+A model that answers rightly here has met a long one-way path, hubs of both kinds, two-way
+edges, repeated edges, self-loops, and an isolated last node.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gnnserve.graph.ids import RowIds
+from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.store import EDGE, NODE, Edges, Graph, Nodes
+
+_TANGLE_NODES = 83
+_TANGLE_EDGES = 150
+_HUB_EDGES = 37
+
+
+@dataclass(frozen=True)
+class Specimen:
+    graph: Graph
+    path: Indices  # the rows of a one-way path, in order, whose two halves are `radius` long
+    apart: Indices  # the rows that no edges join to the path
+    batches: list[Indices]  # targets to ask for together
+
+
+def make_specimen(real: Graph, radius: int = 24, seed: int = 0) -> Specimen:
+    """Make a specimen that can show a reach of up to `radius` hops."""
+    rng = np.random.default_rng(seed)
+    path = np.arange(2 * radius + 1)
+    # Each node of the path gets a leaf, on either side, so that degrees differ all along it.
+    leaves = path + len(path)
+    inward = rng.random(len(path)) < 0.5
+    legs = np.where(inward, np.stack([leaves, path]), np.stack([path, leaves]))
+
+    tangle = np.arange(_TANGLE_NODES) + 2 * len(path)
+    sink, source = tangle[:2]
+    knots = rng.choice(tangle, (2, _TANGLE_EDGES))
+    index = np.concatenate(
+        [
+            np.stack([path[:-1], path[1:]]),
+            legs,
+            knots,
+            knots[::-1, :20],  # two-way
+            knots[:, 15:30],  # repeated
+            np.tile(np.concatenate([path[::5], tangle[::7]]), (2, 1)),  # self-loops
+            np.stack([rng.choice(tangle, _HUB_EDGES), np.full(_HUB_EDGES, sink)]),
+            np.stack([np.full(_HUB_EDGES, source), rng.choice(tangle, _HUB_EDGES)]),
+        ],
+        axis=1,
+    )
+    index = rng.permutation(index, axis=1)
+    isolated = tangle[-1] + np.arange(1, 3)
+    count = int(isolated[-1]) + 1
+    if _is_sorted_by_target(real):  # an aggregation such as an LSTM may rely on it
+        index = index[:, np.argsort(index[1], kind="stable")]
+
+    graph = Graph(
+        {NODE: Nodes(count, RowIds(count), _draw(real.nodes[NODE].attributes, count, rng))},
+        {
+            EDGE: Edges.build(
+                index, (count, count), _draw(real.edges[EDGE].attributes, index.shape[1], rng)
+            )
+        },
+        real.constants,
+    )
+    singles = [path[radius], path[radius + 1], path[-1], sink, source, isolated[-1]]
+    groups = [rng.choice(count, size, replace=False) for size in (2, 5, 11, 40)]
+    batches = [*np.array(singles)[:, None], *groups]
+    return Specimen(graph, path, np.concatenate([tangle, isolated]), batches)
+
+
+def _is_sorted_by_target(graph: Graph) -> bool:
+    edge_ids = graph.edges[EDGE].incoming.edge_ids
+    return bool((edge_ids[1:] > edge_ids[:-1]).all())
+
+
+def _draw(real: dict[str, Array], count: int, rng: np.random.Generator) -> dict[str, Array]:
+    """The same random rows of each array, or ones if there are no rows to draw."""
+    available = min(map(len, real.values()), default=0)
+    if not available:
+        return {name: np.ones((count, *a.shape[1:]), a.dtype) for name, a in real.items()}
+    rows = rng.choice(available, count, replace=available < count)
+    return {name: array[rows] for name, array in real.items()}

@@ -1,0 +1,90 @@
+"""The structure that the model runs on for one batch. It holds no features.
+
+An *index* is a node's place in the subgraph, as a *row* is its place in the store.
+Nodes are sorted by *level*: the targets are level 0, and level h is first reached at hop h.
+Edges are sorted by the level of the node that they were found from. So what a later layer needs
+is always a prefix of what an earlier one needs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gnnserve.graph.kernels import Indices, interleave
+from gnnserve.graph.store import EdgeType, Graph
+
+
+@dataclass(frozen=True, slots=True)
+class NodeBlock:
+    rows: Indices  # by index
+    ends: list[int]  # ends[h]: how many nodes are of level h or lower
+
+
+@dataclass(frozen=True, slots=True)
+class EdgeBlock:
+    index: Indices  # [2, edges]: the indices of each edge's source and target
+    edge_ids: Indices  # empty if the edge type has no attributes to fetch
+    ends: list[int]  # ends[h]: how many edges were found from level h or lower
+
+
+@dataclass(frozen=True, slots=True)
+class Subgraph:
+    nodes: dict[str, NodeBlock]
+    edges: dict[EdgeType, EdgeBlock]  # every type of the graph, empty if need be
+
+    @property
+    def num_nodes(self) -> int:
+        return sum(block.ends[-1] for block in self.nodes.values())
+
+    @property
+    def num_edges(self) -> int:
+        return sum(block.ends[-1] for block in self.edges.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.rows.nbytes for block in self.nodes.values()) + sum(
+            block.index.nbytes + block.edge_ids.nbytes for block in self.edges.values()
+        )
+
+
+def whole(graph: Graph) -> Subgraph:
+    """The whole graph in the user's order, with every node a target."""
+    return Subgraph(
+        {name: NodeBlock(np.arange(n.count), [n.count]) for name, n in graph.nodes.items()},
+        {
+            edge_type: EdgeBlock(
+                e.edge_index(), np.arange(e.count if e.attributes else 0), [e.count]
+            )
+            for edge_type, e in graph.edges.items()
+        },
+    )
+
+
+def join(parts: Sequence[Subgraph]) -> Subgraph:
+    """The disjoint union of subgraphs from one sampler, with the targets in the parts' order."""
+    if len(parts) == 1:
+        return parts[0]
+    nodes, places, firsts = {}, {}, {}
+    for name in parts[0].nodes:
+        ends = np.array([part.nodes[name].ends for part in parts])
+        places[name], firsts[name] = interleave(ends), np.cumsum(ends[:, -1]) - ends[:, -1]
+        rows = np.empty_like(places[name])
+        rows[places[name]] = np.concatenate([part.nodes[name].rows for part in parts])
+        nodes[name] = NodeBlock(rows, ends.sum(axis=0).tolist())
+
+    edges = {}
+    for edge_type in parts[0].edges:
+        blocks = [part.edges[edge_type] for part in parts]
+        ends = np.array([block.ends for block in blocks])
+        edge_places = interleave(ends)
+        stacked = np.concatenate([block.index for block in blocks], axis=1)
+        index = np.empty_like(stacked)
+        for end, name in enumerate((edge_type.source, edge_type.target)):
+            offsets = np.repeat(firsts[name], ends[:, -1])
+            index[end][edge_places] = places[name][stacked[end] + offsets]
+        edge_ids = np.concatenate([block.edge_ids for block in blocks])
+        if len(edge_ids):
+            edge_ids[edge_places] = edge_ids.copy()
+        edges[edge_type] = EdgeBlock(index, edge_ids, ends.sum(axis=0).tolist())
+    return Subgraph(nodes, edges)

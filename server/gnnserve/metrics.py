@@ -1,0 +1,87 @@
+"""The Prometheus metrics. docs/metrics.md defines each one.
+
+Label values come from the fixed lists here and from gRPC's codes, never from a caller.
+"""
+
+import time
+from collections import defaultdict
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+
+STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "encode")
+CACHES = ("answer", "subgraph")
+
+_SECONDS = (*(m / 10**e for e in (4, 3, 2, 1, 0) for m in (1, 2.5, 5)), 10, 30)
+_NODES = tuple(2**e for e in range(14))
+
+
+class Tally:
+    """What one call or batch cost: its stages, on one monotonic clock, and its cache look-ups."""
+
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.lookups: dict[str, tuple[int, int]] = {}  # hits and misses, by cache
+        self._last = time.perf_counter()
+
+    def lap(self, stage: str) -> None:
+        """Count the time since the last lap towards `stage`."""
+        now = time.perf_counter()
+        self.seconds[stage] += now - self._last
+        self._last = now
+
+    def skip(self) -> None:
+        """Count the time since the last lap towards no stage."""
+        self._last = time.perf_counter()
+
+
+class Metrics:
+    """One server's metrics, in a registry of its own."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.request_seconds = Histogram(
+            "gnnserve_request_duration_seconds",
+            "From receiving a request to having its encoded response.",
+            ["method", "code"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        stages = Histogram(
+            "gnnserve_stage_duration_seconds",
+            "Time in one stage: a batch's for sample, gather and forward, and else a call's.",
+            ["stage"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.stage_seconds = {stage: stages.labels(stage) for stage in STAGES}
+        self.batch_nodes = Histogram(
+            "gnnserve_batch_nodes", "Distinct nodes in a batch.", buckets=_NODES, registry=registry
+        )
+        self.nodes = Counter("gnnserve_nodes", "Rows returned to callers.", registry=registry)
+        self.queue_nodes = Gauge(
+            "gnnserve_queue_nodes", "Nodes waiting to be computed.", registry=registry
+        )
+        lookups = Counter(
+            "gnnserve_cache_lookups",
+            "Nodes looked up in a cache.",
+            ["cache", "result"],
+            registry=registry,
+        )
+        self._lookups = {c: (lookups.labels(c, "hit"), lookups.labels(c, "miss")) for c in CACHES}
+        sizes = Gauge("gnnserve_cache_bytes", "What a cache holds.", ["cache"], registry=registry)
+        self.cache_bytes = {cache: sizes.labels(cache) for cache in CACHES}
+        self.device_bytes = Gauge(
+            "gnnserve_device_memory_bytes", "GPU memory in tensors; 0 on a CPU.", registry=registry
+        )
+        self.graph_version = Gauge(
+            "gnnserve_graph_version", "The version of the graph being served.", registry=registry
+        )
+        self.model = Info("gnnserve_model", "The model being served, and how.", registry=registry)
+
+    def record(self, tally: Tally) -> None:
+        for stage, seconds in tally.seconds.items():
+            self.stage_seconds[stage].observe(seconds)
+        for cache, counts in tally.lookups.items():
+            for counter, count in zip(self._lookups[cache], counts, strict=True):
+                counter.inc(count)
