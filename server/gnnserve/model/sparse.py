@@ -1,0 +1,28 @@
+"""Edges as torch sparse matrices, with a row for each target. Repeated edges stay apart."""
+
+import warnings
+
+import torch
+from torch import Tensor
+from torch_geometric.index import index2ptr
+
+warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
+warnings.filterwarnings("ignore", "Sparse invariant checks", module=__name__)
+
+
+def csr(edge_index: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """From edges that are sorted by target."""
+    starts, size = index2ptr(edge_index[1], shape[0]), (*shape, *values.shape[1:])
+    return torch.sparse_csr_tensor(starts, edge_index[0], values, size, check_invariants=False)
+
+
+def adj_t(edge_index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:
+    """From edges in any order, sorted within each row as torch's own matrices are."""
+    order = (edge_index[1] * shape[1] + edge_index[0]).argsort(stable=True)
+    edge_index, values = edge_index[:, order], values[order]
+    if layout == "csr":
+        return csr(edge_index, values, shape)
+    size = (*shape, *values.shape[1:])
+    return torch.sparse_coo_tensor(
+        edge_index.flip(0), values, size, check_invariants=False
+    ).coalesce()

@@ -1,0 +1,1 @@
+"""What is kept on disk: bundles, and the user's checkpoints."""

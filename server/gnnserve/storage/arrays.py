@@ -1,0 +1,73 @@
+"""A graph as mappable .npy files, and the part of the manifest that says which is which."""
+
+from typing import Any
+
+import numpy as np
+
+from gnnserve.graph.ids import restore_ids
+from gnnserve.graph.kernels import Array
+from gnnserve.graph.store import Adjacency, Edges, EdgeType, Graph, Nodes
+from gnnserve.storage.folder import Folder
+
+
+def write_array(folder: Folder, stem: str, array: Array) -> str:
+    with folder.create(name := f"{stem}.npy") as file:
+        np.save(file, array, allow_pickle=False)
+    return name
+
+
+def read_array(folder: Folder, name: str) -> Array:
+    # Copy-on-write, as torch and numba want writable arrays and the file must never change.
+    return np.asarray(np.load(folder.contents / name, mmap_mode="c", allow_pickle=False))
+
+
+def write_graph(folder: Folder, prefix: str, graph: Graph) -> dict[str, Any]:
+    def write(group: str, arrays: dict[str, Array]) -> dict[str, str]:
+        # Files are numbered, as a user's names need not be good file names.
+        return {
+            name: write_array(folder, f"{prefix}/{group}-{number}", array)
+            for number, (name, array) in enumerate(arrays.items())
+        }
+
+    arrays = {name: v for name, v in graph.constants.items() if isinstance(v, np.ndarray)}
+    return {
+        "version": graph.version,
+        "nodes": [
+            {
+                "type": name,
+                "count": nodes.count,
+                "ids": write(f"nodes{number}-ids", nodes.ids.arrays),
+                "attributes": write(f"nodes{number}-attribute", nodes.attributes),
+            }
+            for number, (name, nodes) in enumerate(graph.nodes.items())
+        ],
+        "edges": [
+            {
+                "type": list(edge_type),
+                "csc": write(f"edges{number}-csc", vars(edges.incoming)),
+                "attributes": write(f"edges{number}-attribute", edges.attributes),
+            }
+            for number, (edge_type, edges) in enumerate(graph.edges.items())
+        ],
+        "arrays": write("array", arrays),
+        "values": {name: v for name, v in graph.constants.items() if name not in arrays},
+    }
+
+
+def read_graph(folder: Folder, entry: dict[str, Any]) -> Graph:
+    def read(names: dict[str, str]) -> dict[str, Array]:
+        return {key: read_array(folder, name) for key, name in names.items()}
+
+    nodes = {
+        each["type"]: Nodes(
+            each["count"], restore_ids(read(each["ids"]), each["count"]), read(each["attributes"])
+        )
+        for each in entry["nodes"]
+    }
+    edges = {
+        EdgeType(*each["type"]): Edges(
+            Adjacency(**read(each["csc"])), nodes[each["type"][0]].count, read(each["attributes"])
+        )
+        for each in entry["edges"]
+    }
+    return Graph(nodes, edges, read(entry["arrays"]) | entry["values"], entry["version"])

@@ -1,0 +1,175 @@
+"""A folder of checksummed files under one versioned manifest, which is replaced atomically.
+
+    manifest.json        names the contents folder, and gives each file's size and SHA-256
+    contents-1f3a9c07/   never changed once the manifest names it
+
+Writing fills a new contents folder and then renames the manifest over the old one. So a reader
+sees the old bundle or the new one, and a mount of the folder sees the new one too.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, Self
+
+from gnnserve.errors import BundleError, summary
+from gnnserve.progress import step
+
+FORMAT = "gnnserve-bundle"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+_CONTENTS = "contents-"
+
+
+class Folder:
+    """A folder's manifest and the files that it lists."""
+
+    def __init__(self, root: Path, manifest: dict[str, Any]) -> None:
+        self.root, self.manifest = root, manifest
+        self.contents: Path = root / manifest["contents"]
+
+    @classmethod
+    @contextmanager
+    def read(cls, root: Path) -> Iterator[Self]:
+        """Check every file, and keep writers from removing them meanwhile. Raises BundleError."""
+        if not root.is_dir():
+            raise BundleError(f"{root} is not a bundle: a bundle is a folder made by gnnserve.pack")
+        try:
+            with _locked(root, fcntl.LOCK_SH):
+                folder = cls(root, _read_manifest(root / MANIFEST))
+                folder._verify()
+                yield folder
+        except OSError as error:
+            raise BundleError(f"cannot read {error.filename or root}: {error.strerror}") from None
+
+    @classmethod
+    @contextmanager
+    def write(cls, root: Path) -> Iterator[Self]:
+        """Give a folder to fill, and publish it only if the block succeeds. Raises BundleError."""
+        token, is_new = secrets.token_hex(4), not root.exists()
+        if not is_new and not _may_replace(root):
+            raise BundleError(f"{root} exists and is not a bundle, so it will not be replaced")
+        staging = root.with_name(f".{root.name}.{token}") if is_new else root
+        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+        folder = cls(staging, header | {"contents": _CONTENTS + token, "files": {}})
+        litter = [staging if is_new else folder.contents]
+        try:
+            staging.mkdir(parents=True, exist_ok=True)
+            with _locked(staging, fcntl.LOCK_EX):
+                folder.contents.mkdir()
+                yield folder
+                folder._publish()
+                if is_new:
+                    staging.rename(root)
+                litter = [
+                    old for old in root.glob(f"{_CONTENTS}*") if old.name != folder.contents.name
+                ]
+                _sync(root.parent)
+        except OSError as error:
+            raise BundleError(f"cannot write {root}: {error.strerror or summary(error)}") from None
+        finally:
+            for path in litter:
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        path = self.contents / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            yield file
+        self.manifest["files"][name] = {"bytes": path.stat().st_size, "sha256": _sha256(path)}
+
+    def _verify(self) -> None:
+        files = self.manifest["files"]
+        with step("Checking the bundle", sum(file["bytes"] for file in files.values())) as advance:
+            for name, expected in files.items():
+                path = self.contents / name
+                if (size := path.stat().st_size) != expected["bytes"]:
+                    raise _damaged(
+                        path, f"it has {size:,} bytes and should have {expected['bytes']:,}"
+                    )
+                if _sha256(path) != expected["sha256"]:
+                    raise _damaged(path, "its checksum is wrong")
+                advance(size)
+
+    def _publish(self) -> None:
+        draft = self.contents / MANIFEST
+        draft.write_text(
+            json.dumps(self.manifest | {"sha256": _seal(self.manifest)}, indent=2) + "\n"
+        )
+        for path in (*self.contents.rglob("*"), self.contents, self.root):
+            _sync(path)
+        draft.replace(self.root / MANIFEST)
+        _sync(self.root)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"it is not JSON ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise BundleError(f"{path} is not the manifest of a gnnserve bundle")
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise BundleError(
+            f"{path} has format version {version}, which is newer than this gnnserve reads"
+            f" ({FORMAT_VERSION}). Upgrade gnnserve"
+        )
+    if manifest.pop("sha256", None) != _seal(manifest):
+        raise _damaged(path, "its checksum is wrong")
+    return manifest
+
+
+def _may_replace(root: Path) -> bool:
+    """Whether `root` is empty or a bundle, perhaps a damaged one."""
+    if not root.is_dir():
+        return False
+    others = [path for path in root.iterdir() if not path.name.startswith(_CONTENTS)]
+    manifest = root / MANIFEST
+    if others == [manifest] and any(root.glob(f"{_CONTENTS}*")):
+        return True
+    return not others or (manifest.is_file() and FORMAT.encode() in manifest.read_bytes())
+
+
+def _damaged(path: Path, how: str) -> BundleError:
+    return BundleError(f"{path} is damaged: {how}. Copy or pack the bundle again")
+
+
+def _seal(manifest: dict[str, Any]) -> str:
+    """Key order counts, as the order of inputs and of types does. Layout does not."""
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    with _opened(folder) as descriptor:
+        with suppress(OSError):  # some network file systems cannot lock a folder
+            fcntl.flock(descriptor, mode)
+        yield
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
