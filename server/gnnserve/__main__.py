@@ -1,0 +1,3 @@
+from gnnserve.cli import main
+
+main()

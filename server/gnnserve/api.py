@@ -1,0 +1,85 @@
+"""The public functions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from torch.nn import Module
+from torch_geometric.data import Data
+
+from gnnserve.config import Config
+from gnnserve.packing import Code, Options, StrPath, pack_bundle, prepare
+from gnnserve.transport.server import Server
+
+__all__ = ["Server", "pack", "serve"]
+
+
+def pack(
+    path: StrPath,
+    *,
+    model: Module | StrPath,
+    data: Data,
+    build: Code,
+    args: Mapping[str, Any] | None = None,
+    include: Sequence[StrPath] = (),
+    ids: Any = None,
+    method: Code = "forward",
+    output: int | str | None = None,
+    inputs: Mapping[str, str | None] | None = None,
+    expect: Any = None,
+    classes: Sequence[str] | None = None,
+    activation: str = "softmax",
+) -> Path:
+    """Write a model and its graph as a bundle for `gnnserve serve`, and return its path.
+
+    The bundle appears, or replaces an older one, only once the model rebuilt from it has given
+    the trained model's answers. `model` and `data` are left as they were.
+
+    Args:
+        path: The bundle's folder.
+        model: The trained module, or the path of its checkpoint.
+        data: The graph as the model saw it, after any transforms.
+        build: What constructs the model: a class, a function, "file.py:name" or
+            "package.module:name". Only the definitions that it needs are taken from a script or
+            a notebook, which is never run.
+        args: JSON keyword arguments for `build`.
+        include: Source files or folders to keep whole. They are run when the bundle is loaded.
+        ids: The nodes' ids, all integers or all text, in row order. Default: row numbers.
+        method: What yields one row a node: a dotted path on the model, or a function named as
+            `build` is, which is called as fn(model, data).
+        output: The index or key to take from its result.
+        inputs: The attribute of `data` for a parameter, or None to pass None. Default: by name.
+        expect: Your own evaluation output for every node, which the bundle must reproduce.
+        classes: Class names in column order, for the SDK's `.labels` and `.top_k`.
+        activation: "softmax" or "sigmoid", for the same. `.outputs` is always raw.
+
+    Raises:
+        ModelError: The model cannot be rebuilt, or does not give the same answers.
+        DataError: `data` or `ids` cannot be served.
+        BundleError: `path` cannot be written, or holds something other than a bundle.
+    """
+    options = Options(
+        build, args, include, ids, method, output, inputs, expect, classes, activation
+    )
+    pack_bundle(Path(path), model, data, options)
+    return Path(path)
+
+
+def serve(model: Module | StrPath, data: Data, **options: Any) -> Server:
+    """Serve a copy of a model from this process, with no bundle. It returns once it is ready.
+
+    Args:
+        model: The trained module, or the path of its checkpoint, which needs `build`.
+        data: The graph. Its arrays are shared, so leave them unchanged until the server stops.
+        **options: Any option of `pack`, and any flag of `gnnserve serve` as a keyword, such as
+            `port=0` or `answer_cache=False`. The environment is not read.
+
+    Raises:
+        ConfigError: An option is unknown or not valid, a port is taken, or the plan is inexact.
+        ModelError, DataError: As for `pack`.
+    """
+    packing = {
+        each.name: options.pop(each.name) for each in fields(Options) if each.name in options
+    }
+    return Server(lambda: prepare(model, data, Options(**packing)), Config.parse(options))

@@ -1,0 +1,79 @@
+"""`gnnserve demo`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from gnnserve.cli.flags import with_config
+from gnnserve.cli.predict import show
+from gnnserve.cli.serve import until_signalled
+from gnnserve.config import Config
+from gnnserve.errors import ModelError
+from gnnserve_client import Client
+
+_NODES_SHOWN = 5
+_TIMED_CALLS = 200
+
+
+class Dataset(StrEnum):
+    GENERATED = "generated"
+    CORA = "cora"
+    CITESEER = "citeseer"
+    PUBMED = "pubmed"
+
+
+@with_config()
+def demo(
+    config: Config,
+    dataset: Annotated[Dataset, typer.Option(help="The graph to train on.")] = Dataset.GENERATED,
+    data_root: Annotated[
+        Path | None,
+        typer.Option(help="The folder that holds Cora/raw and so on. Default: download them."),
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Exit after the first calls.")] = False,
+) -> None:
+    """Train a small model, serve it, call it, and keep serving."""
+    with until_signalled():
+        import torch
+
+        from gnnserve.cli.demo_model import load, train
+        from gnnserve.model.accuracy import TOLERANCE, deviation
+        from gnnserve.packing import Options, prepare
+        from gnnserve.transport.server import Server
+
+        data, classes = load(dataset, data_root)
+        print(f"Graph: {dataset}, {data.num_nodes:,} nodes, {data.num_edges:,} edges", flush=True)
+        model, reference = train(data, len(classes))
+
+        with (
+            Server(lambda: prepare(model, data, Options(classes=classes)), config) as server,
+            Client(server.address) as client,
+        ):
+            test_ids = data.test_mask.nonzero().flatten()
+            first = test_ids[:_NODES_SHOWN].tolist()
+            print(f"\nclient.predict({first})")
+            show(client.predict(first), with_labels=True)
+
+            served = torch.from_numpy(client.predict(test_ids).outputs)
+            accuracy = (served.argmax(dim=1) == data.y[test_ids]).float().mean()
+            error = deviation(served, reference[test_ids])
+            print(f"\nTest accuracy over gRPC: {accuracy:.1%} on {len(test_ids):,} nodes")
+            print(f"Largest difference from PyG on the whole graph: {error:.1e}")
+            if error > TOLERANCE and not config.fanout:
+                raise ModelError("the served answers are not exact")
+
+            with Client(server.address) as timed:
+                for node in np.random.default_rng(0).integers(data.num_nodes, size=_TIMED_CALLS):
+                    timed.predict([node])
+                p50, p95, p99 = (f"{1000 * seconds:.2f} ms" for seconds in timed.latency()[:3])
+            print(f"Latency of {_TIMED_CALLS} one-node calls: p50 {p50}, p95 {p95}, p99 {p99}")
+            print(f"Metrics: http://{server.metrics_address}/metrics", flush=True)
+            if not once:
+                print(
+                    f"\nServing until Ctrl-C. Try: gnnserve predict 7 3 --address {server.address}",
+                    flush=True,
+                )
+                server.wait()

@@ -1,0 +1,45 @@
+"""`gnnserve serve`."""
+
+import logging
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gnnserve.cli.flags import with_config
+from gnnserve.config import Config
+
+log = logging.getLogger("gnnserve")
+
+Bundle = Annotated[Path, typer.Argument(help="A folder made by gnnserve.pack.")]
+
+
+@with_config()
+def serve(bundle: Bundle, config: Config) -> None:
+    """Serve a bundle until SIGTERM or Ctrl-C."""
+    with until_signalled():
+        from gnnserve.storage.bundle import load_bundle
+        from gnnserve.transport.server import Server
+
+        with Server(lambda: load_bundle(bundle), config) as server:
+            server.wait()
+
+
+@contextmanager
+def until_signalled() -> Iterator[None]:
+    """SIGTERM or SIGINT unwinds the block, and the command succeeds. A second one kills it."""
+    signals = (signal.SIGTERM, signal.SIGINT)
+
+    def unwind(number: int, frame: object) -> None:
+        for each in signals:
+            signal.signal(each, signal.SIG_DFL)
+        log.info("Stopping on %s", signal.Signals(number).name)
+        raise KeyboardInterrupt
+
+    for each in signals:
+        signal.signal(each, unwind)
+    with suppress(KeyboardInterrupt):
+        yield

@@ -1,0 +1,161 @@
+"""From the user's model and data to something that can be served, in memory or as a bundle."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.nn import Module
+from torch_geometric.data import Data
+
+from gnnserve.config import Config
+from gnnserve.device import CPU, is_out_of_memory
+from gnnserve.errors import ModelError
+from gnnserve.graph.convert import require_homogeneous
+from gnnserve.graph.store import NODE
+from gnnserve.metrics import Tally
+from gnnserve.model.accuracy import TOLERANCE, deviation
+from gnnserve.model.copying import private_copy
+from gnnserve.model.fitting import Calling, fit
+from gnnserve.model.lifting import Lifter
+from gnnserve.model.recipe import Recipe
+from gnnserve.model.servable import Labelling, Servable, model_version
+from gnnserve.model.source import Source
+from gnnserve.plans.choose import choose_plan
+from gnnserve.progress import step
+from gnnserve.storage.bundle import read_bundle, write_bundle
+from gnnserve.storage.checkpoint import read_checkpoint
+from gnnserve.storage.folder import Folder
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Code: TypeAlias = str | Callable[..., Any]
+
+_EXPECT_BATCH_NODES = 256
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `pack` and `serve` both take. `pack` documents them."""
+
+    build: Code | None = None
+    args: Mapping[str, Any] | None = None
+    include: Sequence[StrPath] | StrPath = ()
+    ids: Any = None
+    method: Code = "forward"
+    output: int | str | None = None
+    inputs: Mapping[str, str | None] | None = None
+    expect: Any = None
+    classes: Sequence[str] | None = None
+    activation: str = "softmax"
+
+
+def pack_bundle(path: Path, model: Module | StrPath, data: Data, options: Options) -> None:
+    if options.build is None:
+        raise ModelError("pack needs build=: the model's class, or a function that makes it")
+    code = _lift(options, build=True, method=True)
+    assert code.recipe
+    servable = _prepare(model, data, options, code)
+    with Folder.write(path) as folder:
+        with step("Writing the bundle"):
+            write_bundle(folder, servable, code.recipe)
+        rebuilt = read_bundle(folder)  # as a server will, which proves it before it is published
+        _check_expected(rebuilt, options.expect)
+
+
+def prepare(model: Module | StrPath, data: Data, options: Options) -> Servable:
+    """For serving in this process. Only code that is not here already is lifted."""
+    from_checkpoint = isinstance(model, str | os.PathLike)
+    if from_checkpoint and options.build is None:
+        raise ModelError(
+            "a checkpoint needs build=: the model's class, or a function that makes it"
+        )
+    code = _lift(options, build=from_checkpoint, method=isinstance(options.method, str))
+    servable = _prepare(model, data, options, code)
+    _check_expected(servable, options.expect)
+    return servable
+
+
+@dataclass(frozen=True)
+class _Lifted:
+    source: Source
+    recipe: Recipe | None
+    method: str
+
+
+def _lift(options: Options, *, build: bool, method: bool) -> _Lifted:
+    include = (
+        [options.include] if isinstance(options.include, str | os.PathLike) else options.include
+    )
+    lifter = Lifter([Path(each) for each in include])
+    builder = lifter.add(options.build) if build and options.build else None
+    named = options.method
+    if not isinstance(named, str) or ":" in named:
+        named = lifter.add(named) if method else f"{named.__module__}:{named.__qualname__}"
+    source = lifter.source()
+    return _Lifted(source, Recipe(source, builder, _json(options.args)) if builder else None, named)
+
+
+def _json(args: Mapping[str, Any] | None) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        raise ModelError(
+            f"args must be JSON values, and one is a {type(value).__name__}. Pass a list or a"
+            " name instead, and convert it in a build function"
+        )
+
+    if not isinstance(args, Mapping | None):
+        raise ModelError(f"args must be a dict of keyword arguments, not a {type(args).__name__}")
+    return dict(json.loads(json.dumps(dict(args or {}), default=plain)))
+
+
+def _prepare(model: Module | StrPath, data: Data, options: Options, code: _Lifted) -> Servable:
+    require_homogeneous(data)
+    function = options.method if callable(options.method) else None
+    if function is None and ":" in code.method:
+        function = code.source.resolve(code.method)
+    calling = Calling(code.method, function, options.output, options.inputs or {})
+    if isinstance(model, str | os.PathLike):
+        assert code.recipe
+        fitted = fit(
+            code.recipe.construct(), data, options.ids, calling, read_checkpoint(Path(model))
+        )
+    else:
+        fitted = fit(private_copy(model), data, options.ids, calling)
+    labelling = Labelling.checked(options.classes, options.activation, fitted.answers.shape[1:])
+    made_by = [code.recipe.build, code.recipe.args] if code.recipe else repr(fitted.model.module)
+    version = model_version(fitted.model, labelling, [code.source.digest, made_by])
+    return Servable(fitted, labelling, version)
+
+
+def _check_expected(servable: Servable, expect: Any) -> None:
+    """Compare every node's answer with the user's own: in one pass, or in batches if need be."""
+    if expect is None:
+        return
+    model, graph = servable.fit.model, servable.fit.graph
+    expected = torch.as_tensor(expect).detach().cpu()
+    shape = [graph.num_nodes, *servable.fit.answers.shape[1:]]
+    if list(expected.shape) != shape:
+        raise ModelError(f"expect has shape {list(expected.shape)}, but the model gives {shape}")
+
+    rows, plan = np.arange(graph.num_nodes), choose_plan(model, graph, Config(plan="whole"), CPU)
+    with step("Comparing with expect"):
+        try:
+            actual = torch.from_numpy(plan.compute(rows, Tally()))
+        except Exception as error:
+            if not is_out_of_memory(error) or not plan.reach:
+                raise
+            plan = choose_plan(model, graph, Config(cached_loader=False), CPU)
+            batches = np.array_split(rows, len(rows) // _EXPECT_BATCH_NODES + 1)
+            actual = torch.cat([torch.from_numpy(plan.compute(each, Tally())) for each in batches])
+    if (difference := deviation(actual, expected)) > TOLERANCE:
+        worst = int((actual - expected).abs().reshape(len(rows), -1).amax(dim=1).argmax())
+        raise ModelError(
+            f"the model's answers differ from expect by {difference:.2g}, most at node"
+            f" {graph.nodes[NODE].ids.id_of(worst)!r}. Was expect computed in eval mode, on this"
+            f" data after its transforms, from these inputs: {', '.join(model.signature.inputs)}?"
+        )

@@ -1,0 +1,81 @@
+"""How much memory a forward pass needs, as measured on a specimen."""
+
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gnnserve.errors import TooLargeError
+from gnnserve.graph.features import Features
+from gnnserve.graph.sampler import Sampler
+from gnnserve.graph.store import EDGE, NODE, Edges, Graph
+from gnnserve.model.shortcuts import TrimmedModel
+from gnnserve.model.trace import storage_of, tensors_in
+from gnnserve.sizes import format_size
+
+_WALK_BYTES = 96  # for each node and each edge: the sampler's arrays, which torch does not see
+_EDGE_COPIES = 32  # enough for the edges to outweigh the nodes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """An upper bound: it takes every node for a target, and counts nodes and edges apart."""
+
+    node_bytes: float = _WALK_BYTES
+    edge_bytes: float = _WALK_BYTES
+
+    def of(self, num_nodes: int, num_edges: float) -> float:
+        return num_nodes * self.node_bytes + num_edges * self.edge_bytes
+
+    def require(self, num_nodes: int, num_edges: int, limit_bytes: int) -> None:
+        if (needed := self.of(num_nodes, num_edges)) > limit_bytes:
+            raise TooLargeError(
+                f"its {num_nodes:,} nodes and {num_edges:,} edges need about {format_size(needed)}"
+            )
+
+
+def measure_footprint(trimmed: TrimmedModel, specimen: Graph, device: torch.device) -> Footprint:
+    edges, count = specimen.edges[EDGE], specimen.num_nodes
+    dense = Edges.build(
+        edges.edge_index().repeat(_EDGE_COPIES, axis=1),
+        (count, count),
+        {name: array.repeat(_EDGE_COPIES, axis=0) for name, array in edges.attributes.items()},
+    )
+
+    def peak_bytes(graph: Graph) -> int:
+        subgraph = Sampler(graph, trimmed.reach).extract(NODE, np.arange(count))
+        features, meter = Features(graph, device), _Meter()
+        with meter:
+            trimmed.run(features.gather(subgraph))
+        return meter.peak_bytes
+
+    return Footprint(
+        _WALK_BYTES + peak_bytes(specimen) / count,
+        _WALK_BYTES + peak_bytes(replace(specimen, edges={EDGE: dense})) / dense.count,
+    )
+
+
+class _Meter(TorchFunctionMode):
+    """Follows the bytes held by the dense tensors that are made while it is active."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak_bytes = 0
+        self._held_bytes = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = set(map(storage_of, tensors_in((args, kwargs))))
+        for tensor in tensors_in(result):
+            if tensor.layout == torch.strided and storage_of(tensor) not in given:
+                storage = tensor.untyped_storage()
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, nbytes: int) -> None:
+        self._held_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self._held_bytes)

@@ -1,0 +1,108 @@
+"""Finds how much of the graph a node's answer depends on."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from gnnserve.graph.features import Features
+from gnnserve.graph.sampler import Reach, Sampler
+from gnnserve.graph.specimen import Specimen
+from gnnserve.graph.store import NODE, Direction
+from gnnserve.graph.subgraph import whole
+from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
+from gnnserve.model.trace import Trace
+from gnnserve.plans.trial import Judge, Trial
+
+
+class NotLocal(Exception):
+    """No subgraph gives this model's answers. The message says why, to follow "because"."""
+
+
+def find_reach(judge: Judge, trace: Trace, specimens: list[Specimen]) -> tuple[Reach, float]:
+    """The cheapest reach that is exact, and the tolerance that it met. Raises NotLocal.
+
+    Hops are measured and not searched for, because a far node's effect can be below any tolerance
+    on the specimen and still matter on the real graph.
+    """
+    downstream, upstream = _spread_nan(judge, specimens[0])
+    hops = max(trace.depth, downstream, upstream)
+    follows = Direction.OUT if upstream else Direction.IN
+    if upstream and downstream:
+        follows = Direction.BOTH
+
+    features = [Features(specimen.graph) for specimen in specimens]
+    references = [judge.plain(f, whole(s.graph)) for f, s in zip(features, specimens, strict=True)]
+    if any(reference.isfinite().float().mean() < 0.5 for reference in references):
+        raise NotLocal("its outputs on the probe's graph are mostly NaN, which proves nothing")
+
+    def trials(reach: Reach) -> Iterator[Trial]:
+        for specimen, values, reference in zip(specimens, features, references, strict=True):
+            sampler = Sampler(specimen.graph, reach)
+            for rows in specimen.batches:
+                yield Trial(values, sampler.extract(NODE, rows), reference[rows])
+
+    for tolerance in judge.tolerances:
+        for reach in _candidates(hops, follows):
+            plain = TrimmedModel(judge.model, trace, reach, Shortcuts())
+            if judge.passes(plain, trials(reach), tolerance):
+                return reach, tolerance
+    raise NotLocal(
+        f"its answers on {hops + 1}-hop subgraphs differ from the whole graph's, as when a model"
+        " reads the graph's size, a statistic of it, or a node's position"
+    )
+
+
+def _candidates(hops: int, follows: Direction) -> list[Reach]:
+    """Cheapest first. True degrees cost far less than one more hop."""
+    found = [
+        Reach(hops + extra, direction, degrees)
+        for direction in (follows, Direction.BOTH)
+        for extra in (0, 1)
+        for degrees in (Direction.NONE, direction, Direction.BOTH)
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _spread_nan(judge: Judge, specimen: Specimen) -> tuple[int, int]:
+    """Poison the middle of the one-way path. Returns how far the NaN went, with and against it."""
+    model, graph, radius = judge.model, specimen.graph, len(specimen.path) // 2
+    features, everything = Features(graph), whole(graph)
+    clean = _has_nan(judge.plain(features, everything))
+    batch = judge.batch(features, everything)
+    middle, apart = int(specimen.path[radius]), specimen.apart[~clean[specimen.apart]]
+    for values in batch.nodes[NODE].values():
+        if values.is_floating_point():
+            values[middle] = torch.nan
+    culprits: list[str] = []
+
+    def watch(name: str, layer: Module, args: Any, result: Any) -> None:
+        per_node = isinstance(result, Tensor) and result.shape[:1] == (graph.num_nodes,)
+        if per_node and _has_nan(result)[apart].any():
+            culprits.append(f"{name or 'forward'} ({type(layer).__name__})")
+
+    try:
+        with ExitStack() as hooks:
+            for name, layer in model.module.named_modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
+            poisoned = _has_nan(model.run(model.feed(batch))) & ~clean
+    except Exception:  # it refuses NaN, so the count of propagations must do
+        return 0, 0
+
+    if poisoned[apart].any():
+        raise NotLocal(f"{culprits[0] if culprits else 'the model'} mixes rows that no edge joins")
+    offsets = np.flatnonzero(poisoned[specimen.path]) - radius
+    if np.abs(offsets).max(initial=0) == radius:
+        raise NotLocal(f"a node affects answers {radius} or more hops away")
+    return int(offsets.max(initial=0)), int(-offsets.min(initial=0))
+
+
+def _has_nan(values: Tensor) -> Any:
+    """Whether each row has a NaN, as an array."""
+    return values.to_dense().isnan().reshape(len(values), -1).any(dim=1).numpy()

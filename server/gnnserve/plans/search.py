@@ -1,0 +1,53 @@
+"""Finds the fastest shortcuts that leave a model's answers as they are."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from gnnserve.graph.store import Direction
+from gnnserve.model.shortcuts import (
+    Inputs,
+    Messages,
+    Shortcuts,
+    TrimmedModel,
+    has_own_sparse_product,
+)
+
+Test = Callable[[Shortcuts], bool]
+
+
+def find_shortcuts(plain: TrimmedModel, is_exact: Test, *, trim: bool) -> Shortcuts:
+    """Add one shortcut at a time, for each class of layer, keeping the first that stays exact.
+
+    Without `trim`, every node is a target, and only sparse products can help.
+    """
+    best, reach, trace = Shortcuts(), plain.reach, plain.trace
+
+    def first_exact(candidates: Iterable[Shortcuts]) -> Shortcuts:
+        return next(filter(is_exact, candidates), best)
+
+    inputs = [
+        *[Inputs.PAIR] * (reach.follows is Direction.IN),
+        Inputs.PREFIX,
+        *[Inputs.DEGREES] * bool(reach.degrees),
+    ]
+    for kind in dict.fromkeys(
+        type(step.layer) for step in trace.steps if trim and step.edges is not None
+    ):
+        best = first_exact(replace(best, inputs={**best.inputs, kind: mode}) for mode in inputs)
+
+    for kind in dict.fromkeys(type(call.layer) for call in trace.propagations):
+        sparse = all(
+            has_own_sparse_product(call.layer) and set(call.per_edge) <= {"edge_weight"}
+            for call in trace.propagations
+            if type(call.layer) is kind
+        )
+        modes = [Messages.NARROW, Messages.SPARSE] * sparse + [Messages.NEEDED] * trim
+        best = first_exact(replace(best, messages={**best.messages, kind: mode}) for mode in modes)
+
+    return first_exact([replace(best, shrink=True)] * (trim and bool(trace.steps)))
+
+
+def fallbacks(shortcuts: Shortcuts) -> list[Shortcuts]:
+    """These shortcuts, and then the same without sparse products."""
+    dense = replace(shortcuts, messages=dict.fromkeys(shortcuts.messages, Messages.NEEDED))
+    return [shortcuts, dense]

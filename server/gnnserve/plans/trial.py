@@ -1,0 +1,67 @@
+"""The probe's one test: does this way of running the model give the reference's answers?"""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gnnserve.graph.features import Batch, Features
+from gnnserve.graph.store import Graph
+from gnnserve.graph.subgraph import Subgraph, whole
+from gnnserve.model.accuracy import deviation
+from gnnserve.model.runner import Model
+from gnnserve.model.shortcuts import TrimmedModel
+
+
+@dataclass(frozen=True)
+class Trial:
+    features: Features
+    subgraph: Subgraph
+    reference: Tensor  # for the subgraph's targets
+
+
+class Judge:
+    """Runs a model in one precision."""
+
+    def __init__(self, model: Model, float64: bool) -> None:
+        self.model, self.float64 = model, float64
+        # Tried in order. In float32 a wrong plan can come within 4e-6 on a small graph and then
+        # fail at a real hub, hence float64. The second allows for a model that still takes some
+        # step in float32.
+        self.tolerances = (1e-9, 1e-6) if float64 else (1e-6, 1e-5)
+
+    def batch(self, features: Features, subgraph: Subgraph) -> Batch:
+        batch = features.gather(subgraph)
+        return batch.in_float64() if self.float64 else batch
+
+    def plain(self, features: Features, subgraph: Subgraph) -> Tensor:
+        """The outputs of all of a subgraph's nodes, with no shortcut."""
+        return self.model.run(self.model.feed(self.batch(features, subgraph)))
+
+    def error(self, trimmed: TrimmedModel, trial: Trial) -> float:
+        try:
+            return deviation(
+                trimmed.run(self.batch(trial.features, trial.subgraph)), trial.reference
+            )
+        except Exception:  # most unsuitable shortcuts end in a shape error
+            return math.inf
+
+    def passes(self, trimmed: TrimmedModel, trials: Iterable[Trial], tolerance: float) -> bool:
+        return all(self.error(trimmed, trial) <= tolerance for trial in trials)
+
+
+@contextmanager
+def strictest_judge(model: Model, specimen: Graph) -> Iterator[Judge]:
+    """Judge in float64 if the model runs in it. The model is back in its own type afterwards."""
+    with model.in_float64():
+        judge = Judge(model, float64=True)
+        try:
+            judge.plain(Features(specimen), whole(specimen))
+        except Exception:
+            pass
+        else:
+            yield judge
+            return
+    yield Judge(model, float64=False)
