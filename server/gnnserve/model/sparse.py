@@ -11,7 +11,13 @@ warnings.filterwarnings("ignore", "Sparse invariant checks", module=__name__)
 
 
 def csr(edge_index: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
-    """From edges that are sorted by target."""
+    """From edges that are sorted by target. Raises IndexError if they do not fit the shape."""
+    # torch's sparse kernels trust their indices, and the probe tries shortcuts that do not fit.
+    # It does so on the CPU. On a GPU the check would cost a synchronisation.
+    if edge_index.is_cpu and edge_index.numel():
+        last_source, last_target = edge_index.numpy().max(axis=1)
+        if last_target >= shape[0] or last_source >= shape[1]:
+            raise IndexError(f"an edge lies outside a matrix of shape {shape}")
     starts, size = index2ptr(edge_index[1], shape[0]), (*shape, *values.shape[1:])
     return torch.sparse_csr_tensor(starts, edge_index[0], values, size, check_invariants=False)
 

@@ -1,0 +1,1 @@
+"""gnnserve beside its peers, on one workload. docs/benchmarks.md gives the method."""

@@ -1,0 +1,71 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from torch_geometric.nn import GraphSAGE
+
+import gnnserve
+from tests.graphs import FEATURES, directed_graph, oracle
+from tests.servers import Served
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+REAL_GRAPHS = Path(os.environ.get("REAL_GRAPHS", Path(__file__).parents[2] / "shared" / "data"))
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI, only a test that needs a GPU may skip."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def real_graphs():
+    if not REAL_GRAPHS.is_dir():
+        pytest.skip("needs real graphs: set REAL_GRAPHS (docs/development.md)")
+    return REAL_GRAPHS
+
+
+@pytest.fixture(scope="session")
+def program():
+    def find(name):
+        return shutil.which(name) or pytest.skip(f"needs {name} on the PATH")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def sage():
+    """A model, its graph, and its outputs there. Tests must leave them as they are."""
+    torch.manual_seed(0)
+    model, data = GraphSAGE(FEATURES, 8, 2, 3), directed_graph()
+    return model, data, oracle(model, data.x, data.edge_index)
+
+
+@pytest.fixture(scope="session")
+def sage_bundle(sage, tmp_path_factory):
+    args = {"in_channels": FEATURES, "hidden_channels": 8, "num_layers": 2, "out_channels": 3}
+    path = tmp_path_factory.mktemp("bundle") / "sage.bundle"
+    return gnnserve.pack(
+        path, model=sage[0], data=sage[1], build=GraphSAGE, args=args, classes=["a", "b", "c"]
+    )
+
+
+@pytest.fixture(scope="session")
+def sage_server(sage):
+    with Served(sage[0], sage[1], classes=["a", "b", "c"]) as served:
+        yield served

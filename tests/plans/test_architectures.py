@@ -1,0 +1,34 @@
+"""Every architecture is exact, alone or in a batch, and only those that are not local are `whole`."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from tests.graphs import assert_exact
+from tests.servers import Served
+from tests.zoo import NODES, ZOO
+
+
+def whole_graph_outputs(case, model, data):
+    with torch.no_grad():
+        return case.call(copy.deepcopy(model).eval(), data).numpy()
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_answers_equal_the_whole_graphs(name, device):
+    case = ZOO[name]
+    model, data = case.make()
+    reference = whole_graph_outputs(case, model, data)
+    rng = np.random.default_rng(0)
+    singles = [[0], [1], [NODES - 1], *rng.integers(NODES, size=(12, 1))]
+    # Drawn from few nodes, so that later batches mix cached neighbourhoods with new ones.
+    batches = [rng.integers(60, size=size) for size in (2, 9, 30, 30, 30)]
+
+    with Served(model, data, method=case.method, device=device, answer_cache=False) as served:
+        description = served.client.describe()
+        assert description.hops == case.hops, description.plan_reason
+        assert description.plan == ("whole" if case.hops is None else "subgraph")
+        for ids in [*singles, *batches, np.arange(NODES)]:
+            assert_exact(served.predict(ids), reference[ids])

@@ -1,0 +1,115 @@
+"""Real servers on free loopback ports: in this process, or as the command."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import ExitStack
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
+
+import gnnserve
+from gnnserve_client import Client
+
+GNNSERVE = [sys.executable, "-m", "gnnserve"]
+PATIENCE_SECONDS = 120
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def fetch(url):
+    with _direct.open(url, timeout=10) as response:
+        return response.read().decode()
+
+
+def wait_until(condition):
+    """For what announces itself by no event, such as a metric's value."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def run(*command, **options):
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE_SECONDS, **options
+    )
+
+
+def health(address):
+    with grpc.insecure_channel(address) as channel:
+        response = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 10)
+    return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
+
+
+class _Endpoints(ExitStack):
+    def samples(self):
+        text = fetch(f"http://{self.metrics_address}/metrics")
+        return [s for family in text_string_to_metric_families(text) for s in family.samples]
+
+    def metric(self, name, **labels):
+        matching = (s for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+        return sum(sample.value for sample in matching)
+
+    def predict(self, ids, **options):
+        return self.client.predict(ids, **options).outputs
+
+
+class Served(_Endpoints):
+    """`gnnserve.serve`, with a client."""
+
+    def __init__(self, model, data, **options):
+        super().__init__()
+        options = {"port": 0, "metrics_port": 0, "device": "cpu", **options}
+        self.server = self.enter_context(gnnserve.serve(model, data, **options))
+        self.address, self.metrics_address = self.server.address, self.server.metrics_address
+        self.client = self.enter_context(Client(self.address))
+
+
+class Command(_Endpoints):
+    """`gnnserve ...` in a process of its own, with a client once it listens."""
+
+    def __init__(self, *arguments, ready=True, env=None, cwd=None):
+        super().__init__()
+        self.process = subprocess.Popen(
+            [*GNNSERVE, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env={**os.environ, "GNNSERVE_PORT": "0", "GNNSERVE_METRICS_PORT": "0", **(env or {})},
+            cwd=cwd,
+        )
+        self.callback(self.process.wait)
+        self.callback(self.process.kill)
+        self.output = ""
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+        try:
+            self.address = self.wait_for(r"Listening on (\S+),")[1]
+            self.client = self.enter_context(Client(self.address))
+            if ready:
+                self.metrics_address = self.wait_for(r"metrics at http://(\S+)/metrics")[1]
+        except BaseException:
+            self.close()
+            raise
+
+    def wait_for(self, pattern):
+        wait_until(lambda: re.search(pattern, self.output) or not self._reader.is_alive())
+        assert (match := re.search(pattern, self.output)), self.output
+        return match
+
+    def exit_code(self):
+        code = self.process.wait(PATIENCE_SECONDS)
+        self._reader.join()
+        return code
+
+    def _read(self):
+        with self.process.stdout as lines:
+            for line in lines:
+                self.output += line
