@@ -21,7 +21,10 @@ class Load:
 
     def __str__(self) -> str:
         nodes = f"{self.nodes_a_call} node{'s' * (self.nodes_a_call > 1)} a call"
-        return f"{nodes}, {self.callers} caller{'s' * (self.callers > 1)}" + ", skewed ids" * self.skewed
+        return (
+            f"{nodes}, {self.callers} caller{'s' * (self.callers > 1)}"
+            + ", skewed ids" * self.skewed
+        )
 
 
 @dataclass(frozen=True)

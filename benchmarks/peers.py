@@ -18,6 +18,11 @@ from gnnserve_client.wire.ids import decode_ids
 from gnnserve_client.wire.tensors import encode_tensor
 
 _CLASSES = 40
+_OPTIONS = [("grpc.enable_channelz", 0)]  # as gnnserve has it
+# Without limits, the SDK would cut each call into single ids.
+_DESCRIPTION = pb.DescribeResponse(
+    limits={"max_ids_per_call": 16_384, "max_message_bytes": 4 << 20}
+)
 
 
 def stock(address: str, fanout: str = "-1,-1") -> None:
@@ -46,7 +51,9 @@ def stock(address: str, fanout: str = "-1,-1") -> None:
         return _response(outputs.numpy()[inverse])
 
     workers = int(os.environ.get("PEER_WORKERS", os.cpu_count() or 1))
-    server = grpc.server(ThreadPoolExecutor(workers), [_handler(predict, lambda *_: pb.DescribeResponse())])
+    server = grpc.server(
+        ThreadPoolExecutor(workers), [_handler(predict, lambda *_: _DESCRIPTION)], options=_OPTIONS
+    )
     server.add_insecure_port(address)
     server.start()
     server.wait_for_termination()
@@ -59,10 +66,10 @@ def noop(address: str) -> None:
         return _response(np.zeros((len(request.ids.raw_integers) // 8, _CLASSES), np.float32))
 
     async def describe(request: pb.DescribeRequest, context: Any) -> pb.DescribeResponse:
-        return pb.DescribeResponse()
+        return _DESCRIPTION
 
     async def main() -> None:
-        server = grpc.aio.server(handlers=[_handler(predict, describe)])
+        server = grpc.aio.server(handlers=[_handler(predict, describe)], options=_OPTIONS)
         server.add_insecure_port(address)
         await server.start()
         await server.wait_for_termination()
@@ -84,7 +91,10 @@ def _handler(predict: Any, describe: Any) -> grpc.GenericRpcHandler:
 
     return grpc.method_handlers_generic_handler(
         SERVICE,
-        {"Predict": method(predict, pb.PredictRequest), "Describe": method(describe, pb.DescribeRequest)},
+        {
+            "Predict": method(predict, pb.PredictRequest),
+            "Describe": method(describe, pb.DescribeRequest),
+        },
     )
 
 

@@ -54,7 +54,9 @@ class _Endpoints(ExitStack):
         return [s for family in text_string_to_metric_families(text) for s in family.samples]
 
     def metric(self, name, **labels):
-        matching = (s for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+        matching = (
+            s for s in self.samples() if s.name == name and labels.items() <= s.labels.items()
+        )
         return sum(sample.value for sample in matching)
 
     def predict(self, ids, **options):

@@ -18,6 +18,7 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),  # gRPC's own backoff grows to two minutes
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits an old one's backoff
+    ("grpc.enable_channelz", 0),
     ("grpc.enable_retries", 0),  # the retry policy is ours
 ]
 

@@ -113,7 +113,7 @@ class Config:
         None,
         _integer(1, 4096),
         "N",
-        "CPU threads for the model. Default: one fewer than the cores that the process may use.",
+        "CPU threads for the model. Default: the cores that the process may use.",
     )
     max_ids_per_call: int = _setting(
         65_536, _integer(1, 2**31 - 1), "N", "The most ids in one RPC."

@@ -89,4 +89,4 @@ def decode_ids(message: pb.NodeIds) -> NodeIds:
         return np.fromiter(integers, np.int64, len(integers))
     if len(raw) % 8:
         raise ValueError(f"ids.raw_integers has {len(raw)} bytes, which is not a multiple of 8")
-    return np.frombuffer(raw, "<i8")
+    return np.frombuffer(bytearray(raw), "<i8")  # writable and aligned, like the others

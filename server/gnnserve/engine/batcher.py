@@ -6,11 +6,11 @@ pass between its parts.
 """
 
 import math
+from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from gnnserve.graph.kernels import Array, Indices
 
@@ -78,8 +78,9 @@ class Batcher(Generic[T]):
                 self.withdraw(job)
                 expired.append(job)
                 continue
-            spent = job.costs[job.taken : job.taken + nodes].cumsum(dtype=np.float64)
-            count, waiting = int(spent.searchsorted(edges, side="right")), len(job.rows) - job.taken
+            waiting = len(job.rows) - job.taken
+            spent = list(accumulate(job.costs[job.taken : job.taken + nodes].tolist()))
+            count = bisect_right(spent, edges)
             if count < waiting and parts:
                 break  # it starts the next batch
             count = max(count, 1)

@@ -38,7 +38,7 @@ class Answer(NamedTuple):
 
 
 class Engine:
-    """Constructing it probes the model. It answers between `start` and `stop`, on one event loop."""
+    """Making one probes the model. It answers between `start` and `stop`, on one event loop."""
 
     def __init__(
         self,
@@ -79,12 +79,9 @@ class Engine:
     ) -> Answer:
         """Fresh rows are answered here, with no thread hop. Raises RequestError."""
         rows = self._rows(node_type, ids)
-        missing = (rows < 0).nonzero()[0]
+        outputs, stale, missing = self.table.read(rows)
         if len(missing) and not allow_missing:
             raise _unknown(ids, missing)
-        outputs, stale = self.table.read(rows)
-        if len(missing):
-            outputs[missing], stale = np.nan, stale[rows[stale] >= 0]
         if self.table.enabled:
             tally.lookups["answer"] = len(rows) - len(missing) - len(stale), len(stale)
         tally.lap("lookup")
@@ -121,9 +118,9 @@ class Engine:
         return nodes.ids.rows(ids)
 
     def _warm_up(self) -> None:
-        # One core is left to the event loop. A pool that spins on it would delay every call.
-        torch.set_num_threads(self.config.threads or max(usable_cores() - 1, 1))
-        self._rows(NODE, as_node_ids([self.graph.nodes[NODE].ids.id_of(0)]))  # compiles the look-up
+        torch.set_num_threads(self.config.threads or min(torch.get_num_threads(), usable_cores()))
+        # Compiles the kernels that the event loop will run.
+        self.table.read(self._rows(NODE, as_node_ids([self.graph.nodes[NODE].ids.id_of(0)])))
         try:
             self.plan.warm_up(self.table.write)
         except Exception as error:

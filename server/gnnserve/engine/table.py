@@ -1,11 +1,18 @@
 """The answer table: each node's output, and whether it is fresh."""
 
+import math
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.kernels import Array, Indices, brief_kernel
+
+
+class Lookup(NamedTuple):
+    outputs: Array  # a copy. Stale rows are unset, and unknown ones are NaN
+    stale: Indices  # positions
+    unknown: Indices  # positions
 
 
 class AnswerTable:
@@ -17,29 +24,39 @@ class AnswerTable:
     def __init__(
         self, num_nodes: int, shape: tuple[int, ...], dtype: Any, *, enabled: bool
     ) -> None:
-        self.enabled = enabled
-        self._values = np.zeros((num_nodes if enabled else 1, *shape), dtype)
-        self._fresh = np.zeros(len(self._values), np.bool_)
+        self.enabled, self.shape = enabled, shape
+        self._values = np.zeros((num_nodes * enabled, math.prod(shape)), dtype)
+        self._fresh = np.zeros(num_nodes, np.bool_)
         self._lock = threading.Lock()
-
-    @property
-    def row_bytes(self) -> int:
-        return self._values[:1].nbytes
+        self.row_bytes = self._values.shape[1] * self._values.itemsize
 
     @property
     def nbytes(self) -> int:
         return int(np.count_nonzero(self._fresh)) * self.row_bytes
 
-    def read(self, rows: Indices) -> tuple[Array, Indices]:
-        """A copy of the rows, and the positions of the stale ones, which hold nothing of use."""
-        if not self.enabled:
-            rows = np.zeros_like(rows)  # a row that is never written
+    def read(self, rows: Indices) -> Lookup:
+        """Row -1 stands for an unknown id."""
         with self._lock:
-            values, fresh = self._values.take(rows, axis=0), self._fresh[rows]
-        return values, (~fresh).nonzero()[0]
+            outputs, stale, unknown = _read(self._values, self._fresh, rows)
+        return Lookup(outputs.reshape(len(rows), *self.shape), stale, unknown)
 
     def write(self, rows: Indices, values: Array) -> None:
         if self.enabled:
             with self._lock:
-                self._values[rows] = values
+                self._values[rows] = values.reshape(len(rows), self._values.shape[1])
                 self._fresh[rows] = True
+
+
+@brief_kernel
+def _read(values: Array, fresh: Array, rows: Indices) -> tuple[Array, Indices, Indices]:
+    outputs = np.empty((len(rows), values.shape[1]), values.dtype)
+    is_stale = np.zeros(len(rows), np.bool_)
+    for at, row in enumerate(rows):
+        if row < 0:
+            outputs[at] = np.nan
+        elif fresh[row]:
+            for column in range(values.shape[1]):
+                outputs[at, column] = values[row, column]
+        else:
+            is_stale[at] = True
+    return outputs, np.flatnonzero(is_stale), np.flatnonzero(rows < 0)

@@ -128,7 +128,7 @@ class Worker:
         tally = Tally()
         rows, inverse = np.unique(np.concatenate([p.rows for p in parts]), return_inverse=True)
         try:
-            values, stale = self._table.read(rows)  # an earlier batch may have filled some
+            values, stale, _ = self._table.read(rows)  # an earlier batch may have filled some
             if len(stale):
                 values[stale] = self._compute(rows[stale], tally)
                 self._metrics.batch_nodes.observe(len(stale))

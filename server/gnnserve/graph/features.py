@@ -1,7 +1,7 @@
 """Joins features to a subgraph's structure, on the model's device."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,13 @@ from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.graph.subgraph import Subgraph
 
 
+class Stored(NamedTuple):
+    """Where to find an attribute's values for every node of a subgraph: table[rows]."""
+
+    table: Tensor
+    rows: Tensor
+
+
 @dataclass(frozen=True)
 class Batch:
     """A subgraph as tensors. They are copies, so the model may write to them."""
@@ -22,6 +29,15 @@ class Batch:
     nodes: dict[str, dict[str, Tensor]]
     edges: dict[EdgeType, dict[str, Tensor]]
     constants: dict[str, Any]
+    # If the outermost nodes were left out of `nodes`, where all nodes' values are.
+    stores: dict[tuple[str, str], Stored]
+
+    def stored(self, tensor: Tensor) -> Stored | None:
+        """The store behind one of `nodes`, if it lacks rows and nothing has written to it."""
+        for (node_type, name), stored in self.stores.items():
+            if tensor is self.nodes[node_type][name] and not tensor._version:
+                return stored
+        return None
 
     def in_float64(self) -> "Batch":
         def widen(values: dict[str, Any]) -> dict[str, Any]:
@@ -30,51 +46,81 @@ class Batch:
                 for name, value in values.items()
             }
 
-        nodes = {name: widen(values) for name, values in self.nodes.items()}
-        edges = {name: widen(values) for name, values in self.edges.items()}
-        return Batch(self.subgraph, self.edge_index, nodes, edges, widen(self.constants))
+        def excerpt(table: Tensor, rows: Tensor) -> Stored:
+            distinct, rows = rows.unique(return_inverse=True)
+            return Stored(table[distinct].double(), rows)
+
+        return Batch(
+            self.subgraph,
+            self.edge_index,
+            {name: widen(values) for name, values in self.nodes.items()},
+            {name: widen(values) for name, values in self.edges.items()},
+            widen(self.constants),
+            {key: excerpt(*stored) for key, stored in self.stores.items()},
+        )
+
+
+def home_of(graph: Graph, device: torch.device) -> torch.device:
+    """Features live on a GPU if they take at most half of its free memory. If not, they stay on
+    the host, and each batch is gathered into pinned memory to be copied without blocking."""
+    return device if device == CPU or graph.attribute_bytes <= free_bytes(device) // 2 else CPU
 
 
 class Features:
-    """A graph's attributes, kept where they are quickest to gather from.
+    """A graph's attributes, kept where they are quickest to gather from."""
 
-    On a GPU that is the device, if they take at most half of its free memory. If not, they stay
-    on the host and each batch is gathered into pinned memory, to be copied without blocking.
-    """
-
-    def __init__(self, graph: Graph, device: torch.device = CPU) -> None:
+    def __init__(
+        self, graph: Graph, device: torch.device = CPU, home: torch.device | None = None
+    ) -> None:
         self._device = device
-        fits = device == CPU or graph.attribute_bytes <= free_bytes(device) // 2
-        self.home = device if fits else CPU
+        self.home = home or device
         self._nodes = {name: self._place(n.attributes) for name, n in graph.nodes.items()}
         self._edges = {name: self._place(e.attributes) for name, e in graph.edges.items()}
         self._constants = graph.constants
 
-    def gather(self, subgraph: Subgraph) -> Batch:
-        nodes, edges, device = subgraph.nodes, subgraph.edges, self._device
+    def gather(self, subgraph: Subgraph, *, outermost: bool = True) -> Batch:
+        """Leaving the `outermost` nodes out needs the features to be on the model's device."""
+        nodes, stores = {}, {}
+        for node_type, block in subgraph.nodes.items():
+            tables = self._nodes[node_type]
+            nodes[node_type] = self._take(
+                tables, block.rows[: None if outermost else block.ends[-2]]
+            )
+            if not outermost:
+                rows = self._send(block.rows)
+                stores |= {(node_type, name): Stored(table, rows) for name, table in tables.items()}
+        edges = subgraph.edges.items()
         return Batch(
             subgraph,
-            {name: torch.tensor(block.index, device=device) for name, block in edges.items()},
-            {name: self._take(self._nodes[name], block.rows) for name, block in nodes.items()},
-            {name: self._take(self._edges[name], block.edge_ids) for name, block in edges.items()},
+            {name: self._send(block.index.copy()) for name, block in edges},
+            nodes,
+            {name: self._take(self._edges[name], block.edge_ids) for name, block in edges},
             {
-                name: torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value
+                name: self._send(value.copy()) if isinstance(value, np.ndarray) else value
                 for name, value in self._constants.items()
             },
+            stores,
         )
 
     def _place(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
         return {name: torch.from_numpy(array).to(self.home) for name, array in arrays.items()}
 
-    def _take(self, tensors: dict[str, Tensor], rows: Indices) -> dict[str, Tensor]:
-        if not tensors:
-            return {}
-        index = torch.from_numpy(rows).to(self.home)
-        return {name: self._select(tensor, index) for name, tensor in tensors.items()}
+    def _send(self, array: Array) -> Tensor:
+        tensor = torch.from_numpy(array)
+        return tensor if self._device == CPU else tensor.to(self._device, non_blocking=True)
 
-    def _select(self, tensor: Tensor, index: Tensor) -> Tensor:
-        if self.home == self._device:
-            return tensor.index_select(0, index)
+    def _take(self, tables: dict[str, Tensor], rows: Indices) -> dict[str, Tensor]:
+        if self._device == CPU:  # NumPy gathers rows twice as fast as torch does
+            return {
+                name: torch.from_numpy(t.numpy().take(rows, axis=0)) for name, t in tables.items()
+            }
+        if self.home == CPU:
+            return {name: self._through_pinned(table, rows) for name, table in tables.items()}
+        index = self._send(rows)
+        return {name: table.index_select(0, index) for name, table in tables.items()}
+
+    def _through_pinned(self, table: Tensor, rows: Indices) -> Tensor:
         # torch keeps pinned blocks for reuse, and waits for the copy before it reuses one.
-        pinned = torch.empty((len(index), *tensor.shape[1:]), dtype=tensor.dtype, pin_memory=True)
-        return torch.index_select(tensor, 0, index, out=pinned).to(self._device, non_blocking=True)
+        pinned = torch.empty((len(rows), *table.shape[1:]), dtype=table.dtype, pin_memory=True)
+        torch.index_select(table, 0, torch.from_numpy(rows), out=pinned)
+        return pinned.to(self._device, non_blocking=True)

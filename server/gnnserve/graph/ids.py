@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gnnserve.errors import DataError
-from gnnserve.graph.kernels import Array, Indices, find_texts, hash_texts
+from gnnserve.graph.kernels import Array, Indices, find_integers, find_rows, find_texts, hash_texts
 from gnnserve_client.wire.ids import NodeIds, as_node_ids, preview
 
 
@@ -37,7 +37,7 @@ class RowIds(Ids):
         self._num_nodes = num_nodes
 
     def rows(self, ids: Indices) -> Indices:
-        return np.where((ids >= 0) & (ids < self._num_nodes), ids, -1)
+        return find_rows(ids, self._num_nodes)
 
     def identities(self, rows: Indices) -> Indices:
         return rows
@@ -66,8 +66,7 @@ class IntegerIds(_SortedIds):
         self.arrays = {"integers": integers}
 
     def rows(self, ids: Indices) -> Indices:
-        at = np.minimum(self._sorted.searchsorted(ids), len(self._sorted) - 1)
-        return np.where(self._sorted[at] == ids, self._order[at], -1)
+        return find_integers(self._sorted, self._order, ids)
 
     def id_of(self, row: int) -> int:
         return int(self._identities[row])

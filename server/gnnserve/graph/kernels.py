@@ -1,4 +1,4 @@
-"""The loops that NumPy cannot vectorise, compiled by numba. All are pure and release the GIL.
+"""The loops that NumPy cannot vectorise, compiled by numba. All are pure.
 
 `mix`, `hash_texts` and `_sample` decide which neighbours --fanout draws. Changing any of them
 changes users' sampled answers.
@@ -19,14 +19,30 @@ F = TypeVar("F", bound=Callable[..., Any])
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _kernel(function: F) -> F:
+def kernel(function: F, *, nogil: bool = True) -> F:
     try:
-        return cast(F, numba.njit(nogil=True, cache=True)(function))
+        return cast(F, numba.njit(nogil=nogil, cache=True)(function))
     except RuntimeError:  # no writable folder for the cache: compile at each start
-        return cast(F, numba.njit(nogil=True)(function))
+        return cast(F, numba.njit(nogil=nogil)(function))
 
 
-@_kernel
+def brief_kernel(function: F) -> F:
+    """For the event loop. It keeps the GIL, as getting that back would take longer than it runs."""
+    return kernel(function, nogil=False)
+
+
+@brief_kernel
+def find_rows(ids: Indices, num_nodes: int) -> Indices:
+    return np.where((ids >= 0) & (ids < num_nodes), ids, -1)
+
+
+@brief_kernel
+def find_integers(sorted_ids: Indices, rows_by_id: Indices, ids: Indices) -> Indices:
+    at = np.minimum(np.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
+    return np.where(sorted_ids[at] == ids, rows_by_id[at], -1)
+
+
+@kernel
 def mix(state: Any, value: Any) -> Any:
     """Fold a 64-bit value into a hash, with the SplitMix64 finaliser."""
     z = (np.uint64(state) ^ np.uint64(value)) + _GOLDEN
@@ -35,7 +51,7 @@ def mix(state: Any, value: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
-@_kernel
+@kernel
 def hash_texts(utf8: Array, offsets: Indices) -> Indices:
     hashes = np.empty(len(offsets) - 1, np.int64)
     for i in range(len(hashes)):
@@ -46,7 +62,7 @@ def hash_texts(utf8: Array, offsets: Indices) -> Indices:
     return hashes
 
 
-@_kernel
+@brief_kernel
 def find_texts(
     utf8: Array,
     offsets: Indices,
@@ -69,7 +85,7 @@ def find_texts(
     return rows
 
 
-@_kernel
+@kernel
 def group_by(groups: Indices, num_groups: int) -> tuple[Indices, Indices]:
     """A stable counting sort: where each group starts, and the order that sorts the items."""
     starts = np.zeros(num_groups + 1, np.int64)
@@ -83,14 +99,16 @@ def group_by(groups: Indices, num_groups: int) -> tuple[Indices, Indices]:
     return starts, order
 
 
-@_kernel
+@kernel
 def _sample(state: Any, size: int, into: Indices) -> None:
     """Fill `into` with distinct positions below `size`, ascending, by Floyd's algorithm."""
     count = len(into)
     for taken in range(count):
         top = size - count + taken
-        drawn = np.int64(mix(state, taken) % np.uint64(top + 1))
-        at = np.searchsorted(into[:taken], drawn)
+        drawn = np.int64((mix(state, taken) >> np.uint64(11)) * 2.0**-53 * (top + 1))
+        at = 0
+        for earlier in range(taken):
+            at += into[earlier] < drawn
         if at < taken and into[at] == drawn:
             into[taken] = top
         else:
@@ -99,7 +117,7 @@ def _sample(state: Any, size: int, into: Indices) -> None:
             into[at] = drawn
 
 
-@_kernel
+@kernel
 def edge_slots(
     starts: Indices, rows: Indices, counts: Indices, identities: Indices, salt: int
 ) -> tuple[Indices, Indices]:
@@ -122,7 +140,7 @@ def edge_slots(
     return owners, slots
 
 
-@_kernel
+@kernel
 def relabel(known: Indices, keys: Indices, grow: bool) -> tuple[Indices, Indices]:
     """Find each key in `known`, through a hash table. Returns the indices and the known keys.
 
@@ -148,7 +166,7 @@ def relabel(known: Indices, keys: Indices, grow: bool) -> tuple[Indices, Indices
     return indices, merged[:count]
 
 
-@_kernel
+@kernel
 def sum_neighbours(starts: Indices, neighbours: Array, values: Array) -> Array:
     sums = np.zeros(len(starts) - 1, values.dtype)
     for row in range(len(sums)):
@@ -157,7 +175,7 @@ def sum_neighbours(starts: Indices, neighbours: Array, values: Array) -> Array:
     return sums
 
 
-@_kernel
+@kernel
 def interleave(ends: Indices) -> Indices:
     """Where each item goes when parts, each sorted by level, are merged level by level.
 
@@ -172,3 +190,23 @@ def interleave(ends: Indices) -> Indices:
                 places[firsts[part] + item] = free
                 free += 1
     return places
+
+
+@kernel
+def move_edges(
+    ends: Indices,
+    edge_places: Indices,
+    counts: Indices,
+    node_places: Indices,
+    firsts: Indices,
+    into: Indices,
+) -> None:
+    """Move one end of each edge of some parts to its place in their union, and renumber it.
+
+    Part p has `counts[p]` edges, and its node i goes to `node_places[firsts[p] + i]`.
+    """
+    edge = 0
+    for part, count in enumerate(counts):
+        for _ in range(count):
+            into[edge_places[edge]] = node_places[firsts[part] + ends[edge]]
+            edge += 1

@@ -57,6 +57,9 @@ class Sampler:
     graph: Graph
     reach: Reach
     sampling: Sampling | None = None
+    # Whether the last hop ends each edge in a node of its own. That saves finding the distinct
+    # ones, for a model that will read their features in place.
+    leaves: bool = False
 
     def extract(self, node_type: str, rows: Indices, max_edges: float = math.inf) -> Subgraph:
         """The subgraph of distinct target rows. Raises TooLargeError before passing `max_edges`."""
@@ -183,7 +186,12 @@ class _Walk:
         far_keys = adjacency.neighbours[slots].astype(np.int64)
         if sampling:
             far_keys |= (keys - rows)[owners]
-        far_ends, self._keys[far] = relabel(self._keys[far], far_keys, grow)
+        known = self._keys[far]
+        if self._sampler.leaves and level == self._sampler.reach.hops - 1:
+            far_ends = np.arange(len(known), len(known) + len(far_keys))
+            self._keys[far] = np.concatenate([known, far_keys])
+        else:
+            far_ends, self._keys[far] = relabel(known, far_keys, grow)
         ends = (far_ends, owners + span[0])
         index = np.stack(ends if direction is Direction.IN else ends[::-1])
         if lowest:

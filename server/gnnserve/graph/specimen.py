@@ -25,8 +25,11 @@ class Specimen:
     batches: list[Indices]  # targets to ask for together
 
 
-def make_specimen(real: Graph, radius: int = 24, seed: int = 0) -> Specimen:
-    """Make a specimen that can show a reach of up to `radius` hops."""
+def make_specimen(real: Graph, radius: int = 24, seed: int = 0, jitter: float = 0) -> Specimen:
+    """Make a specimen that can show a reach of up to `radius` hops.
+
+    `jitter` adds up to that much to every float, in case the real rows are too alike to tell apart.
+    """
     rng = np.random.default_rng(seed)
     path = np.arange(2 * radius + 1)
     # Each node of the path gets a leaf, on either side, so that degrees differ all along it.
@@ -57,10 +60,12 @@ def make_specimen(real: Graph, radius: int = 24, seed: int = 0) -> Specimen:
         index = index[:, np.argsort(index[1], kind="stable")]
 
     graph = Graph(
-        {NODE: Nodes(count, RowIds(count), _draw(real.nodes[NODE].attributes, count, rng))},
+        {NODE: Nodes(count, RowIds(count), _draw(real.nodes[NODE].attributes, count, rng, jitter))},
         {
             EDGE: Edges.build(
-                index, (count, count), _draw(real.edges[EDGE].attributes, index.shape[1], rng)
+                index,
+                (count, count),
+                _draw(real.edges[EDGE].attributes, index.shape[1], rng, jitter),
             )
         },
         real.constants,
@@ -76,10 +81,16 @@ def _is_sorted_by_target(graph: Graph) -> bool:
     return bool((edge_ids[1:] > edge_ids[:-1]).all())
 
 
-def _draw(real: dict[str, Array], count: int, rng: np.random.Generator) -> dict[str, Array]:
+def _draw(
+    real: dict[str, Array], count: int, rng: np.random.Generator, jitter: float
+) -> dict[str, Array]:
     """The same random rows of each array, or ones if there are no rows to draw."""
-    available = min(map(len, real.values()), default=0)
-    if not available:
-        return {name: np.ones((count, *a.shape[1:]), a.dtype) for name, a in real.items()}
-    rows = rng.choice(available, count, replace=available < count)
-    return {name: array[rows] for name, array in real.items()}
+    if available := min(map(len, real.values()), default=0):
+        rows = rng.choice(available, count, replace=available < count)
+        drawn = {name: array[rows] for name, array in real.items()}
+    else:
+        drawn = {name: np.ones((count, *a.shape[1:]), a.dtype) for name, a in real.items()}
+    for array in drawn.values():
+        if jitter and array.dtype.kind == "f":
+            array += jitter * rng.random(array.shape)
+    return drawn

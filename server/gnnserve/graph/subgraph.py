@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gnnserve.graph.kernels import Indices, interleave
+from gnnserve.graph.kernels import Indices, interleave, move_edges
 from gnnserve.graph.store import EdgeType, Graph
 
 
@@ -81,8 +81,14 @@ def join(parts: Sequence[Subgraph]) -> Subgraph:
         stacked = np.concatenate([block.index for block in blocks], axis=1)
         index = np.empty_like(stacked)
         for end, name in enumerate((edge_type.source, edge_type.target)):
-            offsets = np.repeat(firsts[name], ends[:, -1])
-            index[end][edge_places] = places[name][stacked[end] + offsets]
+            move_edges(
+                stacked[end],
+                edge_places,
+                ends[:, -1].copy(),
+                places[name],
+                firsts[name],
+                index[end],
+            )
         edge_ids = np.concatenate([block.edge_ids for block in blocks])
         if len(edge_ids):
             edge_ids[edge_places] = edge_ids.copy()

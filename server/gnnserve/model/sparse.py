@@ -1,4 +1,4 @@
-"""Edges as torch sparse matrices, with a row for each target. Repeated edges stay apart."""
+"""Edges as a torch sparse matrix with a row for each target, for models that take `adj_t`."""
 
 import warnings
 
@@ -10,25 +10,18 @@ warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module
 warnings.filterwarnings("ignore", "Sparse invariant checks", module=__name__)
 
 
-def csr(edge_index: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
-    """From edges that are sorted by target. Raises IndexError if they do not fit the shape."""
+def adj_t(edge_index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:
+    """Sorted within each row, as torch's own are. Raises IndexError if an edge does not fit."""
     # torch's sparse kernels trust their indices, and the probe tries shortcuts that do not fit.
     # It does so on the CPU. On a GPU the check would cost a synchronisation.
     if edge_index.is_cpu and edge_index.numel():
         last_source, last_target = edge_index.numpy().max(axis=1)
         if last_target >= shape[0] or last_source >= shape[1]:
             raise IndexError(f"an edge lies outside a matrix of shape {shape}")
-    starts, size = index2ptr(edge_index[1], shape[0]), (*shape, *values.shape[1:])
-    return torch.sparse_csr_tensor(starts, edge_index[0], values, size, check_invariants=False)
-
-
-def adj_t(edge_index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:
-    """From edges in any order, sorted within each row as torch's own matrices are."""
     order = (edge_index[1] * shape[1] + edge_index[0]).argsort(stable=True)
-    edge_index, values = edge_index[:, order], values[order]
-    if layout == "csr":
-        return csr(edge_index, values, shape)
-    size = (*shape, *values.shape[1:])
-    return torch.sparse_coo_tensor(
-        edge_index.flip(0), values, size, check_invariants=False
-    ).coalesce()
+    edge_index, values, size = edge_index[:, order], values[order], (*shape, *values.shape[1:])
+    if layout == "coo":
+        indices = edge_index.flip(0)
+        return torch.sparse_coo_tensor(indices, values, size, check_invariants=False).coalesce()
+    starts = index2ptr(edge_index[1], shape[0])
+    return torch.sparse_csr_tensor(starts, edge_index[0], values, size, check_invariants=False)

@@ -1,20 +1,17 @@
 """Watches one forward pass, to learn how its message-passing steps depend on each other."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import MessagePassing
 
-from gnnserve.graph.store import EDGE
+from gnnserve.model.hooks import Arguments, Hooks, Slot
+from gnnserve.model.products import Product, as_product
 from gnnserve.model.runner import Feed, Model
-
-Slot = int | str  # an argument's position or keyword
 
 
 @dataclass
@@ -22,7 +19,9 @@ class Propagation:
     """One call of `propagate`."""
 
     layer: MessagePassing
-    per_edge: list[str]  # the keywords that have a row for each edge
+    listed: bool = False  # whether its edges are an `edge_index`, and not a sparse matrix
+    per_edge: list[str] = field(default_factory=list)  # the keywords with a row for each edge
+    product: Product | None = None
     hops_after: int = 0  # the longest chain of later propagations that its result feeds
 
 
@@ -34,7 +33,7 @@ class Step:
     edges: Slot | None  # where it was handed the graph's own edges, untouched
     per_node: list[Slot]
     per_edge: list[Slot]
-    propagations: list[Propagation] = field(default_factory=list)
+    propagations: list[Propagation]
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,7 @@ def storage_of(tensor: Tensor) -> int:
 def trace(model: Model, feed: Feed) -> Trace:
     """The feed's counts of nodes and edges must differ, as they tell the arguments apart."""
     tracer = _Tracer(feed)
-    with ExitStack() as hooks, tracer:
-        for layer in message_passing_layers(model):
-            hooks.enter_context(layer.register_forward_pre_hook(tracer.enter, with_kwargs=True))
-            hooks.enter_context(layer.register_forward_hook(tracer.leave))
-            hooks.enter_context(layer.register_propagate_forward_hook(tracer.propagated))
+    with tracer.attached(message_passing_layers(model)), tracer:
         model.run(feed)
     calls = tracer.propagations
     for call, sources in reversed(list(zip(calls, tracer.sources, strict=True))):
@@ -82,7 +77,7 @@ def trace(model: Model, feed: Feed) -> Trace:
     return Trace(tracer.steps, calls)
 
 
-class _Tracer(TorchFunctionMode):
+class _Tracer(TorchFunctionMode, Hooks):
     """Marks every tensor with the propagations that went into it."""
 
     def __init__(self, feed: Feed) -> None:
@@ -91,39 +86,62 @@ class _Tracer(TorchFunctionMode):
         self.propagations: list[Propagation] = []
         self.sources: list[set[int]] = []  # for each propagation, the earlier ones that it read
         self._feed = feed
-        self._nesting = 0
+        self._operations: list[str] = []
         # By storage. The tensor is held so that no other is given its address.
         self._marks: dict[int, tuple[Tensor, set[int]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self._operations.append(getattr(func, "__name__", ""))
         if marks := self._marks_on((args, kwargs)):
             self._mark(args[:1] if func is Tensor.__setitem__ else result, marks)
         return result
 
-    def enter(self, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._nesting += 1
-        if self._nesting > 1:
-            return
+    def step(
+        self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
+    ) -> Any:
         subgraph = self._feed.batch.subgraph
-        slots: dict[Slot, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        edges = next((slot for slot, value in slots.items() if value is self._feed.edges), None)
-        slots.pop(edges, None)  # type: ignore[arg-type]
-        per_edge = _with_rows(slots, subgraph.edges[EDGE].ends[-1])
-        self.steps.append(Step(layer, edges, _with_rows(slots, subgraph.num_nodes), per_edge))
+        edges = next((slot for slot, value in arguments.items() if value is self._feed.edges), None)
+        others = {slot: value for slot, value in arguments.items() if slot != edges}
+        per_node, per_edge = (
+            _with_rows(others, n) for n in (subgraph.num_nodes, subgraph.num_edges)
+        )
+        first = len(self.propagations)
+        result = forward(arguments)
+        self.steps.append(Step(layer, edges, per_node, per_edge, self.propagations[first:]))
+        return result
 
-    def leave(self, layer: Module, args: Any, result: Any) -> None:
-        self._nesting -= 1
-
-    def propagated(self, layer: Module, inputs: tuple[Any, Any, dict[str, Any]], out: Any) -> None:
-        edges, _, kwargs = inputs
-        listed = isinstance(edges, Tensor) and edges.layout == torch.strided
-        call = Propagation(layer, _with_rows(kwargs, edges.size(1)) if listed else [])
-        self.sources.append(self._marks_on((inputs, out)))
-        self._mark(out, {len(self.propagations)})
+    def propagate(
+        self,
+        layer: MessagePassing,
+        propagate: Callable[..., Any],
+        /,
+        edge_index: Any,
+        size: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        call = Propagation(layer)
         self.propagations.append(call)
-        if self._nesting:
-            self.steps[-1].propagations.append(call)
+        self.sources.append(self._marks_on((edge_index, kwargs)))
+        number, span = len(self.sources) - 1, []
+
+        def note_position(*_: Any) -> None:
+            span.append(len(self._operations))
+
+        with (
+            layer.register_message_forward_pre_hook(note_position),
+            layer.register_message_forward_hook(note_position),
+        ):
+            result = propagate(edge_index, size=size, **kwargs)
+        self._mark(result, {number})
+        if isinstance(edge_index, Tensor) and edge_index.layout == torch.strided:
+            call.listed = True
+            call.per_edge = _with_rows(kwargs, edge_index.size(1))
+            if len(span) == 2:
+                call.product = as_product(
+                    layer, kwargs, call.per_edge, set(self._operations[slice(*span)])
+                )
+        return result
 
     def _marks_on(self, value: Any) -> set[int]:
         found = (self._marks.get(storage_of(tensor)) for tensor in tensors_in(value))

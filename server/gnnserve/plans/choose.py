@@ -5,7 +5,7 @@ import torch
 from gnnserve.config import Config
 from gnnserve.device import free_bytes
 from gnnserve.errors import ConfigError
-from gnnserve.graph.features import Features
+from gnnserve.graph.features import Features, home_of
 from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.sampler import Reach, Sampler, Sampling
 from gnnserve.graph.store import Graph
@@ -25,6 +25,7 @@ from gnnserve.resources import free_host_bytes
 def choose_plan(model: Model, graph: Graph, config: Config, device: torch.device) -> Plan:
     """Probe the model and move it to `device`. Raises ConfigError or ModelError."""
     probe, reach, reason = None, None, "--plan whole was asked for"
+    home = home_of(graph, device)
     with step("Probing the model"):
         try:
             probe = Probe(model, graph, free_host_bytes() // 2)
@@ -38,18 +39,19 @@ def choose_plan(model: Model, graph: Graph, config: Config, device: torch.device
         local = None if config.plan == "whole" else reach
         sampling = _sampling(config, local) if local else None
         if probe:
-            trimmed, footprint = probe.tune(local, sampling, device)
+            trimmed, footprint = probe.tune(local, sampling, device, home)
         else:
             model.to(device)
             trimmed = TrimmedModel(model, Trace([], []), Reach(0), Shortcuts())
             footprint = Footprint()
 
-    features = Features(graph, device)
+    features = Features(graph, device, home)
     memory_bytes = config.batch_memory or free_bytes(device) // 2
     forward = Forward(trimmed, features, footprint, memory_bytes, float_dtype(model.module))
     if local is None:
         return WholePlan(forward, graph, reach, reason)
-    loader = CachedLoader(Sampler(graph, local, sampling), config.cache_size * config.cached_loader)
+    sampler = Sampler(graph, local, sampling, leaves=trimmed.shortcuts.direct)
+    loader = CachedLoader(sampler, config.cache_size * config.cached_loader)
     reason = f"the model is local: an answer depends on {local}"
     return SubgraphPlan(forward, loader, reason + ", which --fanout samples" * bool(sampling))
 

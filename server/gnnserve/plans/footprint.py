@@ -49,8 +49,9 @@ def measure_footprint(trimmed: TrimmedModel, specimen: Graph, device: torch.devi
         subgraph = Sampler(graph, trimmed.reach).extract(NODE, np.arange(count))
         features, meter = Features(graph, device), _Meter()
         with meter:
-            trimmed.run(features.gather(subgraph))
-        return meter.peak_bytes
+            trimmed.run(trimmed.gather(features, subgraph))
+        # The gathered arrays, if NumPy made them, were not metered.
+        return meter.peak_bytes + graph.attribute_bytes
 
     return Footprint(
         _WALK_BYTES + peak_bytes(specimen) / count,

@@ -28,12 +28,15 @@ class Forward:
 
     def __call__(self, subgraph: Subgraph, tally: Tally) -> Array:
         """The targets' outputs, on the host. Raises TooLargeError before it would use too much."""
-        self.footprint.require(subgraph.num_nodes, subgraph.num_edges, self.memory_bytes)
-        batch = self.features.gather(subgraph)
+        self.footprint.require(
+            self.trimmed.rows_to_gather(subgraph), subgraph.num_edges, self.memory_bytes
+        )
+        batch = self.trimmed.gather(self.features, subgraph)
         tally.lap("gather")
         try:
             outputs = self.trimmed.run(batch)
         except Diverged:
+            self.footprint.require(subgraph.num_nodes, subgraph.num_edges, self.memory_bytes)
             outputs = self.trimmed.using(Shortcuts()).run(self.features.gather(subgraph))
         answers = outputs.to("cpu", self.dtype, copy=True).numpy()
         tally.lap("forward")

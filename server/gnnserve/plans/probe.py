@@ -4,6 +4,9 @@ It works on the CPU. A shortcut that does not suit a layer can index out of boun
 exception here, but on a GPU ruins the process. Only what has passed is then tried on the device.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import torch
 
 from gnnserve.device import CPU
@@ -12,7 +15,7 @@ from gnnserve.graph.features import Features
 from gnnserve.graph.sampler import Reach, Sampler, Sampling
 from gnnserve.graph.specimen import make_specimen
 from gnnserve.graph.store import NODE, Graph
-from gnnserve.graph.subgraph import whole
+from gnnserve.graph.subgraph import Subgraph, whole
 from gnnserve.model.accuracy import TOLERANCE
 from gnnserve.model.runner import Model
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
@@ -21,11 +24,12 @@ from gnnserve.plans.footprint import Footprint, measure_footprint
 from gnnserve.plans.reach import NotLocal, find_reach
 from gnnserve.plans.search import fallbacks, find_shortcuts
 from gnnserve.plans.spot_check import real_trials
-from gnnserve.plans.trial import Judge, Trial, strictest_judge
+from gnnserve.plans.trial import Judge, Trial, extractor, strictest_judge
 from gnnserve.sizes import GIB
 
 _SPOT_CHECK_BYTES = 2 * GIB
 _SPARE_HOPS = 24  # of path beyond the traced depth, for propagation that is written by hand
+_JITTER = 0.5  # below 1, so that a whole number stored as a float keeps its integer part
 _SPECIMEN_FANOUT = 2  # few enough to sample even a specimen's nodes
 
 
@@ -43,7 +47,10 @@ class Probe:
             self._trace = trace(model, model.feed(Features(first).gather(whole(first))))
             # Two, so that every check also follows a change of graph.
             radius = self._trace.depth + _SPARE_HOPS
-            self._specimens = [make_specimen(graph, radius, seed) for seed in (1, 2)]
+            self._specimens = [
+                make_specimen(graph, radius, 1),
+                make_specimen(graph, radius, 2, _JITTER),
+            ]
             for specimen in self._specimens:
                 model.run_on(specimen.graph)
         except Exception as error:
@@ -64,11 +71,16 @@ class Probe:
         return reach
 
     def tune(
-        self, reach: Reach | None, sampling: Sampling | None, device: torch.device
+        self,
+        reach: Reach | None,
+        sampling: Sampling | None,
+        device: torch.device,
+        home: torch.device,
     ) -> tuple[TrimmedModel, Footprint]:
         """Find the shortcuts for subgraphs, or with no `reach` for the whole graph.
 
-        It leaves the model on `device`. Raises ModelError if the model does not run there.
+        Features will be at `home`. It leaves the model on `device`.
+        Raises ModelError if the model does not run there.
         """
         plain = self._plain(reach or Reach(max(self._trace.depth, 1)))
         with strictest_judge(self._model, self._specimens[0].graph) as judge:
@@ -81,6 +93,9 @@ class Probe:
                 found = _first_exact(
                     judge, plain, found, self._real_trials, self._real_tolerance(judge)
                 )
+
+        if home != device:  # the features are not where a product could read them in place
+            found = replace(found, direct=False)
 
         # Sparse kernels differ by device and by type, so confirm them as they will be served.
         self._model.to(device)
@@ -107,13 +122,14 @@ class Probe:
             sampling = Sampling(tuple(min(n, _SPECIMEN_FANOUT) for n in sampling.fanout), 0)
         trials = []
         for specimen in self._specimens:
-            features, subgraphs = Features(specimen.graph, device), [whole(specimen.graph)]
+            features, everything = Features(specimen.graph, device), whole(specimen.graph)
+            extracts: list[Callable[[bool], Subgraph]] = [lambda _, it=everything: it]  # type: ignore[misc]
             if reach:
                 sampler = Sampler(specimen.graph, reach, sampling)
-                subgraphs = [sampler.extract(NODE, rows) for rows in specimen.batches]
-            for subgraph in subgraphs:
-                reference = judge.plain(features, subgraph)[: subgraph.nodes[NODE].ends[0]]
-                trials.append(Trial(features, subgraph, reference))
+                extracts = [extractor(sampler, rows) for rows in specimen.batches]
+            for extract in extracts:
+                targets = (subgraph := extract(False)).nodes[NODE].ends[0]
+                trials.append(Trial(features, extract, judge.plain(features, subgraph)[:targets]))
         return trials
 
 

@@ -17,7 +17,7 @@ from gnnserve.graph.store import NODE, Direction
 from gnnserve.graph.subgraph import whole
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
 from gnnserve.model.trace import Trace
-from gnnserve.plans.trial import Judge, Trial
+from gnnserve.plans.trial import Judge, Trial, extractor
 
 
 class NotLocal(Exception):
@@ -45,7 +45,7 @@ def find_reach(judge: Judge, trace: Trace, specimens: list[Specimen]) -> tuple[R
         for specimen, values, reference in zip(specimens, features, references, strict=True):
             sampler = Sampler(specimen.graph, reach)
             for rows in specimen.batches:
-                yield Trial(values, sampler.extract(NODE, rows), reference[rows])
+                yield Trial(values, extractor(sampler, rows), reference[rows])
 
     for tolerance in judge.tolerances:
         for reach in _candidates(hops, follows):
@@ -74,7 +74,7 @@ def _spread_nan(judge: Judge, specimen: Specimen) -> tuple[int, int]:
     model, graph, radius = judge.model, specimen.graph, len(specimen.path) // 2
     features, everything = Features(graph), whole(graph)
     clean = _has_nan(judge.plain(features, everything))
-    batch = judge.batch(features, everything)
+    batch = judge.cast(features.gather(everything))
     middle, apart = int(specimen.path[radius]), specimen.apart[~clean[specimen.apart]]
     for values in batch.nodes[NODE].values():
         if values.is_floating_point():

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from gnnserve.graph.sampler import Reach
 from gnnserve.graph.store import Direction
 from gnnserve.model.shortcuts import (
     Inputs,
     Messages,
     Shortcuts,
     TrimmedModel,
-    has_own_sparse_product,
 )
 
 Test = Callable[[Shortcuts], bool]
@@ -35,19 +35,19 @@ def find_shortcuts(plain: TrimmedModel, is_exact: Test, *, trim: bool) -> Shortc
     ):
         best = first_exact(replace(best, inputs={**best.inputs, kind: mode}) for mode in inputs)
 
-    for kind in dict.fromkeys(type(call.layer) for call in trace.propagations):
-        sparse = all(
-            has_own_sparse_product(call.layer) and set(call.per_edge) <= {"edge_weight"}
-            for call in trace.propagations
-            if type(call.layer) is kind
-        )
+    for kind in dict.fromkeys(type(call.layer) for call in trace.propagations if call.listed):
+        sparse = any(call.product for call in trace.propagations if type(call.layer) is kind)
         modes = [Messages.NARROW, Messages.SPARSE] * sparse + [Messages.NEEDED] * trim
         best = first_exact(replace(best, messages={**best.messages, kind: mode}) for mode in modes)
 
-    return first_exact([replace(best, shrink=True)] * (trim and bool(trace.steps)))
+    if trim and trace.steps:
+        best = first_exact([replace(best, shrink=True)])
+        if reach == Reach(trace.depth) and trace.propagations and trace.propagations[0].product:
+            best = first_exact([replace(best, direct=True)])
+    return best
 
 
 def fallbacks(shortcuts: Shortcuts) -> list[Shortcuts]:
     """These shortcuts, and then the same without sparse products."""
-    dense = replace(shortcuts, messages=dict.fromkeys(shortcuts.messages, Messages.NEEDED))
-    return [shortcuts, dense]
+    messages = dict.fromkeys(shortcuts.messages, Messages.NEEDED)
+    return [shortcuts, replace(shortcuts, messages=messages, direct=False)]

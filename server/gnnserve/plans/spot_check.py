@@ -13,7 +13,7 @@ from gnnserve.graph.sampler import Reach, Sampler
 from gnnserve.graph.store import EDGE, NODE, Graph
 from gnnserve.graph.subgraph import whole
 from gnnserve.plans.footprint import Footprint
-from gnnserve.plans.trial import Judge, Trial
+from gnnserve.plans.trial import Judge, Trial, extractor
 
 _HUB_RANKS = (0, 1, 3, 10, 100, 1_000, 10_000)  # by in-degree
 _HUBS_CHECKED = 2
@@ -48,7 +48,7 @@ def real_trials(
                 reference = judge.plain(features, subgraphs[-1])[: len(rows)].clone()
             else:
                 reference = everything[rows]
-            yield Trial(features, subgraphs[0], reference)
+            yield Trial(features, extractor(Sampler(graph, reach), rows), reference)
 
     by_degree = np.argsort(-np.diff(graph.edges[EDGE].incoming.starts), kind="stable")
     hubs = [by_degree[rank : rank + 1] for rank in _HUB_RANKS if rank < len(by_degree)]

@@ -1,14 +1,17 @@
 """The probe's one test: does this way of running the model give the reference's answers?"""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from torch import Tensor
 
 from gnnserve.graph.features import Batch, Features
-from gnnserve.graph.store import Graph
+from gnnserve.graph.kernels import Indices
+from gnnserve.graph.sampler import Sampler
+from gnnserve.graph.store import NODE, Graph
 from gnnserve.graph.subgraph import Subgraph, whole
 from gnnserve.model.accuracy import deviation
 from gnnserve.model.runner import Model
@@ -18,8 +21,12 @@ from gnnserve.model.shortcuts import TrimmedModel
 @dataclass(frozen=True)
 class Trial:
     features: Features
-    subgraph: Subgraph
+    extract: Callable[[bool], Subgraph]  # given whether the sampler may end in leaves
     reference: Tensor  # for the subgraph's targets
+
+
+def extractor(sampler: Sampler, rows: Indices) -> Callable[[bool], Subgraph]:
+    return cache(lambda leaves: replace(sampler, leaves=leaves).extract(NODE, rows))
 
 
 class Judge:
@@ -32,19 +39,17 @@ class Judge:
         # step in float32.
         self.tolerances = (1e-9, 1e-6) if float64 else (1e-6, 1e-5)
 
-    def batch(self, features: Features, subgraph: Subgraph) -> Batch:
-        batch = features.gather(subgraph)
+    def cast(self, batch: Batch) -> Batch:
         return batch.in_float64() if self.float64 else batch
 
     def plain(self, features: Features, subgraph: Subgraph) -> Tensor:
         """The outputs of all of a subgraph's nodes, with no shortcut."""
-        return self.model.run(self.model.feed(self.batch(features, subgraph)))
+        return self.model.run(self.model.feed(self.cast(features.gather(subgraph))))
 
     def error(self, trimmed: TrimmedModel, trial: Trial) -> float:
+        batch = trimmed.gather(trial.features, trial.extract(trimmed.shortcuts.direct))
         try:
-            return deviation(
-                trimmed.run(self.batch(trial.features, trial.subgraph)), trial.reference
-            )
+            return deviation(trimmed.run(self.cast(batch)), trial.reference)
         except Exception:  # most unsuitable shortcuts end in a shape error
             return math.inf
 

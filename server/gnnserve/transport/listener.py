@@ -70,6 +70,7 @@ class Listener:
         config = self._config
         self._server = server = grpc.aio.server(
             options=[
+                ("grpc.enable_channelz", 0),
                 ("grpc.so_reuseport", 0),  # or a second server would take half of the traffic
                 ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
                 # Past our limit, so that the error for a near miss can name the setting.

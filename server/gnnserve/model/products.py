@@ -1,0 +1,75 @@
+"""Propagation as a sparse product, which never holds a message for each edge.
+
+`embedding_bag` is torch's fastest one: on a CPU it takes under half the time of a CSR product.
+It also keeps each node's edges in order, repeats and all, and has a maximum on CUDA.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+from torch_geometric.index import index2ptr
+from torch_geometric.nn import MessagePassing, aggr
+
+_REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean", aggr.MaxAggregation: "max"}
+
+# All that `message` may do. A comparison of numbers would miss one that clips only rare values.
+_SCALING = {"mul", "__mul__", "__rmul__", "view", "reshape", "unsqueeze", "__getitem__"}
+_SHAPE = {"size", "dim", "__get__", "__len__"}
+
+
+@dataclass(frozen=True)
+class Product:
+    """A propagation that only reduces the rows of one keyword, perhaps weighted by another."""
+
+    source: str
+    weight: str | None
+    reduction: str
+
+    def __call__(
+        self, x: Tensor, sources: Tensor, targets: Tensor, weights: Any, rows: int
+    ) -> Tensor:
+        """Reduce x[sources] into `rows` rows. `targets` must be sorted, and below `rows`."""
+        starts = index2ptr(targets, rows)
+        if weights is None:
+            return embedding_bag(sources, x, starts, mode=self.reduction, include_last_offset=True)
+        weights = weights.reshape(-1).to(x.dtype)
+        sums = embedding_bag(
+            sources, x, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+        )
+        return sums if self.reduction == "sum" else sums / starts.diff().clamp(min=1)[:, None]
+
+
+def as_product(
+    layer: MessagePassing, kwargs: dict[str, Any], per_edge: list[str], operations: set[str]
+) -> Product | None:
+    """The product that a call of `propagate` looks like, given what its `message` did."""
+    reduction = _REDUCTIONS.get(type(layer.aggr_module))
+    lifted = [
+        name for name in layer.inspector.get_param_names("message") if name[-2:] in ("_i", "_j")
+    ]
+    if (
+        reduction is None
+        or any(
+            getattr(type(layer), step) is not getattr(MessagePassing, step)
+            for step in ("aggregate", "update")
+        )
+        or not operations <= _SHAPE | (_SCALING if per_edge and reduction != "max" else set())
+        or len(per_edge) > 1
+        or [name[-2:] for name in lifted] != ["_j"]
+        or layer.flow != "source_to_target"
+    ):
+        return None
+    source = sides(kwargs.get(lifted[0][:-2]))[0]
+    if not isinstance(source, Tensor) or source.dim() != 2 or not torch.is_floating_point(source):
+        return None
+    return Product(lifted[0][:-2], per_edge[0] if operations & _SCALING else None, reduction)
+
+
+def sides(x: Any) -> tuple[Any, Any]:
+    """The sources' rows and the targets', from one tensor or from a bipartite pair."""
+    if isinstance(x, tuple | list):
+        return x[0], x[0] if x[1] is None else x[1]
+    return x, x
