@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 	$(BIN)/gnnserve demo $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -34,7 +34,7 @@ check-proto: .tools/stubs .tools/programs/installed
 		cmp $$stub $(WIRE)/$${stub##*/} || { echo "The stubs are stale: run make stubs"; exit 1; }; \
 	done
 
-check-install: $(INSTALLED) .tools/programs/installed
+check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install
 
 bench: .tools/bench/installed

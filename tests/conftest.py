@@ -1,5 +1,6 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -69,3 +70,9 @@ def sage_bundle(sage, tmp_path_factory):
 def sage_server(sage):
     with Served(sage[0], sage[1], classes=["a", "b", "c"]) as served:
         yield served
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(16) as threads:
+        yield threads

@@ -14,6 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 import gnnserve
+from gnnserve.config import Config
+from gnnserve.storage.bundle import load_bundle
+from gnnserve.transport.server import Server
 from gnnserve_client import Client
 
 GNNSERVE = [sys.executable, "-m", "gnnserve"]
@@ -42,12 +45,6 @@ def run(*command, **options):
     )
 
 
-def health(address):
-    with grpc.insecure_channel(address) as channel:
-        response = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 10)
-    return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
-
-
 class _Endpoints(ExitStack):
     def samples(self):
         text = fetch(f"http://{self.metrics_address}/metrics")
@@ -59,19 +56,40 @@ class _Endpoints(ExitStack):
         )
         return sum(sample.value for sample in matching)
 
+    def watch_health(self):
+        with grpc.insecure_channel(self.address) as channel:
+            stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()
+            for response in stub.Watch(request, PATIENCE_SECONDS):
+                yield health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
+
     def predict(self, ids, **options):
         return self.client.predict(ids, **options).outputs
 
 
-class Served(_Endpoints):
+class _InProcess(_Endpoints):
+    def __init__(self, start, options):
+        super().__init__()
+        self.server = self.enter_context(
+            start({"port": 0, "metrics_port": 0, "device": "cpu", **options})
+        )
+        self.address, self.metrics_address = self.server.address, self.server.metrics_address
+        self.client = self.enter_context(Client(self.address))
+
+
+class Served(_InProcess):
     """`gnnserve.serve`, with a client."""
 
     def __init__(self, model, data, **options):
-        super().__init__()
-        options = {"port": 0, "metrics_port": 0, "device": "cpu", **options}
-        self.server = self.enter_context(gnnserve.serve(model, data, **options))
-        self.address, self.metrics_address = self.server.address, self.server.metrics_address
-        self.client = self.enter_context(Client(self.address))
+        super().__init__(lambda all_options: gnnserve.serve(model, data, **all_options), options)
+
+
+class ServedBundle(_InProcess):
+    """What `gnnserve serve` does, without the seconds that a new process takes to import torch."""
+
+    def __init__(self, path, **flags):
+        super().__init__(
+            lambda given: Server(lambda: load_bundle(path), Config.parse(given)), flags
+        )
 
 
 class Command(_Endpoints):
@@ -103,7 +121,8 @@ class Command(_Endpoints):
 
     def wait_for(self, pattern):
         wait_until(lambda: re.search(pattern, self.output) or not self._reader.is_alive())
-        assert (match := re.search(pattern, self.output)), self.output
+        match = re.search(pattern, self.output)
+        assert match, self.output
         return match
 
     def exit_code(self):

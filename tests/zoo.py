@@ -1,5 +1,6 @@
 """Architectures as people write them, each with the reach that the probe should find."""
 
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -225,6 +226,7 @@ def ready(kind, layers=2, **options):
 
 
 def sequential():
+    sys.modules.setdefault("zoo", sys.modules[__name__])  # PyG imports this file by that name
     layers = [(gnn.GCNConv(FEATURES, HIDDEN), "x, edge_index -> x"), nn.ReLU(), nn.Dropout()]
     return gnn.Sequential("x, edge_index", [*layers, (gnn.SAGEConv(-1, OUT), "x, edge_index -> x")])
 
@@ -239,6 +241,7 @@ def categorical(data):
 
 WEIGHTED = ("x", "edge_index", "edge_weight")
 FEATURED = ("x", "edge_index", "edge_attr")
+TYPED = ("x", "edge_index", "edge_type")
 MATRIX = {"inputs": ("x", "adj_t"), "prepare": ToSparseTensor(layout=torch.sparse_csr)}
 PNA = {"aggregators": ["mean", "max", "std"], "scalers": ["identity", "amplification"]}
 
@@ -268,7 +271,7 @@ ZOO = {
     "edge-cnn": Case(ready(gnn.EdgeCNN), 2),
     "transformer": Case(two(gnn.TransformerConv, EdgeFeatured, edge_dim=3), 2, FEATURED),
     "graph-conv-weighted": Case(two(gnn.GraphConv, Weighted), 2, WEIGHTED),
-    "rgcn": Case(two(gnn.RGCNConv, Relational, num_relations=RELATIONS), 2, ("x", "edge_index", "edge_type")),
+    "rgcn": Case(two(gnn.RGCNConv, Relational, num_relations=RELATIONS), 2, TYPED),
     "shared-residual": Case(SharedResidual, 3),
     "appnp": Case(lambda: Stack(nn.Linear(FEATURES, OUT), gnn.APPNP(20, 0.1)), 20),
     "sgc-cached": Case(lambda: Stack(gnn.SGConv(FEATURES, OUT, K=3, cached=True)), 3),

@@ -1,4 +1,4 @@
-"""Every architecture is exact, alone or in a batch, and only those that are not local are `whole`."""
+"""Every architecture is exact, alone or in a batch. Only those that are not local get `whole`."""
 
 import copy
 

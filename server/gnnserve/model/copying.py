@@ -1,9 +1,6 @@
 """Copies the caller's model, so that nothing we do can change theirs."""
 
 import copy
-import sys
-from contextlib import ExitStack
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,10 +8,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
-from torch_geometric.nn import Sequential
 
 from gnnserve.errors import ModelError, summary
 from gnnserve.model.recipe import unwrap
+from gnnserve.model.sequential import contained
 
 
 class _Detaching(TorchFunctionMode):
@@ -30,17 +27,11 @@ def private_copy(module: Module) -> Module:
     """Raises ModelError. The copy raises it too, if it calls a lazy layer that was never built."""
     if not isinstance(module, Module):
         raise ModelError(f"model must be a torch module, not a {type(module).__name__}")
-    with ExitStack() as stack:
-        # Copying a Sequential imports the file that made it, which may be a training script.
-        for caller in {m._caller_module for m in module.modules() if isinstance(m, Sequential)}:
-            if caller not in sys.modules:
-                sys.modules[caller] = ModuleType(caller)
-                stack.callback(sys.modules.pop, caller)
-        try:
-            with torch.random.fork_rng(devices=[]), _Detaching():
-                clone = copy.deepcopy(unwrap(module))
-        except Exception as error:
-            raise ModelError(f"the model cannot be copied: {summary(error)}") from error
+    try:
+        with contained(module), torch.random.fork_rng(devices=[]), _Detaching():
+            clone = copy.deepcopy(unwrap(module))
+    except Exception as error:
+        raise ModelError(f"the model cannot be copied: {summary(error)}") from error
     for layer in clone.modules():
         if any(map(is_lazy, layer.parameters(recurse=False))):
             layer.register_forward_pre_hook(_refuse_untrained, prepend=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch_geometric.data import Data
 
 from gnnserve.errors import GnnServeError, ModelError, summary
@@ -73,7 +74,8 @@ def _graph_for(model: Model, data: Data, ids: Any = None) -> Graph:
 def _first_run(model: Model, data: Data, ids: Any) -> Fit:
     """Run on a specimen if the model can, so that packing needs no pass over a huge graph."""
     plain = replace(model.signature, tables=())
-    tables = tuple(k for k, t in model.tensors().items() if t.shape[:1] == (data.num_nodes,))
+    state = [*model.module.named_parameters(), *model.module.named_buffers()]
+    tables = tuple(k for k, t in state if not is_lazy(t) and t.shape[:1] == (data.num_nodes,))
     # A model that is given n_id looks its rows up itself.
     signatures = [replace(plain, tables=tables), plain][not tables :]
     for model.signature in signatures[:: -1 if "n_id" in plain.inputs else 1]:

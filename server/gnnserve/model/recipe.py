@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from gnnserve.errors import ModelError, summary
 from gnnserve.graph.store import EDGE, NODE
+from gnnserve.model.sequential import contained, give_own_forward
 from gnnserve.model.source import Source
 
 _WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile add to keys
@@ -30,7 +31,7 @@ class Recipe:
         try:
             if "metadata" in inspect.signature(builder).parameters:
                 args.setdefault("metadata", ([NODE], [tuple(EDGE)]))
-            with torch.random.fork_rng(devices=[]):
+            with contained(), torch.random.fork_rng(devices=[]):
                 module = builder(**args)
         except Exception as error:
             raise ModelError(
@@ -38,6 +39,7 @@ class Recipe:
             ) from error
         if not isinstance(module, Module):
             raise ModelError(f"{self.build} returned a {type(module).__name__}, not a torch module")
+        give_own_forward(module)
         return unwrap(module)
 
 

@@ -122,7 +122,7 @@ class Model:
         return _select(result, signature.output)
 
     def run_on(self, graph: Graph, device: torch.device = CPU) -> Tensor:
-        """A plain forward pass over a whole graph. Raises ModelError unless a row a node results."""
+        """A plain pass over a whole graph. Raises ModelError unless it gives a row a node."""
         outputs = self.run(self.feed(Features(graph, device).gather(whole(graph))))
         if outputs.shape[:1] != (graph.num_nodes,):
             raise ModelError(

@@ -66,7 +66,7 @@ class Plan(ABC):
 
     @abstractmethod
     def compute(self, rows: Indices, tally: Tally) -> Array:
-        """The outputs of distinct rows, in order. Raises TooLargeError, or what the model raises."""
+        """The outputs of distinct rows, in order. Raises TooLargeError, or as the model does."""
 
     @abstractmethod
     def warm_up(self, publish: Callable[[Indices, Array], None]) -> None:

@@ -44,11 +44,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
 
     if isinstance(saved, Mapping):
         for state in (saved, *map(saved.get, _WRAPPER_KEYS)):
-            if (
-                isinstance(state, Mapping)
-                and state
-                and all(isinstance(v, Tensor) for v in state.values())
-            ):
+            if isinstance(state, Mapping) and all(isinstance(v, Tensor) for v in state.values()):
                 return {key: value for key, value in state.items() if not is_lazy(value)}
     found = (
         f"the keys {list(saved)[:8]}" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"

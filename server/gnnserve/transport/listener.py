@@ -4,8 +4,9 @@ import asyncio
 import socket
 import threading
 from collections.abc import Coroutine
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
+from wsgiref.simple_server import WSGIServer
 
 import grpc
 import uvloop
@@ -49,8 +50,7 @@ class Listener:
                 http, _ = start_http_server(config.metrics_port, config.host, metrics.registry)
             except OSError as error:
                 raise self._cannot_bind("--metrics-port", config.metrics_port, error) from None
-            stack.callback(http.server_close)
-            stack.callback(http.shutdown)
+            stack.callback(_stop_http, http)
             self.metrics_address = self._address(http.server_port)
             self._resources = stack.pop_all()
 
@@ -112,3 +112,10 @@ class Listener:
         return ConfigError(
             f"cannot listen on {self._address(port)}: {cause}. Change {flag} or --host"
         )
+
+
+def _stop_http(http: WSGIServer) -> None:
+    with suppress(OSError):  # wakes its thread, which would otherwise poll for half a second
+        http.socket.shutdown(socket.SHUT_RDWR)
+    http.shutdown()
+    http.server_close()

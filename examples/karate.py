@@ -1,0 +1,70 @@
+"""Train, pack, serve and call, in one flat script. Run it with: python examples/karate.py"""
+
+import subprocess
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch_geometric.datasets import KarateClub
+from torch_geometric.nn import GCNConv
+
+import gnnserve
+from gnnserve_client import Client
+
+dataset = KarateClub()  # Zachary's club of 34 members, which comes with PyG
+data = dataset[0]
+
+
+class Net(torch.nn.Module):
+    def __init__(self, hidden):
+        super().__init__()
+        self.conv1 = GCNConv(dataset.num_features, hidden)
+        self.conv2 = GCNConv(hidden, dataset.num_classes)
+
+    def forward(self, x, edge_index):
+        x = F.dropout(self.conv1(x, edge_index).relu(), training=self.training)
+        return self.conv2(x, edge_index)
+
+
+# 1. Train, as you always do.
+torch.manual_seed(0)
+model = Net(hidden=16)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+for _ in range(200):
+    optimizer.zero_grad()
+    F.cross_entropy(model(data.x, data.edge_index), data.y).backward()
+    optimizer.step()
+outputs = model.eval()(data.x, data.edge_index)
+
+# 2. Pack. Only the class Net goes into the bundle: this script is never run again.
+members = [f"member-{number}" for number in range(1, data.num_nodes + 1)]
+groups = ["north", "east", "south", "west"]
+gnnserve.pack(
+    "karate.bundle",
+    model=model,
+    data=data,
+    build=Net,
+    args={"hidden": 16},
+    ids=members,
+    classes=groups,
+    expect=outputs,
+)
+
+# 3. Serve. In a shell, this is: gnnserve serve karate.bundle --port 50151
+flags = ["--port", "50151", "--metrics-port", "0"]
+server = subprocess.Popen([sys.executable, "-m", "gnnserve", "serve", "karate.bundle", *flags])
+
+# 4. Call. An application needs only the SDK, and no torch.
+try:
+    with Client("127.0.0.1:50151") as client:
+        client.wait_ready()
+        prediction = client.predict(["member-1", "member-34"])
+        print(prediction.labels)
+        print(prediction.top_k(2))
+
+        offline = [groups[best] for best in outputs.argmax(dim=1)]
+        matches = sum(a == b for a, b in zip(client.predict(members).labels, offline, strict=True))
+        print(f"{matches} of {len(members)} labels match the model's own")
+finally:
+    server.terminate()
+    server.wait()

@@ -1,0 +1,104 @@
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.graphs import assert_exact
+from tests.servers import GNNSERVE, Command, run
+
+
+def test_predict_prints_a_table_or_json(sage, sage_server):
+    labels = ["abc"[best] for best in sage[2][[7, 3]].argmax(axis=1)]
+    table = run(*GNNSERVE, "predict", 7, 3, "--address", sage_server.address).stdout
+    assert [line.split()[:2] for line in table.splitlines()] == [
+        ["id", "label"],
+        ["7", labels[0]],
+        ["3", labels[1]],
+    ]
+
+    env = os.environ | {"GNNSERVE_ADDRESS": sage_server.address}
+    answer = json.loads(run(*GNNSERVE, "predict", 7, 3, "--json", env=env).stdout)
+    assert (answer["ids"], answer["labels"]) == ([7, 3], labels)
+    assert_exact(np.array(answer["outputs"]), sage[2][[7, 3]])
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--help", "serve --help", "demo --help", "predict 1 --address {}"]
+)
+def test_help_and_client_commands_need_no_torch(sage_server, arguments):
+    finished = run(
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "gnnserve",
+        *arguments.format(sage_server.address).split(),
+    )
+    assert finished.returncode == 0
+    assert "gnnserve.cli" in finished.stderr
+    assert not re.search(r"\| +(torch|numba)$", finished.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "message"),
+    [
+        ("predict 400 --address {}", {}, "1 id is not in the graph: 400"),
+        ("predict 1.5 --address {}", {}, "integer ids, and '1.5' is not one"),
+        ("serve b --fanout 15;10", {}, "--fanout is '15;10', but must be a count"),
+        ("serve b --cache-size lots", {}, "--cache-size is 'lots', but must be a size"),
+        ("serve b", {"GNNSERVE_PORT": "70000"}, "GNNSERVE_PORT is '70000', but must be"),
+        ("serve b", {"GNNSERVE_FANOUTS": "5"}, "is it GNNSERVE_FANOUT?"),
+        ("inspect nowhere", {}, "nowhere is not a bundle"),
+    ],
+)
+def test_a_mistake_prints_one_line(sage_server, arguments, env, message):
+    finished = run(*GNNSERVE, *arguments.format(sage_server.address).split(), env=os.environ | env)
+    assert finished.returncode == 1
+    [line] = finished.stderr.splitlines()
+    assert message in line
+
+
+def test_inspect_shows_schema_inputs_reach_plan_and_memory(sage_bundle):
+    shown = run(
+        *GNNSERVE, "inspect", sage_bundle, "--plan", "subgraph", env=os.environ | {"COLUMNS": "200"}
+    ).stdout
+    for expected in (
+        "400 with integer ids; x float32[6]",
+        "edge_index = graph.edge_index",
+        "2 hops along in-edges",
+        "subgraph on ",
+        "SAGEConv: bipartite blocks, sparse products",
+        "4.7 KiB  answer table",
+    ):
+        assert expected in shown
+
+
+def test_the_demo_trains_serves_calls_and_keeps_serving():
+    with Command("demo") as demo:
+        demo.wait_for("Serving until")
+        assert float(demo.wait_for(r"accuracy over gRPC: ([\d.]+)%")[1]) > 85
+        assert demo.wait_for(r"p50 [\d.]+ ms")
+        assert demo.client.predict([0]).labels == ["biology"]
+        demo.process.send_signal(signal.SIGINT)
+        assert demo.exit_code() == 0
+
+
+def test_the_demo_runs_once_on_a_real_graph(real_graphs):
+    with Command(
+        "demo", "--once", "--dataset", "cora", "--data-root", real_graphs / "planetoid"
+    ) as demo:
+        assert demo.exit_code() == 0
+        assert float(demo.wait_for(r"accuracy over gRPC: ([\d.]+)% on 1,000 nodes")[1]) > 79
+
+
+def test_the_example_trains_packs_serves_and_calls(tmp_path):
+    finished = run(
+        sys.executable, Path(__file__).parents[2] / "examples" / "karate.py", cwd=tmp_path
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert "34 of 34 labels match" in finished.stdout

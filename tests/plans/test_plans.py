@@ -1,0 +1,118 @@
+"""Which plan is chosen and why, and what each does at its limits."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch_geometric.data import Data
+from torch_geometric.nn import GAT, GCN, GraphSAGE, SAGEConv
+
+import gnnserve
+from gnnserve_client import InvalidRequestError
+from tests.conftest import needs_gpu
+from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
+from tests.servers import Served
+from tests.zoo import ZOO, Stack
+
+
+def test_a_model_that_is_not_local_gets_whole_with_the_reason():
+    with Served(*ZOO["graph-norm"].make()) as served:
+        assert "norms.0 (GraphNorm) mixes rows" in served.client.describe().plan_reason
+        assert served.client.predict([5]).timing.stage_seconds["forward"] == 0  # warm already
+
+
+@pytest.mark.parametrize("forced", [{"plan": "subgraph"}, {"fanout": [5, 5]}])
+def test_a_forced_plan_that_would_be_inexact_is_refused(forced):
+    with pytest.raises(gnnserve.ConfigError, match=r"is refused.*LayerNorm"):
+        Served(*ZOO["layer-norm"].make(), **forced)
+
+
+def test_whole_can_be_forced(sage, device):
+    model, data, reference = sage
+    with Served(model, data, plan="whole", device=device) as served:
+        assert (served.client.describe().plan, served.client.describe().hops) == ("whole", 2)
+        assert_exact(served.predict(range(len(reference))), reference)
+
+
+def test_a_model_that_stays_random_is_refused(sage):
+    class Careless(Stack):
+        def forward(self, x, edge_index):
+            return self.run(F.dropout(x, 0.1), edge_index)
+
+    with pytest.raises(gnnserve.ModelError, match=r"F\.dropout without training="):
+        Served(Careless(SAGEConv(FEATURES, 2)), sage[1])
+
+
+def test_what_only_a_real_hub_shows_is_caught():
+    class CappedDegree(Stack):
+        """Local on any small graph. Past 100 neighbours it looks at every node."""
+
+        def forward(self, x, edge_index):
+            crowded = torch.bincount(edge_index[1], minlength=len(x)) > 100
+            return self.run(x, edge_index) + crowded[:, None] * len(x)
+
+    model, data = CappedDegree(SAGEConv(FEATURES, 2)), directed_graph(2000, 3000)
+    with Served(model, data) as served:
+        assert "not on the real one" in served.client.describe().plan_reason
+        assert_exact(served.predict([0, 5]), oracle(model, data.x, data.edge_index)[[0, 5]])
+
+
+def test_control_flow_that_depends_on_the_data_stays_exact():
+    class Moody(Stack):
+        def forward(self, x, edge_index):
+            order = [1, 0] if x.max() > 1000 else [0, 1]  # the same sum either way
+            return sum(self.layers[at](x, edge_index) for at in order)
+
+    model, data = (
+        Moody(SAGEConv(FEATURES, 2), SAGEConv(FEATURES, 2)),
+        directed_graph(20_000, 40_000),
+    )
+    data.x[77, 0] = 2000
+    with Served(model, data, plan="subgraph") as served:
+        assert_exact(served.predict([77, 3]), oracle(model, data.x, data.edge_index)[[77, 3]])
+
+
+def test_a_neighbourhood_too_large_is_split_or_refused_with_advice():
+    torch.manual_seed(0)
+    model, data = GAT(FEATURES, 8, 1), directed_graph(3000, 6000)
+    reference, ordinary = oracle(model, data.x, data.edge_index), np.arange(1, 3000)
+    with Served(model, data, plan="subgraph", batch_memory="100KiB") as served:
+        with pytest.raises(InvalidRequestError, match=r"node 0 .*--batch-memory.*--fanout"):
+            served.predict([5, 0])
+        assert_exact(served.predict(ordinary), reference[ordinary])
+
+
+def test_whole_that_cannot_fit_is_refused_at_the_start():
+    with pytest.raises(gnnserve.ConfigError, match=r"the graph is too large.*--batch-memory"):
+        Served(*ZOO["pooled"].make(), batch_memory="10KiB")
+
+
+@settings(max_examples=12)
+@given(st.data(), st.sampled_from([GCN, GraphSAGE, GAT]), st.integers(1, 12))
+def test_any_small_graph_is_exact(draws, kind, num_nodes):
+    """From one node and no edges up, with as many edges as nodes among them."""
+    end = st.integers(0, num_nodes - 1)
+    pairs = draws.draw(st.lists(st.tuples(end, end), max_size=24))
+    torch.manual_seed(0)
+    edge_index = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T
+    model, data = kind(3, 4, 2), Data(x=torch.randn(num_nodes, 3), edge_index=edge_index)
+    reference = oracle(model, data.x, data.edge_index)
+    with Served(model, data, plan="subgraph", answer_cache=False) as served:
+        for ids in draws.draw(st.lists(st.lists(end, max_size=6), min_size=3, max_size=3)):
+            assert_exact(served.predict(ids), reference[ids])
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_features_that_do_not_fit_the_gpu_come_through_pinned_memory(sage, device, monkeypatch):
+    monkeypatch.setattr("gnnserve.graph.features.free_bytes", lambda device: 0)
+    model, data, reference = sage
+    with Served(model, data, plan="subgraph", device=device) as served:
+        assert_exact(served.predict(range(len(reference))), reference)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_cuda_without_a_gpu_fails_clearly(sage):
+    with pytest.raises(gnnserve.ConfigError, match="--device cuda:1 was asked for, but"):
+        Served(*sage[:2], device="cuda:1")
