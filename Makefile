@@ -2,10 +2,13 @@
 
 PYTHON ?= python3
 CONDA ?= micromamba
+DEVICE ?= cpu
 TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+BUILD := $(firstword $(subst :, ,$(DEVICE)))
+BENCH := .tools/bench-$(BUILD)
 WIRE := client/gnnserve_client/wire
 # An old generator, as stubs from a new one refuse to load on an older protobuf.
 PROTOC_VERSION := grpcio-tools==1.62.3
@@ -37,8 +40,8 @@ check-proto: .tools/stubs .tools/programs/installed
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install
 
-bench: .tools/bench/installed
-	.tools/bench/bin/python -m benchmarks $(ARGS)
+bench: $(BENCH)/installed
+	$(BENCH)/bin/python -m benchmarks --device $(DEVICE) $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gnnserve needs Python 3.11 or later: set PYTHON=")'
@@ -61,9 +64,10 @@ $(INSTALLED): pyproject.toml
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge buf grpcurl
 	touch $@
 
-# pyg-lib, which the peer needs, fixes the version of torch. Both sides run in this environment.
-.tools/bench/installed: pyproject.toml
+# pyg-lib fixes the version of torch, and Triton those of numpy and protobuf. Every server in a
+# benchmark runs in this one environment.
+$(BENCH)/installed: pyproject.toml
 	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) \
-		--channel conda-forge python=3.11 pyg-lib 'pytorch=*=cpu*' pip
-	$(@D)/bin/pip install --quiet --editable .
+		--channel conda-forge python=3.11 pyg-lib 'pytorch=*=$(BUILD)*' pip
+	$(@D)/bin/pip install --quiet --editable . nvidia-pytriton 'numpy<2' 'protobuf<7'
 	touch $@

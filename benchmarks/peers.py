@@ -1,11 +1,11 @@
-"""The servers that gnnserve is compared with. They speak its protocol, so one client drives all.
+"""The servers that gnnserve is compared with: python -m benchmarks.peers KIND PORT DEVICE [FANOUT]
 
-python -m benchmarks.peers stock PORT [FANOUT]
-python -m benchmarks.peers noop PORT
+`stock` and `noop` speak gnnserve's protocol, so that the same client drives them.
 """
 
 import os
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -25,7 +25,7 @@ _DESCRIPTION = pb.DescribeResponse(
 )
 
 
-def stock(address: str, fanout: str = "-1,-1") -> None:
+def _recipe(device: str, fanout: str) -> Callable[[np.ndarray], np.ndarray]:
     """PyG's own recipe at its best: one loader kept warm, pyg-lib, and `trim_to_layer`."""
     import torch
     import torch_geometric.typing
@@ -34,33 +34,60 @@ def stock(address: str, fanout: str = "-1,-1") -> None:
     from benchmarks.workload import make_graph, make_model
 
     assert torch_geometric.typing.WITH_PYG_LIB, "the peer needs pyg-lib: use `make bench`"
-    model = make_model()
-    loader = NeighborLoader(make_graph(), [int(count) for count in fanout.split(",")])
-    torch.set_num_threads(int(os.environ.get("PEER_THREADS", 1)))
+    model, data = make_model("sage").to(device), make_graph().to(device, "x")
+    loader = NeighborLoader(data, [int(count) for count in fanout.split(",")])
 
-    def predict(request: pb.PredictRequest, context: Any) -> pb.PredictResponse:
-        ids, inverse = np.unique(decode_ids(request.ids), return_inverse=True)
+    def predict(asked: np.ndarray) -> np.ndarray:
+        ids, inverse = np.unique(asked, return_inverse=True)
         with torch.inference_mode():
             batch = loader(torch.from_numpy(ids))
             outputs = model(
                 batch.x,
-                batch.edge_index,
+                batch.edge_index.to(device),
                 num_sampled_nodes_per_hop=batch.num_sampled_nodes,
                 num_sampled_edges_per_hop=batch.num_sampled_edges,
             )
-        return _response(outputs.numpy()[inverse])
+        return outputs.cpu().numpy()[inverse]
 
-    workers = int(os.environ.get("PEER_WORKERS", os.cpu_count() or 1))
-    server = grpc.server(
-        ThreadPoolExecutor(workers), [_handler(predict, lambda *_: _DESCRIPTION)], options=_OPTIONS
+    return predict
+
+
+def stock(port: str, device: str, fanout: str = "-1,-1") -> None:
+    """A worker for each core, with one torch thread each, which was the fastest arrangement."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    recipe = _recipe(device, fanout)
+    handler = _handler(
+        lambda request, _: _response(recipe(decode_ids(request.ids))), lambda *_: _DESCRIPTION
     )
-    server.add_insecure_port(address)
+    server = grpc.server(ThreadPoolExecutor(os.cpu_count()), [handler], options=_OPTIONS)
+    server.add_insecure_port(f"127.0.0.1:{port}")
     server.start()
     server.wait_for_termination()
 
 
-def noop(address: str) -> None:
-    """The transport's ceiling: messages of the same size, and no work."""
+def triton(port: str, device: str) -> None:
+    """The same recipe inside Triton, with dynamic batching."""
+    from pytriton.decorators import batch
+    from pytriton.model_config import ModelConfig, Tensor
+    from pytriton.triton import Triton, TritonConfig
+
+    recipe = _recipe(device, "-1,-1")
+    config = TritonConfig(
+        grpc_address="127.0.0.1", grpc_port=int(port), allow_http=False, allow_metrics=False
+    )
+    with Triton(config=config) as server:
+        server.bind(
+            "default",
+            batch(lambda ids: {"outputs": recipe(ids.ravel())}),
+            inputs=[Tensor(name="ids", dtype=np.int64, shape=(1,))],
+            outputs=[Tensor(name="outputs", dtype=np.float32, shape=(_CLASSES,))],
+            config=ModelConfig(max_batch_size=128),
+        )
+        server.serve()
+
+
+def noop(port: str, device: str) -> None:
+    """The ceiling of unary gRPC: messages of the same size, and no work."""
 
     async def predict(request: pb.PredictRequest, context: Any) -> pb.PredictResponse:
         return _response(np.zeros((len(request.ids.raw_integers) // 8, _CLASSES), np.float32))
@@ -70,7 +97,7 @@ def noop(address: str) -> None:
 
     async def main() -> None:
         server = grpc.aio.server(handlers=[_handler(predict, describe)], options=_OPTIONS)
-        server.add_insecure_port(address)
+        server.add_insecure_port(f"127.0.0.1:{port}")
         await server.start()
         await server.wait_for_termination()
 
@@ -89,14 +116,12 @@ def _handler(predict: Any, describe: Any) -> grpc.GenericRpcHandler:
             function, request.FromString, lambda response: response.SerializeToString()
         )
 
-    return grpc.method_handlers_generic_handler(
-        SERVICE,
-        {
-            "Predict": method(predict, pb.PredictRequest),
-            "Describe": method(describe, pb.DescribeRequest),
-        },
-    )
+    methods = {
+        "Predict": method(predict, pb.PredictRequest),
+        "Describe": method(describe, pb.DescribeRequest),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE, methods)
 
 
 if __name__ == "__main__":
-    {"stock": stock, "noop": noop}[sys.argv[1]](f"127.0.0.1:{sys.argv[2]}", *sys.argv[3:])
+    {"stock": stock, "triton": triton, "noop": noop}[sys.argv[1]](*sys.argv[2:])

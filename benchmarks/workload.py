@@ -1,18 +1,18 @@
-"""The graph, the model, and the answers that every timed call is checked against."""
+"""The graph, the models, and the answers that every timed call is checked against."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch_geometric.data import Data
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GCN, GraphSAGE
 from torch_geometric.utils import to_undirected
 
 import gnnserve
 
 NODES, FEATURES, CLASSES = 170_000, 128, 40
 DRAWN_EDGES = 1_170_000
-ARGS = {"in_channels": FEATURES, "hidden_channels": 256, "num_layers": 2, "out_channels": CLASSES}
+MODELS = {"sage": (GraphSAGE, 2), "sage-3": (GraphSAGE, 3), "gcn": (GCN, 2)}
 
 
 def make_graph() -> Data:
@@ -25,14 +25,27 @@ def make_graph() -> Data:
     return Data(x=x, edge_index=to_undirected(edges, num_nodes=NODES))
 
 
-def make_model() -> GraphSAGE:
+def make_model(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
-    return GraphSAGE(**ARGS).eval()
+    kind, layers = MODELS[name]
+    return kind(FEATURES, 256, layers, CLASSES).eval()
 
 
-def prepare(bundle: Path) -> np.ndarray:
-    """Pack the workload, and return plain PyG's outputs on the whole graph."""
-    data, model = make_graph(), make_model()
-    gnnserve.pack(bundle, model=model, data=data, build=GraphSAGE, args=ARGS)
+def prepare(name: str, bundle: Path) -> np.ndarray:
+    """Pack one model, and return plain PyG's outputs on the whole graph."""
+    data, model = make_graph(), make_model(name)
+    gnnserve.pack(bundle, model=model, data=data, build=make_model, args={"name": name})
     with torch.no_grad():
         return model(data.x, data.edge_index).numpy()
+
+
+def check(outputs: np.ndarray, reference: np.ndarray, *, sampled: bool = False) -> None:
+    """Exact answers must be within 1e-4. Sampled ones must be far nearer to their own node's exact
+    answer than to another's: under a quarter of the squared distance, on average."""
+    if sampled:
+        others = np.random.default_rng(0).permutation(reference)
+        right = np.mean((outputs - reference) ** 2) < np.mean((outputs - others) ** 2) / 4
+    else:
+        right = np.abs(outputs - reference).max() <= 1e-4 * max(1, np.abs(reference).max())
+    if not right:
+        raise SystemExit("error: a timed answer was wrong")

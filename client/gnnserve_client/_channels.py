@@ -9,7 +9,12 @@ from typing import Any, Generic, TypeVar
 from gnnserve_client._errors import UnavailableError
 from gnnserve_client.wire import KEEPALIVE_MS, SERVICE, pb
 
-_RESPONSES: dict[str, Any] = {"Predict": pb.PredictResponse, "Describe": pb.DescribeResponse}
+_RESPONSES: dict[str, Any] = {
+    "Predict": pb.PredictResponse,
+    "PredictMany": pb.PredictManyResponse,
+    "PredictAll": pb.PredictAllResponse,
+    "Describe": pb.DescribeResponse,
+}
 
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),  # the server owns both limits
@@ -47,12 +52,15 @@ class Channels(Generic[Channel]):
 
     def method(self, address: str, name: str) -> Any:
         """The callable for one RPC. Raises UnavailableError after `release` or a fork."""
+        self.require_this_process()
+        return self._methods.get((address, name)) or self._open(address, name)
+
+    def require_this_process(self) -> None:
         if os.getpid() != self._pid:
             raise UnavailableError(
                 "this client was made before a fork, and gRPC connections do not survive one:"
                 " make a client in each process"
             )
-        return self._methods.get((address, name)) or self._open(address, name)
 
     def _open(self, address: str, name: str) -> Any:
         with self._lock:

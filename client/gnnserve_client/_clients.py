@@ -2,22 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self, TypeVar, cast
 
 import grpc
 
-from gnnserve_client._channels import Channels
 from gnnserve_client._core import Core, Flow, Rpc
 from gnnserve_client._description import Description
 from gnnserve_client._prediction import Prediction
+from gnnserve_client._senders import TaskSender, ThreadSender
 from gnnserve_client._timing import Latency
 
 T = TypeVar("T")
 
 
 class _BaseClient:
-    _connect: Any
+    _sender_type: Any
 
     def __init__(
         self,
@@ -26,6 +26,7 @@ class _BaseClient:
         timeout: float = 30,
         token: str | None = None,
         retries: int = 4,
+        merge: bool = True,
     ) -> None:
         """Make a client. It connects on its first call.
 
@@ -34,27 +35,24 @@ class _BaseClient:
             timeout: Seconds that a call may take, with all its chunks and retries.
             token: Sent with each call as a bearer token, to loopback addresses only.
             retries: How often to retry an RPC that found the server away or overloaded.
+            merge: Whether small `predict` calls that are waiting at the same moment share one RPC.
 
         Raises:
             InvalidRequestError: An argument is not valid.
             AuthError: The token would leave this machine in clear text.
         """
         self._core = Core(address, timeout, token, retries)
-        self._channels: Channels[Any] = Channels(self._connect)
+        self._sender = self._sender_type(self._core.metadata, merge)
 
     def latency(self) -> Latency:
         """Round-trip percentiles of this client's last 10,000 successful `predict` calls."""
         return self._core.latency()
 
-    def _start(self, rpc: Rpc) -> Any:
-        method = self._channels.method(rpc.address, rpc.method)
-        return method(rpc.request, timeout=rpc.timeout, metadata=self._core.metadata)
-
 
 class Client(_BaseClient):
     """Calls a gnnserve server. Threads may share one; processes may not."""
 
-    _connect = staticmethod(grpc.insecure_channel)
+    _sender_type = ThreadSender
 
     def predict(
         self,
@@ -79,6 +77,19 @@ class Client(_BaseClient):
         """
         return self._run(self._core.predict(ids, node_type, missing, timeout))
 
+    def predict_all(
+        self, node_type: str | None = None, *, timeout: float | None = None
+    ) -> Iterator[Prediction]:
+        """Get every node's output, a page at a time. `timeout` is for each page.
+
+        Raises:
+            As `predict` does.
+        """
+        token = None
+        while token != "":
+            page, token = self._run(self._core.page(node_type, token or "", timeout))
+            yield page
+
     def describe(self, *, timeout: float | None = None) -> Description:
         """Get the server's plan, device, schema and limits.
 
@@ -97,7 +108,7 @@ class Client(_BaseClient):
 
     def close(self) -> None:
         """Close the connections. Later calls raise UnavailableError."""
-        for channel in self._channels.release():
+        for channel in self._sender.channels.release():
             channel.close()
 
     def __enter__(self) -> Self:
@@ -110,8 +121,12 @@ class Client(_BaseClient):
         try:
             step = next(flow)
             while True:
+                if not isinstance(step, Rpc):
+                    time.sleep(step)
+                    step = next(flow)
+                    continue
                 try:
-                    reply = self._start(step) if isinstance(step, Rpc) else time.sleep(step)
+                    reply = self._sender.send(step)
                 except grpc.RpcError as failure:
                     step = flow.throw(failure)
                 else:
@@ -123,7 +138,7 @@ class Client(_BaseClient):
 class AsyncClient(_BaseClient):
     """`Client` for asyncio. It belongs to the event loop that makes its first call."""
 
-    _connect = staticmethod(grpc.aio.insecure_channel)
+    _sender_type = TaskSender
 
     async def predict(
         self,
@@ -136,6 +151,15 @@ class AsyncClient(_BaseClient):
         """As `Client.predict`. Cancelling the task cancels the call on the server too."""
         return await self._run(self._core.predict(ids, node_type, missing, timeout))
 
+    async def predict_all(
+        self, node_type: str | None = None, *, timeout: float | None = None
+    ) -> AsyncIterator[Prediction]:
+        """As `Client.predict_all`."""
+        token = None
+        while token != "":
+            page, token = await self._run(self._core.page(node_type, token or "", timeout))
+            yield page
+
     async def describe(self, *, timeout: float | None = None) -> Description:
         """As `Client.describe`."""
         return await self._run(self._core.describe(timeout))
@@ -146,7 +170,7 @@ class AsyncClient(_BaseClient):
 
     async def close(self) -> None:
         """As `Client.close`."""
-        for channel in self._channels.release():
+        for channel in self._sender.channels.release():
             await channel.close()
 
     async def __aenter__(self) -> Self:
@@ -159,7 +183,7 @@ class AsyncClient(_BaseClient):
         try:
             step = next(flow)
             while True:
-                wait = self._start(step) if isinstance(step, Rpc) else asyncio.sleep(step)
+                wait = self._sender.send(step) if isinstance(step, Rpc) else asyncio.sleep(step)
                 try:
                     reply = await wait
                 except grpc.RpcError as failure:

@@ -29,7 +29,14 @@ from gnnserve_client._errors import (
 from gnnserve_client._prediction import OutputSpec, Prediction
 from gnnserve_client._timing import Latency, summarise
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
-from gnnserve_client.wire.ids import NodeIds, as_node_ids, describe_unknown, encode_ids, pick
+from gnnserve_client.wire.ids import (
+    NodeIds,
+    as_node_ids,
+    decode_ids,
+    describe_unknown,
+    encode_ids,
+    pick,
+)
 from gnnserve_client.wire.reasons import UNKNOWN_COUNT_TRAILER, UNKNOWN_POSITIONS_TRAILER, Reason
 
 _FIRST_BACKOFF_SECONDS = 0.05
@@ -37,6 +44,7 @@ _MAX_BACKOFF_SECONDS = 1.0
 _READY_POLL_SECONDS = 0.1
 _READY_ATTEMPT_SECONDS = 5.0
 _LATENCY_WINDOW_CALLS = 10_000
+_MERGEABLE_IDS = 256
 _SMALL_CALL_IDS = 1024  # a call this small is sent without first asking for the limits
 
 
@@ -44,7 +52,12 @@ class Rpc(NamedTuple):
     address: str
     method: str
     request: Any
-    timeout: float
+    deadline: float  # on time.monotonic
+    num_ids: int = 0
+
+    @property
+    def mergeable(self) -> bool:
+        return 0 < self.num_ids <= _MERGEABLE_IDS
 
 
 T = TypeVar("T")
@@ -121,6 +134,16 @@ class Core:
         self._round_trips.append(seconds)
         return prediction
 
+    def page(
+        self, node_type: str | None, token: str, timeout: float | None
+    ) -> Flow[tuple[Prediction, str]]:
+        """One page of all nodes, and the token for the next."""
+        started, deadline = time.monotonic(), self._deadline(timeout)
+        request = pb.PredictAllRequest(node_type=node_type, page_token=token, raw_outputs=True)
+        page = yield from self._call("PredictAll", request, deadline, self._retries)
+        spec, seconds = OutputSpec._of(page.nodes.output_spec), time.monotonic() - started
+        return Prediction(decode_ids(page.ids), [page.nodes], spec, seconds), page.next_page_token
+
     def _describe(self, deadline: float, retries: int) -> Flow[Description]:
         response = yield from self._call("Describe", pb.DescribeRequest(), deadline, retries)
         description = decode_description(response)
@@ -172,7 +195,9 @@ class Core:
             current = self._current
             address = self._addresses[current]
             try:
-                return (yield Rpc(address, method, request, deadline - time.monotonic()))
+                return (
+                    yield Rpc(address, method, request, deadline, 0 if ids is None else len(ids))
+                )
             except grpc.RpcError as failure:
                 error = translate(failure, address)
                 if isinstance(error, UnknownNodeError) and ids is not None:

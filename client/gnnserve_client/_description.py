@@ -47,7 +47,7 @@ class Description:
     """What a server serves, how, and within which limits.
 
     Attributes:
-        plan: How answers are computed, such as "subgraph" or "whole". `plan_reason` says why.
+        plan: How answers are computed, such as "layered" or "whole". `plan_reason` says why.
         hops: How many hops away a node can affect an answer. None if the model is not local.
         fanout: Neighbours sampled a node at each hop. None if answers are exact.
         node_types: By name. A homogeneous graph has one, "node".

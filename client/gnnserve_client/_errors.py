@@ -1,6 +1,7 @@
 """The SDK's errors, and how a gRPC failure becomes one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from grpc import RpcError, StatusCode
 
@@ -68,7 +69,8 @@ _ERRORS: dict[StatusCode, type[GnnServeError]] = {
 
 
 def trailers(failure: RpcError) -> dict[str, str]:
-    return {key: str(value) for key, value in failure.trailing_metadata() or ()}
+    pairs: Any = failure.trailing_metadata() or ()
+    return {key: str(value) for key, value in pairs}
 
 
 def translate(failure: RpcError, address: str) -> GnnServeError:

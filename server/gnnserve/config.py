@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from gnnserve.errors import ConfigError
@@ -51,6 +52,10 @@ def _seconds(value: Any) -> float:
     return float(_matching(r"\d+(\.\d+)?", "a number of seconds")(value))
 
 
+def _path(value: Any) -> Path:
+    return Path(_matching(r"[^\0]+", "a path")(value))
+
+
 def _switch(value: Any) -> bool:
     word = _matching("1|true|yes|on|0|false|no|off", "true or false")(str(value).lower())
     return word in ("1", "true", "yes", "on")
@@ -88,8 +93,8 @@ class Config:
     )
     plan: str = _setting(
         "auto",
-        _matching("auto|subgraph|whole", "auto, subgraph or whole"),
-        "auto|subgraph|whole",
+        _matching("auto|layered|subgraph|whole", "auto, layered, subgraph or whole"),
+        "auto|layered|subgraph|whole",
         "How answers are computed. One that would be inexact is refused.",
     )
     answer_cache: bool = _setting(True, _switch, "", "Keep each node's answer once computed.")
@@ -103,11 +108,22 @@ class Config:
         None, _fanout, "N,N", "Sample this many neighbours at each hop. Answers become approximate."
     )
     seed: int = _setting(0, _integer(0), "N", "Which sample --fanout draws.")
+    memory: int | None = _setting(
+        None,
+        _size(1),
+        "SIZE",
+        "The most that features, layer state and answers may take, on the host and on a GPU each."
+        " The rest goes in mapped files. Default: half of what is free.",
+    )
+    state_dir: Path | None = _setting(  # noqa: RUF009 (it makes a field)
+        None, _path, "DIR", "A folder for the layer state, so that a restart can reuse it."
+    )
+    tf32: bool = _setting(False, _switch, "", "Let a GPU multiply in TF32: faster, and not exact.")
     batch_memory: int | None = _setting(
         None,
         _size(KIB),
         "SIZE",
-        "The most memory that one batch may use. Default: half of what is free on the device.",
+        "The most memory that one batch may use. Default: half of what then remains free.",
     )
     threads: int | None = _setting(
         None,
@@ -154,8 +170,10 @@ class Config:
             except ValueError as wanted:
                 raise ConfigError(f"{origin} is {value!r}, but must be {wanted}") from None
         config = cls(**parsed)
-        if config.fanout and config.plan == "whole":
-            raise ConfigError("--fanout samples subgraphs, so it cannot go with --plan whole")
+        if config.fanout and config.plan not in ("auto", "subgraph"):
+            raise ConfigError(
+                f"--fanout samples subgraphs, so it cannot go with --plan {config.plan}"
+            )
         return config
 
 

@@ -1,5 +1,7 @@
 """The device that runs the model: choosing it, its memory, and what its failures mean."""
 
+from typing import Any
+
 import torch
 
 from gnnserve.errors import ConfigError, TooLargeError
@@ -20,9 +22,13 @@ def select_device(name: str) -> torch.device:
     index = int(number) if number else torch.cuda.current_device()
     if index >= count:
         raise ConfigError(f"--device {name} was asked for, but the last GPU is cuda:{count - 1}")
-    # TF32 keeps 10 bits of mantissa, which is too few for exact answers.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda", index)
+
+
+def allow_tf32(device: torch.device, allowed: bool) -> None:
+    """TF32 keeps 10 bits of mantissa, too few for exact answers. torch has one switch a process."""
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
 
 def free_bytes(device: torch.device) -> int:
@@ -47,3 +53,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def is_fatal(error: BaseException) -> bool:
     """Whether the CUDA context is ruined, so that nothing can be computed until a restart."""
     return "CUDA error" in str(error) and not is_out_of_memory(error)
+
+
+def numpy_dtype(dtype: torch.dtype) -> Any:
+    return torch.empty(0, dtype=dtype).numpy().dtype

@@ -5,6 +5,7 @@ Label values come from the fixed lists here and from gRPC's codes, never from a 
 
 import time
 from collections import defaultdict
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
@@ -21,13 +22,17 @@ class Tally:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.lookups: dict[str, tuple[int, int]] = {}  # hits and misses, by cache
-        self._last = time.perf_counter()
+        self.started = self._last = time.perf_counter()
 
     def lap(self, stage: str) -> None:
         """Count the time since the last lap towards `stage`."""
         now = time.perf_counter()
         self.seconds[stage] += now - self._last
         self._last = now
+
+    def count(self, cache: str, hits: int, misses: int) -> None:
+        before = self.lookups.get(cache, (0, 0))
+        self.lookups[cache] = before[0] + hits, before[1] + misses
 
     def skip(self) -> None:
         """Count the time since the last lap towards no stage."""
@@ -40,13 +45,15 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.request_seconds = Histogram(
+        requests = Histogram(
             "gnnserve_request_duration_seconds",
             "From receiving a request to having its encoded response.",
             ["method", "code"],
             buckets=_SECONDS,
             registry=registry,
         )
+        self._requests = cache(requests.labels)
+        self._requests("Predict", "OK")  # so that a rate over it starts from zero
         stages = Histogram(
             "gnnserve_stage_duration_seconds",
             "Time in one stage: a batch's for sample, gather and forward, and else a call's.",
@@ -70,7 +77,7 @@ class Metrics:
         )
         self._lookups = {c: (lookups.labels(c, "hit"), lookups.labels(c, "miss")) for c in CACHES}
         sizes = Gauge("gnnserve_cache_bytes", "What a cache holds.", ["cache"], registry=registry)
-        self.cache_bytes = {cache: sizes.labels(cache) for cache in CACHES}
+        self.cache_bytes = {name: sizes.labels(name) for name in CACHES}
         self.device_bytes = Gauge(
             "gnnserve_device_memory_bytes", "GPU memory in tensors; 0 on a CPU.", registry=registry
         )
@@ -79,9 +86,13 @@ class Metrics:
         )
         self.model = Info("gnnserve_model", "The model being served, and how.", registry=registry)
 
+    def observe(self, method: str, code: str, seconds: float) -> None:
+        self._requests(method, code).observe(seconds)
+
     def record(self, tally: Tally) -> None:
         for stage, seconds in tally.seconds.items():
             self.stage_seconds[stage].observe(seconds)
-        for cache, counts in tally.lookups.items():
-            for counter, count in zip(self._lookups[cache], counts, strict=True):
-                counter.inc(count)
+        for name, counts in tally.lookups.items():
+            for counter, count in zip(self._lookups[name], counts, strict=True):
+                if count:
+                    counter.inc(count)

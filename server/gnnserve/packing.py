@@ -27,7 +27,7 @@ from gnnserve.model.servable import Labelling, Servable, model_version
 from gnnserve.model.source import Source
 from gnnserve.plans.choose import choose_plan
 from gnnserve.progress import step
-from gnnserve.storage.bundle import read_bundle, write_bundle
+from gnnserve.storage.bundle import BUNDLE, read_bundle, write_bundle
 from gnnserve.storage.checkpoint import read_checkpoint
 from gnnserve.storage.folder import Folder
 
@@ -59,7 +59,7 @@ def pack_bundle(path: Path, model: Module | StrPath, data: Data, options: Option
     code = _lift(options, build=True, method=True)
     assert code.recipe
     servable = _prepare(model, data, options, code)
-    with Folder.write(path) as folder:
+    with Folder.write(path, BUNDLE) as folder:
         with step("Writing the bundle"):
             write_bundle(folder, servable, code.recipe)
         rebuilt = read_bundle(folder)  # as a server will, which proves it before it is published
@@ -93,8 +93,10 @@ def _lift(options: Options, *, build: bool, method: bool) -> _Lifted:
     lifter = Lifter([Path(each) for each in include])
     builder = lifter.add(options.build) if build and options.build else None
     named = options.method
-    if not isinstance(named, str) or ":" in named:
-        named = lifter.add(named) if method else f"{named.__module__}:{named.__qualname__}"
+    if not isinstance(named, str) and not method:
+        named = f"{named.__module__}:{getattr(named, '__qualname__', 'function')}"
+    elif not isinstance(named, str) or ":" in named:
+        named = lifter.add(named)
     source = lifter.source()
     return _Lifted(source, Recipe(source, builder, _json(options.args)) if builder else None, named)
 
@@ -142,14 +144,14 @@ def _check_expected(servable: Servable, expect: Any) -> None:
     if list(expected.shape) != shape:
         raise ModelError(f"expect has shape {list(expected.shape)}, but the model gives {shape}")
 
-    rows, plan = np.arange(graph.num_nodes), choose_plan(model, graph, Config(plan="whole"), CPU)
+    rows, plan = np.arange(graph.num_nodes), choose_plan(servable, Config(plan="whole"), CPU)
     with step("Comparing with expect"):
         try:
             actual = torch.from_numpy(plan.compute(rows, Tally()))
         except Exception as error:
             if not is_out_of_memory(error) or not plan.reach:
                 raise
-            plan = choose_plan(model, graph, Config(cached_loader=False), CPU)
+            plan = choose_plan(servable, Config(plan="subgraph", cached_loader=False), CPU)
             batches = np.array_split(rows, len(rows) // _EXPECT_BATCH_NODES + 1)
             actual = torch.cat([torch.from_numpy(plan.compute(each, Tally())) for each in batches])
     if (difference := deviation(actual, expected)) > TOLERANCE:

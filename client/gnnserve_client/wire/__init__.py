@@ -10,4 +10,6 @@ KEEPALIVE_MS = 20_000
 # What a message may need beyond its ids or its rows: tags, lengths, versions and timings.
 ENVELOPE_BYTES = 512
 
-__all__ = ["ENVELOPE_BYTES", "KEEPALIVE_MS", "SERVICE", "pb"]
+MAX_QUERIES = 1024  # in one PredictMany
+
+__all__ = ["ENVELOPE_BYTES", "KEEPALIVE_MS", "MAX_QUERIES", "SERVICE", "pb"]

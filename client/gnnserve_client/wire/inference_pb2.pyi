@@ -63,6 +63,75 @@ class PredictResponse(_message.Message):
     output_spec: OutputSpec
     def __init__(self, outputs: _Optional[_Union[Tensor, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., output_spec: _Optional[_Union[OutputSpec, _Mapping]] = ...) -> None: ...
 
+class PredictManyRequest(_message.Message):
+    __slots__ = ("queries",)
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    queries: _containers.RepeatedCompositeFieldContainer[Query]
+    def __init__(self, queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ...) -> None: ...
+
+class PredictManyResponse(_message.Message):
+    __slots__ = ("outcomes",)
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    outcomes: _containers.RepeatedCompositeFieldContainer[Outcome]
+    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("nodes", "timeout_seconds")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    nodes: PredictRequest
+    timeout_seconds: float
+    def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("nodes", "failure")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    nodes: PredictResponse
+    failure: Failure
+    def __init__(self, nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message", "reason", "details")
+    class DetailsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    reason: str
+    details: _containers.ScalarMap[str, str]
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., reason: _Optional[str] = ..., details: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class PredictAllRequest(_message.Message):
+    __slots__ = ("node_type", "page_token", "raw_outputs")
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    node_type: str
+    page_token: str
+    raw_outputs: bool
+    def __init__(self, node_type: _Optional[str] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ...) -> None: ...
+
+class PredictAllResponse(_message.Message):
+    __slots__ = ("ids", "nodes", "next_page_token", "num_nodes")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    NUM_NODES_FIELD_NUMBER: _ClassVar[int]
+    ids: NodeIds
+    nodes: PredictResponse
+    next_page_token: str
+    num_nodes: int
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., next_page_token: _Optional[str] = ..., num_nodes: _Optional[int] = ...) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

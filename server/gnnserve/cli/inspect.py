@@ -12,7 +12,14 @@ from gnnserve.config import Config
 
 
 @with_config(
-    "device", "plan", "answer_cache", "cached_loader", "cache_size", "fanout", "batch_memory"
+    "device",
+    "plan",
+    "answer_cache",
+    "cached_loader",
+    "cache_size",
+    "fanout",
+    "memory",
+    "batch_memory",
 )
 def inspect(bundle: Bundle, config: Config) -> None:
     """Show a bundle's schema, inputs, reach, plan and memory, as `serve` would find them."""

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,27 +12,51 @@ from rich.table import Table
 from rich.text import Text
 
 from gnnserve.config import ADDRESS_VARIABLE
+from gnnserve.errors import ConfigError
+from gnnserve.progress import step
 from gnnserve_client import Client, InvalidRequestError, Prediction
 
 _OUTPUTS_SHOWN = 6
 
 
 def predict(
-    ids: Annotated[list[str], typer.Argument(help="The nodes' ids.", metavar="ID...")],
+    ids: Annotated[
+        list[str] | None, typer.Argument(help="The nodes' ids.", metavar="[ID]...")
+    ] = None,
+    every: Annotated[
+        bool, typer.Option("--all", help="Ask about every node. Needs --output.")
+    ] = False,
+    output: Annotated[Path | None, typer.Option(help="Write to a .parquet or .csv file.")] = None,
     address: Annotated[
         str, typer.Option(envvar=ADDRESS_VARIABLE, help="The server.")
     ] = "127.0.0.1:50051",
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for the answer.")] = 30,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds to wait for the answer, or for each page of --all.")
+    ] = 30,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every output.")] = False,
 ) -> None:
     """Ask a running server about some nodes."""
+    if every == bool(ids):
+        raise ConfigError("give either some ids or --all")
+    if (every and not output) or (output and as_json):
+        raise ConfigError("--all needs --output FILE, and --output cannot go with --json")
     with Client(address, timeout=timeout) as client:
         [nodes] = client.describe().node_types.values()
-        prediction = client.predict(ids if nodes.id_kind == "text" else map(_integer, ids))
-    if as_json:
-        print(json.dumps(_as_json(prediction, bool(nodes.output.classes))))
-    else:
-        show(prediction, bool(nodes.output.classes))
+        with_labels = bool(nodes.output.classes)
+        if ids:
+            prediction = client.predict(ids if nodes.id_kind == "text" else map(_integer, ids))
+        if output:
+            from gnnserve.cli.export import export  # pyarrow is slow to import
+
+            with step("Exporting", len(ids) if ids else nodes.num_nodes) as advance:
+                written = export(
+                    [prediction] if ids else client.predict_all(), output, with_labels, advance
+                )
+            print(written)
+        elif as_json:
+            print(json.dumps(_as_json(prediction, with_labels)))
+        else:
+            show(prediction, with_labels)
 
 
 def show(prediction: Prediction, with_labels: bool) -> None:

@@ -1,6 +1,6 @@
 """What `gnnserve inspect` says about a bundle."""
 
-import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from gnnserve.graph.kernels import Array
 from gnnserve.model.servable import Servable
 from gnnserve.model.signature import Signature
 from gnnserve.plans.choose import choose_plan
+from gnnserve.plans.layered import LayeredPlan
 from gnnserve.plans.plan import Plan
 from gnnserve.sizes import format_size
 from gnnserve.storage.bundle import load_bundle
@@ -24,7 +25,7 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
     device = select_device(config.device)
     servable = load_bundle(bundle)
     model, graph, labelling = servable.fit.model, servable.fit.graph, servable.labelling
-    plan = choose_plan(model, graph, config, device)
+    plan = choose_plan(servable, replace(config, state_dir=None), device)
     classes = ", ".join(labelling.classes[:_CLASSES_SHOWN])
     classes += ", ..." * (len(labelling.classes) > _CLASSES_SHOWN)
     return {
@@ -73,21 +74,24 @@ def _inputs(signature: Signature) -> list[str]:
 
 
 def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
-    fit, forward = servable.fit, plan.forward
-    graph, row_bytes = fit.graph, math.prod(fit.answers.shape[1:]) * forward.dtype.itemsize
-    everything = forward.footprint.of(graph.num_nodes, graph.num_edges)
+    graph, forward = servable.fit.graph, plan.forward
     sizes: dict[str, float] = {
-        "weights": fit.model.nbytes,
-        "structure and ids, mapped from the bundle": graph.structure_bytes,
-        f"features, on {forward.features.home}": graph.attribute_bytes,
-        "answer table, when full": graph.num_nodes * row_bytes * config.answer_cache,
+        "weights": servable.fit.model.nbytes,
+        "structure and ids, in mapped files": sum(array.nbytes for array in graph.structure_arrays),
+        **{
+            f"{name}, {share.home}": share.nbytes
+            for name, share in forward.placement.shares.items()
+        },
     }
+    nodes, edges = float(graph.num_nodes), float(graph.num_edges)
     if plan.divisible:
         sizes["cached loader, at most"] = config.cache_size * config.cached_loader
-        edges = max(plan.batch_edges, float(plan.costs(np.arange(graph.num_nodes)).max()))
-        largest = forward.footprint.of(int(min(edges + 1, 2**62)), edges)
-        everything = min(largest, everything) if not config.fanout else largest
-    sizes[f"largest pass, estimated (--batch-memory is {format_size(forward.memory_bytes)})"] = (
-        everything
-    )
-    return sizes | {"in all, besides Python and torch": sum(sizes.values())}
+        hub = float(plan.costs(np.arange(graph.num_nodes)).max())
+        edges = min(
+            edges, max(plan.block_edges if isinstance(plan, LayeredPlan) else plan.batch_edges, hub)
+        )
+        nodes = min(nodes, edges + 1)
+    largest = f"largest pass, estimated (--batch-memory is {format_size(forward.memory_bytes)})"
+    sizes[largest] = forward.footprint.of(nodes, edges)
+    budget = format_size(forward.placement.budget_bytes)
+    return sizes | {f"in all, besides Python and torch (--memory is {budget})": sum(sizes.values())}

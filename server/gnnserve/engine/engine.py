@@ -1,26 +1,30 @@
 """The path of a request, from ids to answers."""
 
 import asyncio
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gnnserve.config import Config
-from gnnserve.device import allocated_bytes, is_out_of_memory
+from gnnserve.device import allocated_bytes, allow_tf32, is_out_of_memory, numpy_dtype
 from gnnserve.engine.table import AnswerTable
 from gnnserve.engine.worker import Call, RowTooLargeError, Worker
 from gnnserve.errors import ConfigError, ModelError, RequestError, summary
 from gnnserve.graph.ids import kind_of
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.store import NODE
+from gnnserve.graph.store import NODE, Nodes
 from gnnserve.metrics import Metrics, Tally
 from gnnserve.model.servable import Servable
 from gnnserve.plans.choose import choose_plan
+from gnnserve.plans.trial import Unsuitable
 from gnnserve.progress import step
 from gnnserve.resources import usable_cores
 from gnnserve.sizes import format_size
+from gnnserve.storage.state import make_state_dir
 from gnnserve_client.wire.ids import NodeIds, as_node_ids, describe_unknown, pick, preview
 from gnnserve_client.wire.reasons import (
     MAX_UNKNOWN_POSITIONS,
@@ -29,12 +33,14 @@ from gnnserve_client.wire.reasons import (
     Reason,
 )
 
+log = logging.getLogger("gnnserve")
+
 
 class Answer(NamedTuple):
     outputs: Array
     missing: Indices  # the positions of unknown ids
     graph_version: int
-    batches: list[Tally]  # those that computed its stale rows
+    pending: Call | None  # if some rows are still being computed: pass it to `finish`
 
 
 class Engine:
@@ -50,12 +56,18 @@ class Engine:
     ) -> None:
         self.servable, self.config, self.device = servable, config, device
         self.graph = graph = servable.fit.graph
-        self.plan = choose_plan(servable.fit.model, graph, config, device)
-        self.output_shape = tuple(servable.fit.answers.shape[1:])
-        dtype = torch.empty(0, dtype=self.plan.forward.dtype).numpy().dtype
-        self.table = AnswerTable(
-            graph.num_nodes, self.output_shape, dtype, enabled=config.answer_cache
-        )
+        if config.state_dir:
+            make_state_dir(config.state_dir)
+        allow_tf32(device, False)  # the probe must see exact arithmetic
+        self.plan = choose_plan(servable, config, device)
+        allow_tf32(device, config.tf32)
+        placement = self.plan.forward.placement
+        log.info("Plan %s on %s: %s", self.plan.name, device, self.plan.reason)
+        log.info("Memory: %s", placement)
+
+        shape = (graph.num_nodes * config.answer_cache, *servable.fit.answers.shape[1:])
+        values = placement.allocate(placement.answers, shape, numpy_dtype(self.plan.forward.dtype))
+        self.table, self._metrics = AnswerTable(values, graph.num_nodes), metrics
         self._worker = Worker(self.plan, self.table, metrics, config.max_queue_nodes, on_fatal)
 
         metrics.cache_bytes["answer"].set_function(lambda: self.table.nbytes)
@@ -74,10 +86,10 @@ class Engine:
     def stop(self) -> None:
         self._worker.stop()
 
-    async def predict(
+    def begin(
         self, node_type: str, ids: NodeIds, allow_missing: bool, deadline: float, tally: Tally
     ) -> Answer:
-        """Fresh rows are answered here, with no thread hop. Raises RequestError."""
+        """Answer the fresh rows, with no thread hop, and queue the rest. Raises RequestError."""
         rows = self._rows(node_type, ids)
         outputs, stale, missing = self.table.read(rows)
         if len(missing) and not allow_missing:
@@ -85,12 +97,16 @@ class Engine:
         if self.table.enabled:
             tally.lookups["answer"] = len(rows) - len(missing) - len(stale), len(stale)
         tally.lap("lookup")
-        if not len(stale):
-            return Answer(outputs, missing, self.graph.version, [])
+        call = None
+        if len(stale):
+            call = Call(outputs, stale, asyncio.get_running_loop().create_future())
+            self._worker.submit(call, rows[stale], deadline)
+        return Answer(outputs, missing, self.graph.version, call)
 
-        call = Call(outputs, stale, asyncio.get_running_loop().create_future())
+    async def finish(self, call: Call, tally: Tally) -> list[Tally]:
+        """Wait for an answer's last rows. Returns the batches that computed them."""
         try:
-            await self._worker.compute(call, rows[stale], deadline)
+            await call.done
         except RowTooLargeError as error:
             node = preview([self.graph.nodes[NODE].ids.id_of(error.row)])
             raise RequestError(
@@ -99,14 +115,18 @@ class Engine:
             ) from None
         tally.skip()
         tally.seconds["queue"] = call.queue_seconds
-        return Answer(outputs, missing, self.graph.version, call.batches)
+        return call.batches
 
-    def _rows(self, node_type: str, ids: NodeIds) -> Indices:
+    def nodes(self, node_type: str) -> Nodes:
         nodes = self.graph.nodes.get(node_type or NODE)
         if nodes is None:
             known = preview(list(self.graph.nodes))
             message = f"node_type is {preview([node_type])}, but the graph has only {known}"
             raise RequestError(message, Reason.INVALID_REQUEST)
+        return nodes
+
+    def _rows(self, node_type: str, ids: NodeIds) -> Indices:
+        nodes = self.nodes(node_type)
         if not len(ids):
             return np.empty(0, np.int64)
         if kind_of(ids) != nodes.ids.kind:
@@ -121,17 +141,41 @@ class Engine:
         torch.set_num_threads(self.config.threads or min(torch.get_num_threads(), usable_cores()))
         # Compiles the kernels that the event loop will run.
         self.table.read(self._rows(NODE, as_node_ids([self.graph.nodes[NODE].ids.id_of(0)])))
+        tally = Tally()
         try:
-            self.plan.warm_up(self.table.write)
+            self.table.fill(lambda answers: self.plan.warm_up(answers, tally))
+        except (ConfigError, Unsuitable):
+            raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise ConfigError(self._too_large("the graph", error)) from None
             raise ModelError(f"the model failed during warm-up: {summary(error)}") from error
+        tally.seconds.clear()  # no caller waited for it
+        self._metrics.record(tally)
 
     def _too_large(self, what: str, error: Exception) -> str:
         limit = format_size(self.plan.forward.memory_bytes)
         advice = ", or sample neighbours with --fanout" if self.plan.reach else ""
         return f"{what} is too large for one pass: {error}. Raise --batch-memory ({limit}){advice}"
+
+
+def start_engine(
+    servable: Servable,
+    config: Config,
+    device: torch.device,
+    metrics: Metrics,
+    on_fatal: Callable[[BaseException], None],
+) -> Engine:
+    """A warm engine. Raises ConfigError or ModelError."""
+    engine = Engine(servable, config, device, metrics, on_fatal)
+    try:
+        engine.start()
+    except Unsuitable as obstacle:  # what only a pass over every node could show
+        if config.plan != "auto":
+            raise ConfigError(f"--plan {config.plan} is refused, because {obstacle}") from None
+        log.warning("Plan %s will not do after all, because %s", engine.plan.name, obstacle)
+        return start_engine(servable, replace(config, plan="subgraph"), device, metrics, on_fatal)
+    return engine
 
 
 def _unknown(ids: NodeIds, missing: Indices) -> RequestError:

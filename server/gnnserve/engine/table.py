@@ -2,7 +2,8 @@
 
 import math
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,19 +17,15 @@ class Lookup(NamedTuple):
 
 
 class AnswerTable:
-    """The engine thread writes and the event loop reads, each under one short lock.
+    """The engine thread writes and the event loop reads, each under one short lock."""
 
-    The system gives the table a page only when a row on that page is first written.
-    """
-
-    def __init__(
-        self, num_nodes: int, shape: tuple[int, ...], dtype: Any, *, enabled: bool
-    ) -> None:
-        self.enabled, self.shape = enabled, shape
-        self._values = np.zeros((num_nodes * enabled, math.prod(shape)), dtype)
+    def __init__(self, values: Array, num_nodes: int) -> None:
+        """`values` has a row for each node, or no rows if answers are not to be kept."""
+        self.enabled, self.shape = len(values) > 0, values.shape[1:]
+        self._values = values.reshape(len(values), math.prod(self.shape))
         self._fresh = np.zeros(num_nodes, np.bool_)
         self._lock = threading.Lock()
-        self.row_bytes = self._values.shape[1] * self._values.itemsize
+        self.row_bytes = self._values.shape[1] * values.itemsize
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +36,10 @@ class AnswerTable:
         with self._lock:
             outputs, stale, unknown = _read(self._values, self._fresh, rows)
         return Lookup(outputs.reshape(len(rows), *self.shape), stale, unknown)
+
+    def fill(self, warm_up: Callable[[Array | None], bool]) -> None:
+        """Before any reader: offer the table to a plan, which says whether it filled it."""
+        self._fresh[:] = warm_up(self._values.reshape(-1, *self.shape) if self.enabled else None)
 
     def write(self, rows: Indices, values: Array) -> None:
         if self.enabled:

@@ -92,8 +92,8 @@ class Worker:
         if self._thread:
             self._thread.join()
 
-    async def compute(self, call: Call, rows: Indices, deadline: float) -> None:
-        """Fill in a call's stale rows. Cancelling this takes them out of the queue."""
+    def submit(self, call: Call, rows: Indices, deadline: float) -> None:
+        """Queue a call's stale rows. Cancelling its `done` takes them out again."""
         job = Job(call, rows, self._plan.costs(rows), deadline)
         with self._changed:
             if not self._batcher.admit(job):
@@ -103,11 +103,11 @@ class Worker:
                     Reason.OVERLOADED,
                 )
             self._changed.notify()
-        try:
-            await call.done
-        finally:
-            with self._changed:
-                self._batcher.withdraw(job)
+        call.done.add_done_callback(lambda done: self._withdraw(job) if done.cancelled() else None)
+
+    def _withdraw(self, job: Job[Call]) -> None:
+        with self._changed:
+            self._batcher.withdraw(job)
 
     def _serve(self) -> None:
         while True:
@@ -136,8 +136,7 @@ class Worker:
             if is_fatal(error):
                 raise
             if len(parts) == 1:
-                with self._changed:
-                    self._batcher.withdraw(parts[0].job)
+                self._withdraw(parts[0].job)
                 return [(parts[0].job.owner, error)]
         else:
             self._metrics.record(tally)

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array, Indices, find_integers, find_rows, find_texts, hash_texts
-from gnnserve_client.wire.ids import NodeIds, as_node_ids, preview
+from gnnserve_client.wire.ids import NodeIds, as_node_ids, pick, preview
+
+_FRAMING_BYTES = 10  # the most that protobuf adds to a text id, or takes for an integer one
 
 
 class Ids(ABC):
@@ -24,7 +27,11 @@ class Ids(ABC):
         """A number for each node that depends on its id and not on its row."""
 
     @abstractmethod
-    def id_of(self, row: int) -> int | str: ...
+    def page(self, start: int, count: int, max_bytes: int) -> NodeIds:
+        """The ids of up to `count` rows from `start`: one, or as many as `max_bytes` can send."""
+
+    def id_of(self, row: int) -> int | str:
+        return pick(self.page(row, 1, 0), [0])[0]
 
 
 class RowIds(Ids):
@@ -42,8 +49,8 @@ class RowIds(Ids):
     def identities(self, rows: Indices) -> Indices:
         return rows
 
-    def id_of(self, row: int) -> int:
-        return int(row)
+    def page(self, start: int, count: int, max_bytes: int) -> Indices:
+        return np.arange(start, min(start + _integers_in(count, max_bytes), self._num_nodes))
 
 
 class _SortedIds(Ids):
@@ -68,8 +75,8 @@ class IntegerIds(_SortedIds):
     def rows(self, ids: Indices) -> Indices:
         return find_integers(self._sorted, self._order, ids)
 
-    def id_of(self, row: int) -> int:
-        return int(self._identities[row])
+    def page(self, start: int, count: int, max_bytes: int) -> Indices:
+        return self._identities[start : start + _integers_in(count, max_bytes)]
 
 
 class TextIds(_SortedIds):
@@ -83,8 +90,14 @@ class TextIds(_SortedIds):
     def rows(self, ids: list[str]) -> Indices:
         return find_texts(self._utf8, self._offsets, self._sorted, self._order, *_encode(ids))
 
-    def id_of(self, row: int) -> str:
-        return self._utf8[self._offsets[row] : self._offsets[row + 1]].tobytes().decode()
+    def page(self, start: int, count: int, max_bytes: int) -> list[str]:
+        offsets = self._offsets[start : start + count + 1]
+        sent = offsets - offsets[0] + _FRAMING_BYTES * np.arange(len(offsets))
+        offsets = offsets[: max(int(sent.searchsorted(max_bytes, side="right")), 2)]
+        text = self._utf8[offsets[0] : offsets[-1]].tobytes()
+        return [
+            text[begin:end].decode() for begin, end in pairwise((offsets - offsets[0]).tolist())
+        ]
 
 
 def kind_of(ids: NodeIds) -> str:
@@ -101,7 +114,7 @@ def make_ids(given: Any, num_nodes: int) -> Ids:
         raise DataError(str(error)) from None
     if len(values) != num_nodes:
         raise DataError(f"there are {len(values):,} ids for {num_nodes:,} nodes")
-    ids = TextIds(*_encode(values)) if isinstance(values, list) else IntegerIds(values)
+    ids: Ids = TextIds(*_encode(values)) if isinstance(values, list) else IntegerIds(values)
     if (ids.rows(values) != np.arange(num_nodes)).any():
         counts = Counter(values if isinstance(values, list) else values.tolist())
         repeated = [value for value, count in counts.items() if count > 1]
@@ -113,6 +126,10 @@ def restore_ids(arrays: dict[str, Array], num_nodes: int) -> Ids:
     if not arrays:
         return RowIds(num_nodes)
     return TextIds(**arrays) if "utf8" in arrays else IntegerIds(**arrays)
+
+
+def _integers_in(count: int, max_bytes: int) -> int:
+    return max(1, min(count, max_bytes // _FRAMING_BYTES))
 
 
 def _encode(texts: list[str]) -> tuple[Array, Indices]:

@@ -110,14 +110,17 @@ class Graph:
         return sum(edges.count for edges in self.edges.values())
 
     @property
-    def attribute_bytes(self) -> int:
+    def attribute_arrays(self) -> list[Array]:
         stores: list[Nodes | Edges] = [*self.nodes.values(), *self.edges.values()]
-        return sum(array.nbytes for store in stores for array in store.attributes.values())
+        return [array for store in stores for array in store.attributes.values()]
 
     @property
-    def structure_bytes(self) -> int:
-        arrays = [array for nodes in self.nodes.values() for array in nodes.ids.arrays.values()]
-        arrays += [
-            array for edges in self.edges.values() for array in vars(edges.incoming).values()
+    def structure_arrays(self) -> list[Array]:
+        ids = [array for nodes in self.nodes.values() for array in nodes.ids.arrays.values()]
+        return ids + [
+            array for each in self.edges.values() for array in vars(each.incoming).values()
         ]
-        return sum(array.nbytes for array in arrays)
+
+    @property
+    def attribute_bytes(self) -> int:
+        return sum(array.nbytes for array in self.attribute_arrays)

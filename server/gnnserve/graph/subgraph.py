@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gnnserve.graph.ids import RowIds
 from gnnserve.graph.kernels import Indices, interleave, move_edges
-from gnnserve.graph.store import EdgeType, Graph
+from gnnserve.graph.store import Edges, EdgeType, Graph, Nodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,20 @@ def whole(graph: Graph) -> Subgraph:
             for edge_type, e in graph.edges.items()
         },
     )
+
+
+def as_graph(subgraph: Subgraph, graph: Graph) -> Graph:
+    """A subgraph of `graph` as a graph of its own, whose rows are the subgraph's indices."""
+    nodes = {}
+    for name, block in subgraph.nodes.items():
+        attributes = {k: array[block.rows] for k, array in graph.nodes[name].attributes.items()}
+        nodes[name] = Nodes(len(block.rows), RowIds(len(block.rows)), attributes)
+    edges = {}
+    for edge_type, found in subgraph.edges.items():
+        attributes = {k: a[found.edge_ids] for k, a in graph.edges[edge_type].attributes.items()}
+        shape = nodes[edge_type.source].count, nodes[edge_type.target].count
+        edges[edge_type] = Edges.build(found.index, shape, attributes)
+    return Graph(nodes, edges, graph.constants)
 
 
 def join(parts: Sequence[Subgraph]) -> Subgraph:

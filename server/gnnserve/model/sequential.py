@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
+from typing import Any
 
 from torch.nn import Module
 from torch_geometric.nn import Sequential
@@ -28,6 +29,7 @@ def contained(module: Module | None = None) -> Iterator[None]:
 
 def give_own_forward(module: Module) -> None:
     with contained(module):
+        layer: Any
         for layer in module.modules():
             if type(layer) is Sequential and "forward" not in vars(layer):
                 layer._set_jittable_template()

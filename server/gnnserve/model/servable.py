@@ -54,5 +54,7 @@ def model_version(model: Model, labelling: Labelling, code: object) -> str:
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for key, weight in sorted(weights_of(model.module).items()):
         digest.update(key.encode())
-        digest.update(weight.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        digest.update(
+            weight.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+        )
     return digest.hexdigest()[:16]

@@ -62,14 +62,9 @@ class Shortcuts:
             f"{kind.__name__}: {', '.join(table[kind].value for table in tables if kind in table)}"
             for kind in {**self.inputs, **self.messages}
         ]
-        return (
-            "; ".join(
-                parts
-                + ["outputs shrink"] * self.shrink
-                + ["outermost features are read in place"] * self.direct
-            )
-            or "none"
-        )
+        parts += ["outputs shrink"] * self.shrink
+        parts += ["outermost features are read in place"] * self.direct
+        return "; ".join(parts) or "none"
 
 
 class Diverged(Exception):
@@ -81,8 +76,6 @@ class TrimmedModel:
 
     def __init__(self, model: Model, trace: Trace, reach: Reach, shortcuts: Shortcuts) -> None:
         self.model, self.trace, self.reach, self.shortcuts = model, trace, reach, shortcuts
-        calls: list[Step | Propagation] = [*trace.steps, *trace.propagations]
-        self._layers = {call.layer for call in calls} if shortcuts else set()
 
     def using(self, shortcuts: Shortcuts) -> "TrimmedModel":
         return TrimmedModel(self.model, self.trace, self.reach, shortcuts)
@@ -96,11 +89,11 @@ class TrimmedModel:
     def run(self, batch: Batch) -> Tensor:
         """The outputs of the batch's targets. Raises Diverged, or whatever the model raises."""
         feed = self.model.feed(batch)
-        with _Pass(self, feed).attached(self._layers):
+        with Pass(self, feed).attached(self.trace.layers if self.shortcuts else ()):
             return self.model.run(feed)[: batch.subgraph.nodes[NODE].ends[0]]
 
 
-class _Pass(Hooks):
+class Pass(Hooks):
     """One run, and how far through the trace it has come."""
 
     def __init__(self, owner: TrimmedModel, feed: Feed) -> None:
@@ -117,17 +110,7 @@ class _Pass(Hooks):
         step = next(self._steps, None)
         if step is None or step.layer is not layer:
             raise Diverged
-        levels = [call.hops_after + self._slack for call in step.propagations]
-        if not levels or not step.per_node:
-            return forward(arguments)
-        rows_in, rows_out = arguments[step.per_node[0]].size(0), self._nodes_to(min(levels))
-        mode = self._shortcuts.inputs.get(type(layer))
-        if mode and step.edges is not None:
-            arguments = arguments | self._block(step, arguments, mode, max(levels), rows_out)
-        result = forward(arguments)
-        if not isinstance(result, Tensor):
-            return result
-        return _resized(result, rows_out if self._shortcuts.shrink else rows_in)
+        return self.run_step(step, forward, arguments)
 
     def propagate(
         self,
@@ -138,14 +121,44 @@ class _Pass(Hooks):
         size: Any = None,
         **kwargs: Any,
     ) -> Any:
+        return self.run_propagation(
+            self.next_propagation(layer), propagate, edge_index, size, kwargs
+        )
+
+    def next_propagation(self, layer: MessagePassing) -> Propagation:
         call = next(self._propagations, None)
         if call is None or call.layer is not layer:
             raise Diverged
+        return call
+
+    def level(self, call: Propagation) -> int:
+        """The last level of nodes that a propagation must get right."""
+        return call.hops_after + self._slack
+
+    def run_step(
+        self, step: Step, forward: Callable[[Arguments], Any], arguments: Arguments
+    ) -> Any:
+        levels = [self.level(call) for call in step.propagations]
+        if not levels or not step.per_node:
+            return forward(arguments)
+        rows_in, rows_out = arguments[step.per_node[0]].size(0), self._nodes_to(min(levels))
+        mode = self._shortcuts.inputs.get(type(step.layer))
+        if mode and step.edges is not None:
+            arguments = arguments | self._block(step, arguments, mode, max(levels), rows_out)
+        result = forward(arguments)
+        if not isinstance(result, Tensor):
+            return result
+        return resized(result, rows_out if self._shortcuts.shrink else rows_in)
+
+    def run_propagation(
+        self, call: Propagation, propagate: Callable[..., Any], *inputs: Any
+    ) -> Any:
+        (edge_index, size, kwargs), layer = inputs, call.layer
         mode = self._shortcuts.messages.get(type(layer))
         if mode is None or not call.listed:
             return propagate(edge_index, size=size, **kwargs)
         product = None if mode is Messages.NEEDED else call.product
-        needed = self._nodes_to(call.hops_after + self._slack)
+        needed = self._nodes_to(self.level(call))
         if edge_index is not self._exact_block:
             targets = edge_index[1 if layer.flow == "source_to_target" else 0]
             keep = (targets < needed).nonzero().squeeze(1)
@@ -192,10 +205,10 @@ class _Pass(Hooks):
             elif x.size(0) < self._nodes_to(level + 1):
                 raise Diverged
             else:
-                block[slot] = _resized(x, rows)
+                block[slot] = resized(x, rows)
         if mode is Inputs.PAIR:
             x = block[step.per_node[0]]
-            block[step.per_node[0]] = x, _resized(x, rows_out)
+            block[step.per_node[0]] = x, resized(x, rows_out)
         return block
 
     def _nodes_to(self, level: int) -> int:
@@ -205,7 +218,7 @@ class _Pass(Hooks):
         return self._feed.batch.subgraph.edges[EDGE].ends[: level + 1][-1]
 
 
-def _resized(tensor: Tensor, rows: int) -> Tensor:
+def resized(tensor: Tensor, rows: int) -> Tensor:
     """Cut to `rows`, or padded with zeros."""
     spare = tensor.size(0) - rows
     if spare >= 0:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,15 @@ from gnnserve.model.products import Product, as_product
 from gnnserve.model.runner import Feed, Model
 
 
-@dataclass
+class Rows(NamedTuple):
+    """A result with a row for each node."""
+
+    axis: int  # the one that runs over nodes
+    shape: tuple[int, ...]  # of the others
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
 class Propagation:
     """One call of `propagate`."""
 
@@ -22,10 +31,12 @@ class Propagation:
     listed: bool = False  # whether its edges are an `edge_index`, and not a sparse matrix
     per_edge: list[str] = field(default_factory=list)  # the keywords with a row for each edge
     product: Product | None = None
+    rows: Rows | None = None
+    hops_before: int = 0  # the longest chain of earlier propagations that feeds it
     hops_after: int = 0  # the longest chain of later propagations that its result feeds
 
 
-@dataclass
+@dataclass(eq=False)
 class Step:
     """One call of a message-passing layer from outside any other."""
 
@@ -34,6 +45,7 @@ class Step:
     per_node: list[Slot]
     per_edge: list[Slot]
     propagations: list[Propagation]
+    rows: Rows | None
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,11 @@ class Trace:
     steps: list[Step]
     propagations: list[Propagation]
 
-    @property
+    @cached_property
+    def layers(self) -> set[MessagePassing]:
+        return {step.layer for step in self.steps} | {call.layer for call in self.propagations}
+
+    @cached_property
     def depth(self) -> int:
         """The longest chain of propagations. Parallel ones, such as R-GCN's, count once."""
         return max((each.hops_after + 1 for each in self.propagations), default=0)
@@ -108,7 +124,9 @@ class _Tracer(TorchFunctionMode, Hooks):
         )
         first = len(self.propagations)
         result = forward(arguments)
-        self.steps.append(Step(layer, edges, per_node, per_edge, self.propagations[first:]))
+        self.steps.append(
+            Step(layer, edges, per_node, per_edge, self.propagations[first:], self._rows(result, 0))
+        )
         return result
 
     def propagate(
@@ -134,6 +152,10 @@ class _Tracer(TorchFunctionMode, Hooks):
         ):
             result = propagate(edge_index, size=size, **kwargs)
         self._mark(result, {number})
+        call.rows = self._rows(result, layer.node_dim)
+        call.hops_before = max(
+            (self.propagations[n].hops_before + 1 for n in self.sources[number]), default=0
+        )
         if isinstance(edge_index, Tensor) and edge_index.layout == torch.strided:
             call.listed = True
             call.per_edge = _with_rows(kwargs, edge_index.size(1))
@@ -142,6 +164,16 @@ class _Tracer(TorchFunctionMode, Hooks):
                     layer, kwargs, call.per_edge, set(self._operations[slice(*span)])
                 )
         return result
+
+    def _rows(self, result: Any, axis: int) -> Rows | None:
+        if not isinstance(result, Tensor) or not -result.dim() <= axis < result.dim():
+            return None
+        count, *shape = result.movedim(axis, 0).shape
+        return (
+            Rows(axis, tuple(shape), result.dtype)
+            if count == self._feed.batch.subgraph.num_nodes
+            else None
+        )
 
     def _marks_on(self, value: Any) -> set[int]:
         found = (self._marks.get(storage_of(tensor)) for tensor in tensors_in(value))

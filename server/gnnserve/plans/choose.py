@@ -1,59 +1,127 @@
-"""Picks the plan for a model, or refuses a forced one that would be inexact."""
+"""Picks the fastest plan that is exact and fits, or refuses a forced one that is not."""
 
+import math
+import shutil
+from dataclasses import replace
+
+import numpy as np
 import torch
 
 from gnnserve.config import Config
-from gnnserve.device import free_bytes
-from gnnserve.errors import ConfigError
-from gnnserve.graph.features import Features, home_of
+from gnnserve.errors import ConfigError, TooLargeError
+from gnnserve.graph.features import Features
 from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.sampler import Reach, Sampler, Sampling
-from gnnserve.graph.store import Graph
-from gnnserve.model.runner import Model, float_dtype
+from gnnserve.graph.store import NODE, Direction
+from gnnserve.model.runner import float_dtype
+from gnnserve.model.servable import Servable
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
 from gnnserve.model.trace import Trace
 from gnnserve.plans.footprint import Footprint
+from gnnserve.plans.layered import LayeredPlan
+from gnnserve.plans.placement import Home, Placement, place, resident
 from gnnserve.plans.plan import Forward, Plan
 from gnnserve.plans.probe import Probe
-from gnnserve.plans.reach import NotLocal
 from gnnserve.plans.subgraph import SubgraphPlan
+from gnnserve.plans.trial import Unsuitable
 from gnnserve.plans.whole import WholePlan
 from gnnserve.progress import step
 from gnnserve.resources import free_host_bytes
+from gnnserve.sizes import format_size
+from gnnserve.storage.state import SavedState
 
 
-def choose_plan(model: Model, graph: Graph, config: Config, device: torch.device) -> Plan:
+def choose_plan(servable: Servable, config: Config, device: torch.device) -> Plan:
     """Probe the model and move it to `device`. Raises ConfigError or ModelError."""
-    probe, reach, reason = None, None, "--plan whole was asked for"
-    home = home_of(graph, device)
     with step("Probing the model"):
+        return _Chooser(servable, config, device).choose()
+
+
+class _Chooser:
+    def __init__(self, servable: Servable, config: Config, device: torch.device) -> None:
+        self._servable, self._config, self._device = servable, config, device
+        self._model, self._graph = servable.fit.model, servable.fit.graph
+        self._dtype = float_dtype(self._model.module)
+
+    def choose(self) -> Plan:
+        config, probe = self._config, None
         try:
-            probe = Probe(model, graph, free_host_bytes() // 2)
+            probe = Probe(self._model, self._graph, free_host_bytes() // 2)
             reach = probe.find_reach()
-        except NotLocal as obstacle:
-            reason = f"subgraph would be inexact, because {obstacle}"
-            if config.plan == "subgraph" or config.fanout:
-                forced = "--fanout" if config.fanout else "--plan subgraph"
+        except Unsuitable as obstacle:
+            reason = f"layered and subgraph would be inexact, because {obstacle}"
+            if config.plan not in ("auto", "whole") or config.fanout:
+                forced = "--fanout" if config.fanout else f"--plan {config.plan}"
                 raise ConfigError(f"{forced} is refused: {reason}. Use --plan whole") from None
+            return self._whole(probe, None, reason)
+        if config.plan == "whole":
+            return self._whole(probe, reach, "--plan whole was asked for")
 
-        local = None if config.plan == "whole" else reach
-        sampling = _sampling(config, local) if local else None
+        sampling = _sampling(config, reach)
+        trimmed = probe.find_shortcuts(reach, sampling)
+        reason = f"an answer depends on {reach}" + ", which --fanout samples" * bool(sampling)
+        if config.plan != "subgraph" and not sampling:
+            try:
+                return self._layered(probe, trimmed)
+            except Unsuitable as obstacle:
+                if config.plan == "layered":
+                    raise ConfigError(
+                        f"--plan layered is refused, because {obstacle}. Use --plan subgraph"
+                    ) from None
+                reason += f"; layered will not do, because {obstacle}"
+
+        placement = self._place(0)
+        if (
+            placement.device_of(placement.features) != self._device
+        ):  # no product can read them there
+            trimmed = trimmed.using(replace(trimmed.shortcuts, direct=False))
+        trimmed = probe.confirm(trimmed, reach, sampling, self._device)
+        forward = self._forward(trimmed, probe.footprint(trimmed, self._device), placement)
+        sampler = Sampler(self._graph, reach, sampling, leaves=trimmed.shortcuts.direct)
+        return SubgraphPlan(forward, self._loader(sampler), reason)
+
+    def _layered(self, probe: Probe, trimmed: TrimmedModel) -> Plan:
+        staged = probe.confirm_stages(probe.find_stages(trimmed), self._device)
+        placement = self._place(self._graph.num_nodes * sum(s.row_bytes for s in staged.kept))
+        footprint = probe.footprint(trimmed.using(staged.trimmed.shortcuts), self._device)
+        sampler = Sampler(self._graph, staged.trimmed.reach)
+        _require_room(placement, footprint, sampler)
+
+        saved = None
+        if state_dir := self._config.state_dir:
+            stages = [(type(s.call).__name__, s.depth, s.rows.shape) for s in staged.kept]
+            saved = SavedState(state_dir, self._servable, [stages, self._config.tf32])
+        forward = self._forward(staged.trimmed, footprint, placement)
+        return LayeredPlan(forward, staged, self._loader(sampler), trimmed.reach, saved)
+
+    def _whole(self, probe: Probe | None, reach: Reach | None, reason: str) -> Plan:
         if probe:
-            trimmed, footprint = probe.tune(local, sampling, device, home)
+            trimmed = probe.confirm(probe.find_shortcuts(None, None), None, None, self._device)
+            footprint = probe.footprint(trimmed, self._device)
         else:
-            model.to(device)
-            trimmed = TrimmedModel(model, Trace([], []), Reach(0), Shortcuts())
-            footprint = Footprint()
+            self._model.to(self._device)
+            trimmed, footprint = (
+                TrimmedModel(self._model, Trace([], []), Reach(0), Shortcuts()),
+                Footprint(),
+            )
+        return WholePlan(
+            self._forward(trimmed, footprint, self._place(0)), self._graph, reach, reason
+        )
 
-    features = Features(graph, device, home)
-    memory_bytes = config.batch_memory or free_bytes(device) // 2
-    forward = Forward(trimmed, features, footprint, memory_bytes, float_dtype(model.module))
-    if local is None:
-        return WholePlan(forward, graph, reach, reason)
-    sampler = Sampler(graph, local, sampling, leaves=trimmed.shortcuts.direct)
-    loader = CachedLoader(sampler, config.cache_size * config.cached_loader)
-    reason = f"the model is local: an answer depends on {local}"
-    return SubgraphPlan(forward, loader, reason + ", which --fanout samples" * bool(sampling))
+    def _place(self, state_bytes: int) -> Placement:
+        row_bytes = math.prod(self._servable.fit.answers.shape[1:]) * self._dtype.itemsize
+        answer_bytes = self._graph.num_nodes * row_bytes * self._config.answer_cache
+        return place(self._graph, answer_bytes, state_bytes, self._config, self._device)
+
+    def _forward(
+        self, trimmed: TrimmedModel, footprint: Footprint, placement: Placement
+    ) -> Forward:
+        graph = resident(self._graph) if placement.features.home is Home.HOST else self._graph
+        features = Features(graph, self._device, placement.device_of(placement.features))
+        return Forward(trimmed, features, footprint, placement, self._dtype)
+
+    def _loader(self, sampler: Sampler) -> CachedLoader:
+        return CachedLoader(sampler, self._config.cache_size * self._config.cached_loader)
 
 
 def _sampling(config: Config, reach: Reach) -> Sampling | None:
@@ -61,3 +129,23 @@ def _sampling(config: Config, reach: Reach) -> Sampling | None:
         given = ",".join(map(str, config.fanout))
         raise ConfigError(f"--fanout {given} needs one count a hop, and the model reaches {reach}")
     return Sampling(config.fanout, config.seed) if config.fanout else None
+
+
+def _require_room(placement: Placement, footprint: Footprint, sampler: Sampler) -> None:
+    """Raises Unsuitable unless the state can be kept, and the largest hubs can be computed."""
+    state = placement.state
+    if state.home is Home.MAPPED and state.nbytes > shutil.disk_usage(placement.scratch).free:
+        raise Unsuitable(
+            f"its {format_size(state.nbytes)} of state fit neither in --memory"
+            f" nor in {placement.scratch}"
+        )
+    rows = np.arange(sampler.graph.num_nodes)
+    one_hop = Sampler(sampler.graph, replace(sampler.reach, degrees=Direction.NONE))
+    try:
+        for costs in (each.costs(NODE, rows) for each in (sampler, one_hop)):
+            subgraph = sampler.extract(
+                NODE, rows[[costs.argmax()]], placement.batch_bytes / footprint.edge_bytes
+            )
+            footprint.require(subgraph.num_nodes, subgraph.num_edges, placement.batch_bytes)
+    except TooLargeError as error:
+        raise Unsuitable(f"one hop from the largest hub is over --batch-memory: {error}") from None

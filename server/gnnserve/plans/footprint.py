@@ -27,7 +27,7 @@ class Footprint:
     node_bytes: float = _WALK_BYTES
     edge_bytes: float = _WALK_BYTES
 
-    def of(self, num_nodes: int, num_edges: float) -> float:
+    def of(self, num_nodes: float, num_edges: float) -> float:
         return num_nodes * self.node_bytes + num_edges * self.edge_bytes
 
     def require(self, num_nodes: int, num_edges: int, limit_bytes: int) -> None:

@@ -1,19 +1,30 @@
-"""What the engine needs from a plan."""
+"""What the engine needs from a plan, and what the plans share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.sampler import Reach
-from gnnserve.graph.subgraph import Subgraph
+from gnnserve.graph.store import NODE
+from gnnserve.graph.subgraph import Subgraph, join
 from gnnserve.metrics import Tally
 from gnnserve.model.shortcuts import Diverged, Shortcuts, TrimmedModel
 from gnnserve.plans.footprint import Footprint
+from gnnserve.plans.placement import Placement
+
+# Past this, a batch gains little from being larger and only keeps other calls waiting.
+BATCH_EDGES = 1 << 17
+
+_EXERCISE_NODES = 32
 
 
 @dataclass(frozen=True)
@@ -23,22 +34,35 @@ class Forward:
     trimmed: TrimmedModel
     features: Features
     footprint: Footprint
-    memory_bytes: int  # the most that one pass may use
+    placement: Placement
     dtype: torch.dtype  # of the answers
 
+    @property
+    def memory_bytes(self) -> int:
+        return self.placement.batch_bytes
+
+    @property
+    def max_edges(self) -> float:
+        return self.memory_bytes / self.footprint.edge_bytes
+
     def __call__(self, subgraph: Subgraph, tally: Tally) -> Array:
-        """The targets' outputs, on the host. Raises TooLargeError before it would use too much."""
-        self.footprint.require(
-            self.trimmed.rows_to_gather(subgraph), subgraph.num_edges, self.memory_bytes
-        )
-        batch = self.trimmed.gather(self.features, subgraph)
-        tally.lap("gather")
+        """The targets' outputs. Raises TooLargeError before it would use too much memory."""
+        trimmed = self.trimmed
         try:
-            outputs = self.trimmed.run(batch)
+            return self._run(trimmed, subgraph, tally)
         except Diverged:
-            self.footprint.require(subgraph.num_nodes, subgraph.num_edges, self.memory_bytes)
-            outputs = self.trimmed.using(Shortcuts()).run(self.features.gather(subgraph))
-        answers = outputs.to("cpu", self.dtype, copy=True).numpy()
+            return self._run(trimmed.using(Shortcuts()), subgraph, tally)
+
+    def to_host(self, outputs: Tensor) -> Array:
+        return outputs.to("cpu", self.dtype, copy=True).numpy()
+
+    def _run(self, trimmed: TrimmedModel, subgraph: Subgraph, tally: Tally) -> Array:
+        self.footprint.require(
+            trimmed.rows_to_gather(subgraph), subgraph.num_edges, self.memory_bytes
+        )
+        batch = trimmed.gather(self.features, subgraph)
+        tally.lap("gather")
+        answers = self.to_host(trimmed.run(batch))
         tally.lap("forward")
         return answers
 
@@ -69,5 +93,17 @@ class Plan(ABC):
         """The outputs of distinct rows, in order. Raises TooLargeError, or as the model does."""
 
     @abstractmethod
-    def warm_up(self, publish: Callable[[Indices, Array], None]) -> None:
-        """Take every path through `compute` once, and publish any answers worth keeping."""
+    def warm_up(self, answers: Array | None, tally: Tally) -> bool:
+        """Get ready to compute. Returns whether it has filled in every row of `answers`."""
+
+    def _exercise(self, loader: CachedLoader) -> None:
+        """Run real batches through a loader, so that no caller waits for a kernel to compile."""
+        rows = np.unique(
+            np.random.default_rng(0).integers(loader.sampler.graph.num_nodes, size=_EXERCISE_NODES)
+        )
+        cheap = rows[self.costs(rows).argsort()][: len(rows) // 2 + 1]
+        for count in (1, 2, len(cheap)):  # rows that come again pass through the cache
+            with suppress(TooLargeError):  # that is an answer to one call, not a reason to stop
+                self.compute(cheap[:count], Tally())
+        join([loader.sampler.extract(NODE, rows[:0])] * 2)  # in case none was small enough to keep
+        loader.clear()

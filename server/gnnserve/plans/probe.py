@@ -4,10 +4,11 @@ It works on the CPU. A shortcut that does not suit a layer can index out of boun
 exception here, but on a GPU ruins the process. Only what has passed is then tried on the device.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch import Tensor
 
 from gnnserve.device import CPU
 from gnnserve.errors import ModelError, summary
@@ -15,16 +16,18 @@ from gnnserve.graph.features import Features
 from gnnserve.graph.sampler import Reach, Sampler, Sampling
 from gnnserve.graph.specimen import make_specimen
 from gnnserve.graph.store import NODE, Graph
-from gnnserve.graph.subgraph import Subgraph, whole
+from gnnserve.graph.subgraph import Subgraph, as_graph, whole
 from gnnserve.model.accuracy import TOLERANCE
 from gnnserve.model.runner import Model
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
+from gnnserve.model.stages import StagedModel, find_stages
 from gnnserve.model.trace import trace
 from gnnserve.plans.footprint import Footprint, measure_footprint
-from gnnserve.plans.reach import NotLocal, find_reach
+from gnnserve.plans.reach import find_reach
 from gnnserve.plans.search import fallbacks, find_shortcuts
 from gnnserve.plans.spot_check import real_trials
-from gnnserve.plans.trial import Judge, Trial, extractor, strictest_judge
+from gnnserve.plans.staging import staged_error
+from gnnserve.plans.trial import Judge, Trial, Unsuitable, extractor, strictest_judge
 from gnnserve.sizes import GIB
 
 _SPOT_CHECK_BYTES = 2 * GIB
@@ -34,14 +37,15 @@ _SPECIMEN_FANOUT = 2  # few enough to sample even a specimen's nodes
 
 
 class Probe:
-    """Call `find_reach`, then `tune`. The model must be on the CPU until `tune` moves it."""
+    """Call `find_reach` first. A `find_` puts the model on the CPU, and a `confirm` moves it."""
 
     def __init__(self, model: Model, graph: Graph, memory_bytes: int) -> None:
-        """Raises NotLocal if the model runs on no graph but its own."""
+        """Raises Unsuitable if the model runs on no graph but its own."""
         self._model, self._graph = model, graph
         self._spot_check_bytes = min(memory_bytes, _SPOT_CHECK_BYTES)
         self._real_trials: list[Trial] = []
         self._tolerance: float | None = None
+        model.to(CPU)
         try:
             first = make_specimen(graph).graph
             self._trace = trace(model, model.feed(Features(first).gather(whole(first))))
@@ -54,58 +58,101 @@ class Probe:
             for specimen in self._specimens:
                 model.run_on(specimen.graph)
         except Exception as error:
-            raise NotLocal(f"the model runs only on its own graph ({summary(error)})") from None
+            raise Unsuitable(f"the model runs only on its own graph ({summary(error)})") from None
 
     def find_reach(self) -> Reach:
-        """The smallest subgraphs that give exact answers. Raises NotLocal."""
+        """The smallest subgraphs that give exact answers. Raises Unsuitable."""
         specimen = self._specimens[0].graph
-        with strictest_judge(self._model, specimen) as judge:
+        with self._judge() as judge:
             reach, self._tolerance = find_reach(judge, self._trace, self._specimens)
         plain = self._plain(reach)
         footprint = measure_footprint(plain, specimen, CPU)
-        with strictest_judge(self._model, specimen) as judge:
+        with self._judge() as judge:
             trials = real_trials(judge, self._graph, reach, footprint, self._spot_check_bytes)
             if not judge.passes(plain, trials, self._real_tolerance(judge)):
-                raise NotLocal("subgraphs were exact on the probe's graph, but not on the real one")
+                raise Unsuitable(
+                    "subgraphs were exact on the probe's graph, but not on the real one"
+                )
         self._real_trials = trials
         return reach
 
-    def tune(
-        self,
-        reach: Reach | None,
-        sampling: Sampling | None,
-        device: torch.device,
-        home: torch.device,
-    ) -> tuple[TrimmedModel, Footprint]:
-        """Find the shortcuts for subgraphs, or with no `reach` for the whole graph.
-
-        Features will be at `home`. It leaves the model on `device`.
-        Raises ModelError if the model does not run there.
-        """
+    def find_shortcuts(self, reach: Reach | None, sampling: Sampling | None) -> TrimmedModel:
+        """The model with its shortcuts for subgraphs, or with no `reach` for the whole graph."""
         plain = self._plain(reach or Reach(max(self._trace.depth, 1)))
-        with strictest_judge(self._model, self._specimens[0].graph) as judge:
+        with self._judge() as judge:
             trials = self._trials(judge, reach, sampling, CPU)
             tolerance = self._tolerance or judge.tolerances[0]
             found = find_shortcuts(
                 plain, lambda s: judge.passes(plain.using(s), trials, tolerance), trim=bool(reach)
             )
-            if reach and not sampling:
-                found = _first_exact(
-                    judge, plain, found, self._real_trials, self._real_tolerance(judge)
-                )
+            real = self._real_trials if reach and not sampling else []
+            return _first_exact(judge, plain.using(found), real, self._real_tolerance(judge))
 
-        if home != device:  # the features are not where a product could read them in place
-            found = replace(found, direct=False)
+    def find_stages(self, trimmed: TrimmedModel) -> list[StagedModel]:
+        """The exact ways to run the model one hop at a time, fastest first. Raises Unsuitable."""
+        if trimmed.reach.hops > self._trace.depth:
+            raise Unsuitable("some of its hops are not made by a MessagePassing layer")
+        with self._judge() as judge:
+            strict, lax = self._tolerance or judge.tolerances[0], self._real_tolerance(judge)
+            cases = [(*self._reference(judge, each.graph, CPU), strict) for each in self._specimens]
+            cases += [
+                (as_graph(t.extract(False), self._graph), t.reference, lax)
+                for t in self._real_trials
+            ]
+            for layers in (True, False):
+                if (stages := find_stages(self._trace, layers=layers)) is None:
+                    continue
+                ways = [
+                    StagedModel(trimmed.using(s), stages)
+                    for s in (*fallbacks(trimmed.shortcuts), Shortcuts())
+                ]
+                for at, staged in enumerate(ways):
+                    if all(
+                        staged_error(judge, staged, graph, wanted) <= limit
+                        for graph, wanted, limit in cases
+                    ):
+                        return ways[at:]
+        raise Unsuitable("its answers from kept layers differ from the whole graph's")
 
-        # Sparse kernels differ by device and by type, so confirm them as they will be served.
-        self._model.to(device)
-        judge = Judge(self._model, float64=False)
+    def confirm(
+        self,
+        trimmed: TrimmedModel,
+        reach: Reach | None,
+        sampling: Sampling | None,
+        device: torch.device,
+    ) -> TrimmedModel:
+        """Keep the shortcuts that hold as served, since kernels differ by device and type."""
+        with self._serving_judge(device) as judge:
+            return _first_exact(
+                judge, trimmed, self._trials(judge, reach, sampling, device), TOLERANCE
+            )
+
+    def confirm_stages(self, ways: list[StagedModel], device: torch.device) -> StagedModel:
+        """The first way that holds as it will be served. Raises Unsuitable."""
+        with self._serving_judge(device) as judge:
+            graph, reference = self._reference(judge, self._specimens[0].graph, device)
+        for staged in ways:
+            if staged_error(judge, staged, graph, reference) <= TOLERANCE:
+                return staged
+        raise Unsuitable(f"on {device}, its answers from kept layers differ from the whole graph's")
+
+    def footprint(self, trimmed: TrimmedModel, device: torch.device) -> Footprint:
+        return measure_footprint(trimmed, self._specimens[0].graph, device)
+
+    def _judge(self) -> AbstractContextManager[Judge]:
+        self._model.to(CPU)
+        return strictest_judge(self._model, self._specimens[0].graph)
+
+    @contextmanager
+    def _serving_judge(self, device: torch.device) -> Iterator[Judge]:
         try:
-            trials = self._trials(judge, reach, sampling, device)
+            self._model.to(device)
+            yield Judge(self._model, float64=False)
         except Exception as error:
             raise ModelError(f"the model fails on {device}: {summary(error)}") from error
-        trimmed = plain.using(_first_exact(judge, plain, found, trials, TOLERANCE))
-        return trimmed, measure_footprint(trimmed, self._specimens[0].graph, device)
+
+    def _reference(self, judge: Judge, graph: Graph, device: torch.device) -> tuple[Graph, Tensor]:
+        return graph, judge.plain(Features(graph, device), whole(graph))
 
     def _plain(self, reach: Reach) -> TrimmedModel:
         return TrimmedModel(self._model, self._trace, reach, Shortcuts())
@@ -134,7 +181,9 @@ class Probe:
 
 
 def _first_exact(
-    judge: Judge, plain: TrimmedModel, found: Shortcuts, trials: list[Trial], tolerance: float
-) -> Shortcuts:
-    exact = (s for s in fallbacks(found) if judge.passes(plain.using(s), trials, tolerance))
-    return next(exact, Shortcuts())
+    judge: Judge, trimmed: TrimmedModel, trials: list[Trial], tolerance: float
+) -> TrimmedModel:
+    ways = map(trimmed.using, fallbacks(trimmed.shortcuts))
+    return next(
+        (way for way in ways if judge.passes(way, trials, tolerance)), trimmed.using(Shortcuts())
+    )

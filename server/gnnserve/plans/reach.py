@@ -17,15 +17,11 @@ from gnnserve.graph.store import NODE, Direction
 from gnnserve.graph.subgraph import whole
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
 from gnnserve.model.trace import Trace
-from gnnserve.plans.trial import Judge, Trial, extractor
-
-
-class NotLocal(Exception):
-    """No subgraph gives this model's answers. The message says why, to follow "because"."""
+from gnnserve.plans.trial import Judge, Trial, Unsuitable, extractor
 
 
 def find_reach(judge: Judge, trace: Trace, specimens: list[Specimen]) -> tuple[Reach, float]:
-    """The cheapest reach that is exact, and the tolerance that it met. Raises NotLocal.
+    """The cheapest reach that is exact, and the tolerance that it met. Raises Unsuitable.
 
     Hops are measured and not searched for, because a far node's effect can be below any tolerance
     on the specimen and still matter on the real graph.
@@ -39,7 +35,7 @@ def find_reach(judge: Judge, trace: Trace, specimens: list[Specimen]) -> tuple[R
     features = [Features(specimen.graph) for specimen in specimens]
     references = [judge.plain(f, whole(s.graph)) for f, s in zip(features, specimens, strict=True)]
     if any(reference.isfinite().float().mean() < 0.5 for reference in references):
-        raise NotLocal("its outputs on the probe's graph are mostly NaN, which proves nothing")
+        raise Unsuitable("its outputs on the probe's graph are mostly NaN, which proves nothing")
 
     def trials(reach: Reach) -> Iterator[Trial]:
         for specimen, values, reference in zip(specimens, features, references, strict=True):
@@ -52,7 +48,7 @@ def find_reach(judge: Judge, trace: Trace, specimens: list[Specimen]) -> tuple[R
             plain = TrimmedModel(judge.model, trace, reach, Shortcuts())
             if judge.passes(plain, trials(reach), tolerance):
                 return reach, tolerance
-    raise NotLocal(
+    raise Unsuitable(
         f"its answers on {hops + 1}-hop subgraphs differ from the whole graph's, as when a model"
         " reads the graph's size, a statistic of it, or a node's position"
     )
@@ -96,10 +92,12 @@ def _spread_nan(judge: Judge, specimen: Specimen) -> tuple[int, int]:
         return 0, 0
 
     if poisoned[apart].any():
-        raise NotLocal(f"{culprits[0] if culprits else 'the model'} mixes rows that no edge joins")
+        raise Unsuitable(
+            f"{culprits[0] if culprits else 'the model'} mixes rows that no edge joins"
+        )
     offsets = np.flatnonzero(poisoned[specimen.path]) - radius
     if np.abs(offsets).max(initial=0) == radius:
-        raise NotLocal(f"a node affects answers {radius} or more hops away")
+        raise Unsuitable(f"a node affects answers {radius} or more hops away")
     return int(offsets.max(initial=0)), int(-offsets.min(initial=0))
 
 

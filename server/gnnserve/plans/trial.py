@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from gnnserve.graph.features import Batch, Features
@@ -16,6 +17,10 @@ from gnnserve.graph.subgraph import Subgraph, whole
 from gnnserve.model.accuracy import deviation
 from gnnserve.model.runner import Model
 from gnnserve.model.shortcuts import TrimmedModel
+
+
+class Unsuitable(Exception):
+    """A plan will not do for this model. The message says why, to follow "because"."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Judge:
         # fail at a real hub, hence float64. The second allows for a model that still takes some
         # step in float32.
         self.tolerances = (1e-9, 1e-6) if float64 else (1e-6, 1e-5)
+
+    def dtype(self, served: torch.dtype) -> torch.dtype:
+        return torch.float64 if self.float64 and served == torch.float32 else served
 
     def cast(self, batch: Batch) -> Batch:
         return batch.in_float64() if self.float64 else batch

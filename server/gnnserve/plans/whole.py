@@ -1,7 +1,6 @@
 """The `whole` plan: run the model on the whole graph. It is exact for any model."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -30,6 +29,8 @@ class WholePlan(Plan):
         tally.lap("sample")
         return self.forward(subgraph, tally)[rows]
 
-    def warm_up(self, publish: Callable[[Indices, Array], None]) -> None:
-        rows = np.arange(self._graph.num_nodes)
-        publish(rows, self.compute(rows, Tally()))
+    def warm_up(self, answers: Array | None, tally: Tally) -> bool:
+        outputs = self.forward(whole(self._graph), tally)
+        if answers is not None:
+            answers[...] = outputs
+        return answers is not None

@@ -20,7 +20,9 @@ from gnnserve.model.servable import Labelling, Servable
 from gnnserve.model.signature import Signature
 from gnnserve.model.source import Source
 from gnnserve.storage.arrays import read_array, read_graph, write_array, write_graph
-from gnnserve.storage.folder import Folder
+from gnnserve.storage.folder import Folder, Format
+
+BUNDLE = Format("gnnserve-bundle", 1, "bundle", "Copy or pack the bundle again")
 
 _WEIGHTS = "weights.safetensors"
 _SOURCE = "source/"
@@ -28,7 +30,7 @@ _SOURCE = "source/"
 
 def load_bundle(path: Path) -> Servable:
     """Check a bundle, build its model and replay its answers. Raises BundleError."""
-    with Folder.read(path) as folder:
+    with Folder.read(path, BUNDLE) as folder:
         try:
             return read_bundle(folder)
         except ModelError as error:

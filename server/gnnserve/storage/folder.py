@@ -4,28 +4,34 @@
     contents-1f3a9c07/   never changed once the manifest names it
 
 Writing fills a new contents folder and then renames the manifest over the old one. So a reader
-sees the old bundle or the new one, and a mount of the folder sees the new one too.
+sees the old contents or the new, and a mount of the folder sees the new ones too.
 """
 
 import fcntl
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from gnnserve.errors import BundleError, summary
 from gnnserve.progress import step
 
-FORMAT = "gnnserve-bundle"
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
 _CONTENTS = "contents-"
+
+
+class Format(NamedTuple):
+    name: str  # as the manifest gives it
+    version: int  # the one that is written, and the newest that is read
+    noun: str
+    remedy: str  # for damage
 
 
 class Folder:
@@ -37,27 +43,27 @@ class Folder:
 
     @classmethod
     @contextmanager
-    def read(cls, root: Path) -> Iterator[Self]:
+    def read(cls, root: Path, kind: Format) -> Iterator[Self]:
         """Check every file, and keep writers from removing them meanwhile. Raises BundleError."""
         if not root.is_dir():
-            raise BundleError(f"{root} is not a bundle: a bundle is a folder made by gnnserve.pack")
+            raise BundleError(f"{root} is not a {kind.noun}: there is no such folder")
         try:
             with _locked(root, fcntl.LOCK_SH):
-                folder = cls(root, _read_manifest(root / MANIFEST))
-                folder._verify()
+                folder = cls(root, _read_manifest(root / MANIFEST, kind))
+                folder._verify(kind)
                 yield folder
         except OSError as error:
             raise BundleError(f"cannot read {error.filename or root}: {error.strerror}") from None
 
     @classmethod
     @contextmanager
-    def write(cls, root: Path) -> Iterator[Self]:
+    def write(cls, root: Path, kind: Format) -> Iterator[Self]:
         """Give a folder to fill, and publish it only if the block succeeds. Raises BundleError."""
         token, is_new = secrets.token_hex(4), not root.exists()
-        if not is_new and not _may_replace(root):
-            raise BundleError(f"{root} exists and is not a bundle, so it will not be replaced")
+        if not is_new and not _may_replace(root, kind):
+            raise BundleError(f"{root} exists and is not a {kind.noun}, so it will not be replaced")
         staging = root.with_name(f".{root.name}.{token}") if is_new else root
-        header = {"format": FORMAT, "format_version": FORMAT_VERSION}
+        header = {"format": kind.name, "format_version": kind.version}
         folder = cls(staging, header | {"contents": _CONTENTS + token, "files": {}})
         litter = [staging if is_new else folder.contents]
         try:
@@ -69,7 +75,9 @@ class Folder:
                 if is_new:
                     staging.rename(root)
                 litter = [
-                    old for old in root.glob(f"{_CONTENTS}*") if old.name != folder.contents.name
+                    old
+                    for old in root.iterdir()
+                    if _is_contents(old.name) and token not in old.name
                 ]
                 _sync(root.parent)
         except OSError as error:
@@ -86,17 +94,19 @@ class Folder:
             yield file
         self.manifest["files"][name] = {"bytes": path.stat().st_size, "sha256": _sha256(path)}
 
-    def _verify(self) -> None:
+    def _verify(self, kind: Format) -> None:
         files = self.manifest["files"]
-        with step("Checking the bundle", sum(file["bytes"] for file in files.values())) as advance:
+        with step(
+            f"Checking the {kind.noun}", sum(file["bytes"] for file in files.values())
+        ) as advance:
             for name, expected in files.items():
                 path = self.contents / name
                 if (size := path.stat().st_size) != expected["bytes"]:
                     raise _damaged(
-                        path, f"it has {size:,} bytes and should have {expected['bytes']:,}"
+                        path, kind, f"it has {size:,} bytes and should have {expected['bytes']:,}"
                     )
                 if _sha256(path) != expected["sha256"]:
-                    raise _damaged(path, "its checksum is wrong")
+                    raise _damaged(path, kind, "its checksum is wrong")
                 advance(size)
 
     def _publish(self) -> None:
@@ -110,37 +120,41 @@ class Folder:
         _sync(self.root)
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_manifest(path: Path, kind: Format) -> dict[str, Any]:
     try:
         manifest = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise _damaged(path, f"it is not JSON ({error})") from None
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise BundleError(f"{path} is not the manifest of a gnnserve bundle")
+        raise _damaged(path, kind, f"it is not JSON ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != kind.name:
+        raise BundleError(f"{path} is not the manifest of a gnnserve {kind.noun}")
     version = manifest.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    if isinstance(version, int) and version > kind.version:
         raise BundleError(
             f"{path} has format version {version}, which is newer than this gnnserve reads"
-            f" ({FORMAT_VERSION}). Upgrade gnnserve"
+            f" ({kind.version}). Upgrade gnnserve"
         )
     if manifest.pop("sha256", None) != _seal(manifest):
-        raise _damaged(path, "its checksum is wrong")
+        raise _damaged(path, kind, "its checksum is wrong")
     return manifest
 
 
-def _may_replace(root: Path) -> bool:
-    """Whether `root` is empty or a bundle, perhaps a damaged one."""
+def _may_replace(root: Path, kind: Format) -> bool:
+    """Whether `root` is empty or is ours, though perhaps damaged."""
     if not root.is_dir():
         return False
-    others = [path for path in root.iterdir() if not path.name.startswith(_CONTENTS)]
-    manifest = root / MANIFEST
-    if others == [manifest] and any(root.glob(f"{_CONTENTS}*")):
+    names = {path.name for path in root.iterdir()}
+    ours = {name for name in names if _is_contents(name)}
+    if names == ours or (ours and names - ours == {MANIFEST}):
         return True
-    return not others or (manifest.is_file() and FORMAT.encode() in manifest.read_bytes())
+    return MANIFEST in names and kind.name.encode() in (root / MANIFEST).read_bytes()
 
 
-def _damaged(path: Path, how: str) -> BundleError:
-    return BundleError(f"{path} is damaged: {how}. Copy or pack the bundle again")
+def _is_contents(name: str) -> bool:
+    return bool(re.fullmatch(_CONTENTS + "[0-9a-f]{8}", name))
+
+
+def _damaged(path: Path, kind: Format, how: str) -> BundleError:
+    return BundleError(f"{path} is damaged: {how}. {kind.remedy}")
 
 
 def _seal(manifest: dict[str, Any]) -> str:

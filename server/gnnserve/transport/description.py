@@ -16,7 +16,7 @@ _MISSING_POSITION_BYTES = 5  # the longest varint
 def output_spec(engine: Engine) -> pb.OutputSpec:
     labelling = engine.servable.labelling
     return pb.OutputSpec(
-        shape=engine.output_shape,
+        shape=engine.table.shape,
         classes=labelling.classes,
         activation=_ACTIVATIONS[labelling.activation],
     )
@@ -25,7 +25,7 @@ def output_spec(engine: Engine) -> pb.OutputSpec:
 def id_limit(engine: Engine, *, raw: bool) -> tuple[int, str]:
     """The most ids that one call may hold, and the setting that decides it."""
     config = engine.config
-    row_bytes = engine.table.row_bytes if raw else 8 * math.prod(engine.output_shape)
+    row_bytes = engine.table.row_bytes if raw else 8 * math.prod(engine.table.shape)
     room = config.max_message_size - ENVELOPE_BYTES - output_spec(engine).ByteSize()
     return min(
         (config.max_ids_per_call, "--max-ids-per-call"),

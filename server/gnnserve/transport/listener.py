@@ -77,7 +77,7 @@ class Listener:
                 ("grpc.max_receive_message_length", min(2 * config.max_message_size, 2**31 - 1)),
             ]
         )
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         await self._report(_Status.NOT_SERVING)
         server.add_generic_rpc_handlers([self._dispatcher.handler()])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

@@ -8,7 +8,7 @@ from typing import Self
 
 from gnnserve.config import Config
 from gnnserve.device import select_device
-from gnnserve.engine.engine import Engine
+from gnnserve.engine.engine import start_engine
 from gnnserve.errors import GnnServeError, summary
 from gnnserve.metrics import Metrics
 from gnnserve.model.servable import Servable
@@ -37,13 +37,11 @@ class Server:
             self.metrics_address: str = listener.metrics_address
             log.info("Listening on %s, not serving yet", self.address)
 
-            engine = Engine(load(), config, device, metrics, self._fail)
+            engine = start_engine(load(), config, device, metrics, self._fail)
             stack.callback(engine.stop)
-            engine.start()
             listener.open(engine)
             stack.callback(listener.drain, config.shutdown_grace_seconds)
             self._running = stack.pop_all()
-        log.info("Plan %s on %s: %s", engine.plan.name, device, engine.plan.reason)
         log.info(
             "Ready on %s, with metrics at http://%s/metrics", self.address, self.metrics_address
         )

@@ -1,25 +1,39 @@
 """The RPCs of InferenceService. Each decodes, calls the engine, and encodes."""
 
+import asyncio
 import time
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from gnnserve.engine.engine import Engine
+from gnnserve.engine.engine import Answer, Engine
 from gnnserve.errors import RequestError
 from gnnserve.metrics import Metrics, Tally
-from gnnserve.sizes import format_size
+from gnnserve.sizes import MIB, format_size
 from gnnserve.transport.description import describe, id_limit, output_spec
-from gnnserve_client.wire import pb
-from gnnserve_client.wire.ids import decode_ids
-from gnnserve_client.wire.reasons import Reason
+from gnnserve.transport.outcomes import OK, as_request_error, cancelled_code
+from gnnserve_client.wire import ENVELOPE_BYTES, MAX_QUERIES, pb
+from gnnserve_client.wire.ids import decode_ids, encode_ids
+from gnnserve_client.wire.reasons import STATUS_CODES, Reason
 from gnnserve_client.wire.tensors import encode_tensor
 
 M = TypeVar("M", bound=Message)
 
+_PAGE_NODES = 8192
+_PAGE_BYTES = 2 * MIB
+
+
+class _Query(NamedTuple):
+    """A request that the engine has begun to answer."""
+
+    request: pb.PredictRequest
+    answer: Answer
+    tally: Tally
+
 
 class Service:
-    """Its methods take and return serialised messages, and raise RequestError."""
+    """Its RPCs take and return serialised messages, and raise RequestError."""
 
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self._engine, self._metrics = engine, metrics
@@ -27,8 +41,103 @@ class Service:
         self._id_limits = {raw: id_limit(engine, raw=raw) for raw in (True, False)}
 
     async def predict(self, payload: bytes, deadline: float) -> bytes:
-        started, tally, engine = time.perf_counter(), Tally(), self._engine
-        request = self._parse(pb.PredictRequest, payload)
+        tally, response = Tally(), pb.PredictResponse()
+        query = self._begin(self._parse(pb.PredictRequest, payload), deadline, tally)
+        await self._finish(query, response)
+        return response.SerializeToString()
+
+    async def predict_many(self, payload: bytes, deadline: float) -> bytes:
+        """Each query is a call of its own, to the engine and in the metrics."""
+        started, response = time.monotonic(), pb.PredictManyResponse()
+        queries = self._parse(pb.PredictManyRequest, payload).queries
+        self._require_room(queries)
+
+        async def settle(query: _Query, outcome: pb.Outcome, due: float) -> None:
+            try:
+                await self._finish(query, outcome.nodes)
+            except asyncio.CancelledError:
+                self._metrics.observe(
+                    "Predict", cancelled_code(due).name, time.monotonic() - started
+                )
+                raise
+            except Exception as error:
+                fail(error, outcome)
+            else:
+                self._metrics.observe("Predict", OK.name, time.monotonic() - started)
+
+        def fail(error: Exception, outcome: pb.Outcome) -> None:
+            failure = as_request_error(error)
+            code = STATUS_CODES[failure.reason]
+            outcome.failure.CopyFrom(
+                pb.Failure(
+                    code=code.value[0],
+                    message=str(failure),
+                    reason=failure.reason,
+                    details=failure.trailers,
+                )
+            )
+            self._metrics.observe("Predict", code.name, time.monotonic() - started)
+
+        waiting = []  # all are queued before any is awaited, so that they can share a batch
+        for each in queries:
+            outcome = response.outcomes.add()
+            due = (
+                min(deadline, started + each.timeout_seconds)
+                if each.timeout_seconds > 0
+                else deadline
+            )
+            try:
+                if not each.HasField("nodes"):
+                    raise RequestError("a query must set nodes", Reason.INVALID_REQUEST)
+                query = self._begin(each.nodes, due, Tally())
+            except Exception as error:
+                fail(error, outcome)
+                continue
+            if query.answer.pending:
+                waiting.append(settle(query, outcome, due))
+            else:
+                await settle(query, outcome, due)  # which does not suspend
+        if waiting:
+            await asyncio.gather(*waiting)
+        return response.SerializeToString()
+
+    async def predict_all(self, payload: bytes, deadline: float) -> bytes:
+        request, tally = self._parse(pb.PredictAllRequest, payload), Tally()
+        nodes, token = self._engine.nodes(request.node_type), request.page_token or "0"
+        if not (
+            token.isascii() and token.isdigit() and len(token) < 20 and int(token) < nodes.count
+        ):
+            raise RequestError(
+                "page_token is not one that this server gave", Reason.INVALID_REQUEST
+            )
+        # Half of a message is left to the rows, and half to their ids.
+        limit, _ = self._id_limits[request.raw_outputs]
+        size = max(
+            1, min(limit // 2, _PAGE_NODES, _PAGE_BYTES // max(self._engine.table.row_bytes, 1))
+        )
+        ids = nodes.ids.page(
+            int(token), size, self._engine.config.max_message_size // 2 - ENVELOPE_BYTES
+        )
+
+        end = int(token) + len(ids)
+        response = pb.PredictAllResponse(
+            num_nodes=nodes.count, next_page_token=str(end) if end < nodes.count else ""
+        )
+        if request.raw_outputs or isinstance(ids, list):
+            encode_ids(ids, response.ids)
+        else:
+            response.ids.integers.extend(ids.tolist())
+        asked = pb.PredictRequest(
+            ids=response.ids, node_type=request.node_type, raw_outputs=request.raw_outputs
+        )
+        await self._finish(self._begin(asked, deadline, tally), response.nodes)
+        return response.SerializeToString()
+
+    async def describe(self, payload: bytes, deadline: float) -> bytes:
+        self._parse(pb.DescribeRequest, payload)
+        return describe(self._engine).SerializeToString()
+
+    def _begin(self, request: pb.PredictRequest, deadline: float, tally: Tally) -> _Query:
         try:
             ids = decode_ids(request.ids)
         except ValueError as error:
@@ -38,47 +147,58 @@ class Service:
             message = f"the request has {len(ids):,} ids, and {setting} allows {limit:,} a call"
             raise RequestError(message, Reason.OVER_LIMIT)
         tally.lap("decode")
+        answer = self._engine.begin(request.node_type, ids, request.allow_missing, deadline, tally)
+        return _Query(request, answer, tally)
 
-        answer = await engine.predict(
-            request.node_type, ids, request.allow_missing, deadline, tally
-        )
+    async def _finish(self, query: _Query, response: pb.PredictResponse) -> None:
+        request, answer, tally = query
+        timing = response.timing
+        if answer.pending:
+            for batch in await self._engine.finish(answer.pending, tally):
+                timing.sample_seconds += batch.seconds.get("sample", 0.0)
+                timing.gather_seconds += batch.seconds.get("gather", 0.0)
+                timing.forward_seconds += batch.seconds.get("forward", 0.0)
+            timing.queue_seconds = tally.seconds["queue"]
+        timing.lookup_seconds = tally.seconds["lookup"]
+        timing.total_seconds = time.perf_counter() - tally.started
 
-        version = engine.servable.model_version
-        response = pb.PredictResponse(graph_version=answer.graph_version, model_version=version)
-        _fill_timing(response.timing, time.perf_counter() - started, tally, answer.batches)
+        response.graph_version = answer.graph_version
+        response.model_version = version = self._engine.servable.model_version
         encode_tensor(answer.outputs, response.outputs, raw=request.raw_outputs)
         if len(answer.missing):
             response.missing_positions.extend(answer.missing.tolist())
         if request.known_model_version != version:
             response.output_spec.CopyFrom(self._output_spec)
-        encoded = response.SerializeToString()
         tally.lap("encode")
         self._metrics.record(tally)
-        self._metrics.nodes.inc(len(ids))
-        return encoded
+        self._metrics.nodes.inc(len(answer.outputs))
 
-    async def describe(self, payload: bytes, deadline: float) -> bytes:
-        self._parse(pb.DescribeRequest, payload)
-        return describe(self._engine).SerializeToString()
+    def _require_room(self, queries: Sequence[pb.Query]) -> None:
+        """The queries' answers must fit in one message together."""
+        if len(queries) > MAX_QUERIES:
+            raise RequestError(
+                f"there are {len(queries):,} queries, and at most {MAX_QUERIES:,} may be",
+                Reason.OVER_LIMIT,
+            )
+        share = (
+            len(queries)
+            * (ENVELOPE_BYTES + self._output_spec.ByteSize())
+            / self._engine.config.max_message_size
+        )
+        for request in (query.nodes for query in queries):
+            ids = request.ids
+            count = len(ids.raw_integers) // 8 or len(ids.texts) or len(ids.integers)
+            share += count / max(self._id_limits[request.raw_outputs][0], 1)
+        if share > 1:
+            _, setting = self._id_limits[True]
+            raise RequestError(f"together, the queries are over {setting}", Reason.OVER_LIMIT)
 
     def _parse(self, kind: type[M], payload: bytes) -> M:
         if len(payload) > (limit := self._engine.config.max_message_size):
-            raise RequestError(
-                f"the request has {len(payload):,} bytes, and --max-message-size is {format_size(limit)}",
-                Reason.OVER_LIMIT,
-            )
+            size = f"{len(payload):,} bytes, and --max-message-size is {format_size(limit)}"
+            raise RequestError(f"the request has {size}", Reason.OVER_LIMIT)
         try:
             return kind.FromString(payload)
         except DecodeError:
             message = f"the request is not a valid {kind.__name__}"
             raise RequestError(message, Reason.INVALID_REQUEST) from None
-
-
-def _fill_timing(timing: pb.Timing, seconds: float, call: Tally, batches: list[Tally]) -> None:
-    timing.total_seconds = seconds
-    timing.lookup_seconds = call.seconds["lookup"]
-    timing.queue_seconds = call.seconds.get("queue", 0.0)
-    for batch in batches:
-        timing.sample_seconds += batch.seconds.get("sample", 0.0)
-        timing.gather_seconds += batch.seconds.get("gather", 0.0)
-        timing.forward_seconds += batch.seconds.get("forward", 0.0)

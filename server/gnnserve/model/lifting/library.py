@@ -57,9 +57,9 @@ class Library:
         spec = PathFinder.find_spec(top, [*map(str, self._folders), *sys.path])
         if spec is None or spec.origin is None:  # perhaps only a folder that shares the name
             spec = getattr(sys.modules.get(top), "__spec__", spec)
-        places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
+        places = [*(spec.submodule_search_locations or [spec.origin or "-"])] if spec else []
         for place in places:
-            base = Path(place or "").resolve()
+            base = Path(place).resolve()
             if not base.exists() or is_installed(module, base):
                 continue
             stem = base.parent.joinpath(*module.split("."))

@@ -1,0 +1,116 @@
+"""The comparisons, and the ratio that each should reach. The tables are Markdown."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import warm_up
+from benchmarks.contest import Contest, Entrant
+from benchmarks.load import Load
+
+BATCHES, SINGLES, LONE = Load(32, 4), Load(1, 32), Load(1, 1)
+COMPUTE = "--plan subgraph --no-answer-cache"
+STOCK, NOOP = Entrant("stock PyG", "stock"), Entrant("no-op", "noop")
+
+
+class Ratio(NamedTuple):
+    name: str
+    value: float
+    at_least: float = 0
+    at_most: float = float("inf")
+
+    def __str__(self) -> str:
+        goal = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
+        verdict = "met" if self.at_least <= self.value <= self.at_most else "MISSED"
+        if not self.at_least and self.at_most == float("inf"):
+            goal = verdict = ""
+        return f"| {self.name} | {self.value:.2f} | {goal} | {verdict} |"
+
+
+def layered(contest: Contest) -> Iterator[Ratio]:
+    others = [Entrant("gnnserve, 3 layers", model="sage-3"), Entrant("gnnserve, GCN", model="gcn")]
+    unmerged = Entrant("gnnserve, merge=False", merge=False)
+    entrants = [Entrant("gnnserve"), *others, unmerged, NOOP, STOCK, Entrant("Triton", "triton")]
+    batches, singles, lone = contest.run([BATCHES, SINGLES, LONE], entrants)
+    goals = [
+        (BATCHES, batches, {"no-op": 0.7, "stock PyG": 100}),
+        (SINGLES, singles, {"no-op": 2, "Triton": 15}),
+    ]
+    for load, scores, peers in goals:
+        rate = scores["gnnserve"].rate
+        for peer, goal in peers.items():
+            yield Ratio(f"{load}: rate over {peer}", rate / scores[peer].rate, goal)
+        for other in others:
+            yield Ratio(
+                f"{load}: {other.name} over 2-layer SAGE", scores[other.name].rate / rate, 0.9
+            )
+    p50 = lone["gnnserve"].milliseconds(50) / lone["no-op"].milliseconds(50)
+    yield Ratio(f"{LONE}: p50 over no-op", p50, at_most=1.3)
+
+
+def subgraph(contest: Contest) -> Iterator[Ratio]:
+    ours, unmerged = (
+        Entrant("subgraph", arguments=COMPUTE),
+        Entrant("subgraph, merge=False", arguments=COMPUTE, merge=False),
+    )
+    for load, goal in ((BATCHES, 6), (SINGLES, 5)):
+        [scores] = contest.run([load], [ours, unmerged, STOCK, NOOP])
+        yield Ratio(
+            f"{load}: subgraph over stock PyG",
+            scores[ours.name].rate / scores[STOCK.name].rate,
+            goal,
+        )
+        yield Ratio(
+            "the same with merge=False", scores[unmerged.name].rate / scores[STOCK.name].rate
+        )
+
+
+def fanout(contest: Contest) -> Iterator[Ratio]:
+    ours = Entrant("subgraph, fan-out 15,10", arguments=f"{COMPUTE} --fanout 15,10", sampled=True)
+    peer = Entrant("stock PyG, fan-out 15,10", "stock", "15,10", sampled=True)
+    for load in (BATCHES, SINGLES):
+        [scores] = contest.run([load], [ours, peer])
+        yield Ratio(
+            f"{load}: both at fan-out 15,10", scores[ours.name].rate / scores[peer.name].rate, 3
+        )
+
+
+def loader(contest: Contest) -> Iterator[Ratio]:
+    for name, flags in (("exact", ""), ("fan-out 15,10", "--fanout 15,10")):
+        on, off = (
+            Entrant(
+                f"{name}, {switch}", arguments=f"{COMPUTE} {flags} {switch}", sampled=bool(flags)
+            )
+            for switch in ("--cached-loader", "--no-cached-loader")
+        )
+        [scores] = contest.run([Load(32, 4, skewed=True)], [on, off])
+        yield Ratio(
+            f"skewed ids, {name}: cached loader on over off",
+            scores[on.name].rate / scores[off.name].rate,
+        )
+
+
+def warm(contest: Contest) -> Iterator[Ratio]:
+    seconds = warm_up.compare(contest)
+    peer = seconds["BasicGNN.inference"]
+    yield Ratio("warm-up: speed over BasicGNN.inference", peer / seconds["warm-up"], 3)
+    yield Ratio("the same with --no-cached-loader", peer / seconds["warm-up, --no-cached-loader"])
+
+
+def main() -> None:
+    suites = {suite.__name__: suite for suite in (layered, subgraph, fanout, loader, warm)}
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=1.5, help="of one round")
+    parser.add_argument("--rounds", type=int, default=4)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        contest = Contest(Path(scratch), options.device, options.seconds, options.rounds)
+        ratios = [ratio for name in options.only for ratio in suites[name](contest)]
+    print("\n| ratio | measured | goal | |\n| --- | --: | --- | --- |", *ratios, sep="\n")
+
+
+main()

@@ -1,0 +1,161 @@
+"""Sends a client's RPCs, alone or merged: once with threads, and once with asyncio."""
+
+import asyncio
+import threading
+import time
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from gnnserve_client._channels import Channels
+from gnnserve_client._core import Rpc
+from gnnserve_client._errors import UnavailableError
+from gnnserve_client._merging import SEND_ALONE, Failure, Waiter, deliver, expired, groups, merge
+from gnnserve_client.wire import pb
+
+
+class _Sender(ABC):
+    def __init__(self, channels: Channels[Any], metadata: Any, merging: bool) -> None:
+        self.channels, self._metadata, self._merging = channels, metadata, merging
+        self._calls = 0  # mergeable ones in progress. The first has nobody to merge with
+        self._waiters: list[Waiter] = []
+
+    def _start(self, rpc: Rpc, *, blocking: bool = True) -> Any:
+        method = self.channels.method(rpc.address, rpc.method)
+        start = method if blocking else method.future
+        return start(rpc.request, timeout=rpc.deadline - time.monotonic(), metadata=self._metadata)
+
+    def _dispatch(self, waiters: list[Waiter]) -> None:
+        for group in groups(waiters):
+            if len(group) > 1:
+                with suppress(UnavailableError, ValueError):  # closed, as each caller will find
+                    _cancel_when_abandoned(group, self._launch(group))
+                    continue
+            for waiter in group:
+                waiter.settle(SEND_ALONE)
+
+    @abstractmethod
+    def _launch(self, group: list[Waiter]) -> Any:
+        """Start a merged RPC that will deliver its outcomes. Returns something to cancel."""
+
+
+class ThreadSender(_Sender):
+    def __init__(self, metadata: Any, merging: bool) -> None:
+        super().__init__(Channels(grpc.insecure_channel), metadata, merging)
+        self._lock = threading.Lock()  # guards the count and the waiters
+
+    def send(self, rpc: Rpc) -> Any:
+        if not (self._merging and rpc.mergeable):
+            return self._start(rpc)
+        self.channels.require_this_process()  # a fork may have copied the lock while it was held
+        with self._lock:
+            self._calls += 1
+            waiter = Waiter(rpc, Future()) if self._calls > 1 else None
+            leads = waiter and not self._waiters
+            if waiter:
+                self._waiters.append(waiter)
+        try:
+            if leads:
+                self._flush()
+            outcome = (
+                waiter.future.result(rpc.deadline - time.monotonic()) if waiter else SEND_ALONE
+            )
+            return self._start(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
+        except TimeoutError:
+            raise expired() from None
+        finally:
+            if waiter:
+                waiter.future.cancel()
+            with self._lock:
+                self._calls -= 1
+
+    def _flush(self) -> None:
+        try:
+            time.sleep(0)  # gives up the GIL, so that every thread that is ready can join
+        finally:
+            with self._lock:
+                waiters, self._waiters = self._waiters, []
+            self._dispatch(waiters)
+
+    def _launch(self, group: list[Waiter]) -> Any:
+        def finish(call: Any) -> None:
+            if not call.cancelled() and not deliver(group, call.exception() or call.result()):
+                self._merging = False
+
+        call = self._start(merge(group), blocking=False)
+        call.add_done_callback(finish)
+        return call
+
+
+class TaskSender(_Sender):
+    def __init__(self, metadata: Any, merging: bool) -> None:
+        super().__init__(Channels(grpc.aio.insecure_channel), metadata, merging)
+        self._tasks: set[asyncio.Task[None]] = set()  # the loop itself holds them only weakly
+
+    async def send(self, rpc: Rpc) -> Any:
+        if not (self._merging and rpc.mergeable):
+            return await self._call(rpc)
+        self._calls += 1
+        try:
+            outcome = await self._wait(rpc) if self._calls > 1 else SEND_ALONE
+            return await self._call(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
+        finally:
+            self._calls -= 1
+
+    async def _call(self, rpc: Rpc) -> Any:
+        try:
+            return await self._start(rpc)
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            # Nobody cancelled the caller: gRPC did this because the channel was closed.
+            raise Failure(grpc.StatusCode.CANCELLED, "this client is closed") from None
+
+    async def _wait(self, rpc: Rpc) -> object:
+        loop = asyncio.get_running_loop()
+        if not self._waiters:
+            loop.call_soon(self._flush)  # after every task that is ready to run
+        self._waiters.append(waiter := Waiter(rpc, loop.create_future()))
+        timer = loop.call_later(rpc.deadline - time.monotonic(), lambda: waiter.settle(expired()))
+        try:
+            return await waiter.future
+        finally:
+            timer.cancel()
+
+    def _flush(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        self._dispatch(waiters)
+
+    def _launch(self, group: list[Waiter]) -> Any:
+        async def run() -> None:
+            try:
+                reply = await self._call(merge(group))
+            except grpc.RpcError as failure:
+                reply = failure
+            except UnavailableError:  # closed meanwhile, which each caller will find for itself
+                reply = pb.PredictManyResponse()
+            if not deliver(group, reply):
+                self._merging = False
+
+        self._tasks.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _unwrap(outcome: object) -> object:
+    if isinstance(outcome, grpc.RpcError):
+        raise outcome
+    return outcome
+
+
+def _cancel_when_abandoned(group: list[Waiter], call: Any) -> None:
+    def check(future: Any) -> None:
+        if future.cancelled() and all(waiter.future.done() for waiter in group):
+            call.cancel()
+
+    for waiter in group:
+        waiter.future.add_done_callback(check)

@@ -1,0 +1,132 @@
+"""Runs an unmodified model one hop at a time.
+
+A *stage* is a result that is worth keeping for every node: a layer's output or, where a layer
+propagates several times in a row, each propagation's. Its *depth* is the number of hops behind it.
+
+To compute the stages of one depth, the whole model is run on the targets and their direct
+neighbours. Every other stage is skipped, and its kept rows are put in its place. Whatever lies
+between the stages, such as norms, residuals and jumping knowledge, runs as it was written.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from gnnserve.graph.features import Batch
+from gnnserve.graph.store import NODE
+from gnnserve.model.hooks import Arguments
+from gnnserve.model.runner import Feed
+from gnnserve.model.shortcuts import Diverged, Pass, TrimmedModel, resized
+from gnnserve.model.trace import Propagation, Rows, Step, Trace
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    call: Step | Propagation
+    depth: int
+    rows: Rows
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.rows.shape) * self.rows.dtype.itemsize
+
+
+def find_stages(trace: Trace, *, layers: bool) -> list[Stage] | None:
+    """None if some propagation does not give a row for each node.
+
+    With `layers`, a layer's output stands for its propagations where it can. It is often far
+    narrower, and keeping it saves the layer's own work too.
+    """
+    stages: dict[Step | Propagation, Stage] = {}
+    owners = {call: step for step in trace.steps for call in step.propagations}
+    for call in trace.propagations:
+        step = owners.get(call)
+        single = step and len({each.hops_before for each in step.propagations}) == 1
+        kept = step if layers and step and single and step.rows else call
+        if kept.rows is None:
+            return None
+        stages[kept] = Stage(kept, call.hops_before + 1, kept.rows)
+    return list(stages.values())
+
+
+class StagedModel:
+    def __init__(self, trimmed: TrimmedModel, stages: list[Stage]) -> None:
+        """`trimmed` has the reach of the whole model."""
+        reach = replace(trimmed.reach, hops=min(trimmed.reach.hops, 1))
+        shortcuts = replace(trimmed.shortcuts, shrink=False, direct=False)
+        self.trimmed = TrimmedModel(trimmed.model, trimmed.trace, reach, shortcuts)
+        self.stages = {stage.call: stage for stage in stages}
+        # The pass for the last depth runs on to the model's output, and keeps no stage.
+        self.depth = max(trimmed.trace.depth, 1)
+        self.kept = [stage for stage in stages if stage.depth < self.depth]
+
+    def kept_at(self, depth: int) -> list[Stage]:
+        return [stage for stage in self.kept if stage.depth == depth]
+
+    def run(self, batch: Batch, depth: int, read: Callable[[Stage], Tensor]) -> list[Tensor]:
+        """The targets' rows of `kept_at(depth)`, or at the last depth of the model's output.
+
+        `read` gives a stage's rows for the batch's nodes. Only those of lower depths must be right.
+        """
+        model = self.trimmed.model
+        this = _StagePass(self, feed := model.feed(batch), depth, read)
+        try:
+            with this.attached(self.trimmed.trace.layers):
+                outputs = model.run(feed)
+        except _Finished:
+            return [this.results[stage] for stage in self.kept_at(depth)]
+        if depth < self.depth:
+            raise Diverged
+        return [outputs[: this.targets]]
+
+
+class _Finished(BaseException):
+    """Every stage of the depth is computed. The model's own `except Exception` must not see it."""
+
+
+class _StagePass(Pass):
+    def __init__(
+        self, owner: StagedModel, feed: Feed, depth: int, read: Callable[[Stage], Tensor]
+    ) -> None:
+        super().__init__(owner.trimmed, feed)
+        self._stages, self._depth, self._read = owner.stages, depth, read
+        self._wanted = len(owner.kept_at(depth))
+        self.targets, self._size = (feed.batch.subgraph.nodes[NODE].ends[at] for at in (0, -1))
+        self.results: dict[Stage, Tensor] = {}
+
+    def level(self, call: Propagation) -> int:
+        return 0
+
+    def run_step(
+        self, step: Step, forward: Callable[[Arguments], Any], arguments: Arguments
+    ) -> Any:
+        if not (stage := self._stages.get(step)):
+            return forward(arguments)
+        if stage.depth == self._depth:
+            return self._note(stage, super().run_step(step, forward, arguments))
+        for call in step.propagations:
+            self.next_propagation(call.layer)
+        return self._read(stage)
+
+    def run_propagation(
+        self, call: Propagation, propagate: Callable[..., Any], *inputs: Any
+    ) -> Any:
+        stage = self._stages.get(call)
+        if stage and stage.depth != self._depth:
+            return self._read(stage).movedim(0, stage.rows.axis)
+        result = super().run_propagation(call, propagate, *inputs)
+        if not stage:
+            return result
+        rows = resized(result.movedim(stage.rows.axis, 0), self._size)
+        return self._note(stage, rows).movedim(0, stage.rows.axis)
+
+    def _note(self, stage: Stage, rows: Tensor) -> Tensor:
+        if self._wanted:
+            self.results[stage] = rows[: self.targets]
+            if len(self.results) == self._wanted:
+                raise _Finished
+            return rows.clone()  # the model may write to it
+        return rows

@@ -1,0 +1,134 @@
+"""Where the arrays that a server keeps will live, within its memory budget."""
+
+import math
+import mmap
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gnnserve.config import Config
+from gnnserve.device import CPU, free_bytes
+from gnnserve.errors import ConfigError
+from gnnserve.graph.kernels import Array
+from gnnserve.graph.store import Graph
+from gnnserve.resources import free_host_bytes
+from gnnserve.sizes import MIB, format_size
+
+_COPY_BYTES = 64 * MIB
+
+
+class Home(StrEnum):
+    DEVICE = "on the device"
+    HOST = "in host memory"
+    MAPPED = "in mapped files"
+
+
+@dataclass(frozen=True)
+class Share:
+    nbytes: int
+    home: Home
+
+
+@dataclass(frozen=True)
+class Placement:
+    answers: Share
+    state: Share
+    features: Share
+    budget_bytes: int  # on the host
+    batch_bytes: int  # the most that one pass may use, on the device
+    device: torch.device
+    scratch: Path  # the folder for mapped files of our own
+
+    @property
+    def shares(self) -> dict[str, Share]:
+        named = {"features": self.features, "layer state": self.state, "answer table": self.answers}
+        return {name: share for name, share in named.items() if share.nbytes}
+
+    def __str__(self) -> str:
+        shares = [f"{name} {format_size(s.nbytes)} {s.home}" for name, s in self.shares.items()]
+        return ", ".join([*shares, f"within a budget of {format_size(self.budget_bytes)}"])
+
+    def device_of(self, share: Share) -> torch.device:
+        return self.device if share.home is Home.DEVICE else CPU
+
+    def allocate(self, share: Share, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Zeros on the host, which take memory only once written. Raises ConfigError."""
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if share.home is not Home.MAPPED or not nbytes:
+            return np.zeros(shape, dtype)
+        try:
+            with tempfile.TemporaryFile(dir=self.scratch) as file:
+                if hasattr(os, "posix_fallocate"):  # or a full disk would be a crash, later
+                    os.posix_fallocate(file.fileno(), 0, nbytes)
+                return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+        except OSError as error:
+            raise ConfigError(
+                f"cannot map {format_size(nbytes)} in {self.scratch}: {error.strerror}."
+                " Raise --memory, or give a --state-dir with room"
+            ) from None
+
+
+def place(
+    graph: Graph, answer_bytes: int, state_bytes: int, config: Config, device: torch.device
+) -> Placement:
+    """Give each array the best home that still has room, those read most often first."""
+    free = {Home.HOST: free_host_bytes(), Home.DEVICE: 0 if device == CPU else free_bytes(device)}
+    budgets = {
+        Home.HOST: config.memory or free[Home.HOST] // 2,
+        Home.DEVICE: min(config.memory or free[Home.DEVICE], free[Home.DEVICE] // 2),
+    }
+    used = dict.fromkeys(Home, 0)
+
+    def share(nbytes: int, homes: list[Home], last: Home = Home.MAPPED) -> Share:
+        home = next((h for h in homes if budgets[h] and used[h] + nbytes <= budgets[h]), last)
+        used[home] += nbytes
+        return Share(nbytes, home)
+
+    anywhere = [Home.DEVICE, Home.HOST]
+    answers, state = share(answer_bytes, [Home.HOST]), share(state_bytes, anywhere)
+    mapped = any(map(_mapping, graph.attribute_arrays))  # if not, they are the caller's own arrays
+    features = share(graph.attribute_bytes, anywhere, Home.MAPPED if mapped else Home.HOST)
+    working = Home.HOST if device == CPU else Home.DEVICE
+    batch_bytes = config.batch_memory or max(free[working] - used[working], MIB) // 2
+    scratch = config.state_dir or Path(tempfile.gettempdir())
+    return Placement(answers, state, features, budgets[Home.HOST], batch_bytes, device, scratch)
+
+
+def resident(graph: Graph) -> Graph:
+    """The same graph with its attributes in memory, where the system will not page them out."""
+
+    def read(arrays: dict[str, Array]) -> dict[str, Array]:
+        return {name: _read(array) for name, array in arrays.items()}
+
+    nodes = {
+        name: replace(each, attributes=read(each.attributes)) for name, each in graph.nodes.items()
+    }
+    edges = {
+        name: replace(each, attributes=read(each.attributes)) for name, each in graph.edges.items()
+    }
+    return replace(graph, nodes=nodes, edges=edges)
+
+
+def _mapping(array: Any) -> mmap.mmap | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, mmap.mmap) else None
+
+
+def _read(array: Array) -> Array:
+    if (mapping := _mapping(array)) is None:
+        return array
+    copy = np.empty_like(array)
+    pieces = array.nbytes // _COPY_BYTES + 1
+    for source, target in zip(
+        np.array_split(array, pieces), np.array_split(copy, pieces), strict=True
+    ):
+        target[...] = source
+        mapping.madvise(mmap.MADV_DONTNEED)  # so that the array is never held twice
+    return copy

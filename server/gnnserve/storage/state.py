@@ -1,0 +1,85 @@
+"""The layered plan's state in --state-dir, so that a restart need not compute it again.
+
+It is only ever a copy of what can be computed. State that is damaged, is of another format, or
+belongs to another model or graph is replaced, and a failure to save it is only a warning.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from gnnserve.errors import BundleError, ConfigError
+from gnnserve.graph.kernels import Array
+from gnnserve.model.servable import Servable
+from gnnserve.progress import step
+from gnnserve.storage.arrays import read_array, write_array
+from gnnserve.storage.folder import Folder, Format
+
+log = logging.getLogger("gnnserve")
+
+_FORMAT = Format("gnnserve-layer-state", 1, "layer state", "It can be computed again")
+_FOLDER = "layers"
+
+
+def make_state_dir(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make --state-dir {path}: {error.strerror}") from None
+
+
+class SavedState:
+    def __init__(self, state_dir: Path, servable: Servable, layout: object) -> None:
+        """`layout` is JSON for whatever else decides the arrays' contents."""
+        self._root = state_dir / _FOLDER
+        self._servable, self._layout = servable, layout
+
+    def load(self, answers: Array | None) -> list[Array] | None:
+        """The stages' tables, mapped, with `answers` filled in. None if they must be computed."""
+        if not self._root.exists():
+            return None
+        try:
+            with Folder.read(self._root, _FORMAT) as folder:
+                manifest = folder.manifest
+                if manifest["key"] != self._key or (
+                    answers is not None and not manifest["answers"]
+                ):
+                    log.info("The state in %s is of another model, graph or setting", self._root)
+                    return None
+                if answers is not None:
+                    answers[...] = read_array(folder, manifest["answers"])
+                log.info("Reusing the state in %s", self._root)
+                return [read_array(folder, name) for name in manifest["stages"]]
+        except BundleError as error:
+            log.warning("Rebuilding the state: %s", error)
+            return None
+
+    def save(self, stages: Iterable[Array], answers: Array | None) -> None:
+        try:
+            with step("Saving the state"), Folder.write(self._root, _FORMAT) as folder:
+                folder.manifest |= {
+                    "key": self._key,
+                    "stages": [write_array(folder, f"stage-{n}", a) for n, a in enumerate(stages)],
+                    "answers": None if answers is None else write_array(folder, "answers", answers),
+                }
+        except BundleError as error:
+            log.warning("The state was not saved, so the next start will compute it: %s", error)
+
+    @cached_property
+    def _key(self) -> str:
+        fit = self._servable.fit
+        graph = fit.graph
+        # The witness's answers stand for a live model's code, which its version cannot hash.
+        arrays = [fit.answers.numpy(), *graph.attribute_arrays, *graph.structure_arrays]
+        arrays += [value for value in graph.constants.values() if isinstance(value, np.ndarray)]
+        values = {k: v for k, v in graph.constants.items() if not isinstance(v, np.ndarray)}
+        facts = [self._servable.model_version, self._layout, values, [a.shape for a in arrays]]
+        digest = hashlib.sha256(json.dumps(facts).encode())
+        for array in arrays:
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
