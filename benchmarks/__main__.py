@@ -12,7 +12,7 @@ from benchmarks.load import Load
 
 BATCHES, SINGLES, LONE = Load(32, 4), Load(1, 32), Load(1, 1)
 COMPUTE = "--plan subgraph --no-answer-cache"
-STOCK, NOOP = Entrant("stock PyG", "stock"), Entrant("no-op", "noop")
+OURS, STOCK, NOOP = Entrant("gnnserve"), Entrant("stock PyG", "stock"), Entrant("no-op", "noop")
 
 
 class Ratio(NamedTuple):
@@ -29,25 +29,27 @@ class Ratio(NamedTuple):
         return f"| {self.name} | {self.value:.2f} | {goal} | {verdict} |"
 
 
-def layered(contest: Contest) -> Iterator[Ratio]:
+def transport(contest: Contest) -> Iterator[Ratio]:
     others = [Entrant("gnnserve, 3 layers", model="sage-3"), Entrant("gnnserve, GCN", model="gcn")]
-    unmerged = Entrant("gnnserve, merge=False", merge=False)
-    entrants = [Entrant("gnnserve"), *others, unmerged, NOOP, STOCK, Entrant("Triton", "triton")]
-    batches, singles, lone = contest.run([BATCHES, SINGLES, LONE], entrants)
-    goals = [
-        (BATCHES, batches, {"no-op": 0.7, "stock PyG": 100}),
-        (SINGLES, singles, {"no-op": 2, "Triton": 15}),
-    ]
-    for load, scores, peers in goals:
-        rate = scores["gnnserve"].rate
-        for peer, goal in peers.items():
-            yield Ratio(f"{load}: rate over {peer}", rate / scores[peer].rate, goal)
+    entrants = [OURS, *others, Entrant("gnnserve, merge=False", merge=False), NOOP]
+    batches, singles, lone = contest.run([BATCHES, SINGLES, LONE], entrants, rounds=24)
+    for load, scores, goal in ((BATCHES, batches, 0.7), (SINGLES, singles, 2)):
+        rate = scores[OURS.name].rate
+        yield Ratio(f"{load}: rate over no-op", rate / scores[NOOP.name].rate, goal)
         for other in others:
             yield Ratio(
                 f"{load}: {other.name} over 2-layer SAGE", scores[other.name].rate / rate, 0.9
             )
-    p50 = lone["gnnserve"].milliseconds(50) / lone["no-op"].milliseconds(50)
+    p50 = lone[OURS.name].milliseconds(50) / lone[NOOP.name].milliseconds(50)
     yield Ratio(f"{LONE}: p50 over no-op", p50, at_most=1.3)
+
+
+def peers(contest: Contest) -> Iterator[Ratio]:
+    for load, peer, goal in ((BATCHES, STOCK, 100), (SINGLES, Entrant("Triton", "triton"), 15)):
+        [scores] = contest.run([load], [OURS, peer])
+        yield Ratio(
+            f"{load}: rate over {peer.name}", scores[OURS.name].rate / scores[peer.name].rate, goal
+        )
 
 
 def subgraph(contest: Contest) -> Iterator[Ratio]:
@@ -56,7 +58,7 @@ def subgraph(contest: Contest) -> Iterator[Ratio]:
         Entrant("subgraph, merge=False", arguments=COMPUTE, merge=False),
     )
     for load, goal in ((BATCHES, 6), (SINGLES, 5)):
-        [scores] = contest.run([load], [ours, unmerged, STOCK, NOOP])
+        [scores] = contest.run([load], [ours, unmerged, STOCK])
         yield Ratio(
             f"{load}: subgraph over stock PyG",
             scores[ours.name].rate / scores[STOCK.name].rate,
@@ -100,15 +102,14 @@ def warm(contest: Contest) -> Iterator[Ratio]:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (layered, subgraph, fanout, loader, warm)}
+    suites = {suite.__name__: suite for suite in (transport, peers, subgraph, fanout, loader, warm)}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seconds", type=float, default=1.5, help="of one round")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=8, help="of load on each server, a case")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        contest = Contest(Path(scratch), options.device, options.seconds, options.rounds)
+        contest = Contest(Path(scratch), options.device, options.seconds)
         ratios = [ratio for name in options.only for ratio in suites[name](contest)]
     print("\n| ratio | measured | goal | |\n| --- | --: | --- | --- |", *ratios, sep="\n")
 

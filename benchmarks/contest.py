@@ -44,8 +44,8 @@ class Score:
 
 
 class Contest:
-    def __init__(self, scratch: Path, device: str, seconds: float, rounds: int) -> None:
-        self._scratch, self.device, self._seconds, self._rounds = scratch, device, seconds, rounds
+    def __init__(self, scratch: Path, device: str, seconds: float) -> None:
+        self._scratch, self.device, self._seconds = scratch, device, seconds
         self._references: dict[str, np.ndarray] = {}
 
     def bundle(self, model: str) -> Path:
@@ -57,17 +57,24 @@ class Contest:
         self.bundle(model)
         return self._references[model]
 
-    def run(self, loads: list[Load], entrants: list[Entrant]) -> list[dict[str, Score]]:
+    def run(
+        self, loads: list[Load], entrants: list[Entrant], rounds: int = 4
+    ) -> list[dict[str, Score]]:
         """Start each server anew, so that its loader is cold, and print a table for each load."""
-        results = []
+        results, seconds = [], self._seconds / rounds
         with ExitStack() as stack:
             ports = {entrant: stack.enter_context(self._serving(entrant)) for entrant in entrants}
             for number, load in enumerate(loads):
                 scores = {entrant.name: Score() for entrant in entrants}
-                for turn in range(self._rounds):
+                for turn in range(rounds):
                     for entrant, (port, metrics_port) in ports.items():
                         self._play(
-                            entrant, port, load, 100 * number + turn + 1, scores[entrant.name]
+                            entrant,
+                            port,
+                            load,
+                            seconds,
+                            100 * number + turn + 1,
+                            scores[entrant.name],
                         )
                         if load.skewed:
                             scores[entrant.name].hit_rate = _hit_rate(metrics_port)
@@ -75,8 +82,10 @@ class Contest:
                 results.append(scores)
         return results
 
-    def _play(self, entrant: Entrant, port: int, load: Load, seed: int, score: Score) -> None:
-        played = drive(_connect(entrant, port), load, workload.NODES, self._seconds, seed)
+    def _play(
+        self, entrant: Entrant, port: int, load: Load, seconds: float, seed: int, score: Score
+    ) -> None:
+        played = drive(_connect(entrant, port), load, workload.NODES, seconds, seed)
         if entrant.kind != "noop":
             reference = self.reference(entrant.model)[played.ids]
             workload.check(played.outputs, reference, sampled=entrant.sampled)
@@ -105,7 +114,9 @@ class Contest:
             subprocess.Popen(arguments, stdout=log, stderr=log, env=env) as server,
         ):
             try:
-                drive(_connect(entrant, port), Load(1, 4), workload.NODES, 0, 0)  # until it answers
+                # Wait until it answers. A peer also gets an untimed second, to warm its allocator.
+                load, seconds = (Load(1, 1), 0) if entrant.kind == "gnnserve" else (Load(32, 4), 1)
+                drive(_connect(entrant, port), load, workload.NODES, seconds, 0)
                 yield port, metrics_port
             except Exception:
                 log.seek(0)
@@ -139,7 +150,5 @@ def _print(load: Load, scores: dict[str, Score]) -> None:
     for name, score in scores.items():
         hits = f" ({score.hit_rate:.0%} hits)" if score.hit_rate else ""
         rates = f"{score.rate:,.0f} | {score.rate / load.nodes_a_call:,.0f}"
-        print(
-            f"| {name}{hits} | {rates} | {score.milliseconds(50):.2f} | {score.milliseconds(99):.2f} |",
-            flush=True,
-        )
+        latency = f"{score.milliseconds(50):.2f} | {score.milliseconds(99):.2f}"
+        print(f"| {name}{hits} | {rates} | {latency} |", flush=True)

@@ -12,7 +12,7 @@ import uvloop
 
 from gnnserve_client import AsyncClient
 
-_DRAWN_IDS = 1 << 20
+_DRAWN_IDS = 1 << 19
 _READY_SECONDS = 300
 
 Predict = Callable[[np.ndarray], Awaitable[np.ndarray]]

@@ -56,6 +56,9 @@ class _Endpoints(ExitStack):
         )
         return sum(sample.value for sample in matching)
 
+    def lookups(self, cache, result):
+        return self.metric("gnnserve_cache_lookups_total", cache=cache, result=result)
+
     def watch_health(self):
         with grpc.insecure_channel(self.address) as channel:
             stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest()

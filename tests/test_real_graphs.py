@@ -15,7 +15,7 @@ import gnnserve
 from tests.graphs import assert_exact, oracle
 from tests.servers import Served, ServedBundle
 
-PLANS = ["subgraph"]
+PLANS = ["layered", "subgraph"]
 
 
 def planetoid(real_graphs, scratch, name):

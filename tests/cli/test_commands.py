@@ -49,6 +49,7 @@ def test_help_and_client_commands_need_no_torch(sage_server, arguments):
     [
         ("predict 400 --address {}", {}, "1 id is not in the graph: 400"),
         ("predict 1.5 --address {}", {}, "integer ids, and '1.5' is not one"),
+        ("predict --all", {}, "--all needs --output"),
         ("serve b --fanout 15;10", {}, "--fanout is '15;10', but must be a count"),
         ("serve b --cache-size lots", {}, "--cache-size is 'lots', but must be a size"),
         ("serve b", {"GNNSERVE_PORT": "70000"}, "GNNSERVE_PORT is '70000', but must be"),
@@ -65,15 +66,16 @@ def test_a_mistake_prints_one_line(sage_server, arguments, env, message):
 
 def test_inspect_shows_schema_inputs_reach_plan_and_memory(sage_bundle):
     shown = run(
-        *GNNSERVE, "inspect", sage_bundle, "--plan", "subgraph", env=os.environ | {"COLUMNS": "200"}
+        *GNNSERVE, "inspect", sage_bundle, "--memory", "6KiB", env=os.environ | {"COLUMNS": "200"}
     ).stdout
     for expected in (
         "400 with integer ids; x float32[6]",
         "edge_index = graph.edge_index",
         "2 hops along in-edges",
-        "subgraph on ",
+        "layered on ",
         "SAGEConv: bipartite blocks, sparse products",
-        "4.7 KiB  answer table",
+        "4.7 KiB  answer table, in host memory",
+        "12.5 KiB  layer state, in mapped files",
     ):
         assert expected in shown
 

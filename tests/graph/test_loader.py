@@ -7,16 +7,12 @@ from tests.servers import Served
 COMPUTE_ALL = {"plan": "subgraph", "answer_cache": False}
 
 
-def lookups(served, result):
-    return served.metric("gnnserve_cache_lookups_total", cache="subgraph", result=result)
-
-
 def test_a_neighbourhood_is_reused_in_a_batch_of_other_nodes(sage):
     model, data, reference = sage
     with Served(model, data, **COMPUTE_ALL) as served:
         for ids in ([1, 2, 3], [3, 4, 2], [9, 2, 8, 3]):
             assert_exact(served.predict(ids), reference[ids])
-        assert (lookups(served, "hit"), lookups(served, "miss")) == (2, 8)
+        assert (served.lookups("subgraph", "hit"), served.lookups("subgraph", "miss")) == (2, 8)
 
 
 def test_one_off_traffic_is_not_kept(sage):
@@ -31,7 +27,7 @@ def test_the_cache_stays_within_its_size_and_keeps_what_is_recent(sage):
         for ids in np.arange(10, 210).reshape(-1, 4).repeat(3, axis=0):
             assert_exact(served.predict(ids), reference[ids])
             assert served.metric("gnnserve_cache_bytes", cache="subgraph") <= 16 * 1024
-        assert lookups(served, "hit") > 150
+        assert served.lookups("subgraph", "hit") > 150
 
 
 @pytest.mark.parametrize("off", [{"cached_loader": False}, {"cache_size": 0}])
@@ -40,5 +36,7 @@ def test_the_cache_can_be_turned_off(sage, off):
         for _ in range(3):
             served.predict([1, 2])
         assert (
-            lookups(served, "hit") == served.metric("gnnserve_cache_bytes", cache="subgraph") == 0
+            served.lookups("subgraph", "hit")
+            == served.metric("gnnserve_cache_bytes", cache="subgraph")
+            == 0
         )

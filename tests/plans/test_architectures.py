@@ -16,8 +16,16 @@ def whole_graph_outputs(case, model, data):
         return case.call(copy.deepcopy(model).eval(), data).numpy()
 
 
-@pytest.mark.parametrize("name", ZOO)
-def test_answers_equal_the_whole_graphs(name, device):
+def expected_plan(name):
+    return "whole" if ZOO[name].hops is None else "subgraph" if name == "by-hand" else "layered"
+
+
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [(name, "auto") for name in ZOO]
+    + [(name, "subgraph") for name in ZOO if expected_plan(name) == "layered"],
+)
+def test_answers_equal_the_whole_graphs(name, plan, device):
     case = ZOO[name]
     model, data = case.make()
     reference = whole_graph_outputs(case, model, data)
@@ -26,9 +34,11 @@ def test_answers_equal_the_whole_graphs(name, device):
     # Drawn from few nodes, so that later batches mix cached neighbourhoods with new ones.
     batches = [rng.integers(60, size=size) for size in (2, 9, 30, 30, 30)]
 
-    with Served(model, data, method=case.method, device=device, answer_cache=False) as served:
+    with Served(
+        model, data, method=case.method, plan=plan, device=device, answer_cache=False
+    ) as served:
         description = served.client.describe()
         assert description.hops == case.hops, description.plan_reason
-        assert description.plan == ("whole" if case.hops is None else "subgraph")
+        assert description.plan == (expected_plan(name) if plan == "auto" else plan)
         for ids in [*singles, *batches, np.arange(NODES)]:
             assert_exact(served.predict(ids), reference[ids])

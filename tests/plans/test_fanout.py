@@ -26,7 +26,7 @@ def test_a_sampled_answer_is_the_same_alone_batched_cached_and_restarted(name, d
     with Served(model, data, **options) as served:
         for batch in (ids, ids[::-2], np.arange(NODES), ids[5:9]):
             assert_exact(served.predict(batch)[batch < 40], alone[batch[batch < 40]])
-        assert served.metric("gnnserve_cache_lookups_total", cache="subgraph", result="hit") > 0
+        assert served.lookups("subgraph", "hit") > 0
     with Served(model, data, **options | {"seed": 6}) as served:
         assert np.abs(served.predict(ids) - alone).max() > 1e-3
 

@@ -23,7 +23,7 @@ def test_a_model_that_is_not_local_gets_whole_with_the_reason():
         assert served.client.predict([5]).timing.stage_seconds["forward"] == 0  # warm already
 
 
-@pytest.mark.parametrize("forced", [{"plan": "subgraph"}, {"fanout": [5, 5]}])
+@pytest.mark.parametrize("forced", [{"plan": "layered"}, {"plan": "subgraph"}, {"fanout": [5, 5]}])
 def test_a_forced_plan_that_would_be_inexact_is_refused(forced):
     with pytest.raises(gnnserve.ConfigError, match=r"is refused.*LayerNorm"):
         Served(*ZOO["layer-norm"].make(), **forced)
@@ -70,7 +70,8 @@ def test_control_flow_that_depends_on_the_data_stays_exact():
         directed_graph(20_000, 40_000),
     )
     data.x[77, 0] = 2000
-    with Served(model, data, plan="subgraph") as served:
+    with Served(model, data) as served:
+        assert served.client.describe().plan == "subgraph"
         assert_exact(served.predict([77, 3]), oracle(model, data.x, data.edge_index)[[77, 3]])
 
 
@@ -89,9 +90,14 @@ def test_whole_that_cannot_fit_is_refused_at_the_start():
         Served(*ZOO["pooled"].make(), batch_memory="10KiB")
 
 
-@settings(max_examples=12)
-@given(st.data(), st.sampled_from([GCN, GraphSAGE, GAT]), st.integers(1, 12))
-def test_any_small_graph_is_exact(draws, kind, num_nodes):
+@settings(max_examples=20)
+@given(
+    st.data(),
+    st.sampled_from([GCN, GraphSAGE, GAT]),
+    st.integers(1, 12),
+    st.sampled_from(["layered", "subgraph"]),
+)
+def test_any_small_graph_is_exact(draws, kind, num_nodes, plan):
     """From one node and no edges up, with as many edges as nodes among them."""
     end = st.integers(0, num_nodes - 1)
     pairs = draws.draw(st.lists(st.tuples(end, end), max_size=24))
@@ -99,20 +105,19 @@ def test_any_small_graph_is_exact(draws, kind, num_nodes):
     edge_index = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T
     model, data = kind(3, 4, 2), Data(x=torch.randn(num_nodes, 3), edge_index=edge_index)
     reference = oracle(model, data.x, data.edge_index)
-    with Served(model, data, plan="subgraph", answer_cache=False) as served:
+    with Served(model, data, plan=plan, answer_cache=False) as served:
         for ids in draws.draw(st.lists(st.lists(end, max_size=6), min_size=3, max_size=3)):
             assert_exact(served.predict(ids), reference[ids])
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
-def test_features_that_do_not_fit_the_gpu_come_through_pinned_memory(sage, device, monkeypatch):
-    monkeypatch.setattr("gnnserve.graph.features.free_bytes", lambda device: 0)
+@pytest.mark.parametrize("plan", ["layered", "subgraph"])
+def test_what_does_not_fit_the_gpu_comes_through_pinned_memory(sage, device, plan):
     model, data, reference = sage
-    with Served(model, data, plan="subgraph", device=device) as served:
+    with Served(model, data, plan=plan, device=device, memory=1, answer_cache=False) as served:
         assert_exact(served.predict(range(len(reference))), reference)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_cuda_without_a_gpu_fails_clearly(sage):
-    with pytest.raises(gnnserve.ConfigError, match="--device cuda:1 was asked for, but"):
-        Served(*sage[:2], device="cuda:1")
+def test_a_gpu_that_is_not_there_fails_clearly(sage):
+    with pytest.raises(gnnserve.ConfigError, match="--device cuda:99 was asked for, but"):
+        Served(*sage[:2], device="cuda:99")

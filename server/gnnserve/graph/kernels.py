@@ -1,6 +1,6 @@
 """The loops that NumPy cannot vectorise, compiled by numba. All are pure.
 
-`mix`, `hash_texts` and `_sample` decide which neighbours --fanout draws. Changing any of them
+`mix`, `hash_texts`, `_sample` and `pick_edges` decide which neighbours --fanout draws. Changing any of them
 changes users' sampled answers.
 """
 
@@ -15,6 +15,11 @@ Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# A walk knows a node by a key: its row, with the number of a target above it when each target
+# needs a copy of its own.
+ROW_BITS = 32
+ROW_MASK = (1 << ROW_BITS) - 1
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -118,17 +123,34 @@ def _sample(state: Any, size: int, into: Indices) -> None:
 
 
 @kernel
-def edge_slots(
-    starts: Indices, rows: Indices, counts: Indices, identities: Indices, salt: int
-) -> tuple[Indices, Indices]:
-    """Pick `counts[i]` edges of each row, in their stored order.
+def count_edges(starts: Indices, keys: Indices, fanout: int) -> tuple[Indices, int]:
+    """How many edges each key's row has, up to `fanout` unless that is 0, and their total."""
+    counts = np.empty(len(keys), np.int64)
+    for i, row in enumerate(keys & ROW_MASK):
+        counts[i] = starts[row + 1] - starts[row]
+    if fanout:
+        counts = np.minimum(counts, fanout)
+    return counts, counts.sum()
 
-    A row with more edges than that is sampled, as a function of `identities[i]` and `salt` alone.
-    Returns each picked edge's index into `rows`, and its slot in the adjacency.
+
+@kernel
+def pick_edges(
+    starts: Indices,
+    neighbours: Array,
+    keys: Indices,
+    counts: Indices,
+    identities: Indices,
+    seed: int,
+    place: int,
+) -> tuple[Indices, Indices, Indices]:
+    """Pick `counts[i]` edges of each key's row, in their stored order.
+
+    A row with more edges than that is sampled, as a function of `identities[i]`, `seed` and `place`.
+    Returns each edge's index into `keys`, its slot in the adjacency, and the key of its far end.
     """
     owners, slots = np.empty(counts.sum(), np.int64), np.empty(counts.sum(), np.int64)
-    end = 0
-    for i, row in enumerate(rows):
+    salt, end = mix(mix(0, seed), place), 0
+    for i, row in enumerate(keys & ROW_MASK):
         begin, end = end, end + counts[i]
         degree = starts[row + 1] - starts[row]
         sampled = counts[i] < degree
@@ -137,7 +159,10 @@ def edge_slots(
         for at in range(begin, end):
             owners[at] = i
             slots[at] = starts[row] + (slots[at] if sampled else at - begin)
-    return owners, slots
+    far_keys = np.empty_like(slots)
+    for at, slot in enumerate(slots):  # a loop of its own, so that its cache misses overlap
+        far_keys[at] = keys[owners[at]] & ~ROW_MASK | neighbours[slot]
+    return owners, slots, far_keys
 
 
 @kernel

@@ -14,9 +14,14 @@ from gnnserve.graph.kernels import Indices
 from gnnserve.graph.sampler import Sampler
 from gnnserve.graph.subgraph import Subgraph, join
 
-# A target is kept only when it misses twice within about this many misses, so that one-off
-# traffic pays for two array look-ups and nothing else.
-_RECENT_MISSES = 2048
+# A target is kept only when it comes twice within a window of recent targets. The window is this
+# share of the nodes, which is then also the share of uniform traffic that pays for being kept.
+_WINDOW_SHARE = 1 / 1024
+_MIN_WINDOW = 256
+
+# Joining entries to a large walk copies it, which pays only if they hold this share of its edges.
+_MIN_SHARE_JOINED = 1 / 4
+_SMALL_WALK_EDGES = 2048
 
 # Entries share no rows, while one walk finds each shared neighbour once. So a batch takes only
 # this many edges from entries, and a target whose subgraph is a large part of that is not kept.
@@ -43,28 +48,31 @@ class CachedLoader:
         self.nbytes = 0
         self._version = self.sampler.graph.version
         self._entries: OrderedDict[tuple[str, int], Subgraph] = OrderedDict()  # oldest first
-        self._recent = np.full(_RECENT_MISSES, -1)
+        self._recent = np.full(
+            max(int(self.sampler.graph.num_nodes * _WINDOW_SHARE), _MIN_WINDOW), -1
+        )
 
     def load(self, node_type: str, rows: Indices, max_edges: float = math.inf) -> Loaded:
         """The subgraph of distinct target rows. Raises TooLargeError as the sampler does."""
         if self._version != self.sampler.graph.version:
             self.clear()
         kept, hits = self._recall(node_type, rows, max_edges) if self.capacity_bytes else ({}, 0)
-        if not kept:
+        parts, positions = list(kept.values()), np.fromiter(kept, np.int64)
+        kept_edges = sum(part.num_edges for part in parts)
+        walk_edges = self.sampler.costs(node_type, rows).sum() if kept else math.inf
+        if walk_edges > _SMALL_WALK_EDGES and kept_edges < _MIN_SHARE_JOINED * walk_edges:
             return Loaded(self.sampler.extract(node_type, rows, max_edges), np.arange(len(rows)), 0)
 
-        parts, positions = list(kept.values()), np.fromiter(kept, np.int64)
         others = np.delete(np.arange(len(rows)), positions)
         if len(others):
-            room = max_edges - sum(part.num_edges for part in parts)
-            parts.append(self.sampler.extract(node_type, rows[others], room))
+            parts.append(self.sampler.extract(node_type, rows[others], max_edges - kept_edges))
         return Loaded(join(parts), np.concatenate([positions, others]), hits)
 
     def _recall(
         self, node_type: str, rows: Indices, max_edges: float
     ) -> tuple[dict[int, Subgraph], int]:
         """The entries to use, by position, and how many of them were there before."""
-        cells = rows % _RECENT_MISSES
+        cells = rows % len(self._recent)
         repeated = (self._recent[cells] == rows).tolist()
         self._recent[cells] = rows
         room = max_edges

@@ -8,17 +8,21 @@ from functools import cached_property
 import numpy as np
 
 from gnnserve.errors import TooLargeError
-from gnnserve.graph.kernels import Array, Indices, edge_slots, mix, relabel, sum_neighbours
+from gnnserve.graph.kernels import (
+    ROW_BITS,
+    ROW_MASK,
+    Array,
+    Indices,
+    count_edges,
+    pick_edges,
+    relabel,
+    sum_neighbours,
+)
 from gnnserve.graph.store import Direction, EdgeType, Graph
 from gnnserve.graph.subgraph import EdgeBlock, NodeBlock, Subgraph
 
 _NOTHING = np.empty(0, np.int64)
 _NO_EDGES = np.empty((2, 0), np.int64)
-
-# A walk knows a node by a key: its row, with the number of a target above it when each target
-# needs a copy of its own.
-_ROW_BITS = 32
-_ROW_MASK = (1 << _ROW_BITS) - 1
 
 
 @dataclass(frozen=True)
@@ -114,7 +118,7 @@ class _Walk:
         self._sampler, self._graph, self._room = sampler, sampler.graph, max_edges
         self._keys = dict.fromkeys(self._graph.nodes, _NOTHING)
         self._keys[node_type] = (
-            rows | np.arange(len(rows)) << _ROW_BITS if sampler.sampling else rows
+            rows | np.arange(len(rows)) << ROW_BITS if sampler.sampling else rows
         )
         # Level h lies between bounds[h] and bounds[h + 1].
         self._bounds = {name: [0, len(keys)] for name, keys in self._keys.items()}
@@ -149,7 +153,7 @@ class _Walk:
 
     def finish(self) -> Subgraph:
         nodes = {
-            name: NodeBlock(keys & _ROW_MASK, self._bounds[name][1:])
+            name: NodeBlock(keys & ROW_MASK, self._bounds[name][1:])
             for name, keys in self._keys.items()
         }
         edges = {}
@@ -170,22 +174,19 @@ class _Walk:
         edge_type, direction, near, far = lane
         edges, sampling = self._graph.edges[edge_type], self._sampler.sampling
         adjacency, keys = edges.adjacency(direction), self._keys[near][span[0] : span[1]]
-        rows = keys & _ROW_MASK
-        counts = adjacency.starts[rows + 1] - adjacency.starts[rows]
-        identities, salt = rows, 0
-        if sampling and (fanout := self._sampler.fanout_at(level)):
-            counts = np.minimum(counts, fanout)
-            identities = self._graph.nodes[near].ids.identities(rows)
-            place = zlib.crc32("/".join([*edge_type, str(direction.value), str(level)]).encode())
-            salt = mix(mix(0, sampling.seed) >> 1, place) >> 1  # halved, to stay within int64
-        self._room -= int(counts.sum())
+        fanout = self._sampler.fanout_at(level) or 0
+        counts, total = count_edges(adjacency.starts, keys, fanout)
+        self._room -= total
         if self._room < 0:
             raise TooLargeError(f"its walk passes the limit at hop {level + 1}")
 
-        owners, slots = edge_slots(adjacency.starts, rows, counts, identities, salt)
-        far_keys = adjacency.neighbours[slots].astype(np.int64)
-        if sampling:
-            far_keys |= (keys - rows)[owners]
+        draw = keys, 0, 0  # unused
+        if sampling and fanout:
+            place = zlib.crc32("/".join([*edge_type, str(direction.value), str(level)]).encode())
+            draw = self._graph.nodes[near].ids.identities(keys & ROW_MASK), sampling.seed, place
+        owners, slots, far_keys = pick_edges(
+            adjacency.starts, adjacency.neighbours, keys, counts, *draw
+        )
         known = self._keys[far]
         if self._sampler.leaves and level == self._sampler.reach.hops - 1:
             far_ends = np.arange(len(known), len(known) + len(far_keys))
@@ -193,7 +194,7 @@ class _Walk:
         else:
             far_ends, self._keys[far] = relabel(known, far_keys, grow)
         ends = (far_ends, owners + span[0])
-        index = np.stack(ends if direction is Direction.IN else ends[::-1])
+        index = np.array(ends if direction is Direction.IN else ends[::-1])
         if lowest:
             index, slots = index[:, far_ends >= lowest], slots[far_ends >= lowest]
         edge_ids = adjacency.edge_ids[slots] if edges.attributes else _NOTHING

@@ -8,6 +8,7 @@ is always a prefix of what an earlier one needs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class EdgeBlock:
     ends: list[int]  # ends[h]: how many edges were found from level h or lower
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Subgraph:
     nodes: dict[str, NodeBlock]
     edges: dict[EdgeType, EdgeBlock]  # every type of the graph, empty if need be
@@ -38,7 +39,7 @@ class Subgraph:
     def num_nodes(self) -> int:
         return sum(block.ends[-1] for block in self.nodes.values())
 
-    @property
+    @cached_property
     def num_edges(self) -> int:
         return sum(block.ends[-1] for block in self.edges.values())
 

@@ -108,7 +108,7 @@ class Lifter:
             script = self._library.at(path, namespace)
         else:
             raise ModelError(
-                f"Python kept no source for {target.__qualname__}. Define it in a file or a notebook"
+                f"Python kept no source for {target.__qualname__}: put it in a file or a notebook"
             )
 
         script.enter(target.__qualname__)

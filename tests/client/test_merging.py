@@ -1,0 +1,168 @@
+"""Calls that wait together share an RPC, and each still has a fate of its own."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+import gnnserve_client as sdk
+from gnnserve.transport import dispatch
+from gnnserve_client.wire import SERVICE, pb
+from tests.gate import BROKEN, HELD, GatedServer
+from tests.servers import wait_until
+
+
+@pytest.fixture
+def merged(monkeypatch):
+    """For each PredictMany that a server gets: its number of queries, and its seconds to live."""
+    seen, handle = [], dispatch._METHODS["PredictMany"]
+
+    async def spy(service, payload, deadline):
+        seen.append(
+            (len(pb.PredictManyRequest.FromString(payload).queries), deadline - time.monotonic())
+        )
+        return await handle(service, payload, deadline)
+
+    monkeypatch.setitem(dispatch._METHODS, "PredictMany", spy)
+    return seen
+
+
+def with_client(served, scenario, **options):
+    async def main():
+        async with sdk.AsyncClient(served.address, **options) as client:
+            return await scenario(client)
+
+    return asyncio.run(main())
+
+
+def together(served, calls, **options):
+    def scenario(client):
+        return asyncio.gather(*map(client.predict, calls), return_exceptions=True)
+
+    return with_client(served, scenario, **options)
+
+
+def test_waiting_calls_are_merged_up_to_a_cap_and_counted_as_asked(merged):
+    with GatedServer() as served:
+        results = together(served, [[row] for row in range(100, 200)])
+        assert [each.outputs.item() for each in results] == list(range(200, 400, 2))
+        assert sorted(queries for queries, _ in merged) == [
+            35,
+            64,
+        ]  # the first found nobody waiting
+        calls = "gnnserve_request_duration_seconds_count"
+        assert served.metric(calls) == served.metric(calls, method="Predict", code="OK") == 100
+
+
+@pytest.mark.parametrize(
+    ("calls", "options"),
+    [([[1], [2], [3]], {"merge": False}), ([range(100, 400)] * 3, {}), ([[1]], {})],
+)
+def test_large_lone_and_opted_out_calls_are_not_merged(merged, calls, options):
+    with GatedServer() as served:
+        assert [len(each) for each in together(served, calls, **options)] == list(map(len, calls))
+    assert merged == []
+
+
+def test_each_caller_gets_its_own_error(merged):
+    with GatedServer() as served:
+        _, unknown, text, broken, fine = together(served, [[1], [2, -5], ["a"], [BROKEN], [3]])
+        assert served.metric("gnnserve_request_duration_seconds_count", code="NOT_FOUND") == 1
+    assert [queries for queries, _ in merged] == [4]
+    assert (type(unknown), unknown.ids) == (sdk.UnknownNodeError, [-5])
+    assert type(text) is sdk.InvalidRequestError
+    assert (broken.reason, fine.outputs.item()) == ("INTERNAL", 6)
+
+
+def test_each_caller_keeps_its_deadline_and_cancellation_and_later_calls_pass(merged):
+    async def scenario(client):
+        await client.predict([7])
+        first = asyncio.create_task(client.predict([HELD]))
+        await asyncio.to_thread(served.gate.entered.wait)
+        hasty, fickle, patient = (
+            asyncio.create_task(client.predict([row], timeout=seconds))
+            for row, seconds in ((1, 0.3), (2, 30), (3, 100))
+        )
+        with pytest.raises(sdk.DeadlineExceededError):
+            await hasty
+        fickle.cancel()
+        later = await asyncio.gather(client.predict([7]), client.predict([7]))
+        assert [each.outputs.item() for each in later] == [14, 14]
+        assert not patient.done()
+        served.gate.released.set()
+        assert [(await each).outputs.item() for each in (first, patient)] == [2 * HELD, 6]
+
+    with GatedServer() as served:
+        with_client(served, scenario)
+        assert 1 not in served.gate.batches[-1]
+    assert [queries for queries, _ in merged] == [3, 2]
+    assert merged[0][1] > 90
+
+
+def test_an_rpc_that_every_caller_has_left_is_cancelled(merged, pool):
+    async def scenario(client):
+        tasks = [asyncio.create_task(client.predict([row])) for row in (1, 2, 3)]
+        await asyncio.to_thread(wait_until, lambda: served.queued() == 3)
+        for task in tasks:
+            task.cancel()
+        await asyncio.to_thread(wait_until, lambda: served.queued() == 0)
+
+    with GatedServer() as served:
+        served.hold(pool)
+        with_client(served, scenario, timeout=1000)
+        assert served.metric("gnnserve_request_duration_seconds_count", code="CANCELLED") == 3
+    assert len(merged) == 1
+
+
+def test_closing_a_client_fails_its_waiting_calls(pool):
+    async def scenario(client):
+        calls = asyncio.gather(
+            *(client.predict([row]) for row in (1, 2, 3)), return_exceptions=True
+        )
+        await asyncio.to_thread(wait_until, lambda: served.queued() == 3)
+        await client.close()
+        return await calls
+
+    with GatedServer() as served:
+        served.hold(pool)
+        assert list(map(type, with_client(served, scenario))) == [sdk.UnavailableError] * 3
+
+
+def test_calls_that_are_too_large_together_are_sent_apart(merged):
+    with GatedServer(max_ids_per_call=3) as served:
+        assert [each.outputs.sum() for each in together(served, [[1, 2]] * 4)] == [6] * 4
+    assert len(merged) == 1
+
+
+def test_a_server_without_predict_many_is_still_served(monkeypatch):
+    monkeypatch.delitem(dispatch._METHODS, "PredictMany")
+    with GatedServer() as served:
+        assert [each.outputs.item() for each in together(served, [[1], [2], [3]])] == [2, 4, 6]
+
+
+def test_threads_are_merged_too_and_a_held_call_stops_none_of_them(merged, pool):
+    def call(row):
+        try:
+            return served.predict([row]).item()
+        except sdk.UnknownNodeError as error:
+            return error.ids
+
+    rows = [-row if row % 7 == 0 else row for row in range(100, 1100)]
+    with GatedServer() as served, ThreadPoolExecutor(16) as callers:
+        served.predict(range(100, 1100))
+        held = served.hold(pool)
+        assert list(callers.map(call, rows)) == [[row] if row < 0 else 2 * row for row in rows]
+        hasty = [callers.submit(served.predict, [row], timeout=0.3) for row in range(1, 9)]
+        assert {type(each.exception()) for each in hasty} == {sdk.DeadlineExceededError}
+        assert not held.done()
+    assert merged
+
+
+def test_a_query_of_no_kind_fails_alone(sage_server):
+    request = pb.PredictManyRequest(queries=[{}, {"nodes": {"ids": {"integers": [1]}}}])
+    with grpc.insecure_channel(sage_server.address) as channel:
+        reply = channel.unary_unary(f"/{SERVICE}/PredictMany")(request.SerializeToString(), 10)
+    bad, good = pb.PredictManyResponse.FromString(reply).outcomes
+    assert (bad.failure.reason, len(good.nodes.outputs.values)) == ("INVALID_REQUEST", 3)

@@ -1,0 +1,219 @@
+"""The layered plan: its warm-up, stale rows, its memory budget and its saved state."""
+
+import copy
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric.nn import GAT, GraphSAGE
+
+import gnnserve
+from gnnserve.config import Config
+from gnnserve.device import select_device
+from gnnserve.metrics import Tally
+from gnnserve.model.stages import StagedModel
+from gnnserve.packing import Options, prepare
+from gnnserve.plans.choose import choose_plan
+from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
+from tests.servers import Served, ServedBundle
+from tests.zoo import NODES, ZOO
+
+MANY_BLOCKS = {"batch_memory": "160KiB"}
+
+
+def warm_plan(model, data, device):
+    plan = choose_plan(
+        prepare(model, data, Options()), Config(plan="layered"), select_device(device)
+    )
+    plan.warm_up(None, Tally())
+    return plan
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of targets in each pass that the model makes, at its depth."""
+    made, run = [], StagedModel.run
+
+    def counted(self, batch, depth, read):
+        made.append((depth, batch.subgraph.nodes["node"].ends[0]))
+        return run(self, batch, depth, read)
+
+    monkeypatch.setattr(StagedModel, "run", counted)
+    return made
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sage-batchnorm-jk",
+        "gcn-3-layers-cached",
+        "gcn-reversed",
+        "gat",
+        "shared-residual",
+        "gcnii",
+        "tag",
+        "cheb",
+        "appnp",
+        "both-directions",
+        "degree-feature",
+    ],
+)
+def test_stale_rows_are_recomputed_exactly_from_kept_state(name, device):
+    """The kept state is that of the graph before a change, wherever it is not marked stale."""
+    case = ZOO[name]
+    model, before = case.make()
+    after = before.clone()
+    after.x[50] += 3
+    after.edge_index[:, 0] = torch.tensor([60, 70])
+    changed = np.array([50, 60, 70, *before.edge_index[:, 0]])
+    with torch.no_grad():
+        old, new = (
+            case.call(copy.deepcopy(model).eval(), each).numpy() for each in (before, after)
+        )
+
+    plan = warm_plan(model, after, device)
+    for table, kept in zip(
+        plan.state.tables.values(),
+        warm_plan(model, before, device).state.tables.values(),
+        strict=True,
+    ):
+        table.copy_(kept)
+    rows = np.arange(NODES)
+    assert np.abs(plan.compute(rows, Tally()) - new).max() > 1e-3  # so marking has work to do
+
+    stale = plan.mark_stale(changed)
+    assert_exact(np.delete(old, stale, axis=0), np.delete(new, stale, axis=0))
+    for some in (stale[-1:], stale[:5], rows):
+        assert_exact(plan.compute(some, Tally()), new[some])
+
+
+def test_a_stale_row_costs_one_hop_a_layer(passes):
+    path = torch.stack([torch.arange(399), torch.arange(1, 400)])
+    plan = warm_plan(
+        GraphSAGE(FEATURES, 8, 3), directed_graph().update({"edge_index": path}), "cpu"
+    )
+    assert plan.mark_stale(np.array([100])).tolist() == [100, 101, 102, 103]
+    passes.clear()
+    plan.compute(np.array([103]), Tally())
+    assert passes == [(1, 1), (2, 1), (3, 1)]  # rows 101, 102 and 103
+
+
+@pytest.mark.parametrize("name", ["sage-batchnorm-jk", "gcn", "sgc-cached"])
+def test_warm_up_extracts_each_block_once_and_makes_every_answer_a_look_up(name, device, passes):
+    case = ZOO[name]
+    model, data = case.make()
+    with Served(model, data, device=device, **MANY_BLOCKS) as served:
+        assert served.client.describe().plan == "layered"
+        hits, misses = (served.lookups("subgraph", result) for result in ("hit", "miss"))
+        assert hits == (case.hops - 1) * NODES
+        assert misses >= NODES
+        passes.clear()
+        assert_exact(served.predict(range(NODES)), oracle(model, data.x, data.edge_index))
+        assert (passes, served.lookups("answer", "hit")) == ([], NODES)
+
+
+def test_blocks_are_bounded_and_can_go_uncached(sage, passes):
+    model, data, reference = sage
+    with Served(model, data, cached_loader=False, **MANY_BLOCKS) as served:
+        assert_exact(served.predict(range(NODES)), reference)
+        assert served.lookups("subgraph", "hit") == 0
+    assert max(targets for _, targets in passes) < NODES / 2
+
+
+def test_a_block_that_runs_out_of_memory_is_halved(sage, monkeypatch):
+    run = StagedModel.run
+
+    def cramped(self, batch, depth, read):
+        if batch.subgraph.nodes["node"].ends[0] > 150:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(self, batch, depth, read)
+
+    monkeypatch.setattr(StagedModel, "run", cramped)
+    with Served(*sage[:2], plan="layered") as served:
+        assert_exact(served.predict(range(NODES)), sage[2])
+
+
+def test_what_layered_cannot_do_stays_exact_on_another_plan_or_is_refused():
+    hub_too_large = (GAT(FEATURES, 8, 1), directed_graph(3000, 6000)), {"batch_memory": "100KiB"}
+    by_hand = ZOO["by-hand"].make(), {}
+    for ((model, data), options), why in (
+        (hub_too_large, "largest hub"),
+        (by_hand, "MessagePassing"),
+    ):
+        with Served(model, data, **options) as served:
+            assert served.client.describe().plan == "subgraph"
+            assert why in served.client.describe().plan_reason
+            assert_exact(served.predict([5]), oracle(model, data.x, data.edge_index)[[5]])
+        with pytest.raises(gnnserve.ConfigError, match=f"--plan layered is refused.*{why}"):
+            Served(model, data, plan="layered", **options)
+
+
+@pytest.mark.parametrize(
+    ("memory", "homes"),
+    [
+        ("1GiB", ["in host memory"] * 3),
+        ("20KiB", ["in mapped files", "in host memory", "in host memory"]),
+        ("1", ["in mapped files"] * 3),
+    ],
+)
+def test_the_budget_decides_where_arrays_live(sage, sage_bundle, caplog, memory, homes):
+    caplog.set_level(logging.INFO, "gnnserve")
+    with ServedBundle(sage_bundle, memory=memory) as served:
+        assert_exact(served.predict(range(NODES)), sage[2])
+    assert (
+        "features 9.4 KiB {}, layer state 12.5 KiB {}, answer table 4.7 KiB {}".format(*homes)
+        in caplog.text
+    )
+
+
+@pytest.mark.parametrize("options", [{}, {"memory": 1}, {"answer_cache": False}])
+def test_a_restart_reuses_the_state(sage, sage_bundle, tmp_path, device, options):
+    for blocks_read in (NODES, 0):
+        with ServedBundle(
+            sage_bundle, state_dir=tmp_path / "state", device=device, **options
+        ) as served:
+            assert served.lookups("subgraph", "miss") == blocks_read
+            assert_exact(served.predict(range(NODES)), sage[2])
+
+
+def other_weights(model, data):
+    model.reset_parameters()
+
+
+def other_code(model, data):
+    model.act = torch.tanh
+
+
+def other_features(model, data):
+    data.x[123, 0] += 1
+
+
+def other_edges(model, data):
+    data.edge_index[0, 7] = 399
+
+
+@pytest.mark.parametrize("change", [other_weights, other_code, other_features, other_edges])
+def test_the_state_of_another_model_or_graph_is_not_reused(tmp_path, change):
+    model, data = GraphSAGE(FEATURES, 8, 2, 3, act=torch.relu), directed_graph()
+    Served(model, data, state_dir=tmp_path).close()
+    change(model, data)
+    with Served(model, data, state_dir=tmp_path) as served:
+        assert_exact(served.predict(range(NODES)), oracle(model, data.x, data.edge_index))
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "stage-0.npy", "answers.npy"])
+def test_damaged_state_is_rebuilt_and_saved_again(sage, sage_bundle, tmp_path, caplog, name):
+    ServedBundle(sage_bundle, state_dir=tmp_path).close()
+    [path] = tmp_path.rglob(name)
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    for blocks_read in (NODES, 0):
+        with ServedBundle(sage_bundle, state_dir=tmp_path) as served:
+            assert served.lookups("subgraph", "miss") == blocks_read
+            assert_exact(served.predict(range(NODES)), sage[2])
+    assert f"Rebuilding the state: {path} is damaged" in caplog.text
+
+
+def test_a_state_dir_that_cannot_be_made_is_refused(sage):
+    with pytest.raises(gnnserve.ConfigError, match="cannot make --state-dir /dev/null/state"):
+        Served(*sage[:2], state_dir="/dev/null/state")
