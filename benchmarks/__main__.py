@@ -73,7 +73,7 @@ def fanout(contest: Contest) -> Iterator[Ratio]:
     ours = Entrant("subgraph, fan-out 15,10", arguments=f"{COMPUTE} --fanout 15,10", sampled=True)
     peer = Entrant("stock PyG, fan-out 15,10", "stock", "15,10", sampled=True)
     for load in (BATCHES, SINGLES):
-        [scores] = contest.run([load], [ours, peer])
+        [scores] = contest.run([load], [ours, peer], rounds=8)
         yield Ratio(
             f"{load}: both at fan-out 15,10", scores[ours.name].rate / scores[peer.name].rate, 3
         )

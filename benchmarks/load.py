@@ -1,6 +1,7 @@
 """A closed-loop load: each caller sends its next call when its last one returns."""
 
 import asyncio
+import gc
 import itertools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -89,6 +90,7 @@ def drive(connection: Connection, load: Load, num_nodes: int, seconds: float, se
             await asyncio.gather(*(caller(predict, start + seconds) for _ in range(load.callers)))
             return time.perf_counter() - start
 
+    gc.freeze()  # or the collector would walk this process's torch during the round
     elapsed = uvloop.run(main())
     ids, outputs, round_trips = zip(*calls, strict=True)
     return Round(np.concatenate(ids), np.concatenate(outputs), np.array(round_trips), elapsed)

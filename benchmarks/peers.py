@@ -3,6 +3,7 @@
 `stock` and `noop` speak gnnserve's protocol, so that the same client drives them.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -49,6 +50,7 @@ def _recipe(device: str, fanout: str) -> Callable[[np.ndarray], np.ndarray]:
             )
         return outputs.cpu().numpy()[inverse]
 
+    gc.freeze()  # as gnnserve does
     return predict
 
 

@@ -47,7 +47,7 @@ def passes(monkeypatch):
     "name",
     [
         "sage-batchnorm-jk",
-        "gcn-3-layers-cached",
+        "gcn-weighted",
         "gcn-reversed",
         "gat",
         "shared-residual",

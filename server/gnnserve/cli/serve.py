@@ -1,5 +1,6 @@
 """`gnnserve serve`."""
 
+import gc
 import logging
 import signal
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ def serve(bundle: Bundle, config: Config) -> None:
         from gnnserve.transport.server import Server
 
         with Server(lambda: load_bundle(bundle), config) as server:
+            gc.freeze()  # a full collection would walk all of torch, and stall every call
             server.wait()
 
 

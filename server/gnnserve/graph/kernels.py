@@ -1,7 +1,7 @@
 """The loops that NumPy cannot vectorise, compiled by numba. All are pure.
 
-`mix`, `hash_texts`, `_sample` and `pick_edges` decide which neighbours --fanout draws. Changing any of them
-changes users' sampled answers.
+`mix`, `hash_texts`, `_sample` and `pick_edges` decide which neighbours --fanout draws. Changing any
+of them changes users' sampled answers.
 """
 
 from collections.abc import Callable
@@ -145,7 +145,7 @@ def pick_edges(
 ) -> tuple[Indices, Indices, Indices]:
     """Pick `counts[i]` edges of each key's row, in their stored order.
 
-    A row with more edges than that is sampled, as a function of `identities[i]`, `seed` and `place`.
+    A row with more edges than that is sampled, by `identities[i]`, `seed` and `place` alone.
     Returns each edge's index into `keys`, its slot in the adjacency, and the key of its far end.
     """
     owners, slots = np.empty(counts.sum(), np.int64), np.empty(counts.sum(), np.int64)
