@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +23,10 @@ Bundle = Annotated[Path, typer.Argument(help="A folder made by gnnserve.pack.")]
 @with_config()
 def serve(bundle: Bundle, config: Config) -> None:
     """Serve a bundle until SIGTERM or Ctrl-C."""
+    if sys.platform == "linux":
+        # LLVM's OpenMP threads spin for 200 ms after each operation, on cores that the event loop
+        # needs. This still spans the gaps within one pass. It must be set before torch loads.
+        os.environ.setdefault("KMP_BLOCKTIME", "400us")
     with until_signalled():
         from gnnserve.storage.bundle import load_bundle
         from gnnserve.transport.server import Server

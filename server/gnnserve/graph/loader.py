@@ -48,6 +48,9 @@ class CachedLoader:
         self.nbytes = 0
         self._version = self.sampler.graph.version
         self._entries: OrderedDict[tuple[str, int], Subgraph] = OrderedDict()  # oldest first
+        self._held = {
+            name: np.zeros(n.count, np.bool_) for name, n in self.sampler.graph.nodes.items()
+        }
         self._recent = np.full(
             max(int(self.sampler.graph.num_nodes * _WINDOW_SHARE), _MIN_WINDOW), -1
         )
@@ -73,15 +76,15 @@ class CachedLoader:
     ) -> tuple[dict[int, Subgraph], int]:
         """The entries to use, by position, and how many of them were there before."""
         cells = rows % len(self._recent)
-        repeated = (self._recent[cells] == rows).tolist()
+        repeated = self._recent[cells] == rows
         self._recent[cells] = rows
         room = max_edges
         if not self.sampler.sampling:  # sampled subgraphs share no rows in any case
             room = min(room, _MAX_BATCH_EDGES, max(self.sampler.graph.num_edges, _MIN_BATCH_EDGES))
 
         kept, hits = {}, 0
-        for position, row in enumerate(rows.tolist()):
-            key = (node_type, row)
+        for position in (repeated | self._held[node_type][rows]).nonzero()[0].tolist():
+            key = (node_type, int(rows[position]))
             if entry := self._entries.get(key):
                 if entry.num_edges > room:
                     continue
@@ -103,6 +106,8 @@ class CachedLoader:
         if size > self.capacity_bytes:
             return
         while self.nbytes + size > self.capacity_bytes:
-            self.nbytes -= self._entries.popitem(last=False)[1].nbytes + _ENTRY_OVERHEAD_BYTES
-        self._entries[key] = entry
+            (node_type, row), oldest = self._entries.popitem(last=False)
+            self._held[node_type][row] = False
+            self.nbytes -= oldest.nbytes + _ENTRY_OVERHEAD_BYTES
+        self._entries[key], self._held[key[0]][key[1]] = entry, True
         self.nbytes += size

@@ -3,7 +3,7 @@
 import math
 import zlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Sampler:
         costs = {name: np.zeros(nodes.count, np.float32) for name, nodes in graph.nodes.items()}
         for level in reversed(range(reach.hops + (bool(reach.degrees) and not self.sampling))):
             beyond, costs = costs, {name: np.zeros_like(cost) for name, cost in costs.items()}
-            for edge_type, direction, near, far in _lanes(graph, reach.follows):
+            for edge_type, direction, near, far in _lanes(tuple(graph.edges), reach.follows):
                 adjacency = graph.edges[edge_type].adjacency(direction)
                 cost = sum_neighbours(adjacency.starts, adjacency.neighbours, beyond[far] + 1)
                 if fanout := self.fanout_at(level):
@@ -98,11 +98,14 @@ class Sampler:
         return costs
 
 
-def _lanes(graph: Graph, directions: Direction) -> list[tuple[EdgeType, Direction, str, str]]:
+@cache
+def _lanes(
+    edge_types: tuple[EdgeType, ...], directions: Direction
+) -> list[tuple[EdgeType, Direction, str, str]]:
     """Each way to step from a node: (edge type, direction, near node type, far node type)."""
     return [
         (edge_type, direction, near, far)
-        for edge_type in graph.edges
+        for edge_type in edge_types
         for direction, near, far in (
             (Direction.IN, edge_type.target, edge_type.source),
             (Direction.OUT, edge_type.source, edge_type.target),
@@ -130,7 +133,7 @@ class _Walk:
     def expand(self, level: int, grow: bool = True) -> None:
         """Take the edges of one level's nodes. The new nodes that they reach are the next level."""
         follows = self._sampler.reach.follows
-        for lane in _lanes(self._graph, follows):
+        for lane in _lanes(tuple(self._graph.edges), follows):
             _, direction, near, far = lane
             # Walking both ways meets an edge from each end. The end that is expanded first takes
             # it, and within a level its target does.
@@ -144,7 +147,7 @@ class _Walk:
         """Add every edge that the nodes found still lack, with a stand-in for ends outside."""
         reach = self._sampler.reach
         self.expand(reach.hops, grow=False)
-        for lane in _lanes(self._graph, reach.degrees & ~reach.follows):
+        for lane in _lanes(tuple(self._graph.edges), reach.degrees & ~reach.follows):
             *_, near, far = lane
             self._take(lane, reach.hops, [0, len(self._keys[near])], False, len(self._keys[far]))
         # A stand-in's features reach no answer, so any row will do.

@@ -19,7 +19,8 @@ class Caches:
                 fields["cached"] = False
             # GCNConv reads a filled cache even with the flag off.
             fields.update({name: None for name in fields if name.startswith("_cached")})
-            self._layers.append((fields, set(fields), [k for k, v in fields.items() if v is None]))
+            blanks = [k for k, v in fields.items() if v is None and k not in vars(_PLAIN_MODULE)]
+            self._layers.append((fields, set(fields), blanks))
             self._containers += [
                 value
                 for name, value in fields.items()
@@ -32,9 +33,9 @@ class Caches:
                 for name in fields.keys() - original:
                     del fields[name]
             for name in blanks:
-                if name in fields:  # not if it has since become a submodule
+                if fields.get(name) is not None:
                     fields[name] = None
-        for container in self._containers:
+        for container in filter(None, self._containers):
             container.clear()
 
 
