@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
@@ -14,6 +14,16 @@ console = Console(stderr=True)
 
 _LOG_EVERY_SECONDS = 5.0
 
+# A terminal has one display, with a row for each step that is running.
+_bars = Progress(
+    *Progress.get_default_columns()[:-1],
+    TimeElapsedColumn(),
+    console=console,
+    transient=True,
+    redirect_stdout=False,
+)
+_bars_lock = threading.Lock()
+
 
 @contextmanager
 def step(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
@@ -21,22 +31,49 @@ def step(description: str, total: int | None = None) -> Iterator[Callable[[int],
 
     Like the log, it is silent unless the `gnnserve` logger shows INFO.
     """
-    started, finished = time.monotonic(), threading.Event()
-    columns = (*Progress.get_default_columns()[:-1], TimeElapsedColumn())
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task(description, total=total)
+    started = time.monotonic()
+    on_terminal = console.is_terminal and log.isEnabledFor(logging.INFO)
+    with (_as_bar if on_terminal else _as_log_lines)(description, total) as advance:
+        yield advance
+    log.info("%s: done in %.1f s", description, time.monotonic() - started)
+
+
+class LogHandler(logging.Handler):
+    """Writes to standard error, above any bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        console.out(self.format(record), highlight=False)
+
+
+@contextmanager
+def _as_bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    with _bars_lock:
+        task = _bars.add_task(description, total=total)
+        _bars.start()
+    try:
+        yield lambda units: _bars.advance(task, units)
+    finally:
+        with _bars_lock:
+            _bars.remove_task(task)
+            if not _bars.tasks:
+                _bars.stop()
+
+
+@contextmanager
+def _as_log_lines(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    started, finished, done = time.monotonic(), threading.Event(), 0
+
+    def advance(units: int) -> None:
+        nonlocal done
+        done += units
 
     def keep_logging() -> None:
         while not finished.wait(_LOG_EVERY_SECONDS):
-            share = f"{bar.tasks[0].percentage:.0f}% after " if total else "still going after "
-            log.info("%s: %s%.0f s", description, share, time.monotonic() - started)
+            share = f"{done / total:.0%}" if total else "still going"
+            log.info("%s: %s after %.0f s", description, share, time.monotonic() - started)
 
-    with ExitStack() as stack:
-        stack.callback(finished.set)
-        if log.isEnabledFor(logging.INFO):
-            if console.is_terminal:
-                stack.enter_context(bar)
-            else:
-                threading.Thread(target=keep_logging, name="gnnserve-progress", daemon=True).start()
-        yield lambda units: bar.advance(task, units)
-    log.info("%s: done in %.1f s", description, time.monotonic() - started)
+    threading.Thread(target=keep_logging, name="gnnserve-progress", daemon=True).start()
+    try:
+        yield advance
+    finally:
+        finished.set()

@@ -2,14 +2,17 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from gnnserve.progress import step
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Command, run
+from tests.servers import GNNSERVE, Command, run, wait_until
 
 
 def test_predict_prints_a_table_or_json(sage, sage_server):
@@ -104,3 +107,27 @@ def test_the_example_trains_packs_serves_and_calls(tmp_path):
     )
     assert finished.returncode == 0, finished.stderr
     assert "34 of 34 labels match" in finished.stdout
+
+
+def test_long_steps_show_a_bar_on_a_terminal():
+    ours, terminal = os.openpty()
+    flags = ["--once", "--port", "0", "--metrics-port", "0"]
+    env = os.environ | {"TERM": "xterm", "FORCE_COLOR": "1"}
+    with subprocess.Popen([*GNNSERVE, "demo", *flags], stderr=terminal, env=env) as demo:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # how Linux ends a terminal's output
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    assert demo.returncode == 0
+    assert re.search("Computing every layer .*━", shown.decode())
+
+
+def test_long_steps_log_their_share_elsewhere(caplog, monkeypatch):
+    monkeypatch.setattr("gnnserve.progress._LOG_EVERY_SECONDS", 0.01)
+    caplog.set_level("INFO", "gnnserve")
+    with step("Counting", 4) as advance:
+        advance(1)
+        wait_until(lambda: "Counting: 25% after" in caplog.text)
+    assert "Counting: done in" in caplog.text

@@ -12,6 +12,7 @@ from gnnserve.cli.inspect import inspect
 from gnnserve.cli.predict import predict
 from gnnserve.cli.serve import serve
 from gnnserve.errors import GnnServeError
+from gnnserve.progress import LogHandler
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
@@ -36,7 +37,7 @@ def _root(
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
+    handler = LogHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
     logging.getLogger("gnnserve").addHandler(handler)
     logging.getLogger("gnnserve").setLevel(logging.INFO)

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +14,7 @@ import typer
 
 from gnnserve.cli.flags import with_config
 from gnnserve.config import Config
+from gnnserve.progress import console
 
 log = logging.getLogger("gnnserve")
 
@@ -49,5 +50,10 @@ def until_signalled() -> Iterator[None]:
 
     for each in signals:
         signal.signal(each, unwind)
-    with suppress(KeyboardInterrupt):
+    try:
         yield
+    except KeyboardInterrupt:
+        # A warm-up may still be inside torch, which aborts if the interpreter is torn down.
+        console.show_cursor()
+        sys.stdout.flush()
+        os._exit(0)
