@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.data import Data
 from torch_geometric.nn import GAT, GCN, GraphSAGE, SAGEConv
+from torch_geometric.utils import scatter
 
 import gnnserve
 from gnnserve_client import InvalidRequestError
@@ -57,6 +58,39 @@ def test_what_only_a_real_hub_shows_is_caught():
     with Served(model, data) as served:
         assert "not on the real one" in served.client.describe().plan_reason
         assert_exact(served.predict([0, 5]), oracle(model, data.x, data.edge_index)[[0, 5]])
+
+
+class RareBackwards(Stack):
+    def forward(self, x, edge_index, edge_type):
+        x = self.layers[0](x, edge_index[:, edge_type == 0])
+        return x + self.layers[1](x, edge_index[:, edge_type == 1].flip(0))
+
+
+class RareByHand(Stack):
+    def forward(self, x, edge_index, edge_type):
+        x = self.layers[0](x, edge_index)
+        sources, targets = edge_index[:, edge_type == 1]
+        return x + scatter(x[sources], targets, 0, len(x))
+
+
+class FillsGaps(Stack):
+    def forward(self, x, edge_index, edge_type):
+        return self.run(torch.where(x.isnan(), x.nanmean(dim=0), x), edge_index)
+
+
+@pytest.mark.parametrize("kind", [RareBackwards, RareByHand, FillsGaps])
+def test_what_only_a_few_rows_trigger_is_found(kind):
+    torch.manual_seed(0)
+    model, data = kind(SAGEConv(FEATURES, 4), SAGEConv(4, 4)), directed_graph(5000, 12_000)
+    data.edge_type = torch.zeros(data.num_edges, dtype=torch.long)
+    data.edge_type[5000:5004] = 1
+    touched = [100, 2500, *data.edge_index[:, 5000:5004].flatten().tolist()]
+    if kind is FillsGaps:
+        data.x[[100, 2500], 1] = torch.nan
+    reference = oracle(model, data.x, data.edge_index, data.edge_type)
+    with Served(model, data, answer_cache=False) as served:
+        for node in touched:
+            assert_exact(served.predict([node]), reference[[node]])
 
 
 def test_control_flow_that_depends_on_the_data_stays_exact():

@@ -1,7 +1,7 @@
 """A small, awkward graph with a real graph's schema, filled with its real feature rows.
 
 A model that answers rightly here has met a long one-way path, hubs of both kinds, two-way
-edges, repeated edges, self-loops, and an isolated last node.
+edges, repeated edges, self-loops, an isolated last node, and every category, however rare.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from gnnserve.graph.store import EDGE, NODE, Edges, Graph, Nodes
 _TANGLE_NODES = 83
 _TANGLE_EDGES = 150
 _HUB_EDGES = 37
+_NOISE = 0.5  # below 1, so that a whole number stored as a float keeps its integer part
+_MAX_CATEGORIES = 64
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,13 @@ class Specimen:
     batches: list[Indices]  # targets to ask for together
 
 
-def make_specimen(real: Graph, radius: int = 24, seed: int = 0, jitter: float = 0) -> Specimen:
+def make_specimen(
+    real: Graph, radius: int = 24, seed: int = 0, *, extreme: bool = False
+) -> Specimen:
     """Make a specimen that can show a reach of up to `radius` hops.
 
-    `jitter` adds up to that much to every float, in case the real rows are too alike to tell apart.
+    An `extreme` one has noise on every float, in case the real rows are too alike to tell apart.
+    Its isolated nodes have the rows with the graph's largest and smallest values, or with a NaN.
     """
     rng = np.random.default_rng(seed)
     path = np.arange(2 * radius + 1)
@@ -60,17 +65,21 @@ def make_specimen(real: Graph, radius: int = 24, seed: int = 0, jitter: float = 
         index = index[:, np.argsort(index[1], kind="stable")]
 
     graph = Graph(
-        {NODE: Nodes(count, RowIds(count), _draw(real.nodes[NODE].attributes, count, rng, jitter))},
+        {
+            NODE: Nodes(
+                count, RowIds(count), _draw(real.nodes[NODE].attributes, count, rng, extreme)
+            )
+        },
         {
             EDGE: Edges.build(
                 index,
                 (count, count),
-                _draw(real.edges[EDGE].attributes, index.shape[1], rng, jitter),
+                _draw(real.edges[EDGE].attributes, index.shape[1], rng, extreme),
             )
         },
         real.constants,
     )
-    singles = [path[radius], path[radius + 1], path[-1], sink, source, isolated[-1]]
+    singles = [path[radius], path[radius + 1], path[-1], sink, source, *isolated]
     groups = [rng.choice(count, size, replace=False) for size in (2, 5, 11, 40)]
     batches = [*np.array(singles)[:, None], *groups]
     return Specimen(graph, path, np.concatenate([tangle, isolated]), batches)
@@ -82,15 +91,33 @@ def _is_sorted_by_target(graph: Graph) -> bool:
 
 
 def _draw(
-    real: dict[str, Array], count: int, rng: np.random.Generator, jitter: float
+    real: dict[str, Array], count: int, rng: np.random.Generator, extreme: bool
 ) -> dict[str, Array]:
-    """The same random rows of each array, or ones if there are no rows to draw."""
+    """The same rows of each array, or ones if there are no rows to draw."""
     if available := min(map(len, real.values()), default=0):
         rows = rng.choice(available, count, replace=available < count)
+        # Half of the rows give each category, such as an edge type, an equal chance.
+        if examples := [row for array in real.values() for row in _examples(array)]:
+            rows = np.where(rng.random(count) < 0.5, rng.choice(examples, count), rows)
+        floats = [array for array in real.values() if array.dtype.kind == "f" and array.size]
+        if extreme and floats:
+            widest = max(floats, key=lambda array: array.size)
+            rows[-2:] = np.array([widest.argmin(), widest.argmax()]) // widest[0].size
         drawn = {name: array[rows] for name, array in real.items()}
     else:
         drawn = {name: np.ones((count, *a.shape[1:]), a.dtype) for name, a in real.items()}
     for array in drawn.values():
-        if jitter and array.dtype.kind == "f":
-            array += jitter * rng.random(array.shape)
+        if extreme and array.dtype.kind == "f":
+            array += _NOISE * rng.random(array.shape)
     return drawn
+
+
+def _examples(array: Array) -> list[int]:
+    """A row for each value of an array of categories. Any other array has none."""
+    if array.dtype.kind not in "biu" or array.size != len(array):
+        return []
+    values = range(int(array.min()), int(array.max()) + 1)
+    if len(values) > _MAX_CATEGORIES:
+        return []
+    firsts = ((value, int((array == value).argmax())) for value in values)
+    return [row for value, row in firsts if array[row] == value]

@@ -32,7 +32,6 @@ from gnnserve.sizes import GIB
 
 _SPOT_CHECK_BYTES = 2 * GIB
 _SPARE_HOPS = 24  # of path beyond the traced depth, for propagation that is written by hand
-_JITTER = 0.5  # below 1, so that a whole number stored as a float keeps its integer part
 _SPECIMEN_FANOUT = 2  # few enough to sample even a specimen's nodes
 
 
@@ -53,7 +52,7 @@ class Probe:
             radius = self._trace.depth + _SPARE_HOPS
             self._specimens = [
                 make_specimen(graph, radius, 1),
-                make_specimen(graph, radius, 2, _JITTER),
+                make_specimen(graph, radius, 2, extreme=True),
             ]
             for specimen in self._specimens:
                 model.run_on(specimen.graph)

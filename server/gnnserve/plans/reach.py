@@ -16,7 +16,7 @@ from gnnserve.graph.specimen import Specimen
 from gnnserve.graph.store import NODE, Direction
 from gnnserve.graph.subgraph import whole
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
-from gnnserve.model.trace import Trace
+from gnnserve.model.trace import Trace, tensors_in
 from gnnserve.plans.trial import Judge, Trial, Unsuitable, extractor
 
 
@@ -77,16 +77,26 @@ def _spread_nan(judge: Judge, specimen: Specimen) -> tuple[int, int]:
             values[middle] = torch.nan
     culprits: list[str] = []
 
-    def watch(name: str, layer: Module, args: Any, result: Any) -> None:
-        per_node = isinstance(result, Tensor) and result.shape[:1] == (graph.num_nodes,)
-        if per_node and _has_nan(result)[apart].any():
+    def watch(name: str, layer: Module, args: Any, kwargs: Any, result: Any) -> None:
+        """Blame a module that is given clean rows for the other components, and spoils them."""
+        given, made = (
+            [
+                _has_nan(t)[apart].any()
+                for t in tensors_in(values)
+                if t.shape[:1] == (graph.num_nodes,)
+            ]
+            for values in ((args, kwargs), result)
+        )
+        if given and not any(given) and any(made):
             culprits.append(f"{name or 'forward'} ({type(layer).__name__})")
 
     try:
         with ExitStack() as hooks:
             for name, layer in model.module.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
-                    hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
+                    hooks.enter_context(
+                        layer.register_forward_hook(partial(watch, name), with_kwargs=True)
+                    )
             poisoned = _has_nan(model.run(model.feed(batch))) & ~clean
     except Exception:  # it refuses NaN, so the count of propagations must do
         return 0, 0

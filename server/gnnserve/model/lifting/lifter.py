@@ -241,7 +241,7 @@ class _Obstacle(ModelError):
             f"Give {name} what it needs from `{self._name}` as arguments, with the graph's tensors"
             " as parameters of forward. Then pack with a builder that reads no such global:\n\n"
             f"    def build(**args):\n        return {name}(**args)\n\n"
-            '    gnnserve.pack(path, model=model, data=data, build=build, args={"size": 16})\n\n'
+            "    gnnserve.pack(path, model=model, data=data, build=build, args={...})\n\n"
             "Or move the model to a file that is safe to run, and name that file in include=."
         )
 
