@@ -31,6 +31,12 @@ def allow_tf32(device: torch.device, allowed: bool) -> None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
 
+def make_current(device: torch.device) -> None:
+    """For this thread, so that a bare "cuda" in the model means the device that serves."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return free_host_bytes()

@@ -88,6 +88,17 @@ def test_only_the_fields_that_a_model_reads_are_kept():
         assert set(served.client.describe().node_types["node"].attributes) == {"x", "scale"}
 
 
+def table_itself(model, data):
+    return model.weight
+
+
+def test_an_embedding_table_can_be_served_as_it_is():
+    model = nn.Embedding(400, 3)
+    assert_exact(
+        answers(model, directed_graph(), method=table_itself), model.weight.detach().numpy()
+    )
+
+
 def test_a_lazy_layer_that_never_ran_is_refused():
     with pytest.raises(gnnserve.ModelError, match="has never run"):
         Served(SAGEConv(-1, 4), directed_graph())

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gnnserve.config import Config
-from gnnserve.device import allocated_bytes, allow_tf32, is_out_of_memory, numpy_dtype
+from gnnserve.device import allocated_bytes, allow_tf32, is_out_of_memory, make_current, numpy_dtype
 from gnnserve.engine.table import AnswerTable
 from gnnserve.engine.worker import Call, RowTooLargeError, Worker
 from gnnserve.errors import ConfigError, ModelError, RequestError, summary
@@ -138,6 +138,7 @@ class Engine:
         return nodes.ids.rows(ids)
 
     def _warm_up(self) -> None:
+        make_current(self.device)
         torch.set_num_threads(self.config.threads or min(torch.get_num_threads(), usable_cores()))
         # Compiles the kernels that the event loop will run.
         self.table.read(self._rows(NODE, as_node_ids([self.graph.nodes[NODE].ids.id_of(0)])))

@@ -117,9 +117,10 @@ class Model:
                     result = self._call(*values.values())
                 else:
                     result = self._call(**values)
+                # Detached in here, as it may be one of the tables itself.
+                return _select(result, signature.output).detach()
         finally:
             self._caches.clear()
-        return _select(result, signature.output)
 
     def run_on(self, graph: Graph, device: torch.device = CPU) -> Tensor:
         """A plain pass over a whole graph. Raises ModelError unless it gives a row a node."""
