@@ -102,7 +102,7 @@ class Pass(Hooks):
         self._steps, self._propagations = iter(owner.trace.steps), iter(owner.trace.propagations)
         # Hops that the trace did not see, such as a hand-written product, may come at any point.
         self._slack = max(owner.reach.hops - owner.trace.depth, 0)
-        self._exact_block: Tensor | None = None  # edges sorted by target, all of them needed
+        self._handed: Tensor | None = None  # the last step's edges, if they are sorted by target
 
     def step(
         self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
@@ -159,7 +159,11 @@ class Pass(Hooks):
             return propagate(edge_index, size=size, **kwargs)
         product = None if mode is Messages.NEEDED else call.product
         needed = self._nodes_to(self.level(call))
-        if edge_index is not self._exact_block:
+        if edge_index is self._handed:  # the needed edges are a prefix: a GPU need not wait
+            if (count := self._edges_to(self.level(call))) < edge_index.size(1):
+                edge_index = edge_index[:, :count]
+                kwargs |= {name: kwargs[name][:count] for name in call.per_edge}
+        else:
             targets = edge_index[1 if layer.flow == "source_to_target" else 0]
             keep = (targets < needed).nonzero().squeeze(1)
             if product:
@@ -188,8 +192,8 @@ class Pass(Hooks):
             edges, rows = edges[:, :count].clamp(max=rows), rows + 1
         else:
             edges = edges[:, : (count := self._edges_to(level))]
-            if reach.follows is Direction.IN and len(step.propagations) == 1:
-                self._exact_block = edges
+        if reach.follows is Direction.IN:
+            self._handed = edges
         if self._feed.edges.layout != torch.strided:
             shape = (rows_out if mode is Inputs.PAIR else rows, rows)
             edges = sparse.adj_t(edges, batch.edges[EDGE][ADJ_T][:count], shape, self._layout)
