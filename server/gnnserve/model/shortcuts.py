@@ -102,7 +102,7 @@ class Pass(Hooks):
         self._steps, self._propagations = iter(owner.trace.steps), iter(owner.trace.propagations)
         # Hops that the trace did not see, such as a hand-written product, may come at any point.
         self._slack = max(owner.reach.hops - owner.trace.depth, 0)
-        self._handed: Tensor | None = None  # the last step's edges, if they are sorted by target
+        self._handed: Any = None  # the last step's edges, if they are sorted by target
 
     def step(
         self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
