@@ -13,6 +13,7 @@ import numpy as np
 from gnnserve.graph.kernels import Indices
 from gnnserve.graph.sampler import Sampler
 from gnnserve.graph.subgraph import Subgraph, join
+from gnnserve.metrics import Tally
 
 # A target is kept only when it comes twice within a window of recent targets. The window is this
 # share of the nodes, which is then also the share of uniform traffic that pays for being kept.
@@ -35,7 +36,6 @@ _ENTRY_OVERHEAD_BYTES = 1200  # the Python objects around an entry's arrays
 class Loaded(NamedTuple):
     subgraph: Subgraph
     order: Indices  # for each of its targets, the position in the rows that were asked for
-    hits: int
 
 
 class CachedLoader:
@@ -55,7 +55,7 @@ class CachedLoader:
             max(int(self.sampler.graph.num_nodes * _WINDOW_SHARE), _MIN_WINDOW), -1
         )
 
-    def load(self, node_type: str, rows: Indices, max_edges: float = math.inf) -> Loaded:
+    def load(self, node_type: str, rows: Indices, max_edges: float, tally: Tally) -> Loaded:
         """The subgraph of distinct target rows. Raises TooLargeError as the sampler does."""
         if self._version != self.sampler.graph.version:
             self.clear()
@@ -64,12 +64,16 @@ class CachedLoader:
         kept_edges = sum(part.num_edges for part in parts)
         walk_edges = self.sampler.costs(node_type, rows).sum() if kept else math.inf
         if walk_edges > _SMALL_WALK_EDGES and kept_edges < _MIN_SHARE_JOINED * walk_edges:
-            return Loaded(self.sampler.extract(node_type, rows, max_edges), np.arange(len(rows)), 0)
-
-        others = np.delete(np.arange(len(rows)), positions)
-        if len(others):
-            parts.append(self.sampler.extract(node_type, rows[others], max_edges - kept_edges))
-        return Loaded(join(parts), np.concatenate([positions, others]), hits)
+            loaded = Loaded(self.sampler.extract(node_type, rows, max_edges), np.arange(len(rows)))
+            hits = 0
+        else:
+            others = np.delete(np.arange(len(rows)), positions)
+            if len(others):
+                parts.append(self.sampler.extract(node_type, rows[others], max_edges - kept_edges))
+            loaded = Loaded(join(parts), np.concatenate([positions, others]))
+        if self.capacity_bytes:
+            tally.count("subgraph", hits, len(rows) - hits)
+        return loaded
 
     def _recall(
         self, node_type: str, rows: Indices, max_edges: float

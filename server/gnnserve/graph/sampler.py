@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -77,6 +77,13 @@ class Sampler:
     def costs(self, node_type: str, rows: Indices) -> Array:
         """About how many edges each target's subgraph would have alone."""
         return self._costs[node_type][rows]
+
+    @cached_property
+    def without_degrees(self) -> "Sampler":
+        """Always the same sampler, so that its costs, a pass over every edge, are counted once."""
+        if not self.reach.degrees:
+            return self
+        return replace(self, reach=replace(self.reach, degrees=Direction.NONE))
 
     def fanout_at(self, level: int) -> int | None:
         fanout = self.sampling.fanout[level] if self.sampling else -1

@@ -10,6 +10,7 @@ from torch_geometric.nn import MessagePassing
 
 Slot = int | str  # an argument's position or keyword
 Arguments = dict[Slot, Any]
+Given = tuple[Any, Any, dict[str, Any]]  # to `propagate`: edge_index, size, and the keywords
 
 
 class Hooks(ABC):
@@ -24,15 +25,7 @@ class Hooks(ABC):
         """A layer is called from outside any other layer."""
 
     @abstractmethod
-    def propagate(
-        self,
-        layer: MessagePassing,
-        propagate: Callable[..., Any],
-        /,
-        edge_index: Any,
-        size: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+    def propagate(self, layer: MessagePassing, propagate: Callable[..., Any], given: Given) -> Any:
         """A layer calls its `propagate`."""
 
     @contextmanager
@@ -42,7 +35,7 @@ class Hooks(ABC):
         for layer in layers:
             vars(layer).update(
                 forward=partial(self._forward, layer, layer.forward),
-                propagate=partial(self.propagate, layer, layer.propagate),
+                propagate=partial(self._propagate, layer, layer.propagate),
             )
         try:
             yield
@@ -67,3 +60,14 @@ class Hooks(ABC):
             return self.step(layer, call, dict([*enumerate(args), *kwargs.items()]))
         finally:
             self._nested = False
+
+    def _propagate(
+        self,
+        layer: MessagePassing,
+        propagate: Callable[..., Any],
+        /,
+        edge_index: Any,
+        size: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        return self.propagate(layer, propagate, (edge_index, size, kwargs))

@@ -20,7 +20,7 @@ from gnnserve.graph.sampler import Reach
 from gnnserve.graph.store import EDGE, NODE, Direction
 from gnnserve.graph.subgraph import Subgraph
 from gnnserve.model import sparse
-from gnnserve.model.hooks import Arguments, Hooks
+from gnnserve.model.hooks import Arguments, Given, Hooks
 from gnnserve.model.products import sides
 from gnnserve.model.runner import Feed, Model
 from gnnserve.model.trace import Propagation, Step, Trace
@@ -112,18 +112,8 @@ class Pass(Hooks):
             raise Diverged
         return self.run_step(step, forward, arguments)
 
-    def propagate(
-        self,
-        layer: MessagePassing,
-        propagate: Callable[..., Any],
-        /,
-        edge_index: Any,
-        size: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        return self.run_propagation(
-            self.next_propagation(layer), propagate, edge_index, size, kwargs
-        )
+    def propagate(self, layer: MessagePassing, propagate: Callable[..., Any], given: Given) -> Any:
+        return self.run_propagation(self.next_propagation(layer), propagate, given)
 
     def next_propagation(self, layer: MessagePassing) -> Propagation:
         call = next(self._propagations, None)
@@ -151,9 +141,9 @@ class Pass(Hooks):
         return resized(result, rows_out if self._shortcuts.shrink else rows_in)
 
     def run_propagation(
-        self, call: Propagation, propagate: Callable[..., Any], *inputs: Any
+        self, call: Propagation, propagate: Callable[..., Any], given: Given
     ) -> Any:
-        (edge_index, size, kwargs), layer = inputs, call.layer
+        (edge_index, size, kwargs), layer = given, call.layer
         mode = self._shortcuts.messages.get(type(layer))
         if mode is None or not call.listed:
             return propagate(edge_index, size=size, **kwargs)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gnnserve.graph.features import Batch
 from gnnserve.graph.store import NODE
-from gnnserve.model.hooks import Arguments
+from gnnserve.model.hooks import Arguments, Given
 from gnnserve.model.runner import Feed
 from gnnserve.model.shortcuts import Diverged, Pass, TrimmedModel, resized
 from gnnserve.model.trace import Propagation, Rows, Step, Trace
@@ -112,12 +112,12 @@ class _StagePass(Pass):
         return self._read(stage)
 
     def run_propagation(
-        self, call: Propagation, propagate: Callable[..., Any], *inputs: Any
+        self, call: Propagation, propagate: Callable[..., Any], given: Given
     ) -> Any:
         stage = self._stages.get(call)
         if stage and stage.depth != self._depth:
             return self._read(stage).movedim(0, stage.rows.axis)
-        result = super().run_propagation(call, propagate, *inputs)
+        result = super().run_propagation(call, propagate, given)
         if not stage:
             return result
         rows = resized(result.movedim(stage.rows.axis, 0), self._size)

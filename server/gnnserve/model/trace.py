@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import MessagePassing
 
-from gnnserve.model.hooks import Arguments, Hooks, Slot
+from gnnserve.model.hooks import Arguments, Given, Hooks, Slot
 from gnnserve.model.products import Product, as_product
 from gnnserve.model.runner import Feed, Model
 
@@ -129,15 +129,8 @@ class _Tracer(TorchFunctionMode, Hooks):
         )
         return result
 
-    def propagate(
-        self,
-        layer: MessagePassing,
-        propagate: Callable[..., Any],
-        /,
-        edge_index: Any,
-        size: Any = None,
-        **kwargs: Any,
-    ) -> Any:
+    def propagate(self, layer: MessagePassing, propagate: Callable[..., Any], given: Given) -> Any:
+        edge_index, size, kwargs = given
         call = Propagation(layer)
         self.propagations.append(call)
         self.sources.append(self._marks_on((edge_index, kwargs)))

@@ -12,7 +12,7 @@ from gnnserve.errors import ConfigError, TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.sampler import Reach, Sampler, Sampling
-from gnnserve.graph.store import NODE, Direction
+from gnnserve.graph.store import NODE
 from gnnserve.model.runner import float_dtype
 from gnnserve.model.servable import Servable
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
@@ -140,11 +140,11 @@ def _require_room(placement: Placement, footprint: Footprint, sampler: Sampler) 
             f" nor in {placement.scratch}"
         )
     rows = np.arange(sampler.graph.num_nodes)
-    one_hop = Sampler(sampler.graph, replace(sampler.reach, degrees=Direction.NONE))
+    hubs = {each.costs(NODE, rows).argmax() for each in (sampler, sampler.without_degrees)}
     try:
-        for costs in (each.costs(NODE, rows) for each in (sampler, one_hop)):
+        for hub in sorted(hubs):
             subgraph = sampler.extract(
-                NODE, rows[[costs.argmax()]], placement.batch_bytes / footprint.edge_bytes
+                NODE, rows[[hub]], placement.batch_bytes / footprint.edge_bytes
             )
             footprint.require(subgraph.num_nodes, subgraph.num_edges, placement.batch_bytes)
     except TooLargeError as error:

@@ -51,8 +51,6 @@ class LayeredPlan(Plan):
         self._staged, self._loader, self._saved = staged, loader, saved
         self._graph = loader.sampler.graph
         self._num_nodes = self._graph.nodes[NODE].count
-        # Rows are costed by their own edges. The edges that complete degrees are mostly shared.
-        self._one_hop = Sampler(self._graph, Reach(staged.trimmed.reach.hops, reach.follows))
         self.block_edges = self._block_edges()
 
     @property
@@ -60,12 +58,11 @@ class LayeredPlan(Plan):
         return self._loader.nbytes
 
     def costs(self, rows: Indices) -> Array:
-        return self._one_hop.costs(NODE, rows) + 1
+        # Rows are costed by their own edges. The edges that complete degrees are mostly shared.
+        return self._loader.sampler.without_degrees.costs(NODE, rows) + 1
 
     def compute(self, rows: Indices, tally: Tally) -> Array:
-        subgraph, order, hits = self._loader.load(NODE, rows, self.forward.max_edges)
-        if self._loader.capacity_bytes:
-            tally.count("subgraph", hits, len(rows) - hits)
+        subgraph, order = self._loader.load(NODE, rows, self.forward.max_edges, tally)
         outputs = self._advance(self.forward.features.send(subgraph), self._staged.depth, tally)
         assert outputs is not None
         return outputs[order.argsort()]

@@ -34,10 +34,8 @@ class SubgraphPlan(Plan):
         return self._loader.sampler.costs(NODE, rows)
 
     def compute(self, rows: Indices, tally: Tally) -> Array:
-        subgraph, order, hits = self._loader.load(NODE, rows, self.forward.max_edges)
+        subgraph, order = self._loader.load(NODE, rows, self.forward.max_edges, tally)
         tally.lap("sample")
-        if self._loader.capacity_bytes:
-            tally.count("subgraph", hits, len(rows) - hits)
         outputs = self.forward(subgraph, tally)
         return outputs[order.argsort()]
 
