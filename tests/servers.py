@@ -2,12 +2,14 @@
 
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -19,7 +21,7 @@ from gnnserve.storage.bundle import load_bundle
 from gnnserve.transport.server import Server
 from gnnserve_client import Client
 
-GNNSERVE = [sys.executable, "-m", "gnnserve"]
+GNNSERVE = [sys.executable, "-X", "faulthandler", "-m", "gnnserve"]
 PATIENCE_SECONDS = 120
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -37,6 +39,12 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return result
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
 
 
 def run(*command, **options):
@@ -72,15 +80,16 @@ class _Endpoints(ExitStack):
 class _InProcess(_Endpoints):
     def __init__(self, start, options):
         super().__init__()
+        client_options = options.pop("client", {})
         self.server = self.enter_context(
             start({"port": 0, "metrics_port": 0, "device": "cpu", **options})
         )
         self.address, self.metrics_address = self.server.address, self.server.metrics_address
-        self.client = self.enter_context(Client(self.address))
+        self.client = self.enter_context(Client(self.address, **client_options))
 
 
 class Served(_InProcess):
-    """`gnnserve.serve`, with a client."""
+    """`gnnserve.serve`, with a client that takes the options in `client`."""
 
     def __init__(self, model, data, **options):
         super().__init__(lambda all_options: gnnserve.serve(model, data, **all_options), options)
@@ -117,7 +126,7 @@ class Command(_Endpoints):
             self.address = self.wait_for(r"Listening on (\S+),")[1]
             self.client = self.enter_context(Client(self.address))
             if ready:
-                self.metrics_address = self.wait_for(r"metrics at http://(\S+)/metrics")[1]
+                self.metrics_address = self.wait_for(r"metrics at http://([^\s/]+)/metrics")[1]
         except BaseException:
             self.close()
             raise
@@ -129,9 +138,12 @@ class Command(_Endpoints):
         return match
 
     def exit_code(self):
-        code = self.process.wait(PATIENCE_SECONDS)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(PATIENCE_SECONDS)
+        self.process.send_signal(signal.SIGABRT)  # if it hangs, this prints where
         self._reader.join()
-        return code
+        assert self.process.wait() != -signal.SIGABRT, self.output
+        return self.process.returncode
 
     def _read(self):
         with self.process.stdout as lines:

@@ -16,6 +16,7 @@ from gnnserve_client._errors import (
     UnknownNodeError,
 )
 from gnnserve_client._prediction import OutputSpec, Prediction
+from gnnserve_client._security import Tls
 from gnnserve_client._timing import Latency, Timing
 
 __version__ = "0.1.0"
@@ -37,6 +38,7 @@ __all__ = [
     "OverloadedError",
     "Prediction",
     "Timing",
+    "Tls",
     "UnavailableError",
     "UnknownNodeError",
 ]

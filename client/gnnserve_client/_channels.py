@@ -1,19 +1,23 @@
 """A client's gRPC channels: one for each address, opened on first use."""
 
-import ipaddress
 import os
 import threading
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
+
+from google.protobuf.wrappers_pb2 import Int32Value
 
 from gnnserve_client._errors import UnavailableError
+from gnnserve_client._security import Security
 from gnnserve_client.wire import KEEPALIVE_MS, SERVICE, pb
+from gnnserve_client.wire.addresses import is_loopback
 
-_RESPONSES: dict[str, Any] = {
-    "Predict": pb.PredictResponse,
-    "PredictMany": pb.PredictManyResponse,
-    "PredictAll": pb.PredictAllResponse,
-    "Describe": pb.DescribeResponse,
+_METHODS: dict[str, tuple[str, Any]] = {
+    "Predict": (SERVICE, pb.PredictResponse),
+    "PredictMany": (SERVICE, pb.PredictManyResponse),
+    "PredictAll": (SERVICE, pb.PredictAllResponse),
+    "Describe": (SERVICE, pb.DescribeResponse),
+    # Its response is one enum in field 1, as this is. So the SDK needs no health package.
+    "Check": ("grpc.health.v1.Health", Int32Value),
 }
 
 _OPTIONS = [
@@ -27,23 +31,19 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),  # the retry policy is ours
 ]
 
-Channel = TypeVar("Channel")
+
+def open_channel(api: Any, address: str, security: Security) -> Any:
+    """`api` is `grpc` or `grpc.aio`."""
+    proxy = ("grpc.enable_http_proxy", int(not is_loopback(address)))
+    options = [*_OPTIONS, proxy, *security.options]
+    if security.credentials is None:
+        return api.insecure_channel(address, options)
+    return api.secure_channel(address, security.credentials, options)
 
 
-def is_loopback(address: str) -> bool:
-    if address.startswith("unix:"):
-        return True
-    host = address.rpartition("/")[2].rpartition(":")[0].strip("[]")
-    try:
-        ip = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost"
-    return ip.is_loopback or ip.is_unspecified
-
-
-class Channels(Generic[Channel]):
-    def __init__(self, connect: Callable[..., Channel]) -> None:
-        self._connect = connect
+class Channels:
+    def __init__(self, api: Any, security: Security) -> None:
+        self._api, self._security = api, security
         self._pid = os.getpid()
         self._closed = False
         self._lock = threading.Lock()  # guards opening and closing
@@ -67,16 +67,16 @@ class Channels(Generic[Channel]):
             if self._closed:
                 raise UnavailableError("this client is closed")
             if address not in self._channels:
-                proxy = ("grpc.enable_http_proxy", int(not is_loopback(address)))
-                self._channels[address] = self._connect(address, options=[*_OPTIONS, proxy])
+                self._channels[address] = open_channel(self._api, address, self._security)
+            service, response = _METHODS[name]
             self._methods[address, name] = method = self._channels[address].unary_unary(
-                f"/{SERVICE}/{name}",
+                f"/{service}/{name}",
                 request_serializer=lambda request: request.SerializeToString(),
-                response_deserializer=_RESPONSES[name].FromString,
+                response_deserializer=response.FromString,
             )
             return method
 
-    def release(self) -> list[Channel]:
+    def release(self) -> list[Any]:
         """Refuse further calls, and hand over the channels that this process must close."""
         if os.getpid() != self._pid:
             return []

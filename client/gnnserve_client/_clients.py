@@ -3,15 +3,20 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import Any, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 import grpc
 
-from gnnserve_client._core import Core, Flow, Rpc
+from gnnserve_client._core import Core
 from gnnserve_client._description import Description
+from gnnserve_client._flows import Caller, Flow, Rpc
 from gnnserve_client._prediction import Prediction
+from gnnserve_client._security import Security, Tls
 from gnnserve_client._senders import TaskSender, ThreadSender
 from gnnserve_client._timing import Latency
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 T = TypeVar("T")
 
@@ -27,22 +32,29 @@ class _BaseClient:
         token: str | None = None,
         retries: int = 4,
         merge: bool = True,
+        tls: Tls | bool = False,
+        allow_insecure_token: bool = False,
+        registry: "CollectorRegistry | None" = None,
     ) -> None:
         """Make a client. It connects on its first call.
 
         Args:
             address: "host:port", or a list of them. A retry moves on to the next one.
             timeout: Seconds that a call may take, with all its chunks and retries.
-            token: Sent with each call as a bearer token, to loopback addresses only.
+            token: The server's read or write token. Beyond loopback it needs `tls`.
             retries: How often to retry an RPC that found the server away or overloaded.
             merge: Whether small `predict` calls that are waiting at the same moment share one RPC.
+            tls: True for a server with a publicly signed certificate, or else a `Tls`.
+            allow_insecure_token: Send the token in clear text beyond loopback all the same.
+            registry: A Prometheus registry, to feed `gnnserve_client_request_duration_seconds`.
 
         Raises:
             InvalidRequestError: An argument is not valid.
-            AuthError: The token would leave this machine in clear text.
+            AuthError: The token would leave this machine in clear text, or a file cannot be used.
         """
-        self._core = Core(address, timeout, token, retries)
-        self._sender = self._sender_type(self._core.metadata, merge)
+        caller = Caller(address, timeout, retries, registry)
+        security = Security(caller.addresses, tls, token, allow_insecure_token)
+        self._core, self._sender = Core(caller), self._sender_type(security, merge)
 
     def latency(self) -> Latency:
         """Round-trip percentiles of this client's last 10,000 successful `predict` calls."""
@@ -90,6 +102,14 @@ class Client(_BaseClient):
             page, token = self._run(self._core.page(node_type, token or "", timeout))
             yield page
 
+    def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
+        """Get every node's id, without computing any output.
+
+        Raises:
+            As `predict` does.
+        """
+        return self._run(self._core.ids(node_type, timeout))
+
     def describe(self, *, timeout: float | None = None) -> Description:
         """Get the server's plan, device, schema and limits.
 
@@ -97,6 +117,14 @@ class Client(_BaseClient):
             UnavailableError, DeadlineExceededError: No answer came in time.
         """
         return self._run(self._core.describe(timeout))
+
+    def is_serving(self, *, timeout: float | None = None) -> bool:
+        """Make a health check, which needs no token. False while it warms up or shuts down.
+
+        Raises:
+            UnavailableError, DeadlineExceededError: No answer came in time.
+        """
+        return self._run(self._core.is_serving(timeout))
 
     def wait_ready(self, timeout: float = 60) -> None:
         """Wait until the server has started and warmed up.
@@ -133,6 +161,8 @@ class Client(_BaseClient):
                     step = flow.send(reply)
         except StopIteration as finished:
             return cast(T, finished.value)
+        finally:
+            flow.close()
 
 
 class AsyncClient(_BaseClient):
@@ -160,9 +190,17 @@ class AsyncClient(_BaseClient):
             page, token = await self._run(self._core.page(node_type, token or "", timeout))
             yield page
 
+    async def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
+        """As `Client.ids`."""
+        return await self._run(self._core.ids(node_type, timeout))
+
     async def describe(self, *, timeout: float | None = None) -> Description:
         """As `Client.describe`."""
         return await self._run(self._core.describe(timeout))
+
+    async def is_serving(self, *, timeout: float | None = None) -> bool:
+        """As `Client.is_serving`."""
+        return await self._run(self._core.is_serving(timeout))
 
     async def wait_ready(self, timeout: float = 60) -> None:
         """As `Client.wait_ready`."""
@@ -192,3 +230,5 @@ class AsyncClient(_BaseClient):
                     step = flow.send(reply)
         except StopIteration as finished:
             return cast(T, finished.value)
+        finally:
+            flow.close()

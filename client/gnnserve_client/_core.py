@@ -1,31 +1,21 @@
-"""Everything that a client does except I/O, so that it exists once for both clients.
+"""A client's operations, as flows: what to ask, in how many RPCs, and what the answers mean."""
 
-Each operation is a flow: a generator that yields an `Rpc` to make or a number of seconds to
-sleep. The client sends the response back in, or throws the `grpc.RpcError` in.
-"""
-
-import math
-import random
 import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
-import grpc
 import numpy as np
+from google.protobuf.empty_pb2 import Empty
 
-from gnnserve_client._channels import is_loopback
 from gnnserve_client._description import Description, Limits, decode_description
 from gnnserve_client._errors import (
-    AuthError,
     DeadlineExceededError,
     InvalidRequestError,
-    OverloadedError,
     UnavailableError,
     UnknownNodeError,
-    trailers,
-    translate,
 )
+from gnnserve_client._flows import Call, Caller, Flow
 from gnnserve_client._prediction import OutputSpec, Prediction
 from gnnserve_client._timing import Latency, summarise
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
@@ -37,53 +27,20 @@ from gnnserve_client.wire.ids import (
     encode_ids,
     pick,
 )
-from gnnserve_client.wire.reasons import UNKNOWN_COUNT_TRAILER, UNKNOWN_POSITIONS_TRAILER, Reason
+from gnnserve_client.wire.reasons import Reason
 
-_FIRST_BACKOFF_SECONDS = 0.05
-_MAX_BACKOFF_SECONDS = 1.0
+_SERVING = 1  # in grpc.health.v1
 _READY_POLL_SECONDS = 0.1
 _READY_ATTEMPT_SECONDS = 5.0
 _LATENCY_WINDOW_CALLS = 10_000
-_MERGEABLE_IDS = 256
 _SMALL_CALL_IDS = 1024  # a call this small is sent without first asking for the limits
-
-
-class Rpc(NamedTuple):
-    address: str
-    method: str
-    request: Any
-    deadline: float  # on time.monotonic
-    num_ids: int = 0
-
-    @property
-    def mergeable(self) -> bool:
-        return 0 < self.num_ids <= _MERGEABLE_IDS
-
-
-T = TypeVar("T")
-Flow: TypeAlias = Generator[Rpc | float, Any, T]
 
 
 class Core:
     """Shared by threads without a lock: every field is replaced whole, and any value is valid."""
 
-    def __init__(
-        self, address: str | Sequence[str], timeout: float, token: str | None, retries: int
-    ) -> None:
-        self._addresses = [address] if isinstance(address, str) else list(address)
-        if not self._addresses or not all(a and isinstance(a, str) for a in self._addresses):
-            raise InvalidRequestError(f"address must be 'host:port' or a list of them: {address!r}")
-        for each in self._addresses:
-            if each.startswith(("http://", "https://")):
-                raise InvalidRequestError(f"address must be 'host:port', with no scheme: {each!r}")
-            if token and not is_loopback(each):
-                raise AuthError(f"a token would travel to {each} in clear text")
-        if not isinstance(retries, int) or retries < 0:
-            raise InvalidRequestError(f"retries must be 0 or more, not {retries!r}")
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else None
-        self._timeout = _checked(timeout)
-        self._retries = retries
-        self._current = 0  # index of the address that calls go to
+    def __init__(self, caller: Caller) -> None:
+        self._call, self._rpc = caller.call, caller.rpc
         self._limits: Limits | None = None
         self._specs: dict[str, tuple[str, OutputSpec]] = {}  # by node type, with the model version
         self._round_trips: deque[float] = deque(maxlen=_LATENCY_WINDOW_CALLS)
@@ -92,41 +49,66 @@ class Core:
         return summarise(self._round_trips.copy())
 
     def wait_ready(self, timeout: float) -> Flow[None]:
-        deadline = self._deadline(timeout)
-        while True:
-            try:
-                yield from self._describe(min(deadline, self._deadline(_READY_ATTEMPT_SECONDS)), 0)
-                return
-            except (UnavailableError, DeadlineExceededError) as error:
-                if time.monotonic() + 2 * _READY_POLL_SECONDS >= deadline:
-                    message = f"not ready within {timeout:g} s: {error}"
-                    raise UnavailableError(message, error.reason) from None
-            yield _READY_POLL_SECONDS
+        return self._call("wait_ready", timeout, self._wait_ready, timeout)
+
+    def is_serving(self, timeout: float | None) -> Flow[bool]:
+        return self._call("is_serving", timeout, self._is_serving)
 
     def describe(self, timeout: float | None) -> Flow[Description]:
-        return self._describe(self._deadline(timeout), self._retries)
+        return self._call("describe", timeout, self._describe)
 
     def predict(
         self, ids: Any, node_type: str | None, missing: str, timeout: float | None
     ) -> Flow[Prediction]:
-        started, deadline = time.monotonic(), self._deadline(timeout)
         if missing not in ("raise", "nan"):
             raise InvalidRequestError(f"missing must be 'raise' or 'nan', not {missing!r}")
-        if not isinstance(node_type, str | None):
-            raise InvalidRequestError(f"node_type must be text, not {node_type!r}")
         try:
             ids = as_node_ids(ids)
         except ValueError as error:
             raise InvalidRequestError(str(error)) from None
+        return self._call("predict", timeout, self._predict, ids, _name(node_type), missing)
 
+    def page(
+        self, node_type: str | None, token: str, timeout: float | None
+    ) -> Flow[tuple[Prediction, str]]:
+        """One page of all nodes, and the token for the next."""
+        return self._call("predict_all", timeout, self._page, _name(node_type), token)
+
+    def ids(self, node_type: str | None, timeout: float | None) -> Flow[list[Any]]:
+        return self._call("ids", timeout, self._ids, _name(node_type))
+
+    def _wait_ready(self, call: Call, timeout: float) -> Flow[None]:
+        while True:
+            deadline = min(call.deadline, time.monotonic() + _READY_ATTEMPT_SECONDS)
+            try:
+                yield from self._describe(call._replace(deadline=deadline, retries=0))
+                return
+            except (UnavailableError, DeadlineExceededError) as error:
+                if time.monotonic() + 2 * _READY_POLL_SECONDS >= call.deadline:
+                    message = f"not ready within {timeout:g} s: {error}"
+                    raise UnavailableError(message, error.reason) from None
+            yield _READY_POLL_SECONDS
+
+    def _is_serving(self, call: Call) -> Flow[bool]:
+        status = yield from self._rpc(call, "Check", Empty())
+        return bool(status.value == _SERVING)
+
+    def _describe(self, call: Call) -> Flow[Description]:
+        response = yield from self._rpc(call, "Describe", pb.DescribeRequest())
+        description = decode_description(response)
+        self._limits = description.limits
+        return description
+
+    def _predict(self, call: Call, ids: NodeIds, node_type: str, missing: str) -> Flow[Prediction]:
         try:
-            chunks, spec = yield from self._fetch(ids, node_type or "", missing == "nan", deadline)
+            chunks, spec = yield from self._fetch(call, ids, node_type, missing == "nan")
         except UnknownNodeError as error:
-            if error.ids:
+            if error._positions:
+                error.ids = pick(ids, error._positions)
                 raise
-            # The error could not hold every unknown id. An answer can.
-            chunks, spec = yield from self._fetch(ids, node_type or "", True, deadline)
-        prediction = Prediction(ids, chunks, spec, seconds := time.monotonic() - started)
+            # The error could not list every unknown id. An answer can.
+            chunks, spec = yield from self._fetch(call, ids, node_type, True)
+        prediction = Prediction(ids, chunks, spec, seconds := call.seconds, call.request_id)
         if missing == "raise" and any(chunk.missing_positions for chunk in chunks):
             unknown = pick(ids, np.flatnonzero(~prediction.found))
             message = describe_unknown(unknown, len(unknown))
@@ -134,30 +116,32 @@ class Core:
         self._round_trips.append(seconds)
         return prediction
 
-    def page(
-        self, node_type: str | None, token: str, timeout: float | None
-    ) -> Flow[tuple[Prediction, str]]:
-        """One page of all nodes, and the token for the next."""
-        started, deadline = time.monotonic(), self._deadline(timeout)
+    def _page(self, call: Call, node_type: str, token: str) -> Flow[tuple[Prediction, str]]:
         request = pb.PredictAllRequest(node_type=node_type, page_token=token, raw_outputs=True)
-        page = yield from self._call("PredictAll", request, deadline, self._retries)
-        spec, seconds = OutputSpec._of(page.nodes.output_spec), time.monotonic() - started
-        return Prediction(decode_ids(page.ids), [page.nodes], spec, seconds), page.next_page_token
+        page = yield from self._rpc(call, "PredictAll", request)
+        ids, spec = decode_ids(page.ids), OutputSpec._of(page.nodes.output_spec)
+        prediction = Prediction(ids, [page.nodes], spec, call.seconds, call.request_id)
+        return prediction, page.next_page_token
 
-    def _describe(self, deadline: float, retries: int) -> Flow[Description]:
-        response = yield from self._call("Describe", pb.DescribeRequest(), deadline, retries)
-        description = decode_description(response)
-        self._limits = description.limits
-        return description
+    def _ids(self, call: Call, node_type: str) -> Flow[list[Any]]:
+        request = pb.PredictAllRequest(node_type=node_type, raw_outputs=True, ids_only=True)
+        found: list[Any] = []
+        while True:
+            page = yield from self._rpc(call, "PredictAll", request)
+            ids = decode_ids(page.ids)
+            found += ids if isinstance(ids, list) else ids.tolist()
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
 
     def _fetch(
-        self, ids: NodeIds, node_type: str, allow_missing: bool, deadline: float
+        self, call: Call, ids: NodeIds, node_type: str, allow_missing: bool
     ) -> Flow[tuple[list[pb.PredictResponse], OutputSpec]]:
         """Answer `ids` in as many RPCs as the limits need, all from one graph and one model."""
         if self._limits is None and len(ids) > _SMALL_CALL_IDS:
-            yield from self._describe(deadline, self._retries)
+            yield from self._describe(call)
         restarts = 0
-        while restarts <= self._retries:
+        while restarts <= call.retries:
             limits, (known_version, spec) = self._limits, self._specs.get(node_type, ("", None))
             chunks: list[pb.PredictResponse] = []
             try:
@@ -169,7 +153,7 @@ class Core:
                         known_model_version=known_version,
                     )
                     encode_ids(part, request.ids)
-                    chunk = yield from self._call("Predict", request, deadline, self._retries, part)
+                    chunk = yield from self._rpc(call, "Predict", request, len(part))
                     if spec is None or chunk.model_version != known_version:
                         known_version, spec = chunk.model_version, OutputSpec._of(chunk.output_spec)
                         self._specs[node_type] = known_version, spec
@@ -177,7 +161,7 @@ class Core:
             except InvalidRequestError as error:
                 if error.reason != Reason.OVER_LIMIT:
                     raise
-                if (yield from self._describe(deadline, self._retries)).limits == limits:
+                if (yield from self._describe(call)).limits == limits:
                     raise
                 continue
             if len({(chunk.graph_version, chunk.model_version) for chunk in chunks}) == 1:
@@ -186,40 +170,11 @@ class Core:
             restarts += 1
         raise UnavailableError("the graph or the model kept changing between this call's chunks")
 
-    def _call(
-        self, method: str, request: Any, deadline: float, retries: int, ids: NodeIds | None = None
-    ) -> Flow[Any]:
-        """Make one RPC. Every RPC is a read, so one that found no server or no room is retried."""
-        attempt = 0
-        while True:
-            current = self._current
-            address = self._addresses[current]
-            try:
-                return (
-                    yield Rpc(address, method, request, deadline, 0 if ids is None else len(ids))
-                )
-            except grpc.RpcError as failure:
-                error = translate(failure, address)
-                if isinstance(error, UnknownNodeError) and ids is not None:
-                    error.ids = _unknown_ids(failure, ids)
-            if not isinstance(error, UnavailableError | OverloadedError):
-                raise error
-            self._current = (current + 1) % len(self._addresses)
-            ceiling = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 16), _MAX_BACKOFF_SECONDS)
-            pause = random.uniform(ceiling / 2, ceiling)
-            if attempt == retries or time.monotonic() + pause >= deadline:
-                raise error
-            attempt += 1
-            yield pause
 
-    def _deadline(self, timeout: float | None) -> float:
-        return time.monotonic() + (self._timeout if timeout is None else _checked(timeout))
-
-
-def _checked(timeout: float) -> float:
-    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-        raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    return timeout
+def _name(node_type: str | None) -> str:
+    if not isinstance(node_type, str | None):
+        raise InvalidRequestError(f"node_type must be text, not {node_type!r}")
+    return node_type or ""
 
 
 def _split(ids: NodeIds, limits: Limits | None) -> Iterator[NodeIds]:
@@ -233,10 +188,3 @@ def _split(ids: NodeIds, limits: Limits | None) -> Iterator[NodeIds]:
     size = max(1, min(limits.max_ids_per_call, fit))
     for start in range(0, len(ids), size):
         yield ids[start : start + size]
-
-
-def _unknown_ids(failure: grpc.RpcError, ids: NodeIds) -> list[int | str]:
-    """Every unknown id, or none if the server could not list them all."""
-    listed = trailers(failure)
-    positions = [int(at) for at in listed.get(UNKNOWN_POSITIONS_TRAILER, "").split(",") if at]
-    return pick(ids, positions) if str(len(positions)) == listed.get(UNKNOWN_COUNT_TRAILER) else []

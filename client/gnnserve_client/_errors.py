@@ -5,7 +5,12 @@ from typing import Any
 
 from grpc import RpcError, StatusCode
 
-from gnnserve_client.wire.reasons import REASON_TRAILER, Reason
+from gnnserve_client.wire.reasons import (
+    REASON_TRAILER,
+    UNKNOWN_COUNT_TRAILER,
+    UNKNOWN_POSITIONS_TRAILER,
+    Reason,
+)
 
 
 class GnnServeError(Exception):
@@ -13,11 +18,16 @@ class GnnServeError(Exception):
 
     Attributes:
         reason: The server's stable name for the cause, or None if the server gave none.
+        request_id: The call's id, as the server's log gives it. None if no call was made.
     """
 
     def __init__(self, message: str, reason: str | None = None) -> None:
         super().__init__(message)
         self.reason = reason
+        self.request_id: str | None = None
+
+    def __str__(self) -> str:
+        return super().__str__() + (f" (request {self.request_id})" if self.request_id else "")
 
 
 class InvalidRequestError(GnnServeError):
@@ -36,6 +46,7 @@ class UnknownNodeError(GnnServeError):
     ) -> None:
         super().__init__(message, reason)
         self.ids = list(ids)
+        self._positions: list[int] = []  # in the request, if the server could list them all
 
 
 class OverloadedError(GnnServeError):
@@ -51,7 +62,7 @@ class DeadlineExceededError(GnnServeError):
 
 
 class AuthError(GnnServeError):
-    """The token was missing, wrong, or could not be sent safely."""
+    """A token or a certificate was missing, wrong, or could not be used safely."""
 
 
 _ERRORS: dict[StatusCode, type[GnnServeError]] = {
@@ -66,20 +77,42 @@ _ERRORS: dict[StatusCode, type[GnnServeError]] = {
     StatusCode.UNAUTHENTICATED: AuthError,
     StatusCode.PERMISSION_DENIED: AuthError,
 }
+_CODES = {kind: code.name for code, kind in reversed(_ERRORS.items())}  # the first of each
+
+# What gRPC says of a connection that it could not make, and what that usually means.
+_HINTS = {
+    "WRONG_VERSION_NUMBER": "It does not speak TLS",
+    "CERTIFICATE_VERIFY_FAILED": "Its certificate is not trusted: give the one that signed it",
+    "not in peer certificate": "Its certificate is for another name: give a server name",
+    "Hostname Verification": "Its certificate is for another name: give a server name",
+    "CERTIFICATE_REQUIRED": "It needs a client certificate",
+    "Socket closed": "It may need TLS, or a client certificate that it trusts",
+    "reset by peer": "It may need TLS, or a client certificate that it trusts",
+    "Broken pipe": "It may need TLS, or a client certificate that it trusts",
+}
 
 
-def trailers(failure: RpcError) -> dict[str, str]:
-    pairs: Any = failure.trailing_metadata() or ()
-    return {key: str(value) for key, value in pairs}
+def code_of(error: GnnServeError) -> str:
+    """gRPC's name for the kind of an error."""
+    return _CODES.get(type(error), StatusCode.INTERNAL.name)
 
 
 def translate(failure: RpcError, address: str) -> GnnServeError:
     code, details = failure.code(), failure.details() or ""
-    reason = trailers(failure).get(REASON_TRAILER)
+    pairs: Any = failure.trailing_metadata() or ()
+    trailers = {key: str(value) for key, value in pairs}
+    reason = trailers.get(REASON_TRAILER)
     if reason is None and code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         # gRPC itself turns away a message far past the limit, before the server can word it.
         message = f"the request is over the server's --max-message-size: {details}"
         return InvalidRequestError(message, Reason.OVER_LIMIT)
     if reason is None:
-        details = f"no answer from a gnnserve server at {address}: {details}"
-    return _ERRORS.get(code, GnnServeError)(details, reason)
+        hint = next((f". {hint}" for sign, hint in _HINTS.items() if sign in details), "")
+        hint *= details.startswith("failed to connect")
+        details = f"no answer from a gnnserve server at {address}{hint}: {details}"
+    error = _ERRORS.get(code, GnnServeError)(details, reason)
+    if isinstance(error, UnknownNodeError):
+        listed = [int(at) for at in trailers.get(UNKNOWN_POSITIONS_TRAILER, "").split(",") if at]
+        if str(len(listed)) == trailers.get(UNKNOWN_COUNT_TRAILER):
+            error._positions = listed
+    return error

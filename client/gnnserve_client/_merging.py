@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from gnnserve_client._core import Rpc
 from gnnserve_client._errors import translate
+from gnnserve_client._flows import Rpc
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.reasons import REASON_TRAILER, Reason
 
@@ -76,11 +76,13 @@ def groups(waiters: list[Waiter]) -> Iterator[list[Waiter]]:
 
 
 def merge(group: list[Waiter]) -> Rpc:
-    """The RPC lasts until the latest deadline. Each query carries its own."""
+    """The RPC lasts until the latest deadline. Each query carries its own, and its own id."""
     request, now = pb.PredictManyRequest(), time.monotonic()
     for rpc, _ in group:
-        request.queries.add(nodes=rpc.request, timeout_seconds=max(rpc.deadline - now, 1e-9))
-    return Rpc(group[0].rpc.address, "PredictMany", request, max(w.rpc.deadline for w in group))
+        seconds = max(rpc.deadline - now, 1e-9)
+        request.queries.add(nodes=rpc.request, timeout_seconds=seconds, request_id=rpc.request_id)
+    first, deadline = group[0].rpc, max(waiter.rpc.deadline for waiter in group)
+    return Rpc(first.address, "PredictMany", request, deadline, first.request_id)
 
 
 def deliver(group: list[Waiter], reply: pb.PredictManyResponse | grpc.RpcError) -> bool:

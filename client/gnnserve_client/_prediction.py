@@ -36,10 +36,16 @@ class Prediction:
         outputs: The rows exactly as the model returns them. An unknown id's row is NaN.
         graph_version: The version of the graph that every row was computed on.
         model_version: A content hash of the model that computed them.
+        request_id: The call's id, as the server's log gives it.
     """
 
     def __init__(
-        self, ids: NodeIds, chunks: Sequence[pb.PredictResponse], spec: OutputSpec, seconds: float
+        self,
+        ids: NodeIds,
+        chunks: Sequence[pb.PredictResponse],
+        spec: OutputSpec,
+        seconds: float,
+        request_id: str,
     ) -> None:
         try:
             parts = [decode_tensor(chunk.outputs) for chunk in chunks]
@@ -48,6 +54,7 @@ class Prediction:
         self.outputs: NDArray[Any] = parts[0] if len(parts) == 1 else np.concatenate(parts)
         self.graph_version: int = chunks[0].graph_version
         self.model_version: str = chunks[0].model_version
+        self.request_id = request_id
         self._ids = ids
         self._spec = spec
         self._seconds = seconds

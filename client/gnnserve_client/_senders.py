@@ -11,22 +11,25 @@ from typing import Any
 import grpc
 
 from gnnserve_client._channels import Channels
-from gnnserve_client._core import Rpc
 from gnnserve_client._errors import UnavailableError
+from gnnserve_client._flows import Rpc
 from gnnserve_client._merging import SEND_ALONE, Failure, Waiter, deliver, expired, groups, merge
-from gnnserve_client.wire import pb
+from gnnserve_client._security import Security
+from gnnserve_client.wire import REQUEST_ID_HEADER, pb
 
 
 class _Sender(ABC):
-    def __init__(self, channels: Channels[Any], metadata: Any, merging: bool) -> None:
-        self.channels, self._metadata, self._merging = channels, metadata, merging
+    def __init__(self, api: Any, security: Security, merging: bool) -> None:
+        self.channels, self._headers = Channels(api, security), security.headers
+        self._merging = merging
         self._calls = 0  # mergeable ones in progress. The first has nobody to merge with
         self._waiters: list[Waiter] = []
 
     def _start(self, rpc: Rpc, *, blocking: bool = True) -> Any:
         method = self.channels.method(rpc.address, rpc.method)
         start = method if blocking else method.future
-        return start(rpc.request, timeout=rpc.deadline - time.monotonic(), metadata=self._metadata)
+        headers = (*self._headers, (REQUEST_ID_HEADER, rpc.request_id))
+        return start(rpc.request, timeout=rpc.deadline - time.monotonic(), metadata=headers)
 
     def _dispatch(self, waiters: list[Waiter]) -> None:
         for group in groups(waiters):
@@ -43,8 +46,8 @@ class _Sender(ABC):
 
 
 class ThreadSender(_Sender):
-    def __init__(self, metadata: Any, merging: bool) -> None:
-        super().__init__(Channels(grpc.insecure_channel), metadata, merging)
+    def __init__(self, security: Security, merging: bool) -> None:
+        super().__init__(grpc, security, merging)
         self._lock = threading.Lock()  # guards the count and the waiters
 
     def send(self, rpc: Rpc) -> Any:
@@ -91,8 +94,8 @@ class ThreadSender(_Sender):
 
 
 class TaskSender(_Sender):
-    def __init__(self, metadata: Any, merging: bool) -> None:
-        super().__init__(Channels(grpc.aio.insecure_channel), metadata, merging)
+    def __init__(self, security: Security, merging: bool) -> None:
+        super().__init__(grpc.aio, security, merging)
         self._tasks: set[asyncio.Task[None]] = set()  # the loop itself holds them only weakly
 
     async def send(self, rpc: Rpc) -> Any:

@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch_geometric.data import Data
 
 from gnnserve.config import Config
+from gnnserve.logs import show_logs
 from gnnserve.packing import Code, Options, StrPath, pack_bundle, prepare
 from gnnserve.transport.server import Server
 
@@ -73,7 +74,8 @@ def serve(model: Module | StrPath, data: Data, **options: Any) -> Server:
         model: The trained module, or the path of its checkpoint, which needs `build`.
         data: The graph. Its arrays are shared, so leave them unchanged until the server stops.
         **options: Any option of `pack`, and any flag of `gnnserve serve` as a keyword, such as
-            `port=0` or `answer_cache=False`. The environment is not read.
+            `port=0` or `answer_cache=False`. The environment is not read, so tokens are
+            `read_token` and `write_token`.
 
     Raises:
         ConfigError: An option is unknown or not valid, a port is taken, or the plan is inexact.
@@ -82,4 +84,7 @@ def serve(model: Module | StrPath, data: Data, **options: Any) -> Server:
     packing = {
         each.name: options.pop(each.name) for each in fields(Options) if each.name in options
     }
-    return Server(lambda: prepare(model, data, Options(**packing)), Config.parse(options))
+    config = Config.parse(options)
+    if options.get("log_format") or options.get("log_level"):  # or else logging is the caller's
+        show_logs(config.log_format, config.log_level, everyones=False)
+    return Server(lambda: prepare(model, data, Options(**packing)), config)

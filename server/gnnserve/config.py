@@ -10,9 +10,17 @@ from typing import Any, Self, TypeVar
 
 from gnnserve.errors import ConfigError
 from gnnserve.sizes import GIB, KIB, MIB, format_size, parse_size
+from gnnserve_client.wire.security import checked_token
 
 ENV_PREFIX = "GNNSERVE_"
-ADDRESS_VARIABLE = "GNNSERVE_ADDRESS"  # read by the client commands, not by the server
+ADDRESS_VARIABLE = "GNNSERVE_ADDRESS"
+# Read by the commands that call a server, and passed over by a server.
+CLIENT_VARIABLES = {
+    name: f"GNNSERVE_CLIENT_{name.upper()}"
+    for name in ("tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name", "allow_insecure_token")
+}
+
+_NEEDS = [("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "tls_cert")]
 
 T = TypeVar("T")
 
@@ -73,6 +81,15 @@ def _setting(default: T, parse: Callable[[Any], T], metavar: str, help: str) -> 
     return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
 
 
+def _secret() -> str | None:
+    """It has no flag, which other users of a machine could read, and it is never shown."""
+    return field(default=None, repr=False, metadata={"parse": checked_token})
+
+
+def _file(help: str) -> Path | None:
+    return _setting(None, _path, "FILE", help)
+
+
 @dataclass(frozen=True)
 class Config:
     host: str = _setting(
@@ -115,7 +132,7 @@ class Config:
         "The most that features, layer state and answers may take, on the host and on a GPU each."
         " The rest goes in mapped files. Default: half of what is free.",
     )
-    state_dir: Path | None = _setting(  # noqa: RUF009 (it makes a field)
+    state_dir: Path | None = _setting(
         None, _path, "DIR", "A folder for the layer state, so that a restart can reuse it."
     )
     tf32: bool = _setting(False, _switch, "", "Let a GPU multiply in TF32: faster, and not exact.")
@@ -140,8 +157,30 @@ class Config:
     max_queue_nodes: int = _setting(
         262_144, _integer(1), "N", "The most nodes waiting to be computed. More are refused."
     )
+    max_queue_seconds: float = _setting(
+        2.0, _seconds, "SECONDS", "The longest expected wait in the queue. More is refused."
+    )
     shutdown_grace_seconds: float = _setting(
         20.0, _seconds, "SECONDS", "How long calls in flight may take to finish at shutdown."
+    )
+    tls_cert: Path | None = _file("The server's certificate chain, as PEM. It turns TLS on.")
+    tls_key: Path | None = _file("The private key of --tls-cert.")
+    tls_client_ca: Path | None = _file("Take only clients with a certificate that this signed.")
+    read_token: str | None = _secret()
+    read_token_file: Path | None = _file("Holds the token for reads, as GNNSERVE_READ_TOKEN can.")
+    write_token: str | None = _secret()
+    write_token_file: Path | None = _file("Holds the write token, as GNNSERVE_WRITE_TOKEN can.")
+    log_format: str = _setting(
+        "text", _matching("text|json", "text or json"), "text|json", "The form of the log."
+    )
+    log_level: str = _setting(
+        "info",
+        _matching("(?i)info|warning|error", "info, warning or error"),
+        "info|warning|error",
+        "The least that is logged.",
+    )
+    slow_request_seconds: float = _setting(
+        1.0, _seconds, "SECONDS", "Log a call that takes this long, with its stage times."
     )
 
     @classmethod
@@ -151,30 +190,47 @@ class Config:
         Raises:
             ConfigError: A setting is unknown or not valid.
         """
-        parsers = {setting.name: setting.metadata["parse"] for setting in fields(cls)}
-        variables = {ENV_PREFIX + name.upper(): name for name in parsers}
+        settings = {setting.name: setting for setting in fields(cls)}
+        variables = {ENV_PREFIX + name.upper(): name for name in settings}
+        for_clients = {ADDRESS_VARIABLE, *CLIENT_VARIABLES.values()}
         given: dict[str, tuple[str, Any]] = {}
         for variable, text in (environ or {}).items():
-            if variable.startswith(ENV_PREFIX) and variable != ADDRESS_VARIABLE and text:
+            if variable.startswith(ENV_PREFIX) and variable not in for_clients and text:
                 _require_known(variable, variables)
                 given[variables[variable]] = variable, text
         for name, value in values.items():
-            _require_known(name, parsers)
+            _require_known(name, settings)
             if value is not None:
-                given[name] = "--" + name.replace("_", "-"), value
+                given[name] = _flag(name) if settings[name].repr else name, value
 
         parsed = {}
         for name, (origin, value) in given.items():
             try:
-                parsed[name] = parsers[name](value)
+                parsed[name] = settings[name].metadata["parse"](value)
             except ValueError as wanted:
-                raise ConfigError(f"{origin} is {value!r}, but must be {wanted}") from None
+                shown = f" is {value!r}, but" if settings[name].repr else ""
+                raise ConfigError(f"{origin}{shown} must be {wanted}") from None
         config = cls(**parsed)
-        if config.fanout and config.plan not in ("auto", "subgraph"):
-            raise ConfigError(
-                f"--fanout samples subgraphs, so it cannot go with --plan {config.plan}"
-            )
+        config._require_consistent()
         return config
+
+    def _require_consistent(self) -> None:
+        if self.fanout and self.plan not in ("auto", "subgraph"):
+            raise ConfigError(
+                f"--fanout samples subgraphs, so it cannot go with --plan {self.plan}"
+            )
+        for name, needed in _NEEDS:
+            if getattr(self, name) and not getattr(self, needed):
+                raise ConfigError(f"{_flag(name)} needs {_flag(needed)}")
+        for name in ("read_token", "write_token"):
+            if getattr(self, name) and getattr(self, f"{name}_file"):
+                raise ConfigError(
+                    f"give {ENV_PREFIX}{name.upper()} or {_flag(name)}-file, not both"
+                )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _require_known(name: str, known: Iterable[str]) -> None:

@@ -9,10 +9,11 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
+from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
+
 STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "encode")
 CACHES = ("answer", "subgraph")
 
-_SECONDS = (*(m / 10**e for e in (4, 3, 2, 1, 0) for m in (1, 2.5, 5)), 10, 30)
 _NODES = tuple(2**e for e in range(14))
 
 
@@ -21,6 +22,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.shared_seconds: dict[str, float] = {}  # those of the batches that a call was in
         self.lookups: dict[str, tuple[int, int]] = {}  # hits and misses, by cache
         self.started = self._last = time.perf_counter()
 
@@ -33,6 +35,10 @@ class Tally:
     def count(self, cache: str, hits: int, misses: int) -> None:
         before = self.lookups.get(cache, (0, 0))
         self.lookups[cache] = before[0] + hits, before[1] + misses
+
+    def share(self, batch: "Tally") -> None:
+        for stage, seconds in batch.seconds.items():
+            self.shared_seconds[stage] = self.shared_seconds.get(stage, 0.0) + seconds
 
     def skip(self) -> None:
         """Count the time since the last lap towards no stage."""
@@ -49,16 +55,17 @@ class Metrics:
             "gnnserve_request_duration_seconds",
             "From receiving a request to having its encoded response.",
             ["method", "code"],
-            buckets=_SECONDS,
+            buckets=LATENCY_BUCKETS_SECONDS,
             registry=registry,
         )
         self._requests = cache(requests.labels)
-        self._requests("Predict", "OK")  # so that a rate over it starts from zero
+        for code in ("OK", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL"):
+            self._requests("Predict", code)  # a rate misses whatever a series is born with
         stages = Histogram(
             "gnnserve_stage_duration_seconds",
             "Time in one stage: a batch's for sample, gather and forward, and else a call's.",
             ["stage"],
-            buckets=_SECONDS,
+            buckets=LATENCY_BUCKETS_SECONDS,
             registry=registry,
         )
         self.stage_seconds = {stage: stages.labels(stage) for stage in STAGES}
@@ -83,6 +90,9 @@ class Metrics:
         )
         self.graph_version = Gauge(
             "gnnserve_graph_version", "The version of the graph being served.", registry=registry
+        )
+        self.serving = Gauge(
+            "gnnserve_serving", "1 if health is SERVING, and else 0.", registry=registry
         )
         self.model = Info("gnnserve_model", "The model being served, and how.", registry=registry)
 

@@ -6,11 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-log = logging.getLogger("gnnserve")
-console = Console(stderr=True)
+from gnnserve.logs import console, log, logs_are_json
 
 _LOG_EVERY_SECONDS = 5.0
 
@@ -32,17 +30,10 @@ def step(description: str, total: int | None = None) -> Iterator[Callable[[int],
     Like the log, it is silent unless the `gnnserve` logger shows INFO.
     """
     started = time.monotonic()
-    on_terminal = console.is_terminal and log.isEnabledFor(logging.INFO)
+    on_terminal = console.is_terminal and log.isEnabledFor(logging.INFO) and not logs_are_json()
     with (_as_bar if on_terminal else _as_log_lines)(description, total) as advance:
         yield advance
     log.info("%s: done in %.1f s", description, time.monotonic() - started)
-
-
-class LogHandler(logging.Handler):
-    """Writes to standard error, above any bars."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        console.out(self.format(record), highlight=False)
 
 
 @contextmanager

@@ -45,6 +45,8 @@ def test_health_follows_warm_up_and_sigterm_lets_a_call_finish(steered, tmp_path
     with Command(*steered, ready=False, cwd=tmp_path) as server:
         wait_until(held.exists)
         assert next(server.watch_health()) == "NOT_SERVING"
+        probe = run(*GNNSERVE, "health", server.address)
+        assert (probe.returncode, probe.stdout) == (1, "NOT_SERVING\n")
         with pytest.raises(UnavailableError, match="warming up"):
             server.predict([1])
         hold.unlink()
@@ -57,8 +59,7 @@ def test_health_follows_warm_up_and_sigterm_lets_a_call_finish(steered, tmp_path
         call = pool.submit(server.predict, [4])
         wait_until(held.exists)
         server.process.send_signal(signal.SIGTERM)
-        assert next(statuses) == "NOT_SERVING"
-        statuses.close()
+        assert list(statuses) == ["NOT_SERVING"]  # it ends, and so does not hold up the exit
         hold.unlink()
         assert call.result().tolist() == [[4]]
         assert server.exit_code() == 0

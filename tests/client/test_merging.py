@@ -13,19 +13,24 @@ from gnnserve_client.wire import SERVICE, pb
 from tests.gate import BROKEN, HELD, GatedServer
 from tests.servers import wait_until
 
+PREDICT_MANY = f"/{SERVICE}/PredictMany"
+
 
 @pytest.fixture
 def merged(monkeypatch):
     """For each PredictMany that a server gets: its number of queries, and its seconds to live."""
-    seen, handle = [], dispatch._METHODS["PredictMany"]
+    seen, handle = [], dispatch._METHODS[PREDICT_MANY]
 
-    async def spy(service, payload, deadline):
+    async def spy(service, payload, exchange):
         seen.append(
-            (len(pb.PredictManyRequest.FromString(payload).queries), deadline - time.monotonic())
+            (
+                len(pb.PredictManyRequest.FromString(payload).queries),
+                exchange.deadline - time.monotonic(),
+            )
         )
-        return await handle(service, payload, deadline)
+        return await handle(service, payload, exchange)
 
-    monkeypatch.setitem(dispatch._METHODS, "PredictMany", spy)
+    monkeypatch.setitem(dispatch._METHODS, PREDICT_MANY, spy)
     return seen
 
 
@@ -137,7 +142,7 @@ def test_calls_that_are_too_large_together_are_sent_apart(merged):
 
 
 def test_a_server_without_predict_many_is_still_served(monkeypatch):
-    monkeypatch.delitem(dispatch._METHODS, "PredictMany")
+    monkeypatch.delitem(dispatch._METHODS, PREDICT_MANY)
     with GatedServer() as served:
         assert [each.outputs.item() for each in together(served, [[1], [2], [3]])] == [2, 4, 6]
 

@@ -1,13 +1,10 @@
 import contextlib
-import json
-import socket
-import subprocess
-import urllib.parse
 
 import pytest
+from prometheus_client import CollectorRegistry
 
-from gnnserve_client import GnnServeError
-from tests.servers import Served, fetch, run, wait_until
+from gnnserve_client import Client, GnnServeError
+from tests.servers import Served
 
 
 def test_metrics_count_what_callers_asked(sage):
@@ -50,33 +47,19 @@ def test_two_servers_in_one_process_keep_their_own_counts(sage):
         assert [each.metric("gnnserve_nodes_total") for each in (first, second)] == [2, 0]
 
 
-def test_prometheus_scrapes_the_latency(program, sage_server, tmp_path):
-    sage_server.predict([1])
-    text = fetch(f"http://{sage_server.metrics_address}/metrics")
-    assert run(program("promtool"), "check", "metrics", input=text).returncode == 0
+def test_the_sdk_feeds_its_round_trips_into_the_callers_registry(sage_server):
+    registry = CollectorRegistry()
+    with (
+        Client(sage_server.address, registry=registry) as one,
+        Client(sage_server.address, registry=registry) as other,
+    ):
+        seconds = sum(client.predict([1]).timing.round_trip_seconds for client in (one, other))
+        with pytest.raises(GnnServeError):
+            one.predict([-1])
 
-    job = {"job_name": "gnnserve", "static_configs": [{"targets": [sage_server.metrics_address]}]}
-    (tmp_path / "prometheus.yml").write_text(
-        json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
-    )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    buckets = 'gnnserve_request_duration_seconds_bucket{method="Predict",code="OK"}'
-    query = f"histogram_quantile(0.99, {buckets})"
+    def sample(kind, code):
+        name = f"gnnserve_client_request_duration_seconds_{kind}"
+        return registry.get_sample_value(name, {"method": "predict", "code": code})
 
-    def result():
-        with contextlib.suppress(OSError):
-            reply = fetch(f"http://{address}/api/v1/query?query={urllib.parse.quote(query)}")
-            return json.loads(reply)["data"]["result"]
-
-    flags = [
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=data",
-        f"--web.listen-address={address}",
-    ]
-    with subprocess.Popen([program("prometheus"), *flags], cwd=tmp_path) as prometheus:
-        try:
-            [series] = wait_until(result)
-        finally:
-            prometheus.kill()
-    assert 0 < float(series["value"][1]) <= 30
+    assert (sample("count", "OK"), sample("count", "NOT_FOUND")) == (2, 1)
+    assert sample("sum", "OK") >= seconds > 0

@@ -12,4 +12,16 @@ ENVELOPE_BYTES = 512
 
 MAX_QUERIES = 1024  # in one PredictMany
 
-__all__ = ["ENVELOPE_BYTES", "KEEPALIVE_MS", "MAX_QUERIES", "SERVICE", "pb"]
+REQUEST_ID_HEADER = "x-request-id"
+
+LATENCY_BUCKETS_SECONDS = (*(m / 10**e for e in (4, 3, 2, 1, 0) for m in (1, 2.5, 5)), 10, 30)
+
+__all__ = [
+    "ENVELOPE_BYTES",
+    "KEEPALIVE_MS",
+    "LATENCY_BUCKETS_SECONDS",
+    "MAX_QUERIES",
+    "REQUEST_ID_HEADER",
+    "SERVICE",
+    "pb",
+]

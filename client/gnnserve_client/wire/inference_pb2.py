@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgnnserve/v1/inference.proto\x12\x0bgnnserve.v1\"\x8f\x01\n\x0ePredictRequest\x12!\n\x03ids\x18\x01 \x01(\x0b\x32\x14.gnnserve.v1.NodeIds\x12\x11\n\tnode_type\x18\x02 \x01(\t\x12\x15\n\rallow_missing\x18\x03 \x01(\x08\x12\x13\n\x0braw_outputs\x18\x04 \x01(\x08\x12\x1b\n\x13known_model_version\x18\x05 \x01(\t\"\xd3\x01\n\x0fPredictResponse\x12$\n\x07outputs\x18\x01 \x01(\x0b\x32\x13.gnnserve.v1.Tensor\x12\x19\n\x11missing_positions\x18\x02 \x03(\r\x12\x15\n\rgraph_version\x18\x03 \x01(\x04\x12\x15\n\rmodel_version\x18\x04 \x01(\t\x12#\n\x06timing\x18\x05 \x01(\x0b\x32\x13.gnnserve.v1.Timing\x12,\n\x0boutput_spec\x18\x06 \x01(\x0b\x32\x17.gnnserve.v1.OutputSpec\"9\n\x12PredictManyRequest\x12#\n\x07queries\x18\x01 \x03(\x0b\x32\x12.gnnserve.v1.Query\"=\n\x13PredictManyResponse\x12&\n\x08outcomes\x18\x01 \x03(\x0b\x32\x14.gnnserve.v1.Outcome\"V\n\x05Query\x12,\n\x05nodes\x18\x01 \x01(\x0b\x32\x1b.gnnserve.v1.PredictRequestH\x00\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\x42\x06\n\x04kind\"i\n\x07Outcome\x12-\n\x05nodes\x18\x01 \x01(\x0b\x32\x1c.gnnserve.v1.PredictResponseH\x00\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x14.gnnserve.v1.FailureH\x00\x42\x06\n\x04kind\"\x9c\x01\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x32\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32!.gnnserve.v1.Failure.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"O\n\x11PredictAllRequest\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x13\n\x0braw_outputs\x18\x03 \x01(\x08\"\x90\x01\n\x12PredictAllResponse\x12!\n\x03ids\x18\x01 \x01(\x0b\x32\x14.gnnserve.v1.NodeIds\x12+\n\x05nodes\x18\x02 \x01(\x0b\x32\x1c.gnnserve.v1.PredictResponse\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\x12\x11\n\tnum_nodes\x18\x04 \x01(\x04\"\x11\n\x0f\x44\x65scribeRequest\"\xba\x02\n\x10\x44\x65scribeResponse\x12\x16\n\x0eserver_version\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\x15\n\rgraph_version\x18\x03 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0c\n\x04plan\x18\x05 \x01(\t\x12\x13\n\x0bplan_reason\x18\x06 \x01(\t\x12\x11\n\x04hops\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x66\x61nout\x18\x08 \x03(\x11\x12-\n\nnode_types\x18\t \x03(\x0b\x32\x19.gnnserve.v1.NodeTypeSpec\x12-\n\nedge_types\x18\n \x03(\x0b\x32\x19.gnnserve.v1.EdgeTypeSpec\x12#\n\x06limits\x18\x0b \x01(\x0b\x32\x13.gnnserve.v1.LimitsB\x07\n\x05_hops\"@\n\x07NodeIds\x12\x10\n\x08integers\x18\x01 \x03(\x03\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x14\n\x0craw_integers\x18\x03 \x01(\x0c\"Z\n\x06Tensor\x12$\n\x05\x64type\x18\x01 \x01(\x0e\x32\x15.gnnserve.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0b\n\x03raw\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x03(\x01\"\x97\x01\n\x06Timing\x12\x15\n\rtotal_seconds\x18\x01 \x01(\x01\x12\x16\n\x0elookup_seconds\x18\x02 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x03 \x01(\x01\x12\x16\n\x0esample_seconds\x18\x04 \x01(\x01\x12\x16\n\x0egather_seconds\x18\x05 \x01(\x01\x12\x17\n\x0f\x66orward_seconds\x18\x06 \x01(\x01\"Y\n\nOutputSpec\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\x0f\n\x07\x63lasses\x18\x02 \x03(\t\x12+\n\nactivation\x18\x03 \x01(\x0e\x32\x17.gnnserve.v1.Activation\"\xae\x01\n\x0cNodeTypeSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnum_nodes\x18\x02 \x01(\x04\x12$\n\x07id_kind\x18\x03 \x01(\x0e\x32\x13.gnnserve.v1.IdKind\x12.\n\nattributes\x18\x04 \x03(\x0b\x32\x1a.gnnserve.v1.AttributeSpec\x12\'\n\x06output\x18\x05 \x01(\x0b\x32\x17.gnnserve.v1.OutputSpec\"\x83\x01\n\x0c\x45\x64geTypeSpec\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08relation\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x11\n\tnum_edges\x18\x04 \x01(\x04\x12.\n\nattributes\x18\x05 \x03(\x0b\x32\x1a.gnnserve.v1.AttributeSpec\";\n\rAttributeSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"V\n\x06Limits\x12\x18\n\x10max_ids_per_call\x18\x01 \x01(\x04\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x17\n\x0fmax_queue_nodes\x18\x03 \x01(\x04*S\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02*X\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41\x43TIVATION_SOFTMAX\x10\x01\x12\x16\n\x12\x41\x43TIVATION_SIGMOID\x10\x02*H\n\x06IdKind\x12\x17\n\x13ID_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0fID_KIND_INTEGER\x10\x01\x12\x10\n\x0cID_KIND_TEXT\x10\x02\x32\xc2\x02\n\x10InferenceService\x12\x44\n\x07Predict\x12\x1b.gnnserve.v1.PredictRequest\x1a\x1c.gnnserve.v1.PredictResponse\x12P\n\x0bPredictMany\x12\x1f.gnnserve.v1.PredictManyRequest\x1a .gnnserve.v1.PredictManyResponse\x12M\n\nPredictAll\x12\x1e.gnnserve.v1.PredictAllRequest\x1a\x1f.gnnserve.v1.PredictAllResponse\x12G\n\x08\x44\x65scribe\x12\x1c.gnnserve.v1.DescribeRequest\x1a\x1d.gnnserve.v1.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bgnnserve/v1/inference.proto\x12\x0bgnnserve.v1\"\x8f\x01\n\x0ePredictRequest\x12!\n\x03ids\x18\x01 \x01(\x0b\x32\x14.gnnserve.v1.NodeIds\x12\x11\n\tnode_type\x18\x02 \x01(\t\x12\x15\n\rallow_missing\x18\x03 \x01(\x08\x12\x13\n\x0braw_outputs\x18\x04 \x01(\x08\x12\x1b\n\x13known_model_version\x18\x05 \x01(\t\"\xd3\x01\n\x0fPredictResponse\x12$\n\x07outputs\x18\x01 \x01(\x0b\x32\x13.gnnserve.v1.Tensor\x12\x19\n\x11missing_positions\x18\x02 \x03(\r\x12\x15\n\rgraph_version\x18\x03 \x01(\x04\x12\x15\n\rmodel_version\x18\x04 \x01(\t\x12#\n\x06timing\x18\x05 \x01(\x0b\x32\x13.gnnserve.v1.Timing\x12,\n\x0boutput_spec\x18\x06 \x01(\x0b\x32\x17.gnnserve.v1.OutputSpec\"9\n\x12PredictManyRequest\x12#\n\x07queries\x18\x01 \x03(\x0b\x32\x12.gnnserve.v1.Query\"=\n\x13PredictManyResponse\x12&\n\x08outcomes\x18\x01 \x03(\x0b\x32\x14.gnnserve.v1.Outcome\"j\n\x05Query\x12,\n\x05nodes\x18\x01 \x01(\x0b\x32\x1b.gnnserve.v1.PredictRequestH\x00\x12\x17\n\x0ftimeout_seconds\x18\x02 \x01(\x01\x12\x12\n\nrequest_id\x18\x03 \x01(\tB\x06\n\x04kind\"i\n\x07Outcome\x12-\n\x05nodes\x18\x01 \x01(\x0b\x32\x1c.gnnserve.v1.PredictResponseH\x00\x12\'\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x14.gnnserve.v1.FailureH\x00\x42\x06\n\x04kind\"\x9c\x01\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x32\n\x07\x64\x65tails\x18\x04 \x03(\x0b\x32!.gnnserve.v1.Failure.DetailsEntry\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"a\n\x11PredictAllRequest\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x13\n\x0braw_outputs\x18\x03 \x01(\x08\x12\x10\n\x08ids_only\x18\x04 \x01(\x08\"\x90\x01\n\x12PredictAllResponse\x12!\n\x03ids\x18\x01 \x01(\x0b\x32\x14.gnnserve.v1.NodeIds\x12+\n\x05nodes\x18\x02 \x01(\x0b\x32\x1c.gnnserve.v1.PredictResponse\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\x12\x11\n\tnum_nodes\x18\x04 \x01(\x04\"\x11\n\x0f\x44\x65scribeRequest\"\xba\x02\n\x10\x44\x65scribeResponse\x12\x16\n\x0eserver_version\x18\x01 \x01(\t\x12\x15\n\rmodel_version\x18\x02 \x01(\t\x12\x15\n\rgraph_version\x18\x03 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x0c\n\x04plan\x18\x05 \x01(\t\x12\x13\n\x0bplan_reason\x18\x06 \x01(\t\x12\x11\n\x04hops\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x66\x61nout\x18\x08 \x03(\x11\x12-\n\nnode_types\x18\t \x03(\x0b\x32\x19.gnnserve.v1.NodeTypeSpec\x12-\n\nedge_types\x18\n \x03(\x0b\x32\x19.gnnserve.v1.EdgeTypeSpec\x12#\n\x06limits\x18\x0b \x01(\x0b\x32\x13.gnnserve.v1.LimitsB\x07\n\x05_hops\"@\n\x07NodeIds\x12\x10\n\x08integers\x18\x01 \x03(\x03\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x14\n\x0craw_integers\x18\x03 \x01(\x0c\"Z\n\x06Tensor\x12$\n\x05\x64type\x18\x01 \x01(\x0e\x32\x15.gnnserve.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0b\n\x03raw\x18\x03 \x01(\x0c\x12\x0e\n\x06values\x18\x04 \x03(\x01\"\x97\x01\n\x06Timing\x12\x15\n\rtotal_seconds\x18\x01 \x01(\x01\x12\x16\n\x0elookup_seconds\x18\x02 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x03 \x01(\x01\x12\x16\n\x0esample_seconds\x18\x04 \x01(\x01\x12\x16\n\x0egather_seconds\x18\x05 \x01(\x01\x12\x17\n\x0f\x66orward_seconds\x18\x06 \x01(\x01\"\x7f\n\nOutputSpec\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\x0f\n\x07\x63lasses\x18\x02 \x03(\t\x12+\n\nactivation\x18\x03 \x01(\x0e\x32\x17.gnnserve.v1.Activation\x12$\n\x05\x64type\x18\x04 \x01(\x0e\x32\x15.gnnserve.v1.DataType\"\xae\x01\n\x0cNodeTypeSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnum_nodes\x18\x02 \x01(\x04\x12$\n\x07id_kind\x18\x03 \x01(\x0e\x32\x13.gnnserve.v1.IdKind\x12.\n\nattributes\x18\x04 \x03(\x0b\x32\x1a.gnnserve.v1.AttributeSpec\x12\'\n\x06output\x18\x05 \x01(\x0b\x32\x17.gnnserve.v1.OutputSpec\"\x83\x01\n\x0c\x45\x64geTypeSpec\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08relation\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\x11\n\tnum_edges\x18\x04 \x01(\x04\x12.\n\nattributes\x18\x05 \x03(\x0b\x32\x1a.gnnserve.v1.AttributeSpec\";\n\rAttributeSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"V\n\x06Limits\x12\x18\n\x10max_ids_per_call\x18\x01 \x01(\x04\x12\x19\n\x11max_message_bytes\x18\x02 \x01(\x04\x12\x17\n\x0fmax_queue_nodes\x18\x03 \x01(\x04*S\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT64\x10\x02*X\n\nActivation\x12\x1a\n\x16\x41\x43TIVATION_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41\x43TIVATION_SOFTMAX\x10\x01\x12\x16\n\x12\x41\x43TIVATION_SIGMOID\x10\x02*H\n\x06IdKind\x12\x17\n\x13ID_KIND_UNSPECIFIED\x10\x00\x12\x13\n\x0fID_KIND_INTEGER\x10\x01\x12\x10\n\x0cID_KIND_TEXT\x10\x02\x32\xc2\x02\n\x10InferenceService\x12\x44\n\x07Predict\x12\x1b.gnnserve.v1.PredictRequest\x1a\x1c.gnnserve.v1.PredictResponse\x12P\n\x0bPredictMany\x12\x1f.gnnserve.v1.PredictManyRequest\x1a .gnnserve.v1.PredictManyResponse\x12M\n\nPredictAll\x12\x1e.gnnserve.v1.PredictAllRequest\x1a\x1f.gnnserve.v1.PredictAllResponse\x12G\n\x08\x44\x65scribe\x12\x1c.gnnserve.v1.DescribeRequest\x1a\x1d.gnnserve.v1.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,12 +23,12 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_FAILURE_DETAILSENTRY']._options = None
   _globals['_FAILURE_DETAILSENTRY']._serialized_options = b'8\001'
-  _globals['_DATATYPE']._serialized_start=2307
-  _globals['_DATATYPE']._serialized_end=2390
-  _globals['_ACTIVATION']._serialized_start=2392
-  _globals['_ACTIVATION']._serialized_end=2480
-  _globals['_IDKIND']._serialized_start=2482
-  _globals['_IDKIND']._serialized_end=2554
+  _globals['_DATATYPE']._serialized_start=2383
+  _globals['_DATATYPE']._serialized_end=2466
+  _globals['_ACTIVATION']._serialized_start=2468
+  _globals['_ACTIVATION']._serialized_end=2556
+  _globals['_IDKIND']._serialized_start=2558
+  _globals['_IDKIND']._serialized_end=2630
   _globals['_PREDICTREQUEST']._serialized_start=45
   _globals['_PREDICTREQUEST']._serialized_end=188
   _globals['_PREDICTRESPONSE']._serialized_start=191
@@ -38,37 +38,37 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PREDICTMANYRESPONSE']._serialized_start=463
   _globals['_PREDICTMANYRESPONSE']._serialized_end=524
   _globals['_QUERY']._serialized_start=526
-  _globals['_QUERY']._serialized_end=612
-  _globals['_OUTCOME']._serialized_start=614
-  _globals['_OUTCOME']._serialized_end=719
-  _globals['_FAILURE']._serialized_start=722
-  _globals['_FAILURE']._serialized_end=878
-  _globals['_FAILURE_DETAILSENTRY']._serialized_start=832
-  _globals['_FAILURE_DETAILSENTRY']._serialized_end=878
-  _globals['_PREDICTALLREQUEST']._serialized_start=880
-  _globals['_PREDICTALLREQUEST']._serialized_end=959
-  _globals['_PREDICTALLRESPONSE']._serialized_start=962
-  _globals['_PREDICTALLRESPONSE']._serialized_end=1106
-  _globals['_DESCRIBEREQUEST']._serialized_start=1108
-  _globals['_DESCRIBEREQUEST']._serialized_end=1125
-  _globals['_DESCRIBERESPONSE']._serialized_start=1128
-  _globals['_DESCRIBERESPONSE']._serialized_end=1442
-  _globals['_NODEIDS']._serialized_start=1444
-  _globals['_NODEIDS']._serialized_end=1508
-  _globals['_TENSOR']._serialized_start=1510
-  _globals['_TENSOR']._serialized_end=1600
-  _globals['_TIMING']._serialized_start=1603
-  _globals['_TIMING']._serialized_end=1754
-  _globals['_OUTPUTSPEC']._serialized_start=1756
-  _globals['_OUTPUTSPEC']._serialized_end=1845
-  _globals['_NODETYPESPEC']._serialized_start=1848
-  _globals['_NODETYPESPEC']._serialized_end=2022
-  _globals['_EDGETYPESPEC']._serialized_start=2025
-  _globals['_EDGETYPESPEC']._serialized_end=2156
-  _globals['_ATTRIBUTESPEC']._serialized_start=2158
-  _globals['_ATTRIBUTESPEC']._serialized_end=2217
-  _globals['_LIMITS']._serialized_start=2219
-  _globals['_LIMITS']._serialized_end=2305
-  _globals['_INFERENCESERVICE']._serialized_start=2557
-  _globals['_INFERENCESERVICE']._serialized_end=2879
+  _globals['_QUERY']._serialized_end=632
+  _globals['_OUTCOME']._serialized_start=634
+  _globals['_OUTCOME']._serialized_end=739
+  _globals['_FAILURE']._serialized_start=742
+  _globals['_FAILURE']._serialized_end=898
+  _globals['_FAILURE_DETAILSENTRY']._serialized_start=852
+  _globals['_FAILURE_DETAILSENTRY']._serialized_end=898
+  _globals['_PREDICTALLREQUEST']._serialized_start=900
+  _globals['_PREDICTALLREQUEST']._serialized_end=997
+  _globals['_PREDICTALLRESPONSE']._serialized_start=1000
+  _globals['_PREDICTALLRESPONSE']._serialized_end=1144
+  _globals['_DESCRIBEREQUEST']._serialized_start=1146
+  _globals['_DESCRIBEREQUEST']._serialized_end=1163
+  _globals['_DESCRIBERESPONSE']._serialized_start=1166
+  _globals['_DESCRIBERESPONSE']._serialized_end=1480
+  _globals['_NODEIDS']._serialized_start=1482
+  _globals['_NODEIDS']._serialized_end=1546
+  _globals['_TENSOR']._serialized_start=1548
+  _globals['_TENSOR']._serialized_end=1638
+  _globals['_TIMING']._serialized_start=1641
+  _globals['_TIMING']._serialized_end=1792
+  _globals['_OUTPUTSPEC']._serialized_start=1794
+  _globals['_OUTPUTSPEC']._serialized_end=1921
+  _globals['_NODETYPESPEC']._serialized_start=1924
+  _globals['_NODETYPESPEC']._serialized_end=2098
+  _globals['_EDGETYPESPEC']._serialized_start=2101
+  _globals['_EDGETYPESPEC']._serialized_end=2232
+  _globals['_ATTRIBUTESPEC']._serialized_start=2234
+  _globals['_ATTRIBUTESPEC']._serialized_end=2293
+  _globals['_LIMITS']._serialized_start=2295
+  _globals['_LIMITS']._serialized_end=2381
+  _globals['_INFERENCESERVICE']._serialized_start=2633
+  _globals['_INFERENCESERVICE']._serialized_end=2955
 # @@protoc_insertion_point(module_scope)

@@ -76,12 +76,14 @@ class PredictManyResponse(_message.Message):
     def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("nodes", "timeout_seconds")
+    __slots__ = ("nodes", "timeout_seconds", "request_id")
     NODES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     nodes: PredictRequest
     timeout_seconds: float
-    def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+    request_id: str
+    def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("nodes", "failure")
@@ -111,14 +113,16 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., reason: _Optional[str] = ..., details: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class PredictAllRequest(_message.Message):
-    __slots__ = ("node_type", "page_token", "raw_outputs")
+    __slots__ = ("node_type", "page_token", "raw_outputs", "ids_only")
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
     node_type: str
     page_token: str
     raw_outputs: bool
-    def __init__(self, node_type: _Optional[str] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ...) -> None: ...
+    ids_only: bool
+    def __init__(self, node_type: _Optional[str] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ..., ids_only: bool = ...) -> None: ...
 
 class PredictAllResponse(_message.Message):
     __slots__ = ("ids", "nodes", "next_page_token", "num_nodes")
@@ -201,14 +205,16 @@ class Timing(_message.Message):
     def __init__(self, total_seconds: _Optional[float] = ..., lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ..., gather_seconds: _Optional[float] = ..., forward_seconds: _Optional[float] = ...) -> None: ...
 
 class OutputSpec(_message.Message):
-    __slots__ = ("shape", "classes", "activation")
+    __slots__ = ("shape", "classes", "activation", "dtype")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     classes: _containers.RepeatedScalarFieldContainer[str]
     activation: Activation
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Activation, str]] = ...) -> None: ...
+    dtype: DataType
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Activation, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ...) -> None: ...
 
 class NodeTypeSpec(_message.Message):
     __slots__ = ("name", "num_nodes", "id_kind", "attributes", "output")

@@ -11,11 +11,11 @@ _DTYPES: dict[pb.DataType, np.dtype[Any]] = {
     pb.DATA_TYPE_FLOAT32: np.dtype("<f4"),
     pb.DATA_TYPE_FLOAT64: np.dtype("<f8"),
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+DATA_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def encode_tensor(array: NDArray[Any], into: pb.Tensor, *, raw: bool) -> None:
-    into.dtype = _CODES[array.dtype]
+    into.dtype = DATA_TYPES[array.dtype]
     into.shape.extend(array.shape)
     if raw:
         into.raw = array.tobytes()

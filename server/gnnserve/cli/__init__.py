@@ -1,24 +1,27 @@
 """The `gnnserve` command. A command imports torch only once it runs, and only if it needs it."""
 
-import logging
 import sys
 from typing import Annotated
 
 import typer
 
 import gnnserve
+from gnnserve.cli.bench import bench
 from gnnserve.cli.demo import demo
+from gnnserve.cli.health import health
 from gnnserve.cli.inspect import inspect
 from gnnserve.cli.predict import predict
 from gnnserve.cli.serve import serve
 from gnnserve.errors import GnnServeError
-from gnnserve.progress import LogHandler
+from gnnserve.logs import log, logs_are_json, show_logs
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command()(inspect)
 app.command()(serve)
 app.command()(predict)
+app.command()(bench)
+app.command()(health)
 
 
 def _show_version(asked: bool) -> None:
@@ -37,11 +40,14 @@ def _root(
 
 
 def main() -> None:
-    handler = LogHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
-    logging.getLogger("gnnserve").addHandler(handler)
-    logging.getLogger("gnnserve").setLevel(logging.INFO)
+    show_logs("text", "info", everyones=True)
     try:
         app(prog_name="gnnserve")
-    except GnnServeError as error:
-        sys.exit(f"error: {error}")
+    except Exception as error:
+        expected = isinstance(error, GnnServeError)
+        if logs_are_json():
+            log.error("%s", error, exc_info=not expected)
+            sys.exit(1)
+        if expected:
+            sys.exit(f"error: {error}")
+        raise

@@ -1,17 +1,19 @@
 """`gnnserve demo`."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
 
+from gnnserve.cli.connection import Connection
 from gnnserve.cli.flags import with_config
 from gnnserve.cli.predict import show
 from gnnserve.cli.serve import until_signalled
 from gnnserve.config import Config
-from gnnserve.errors import ModelError
+from gnnserve.errors import ConfigError, ModelError
 from gnnserve_client import Client
 
 _NODES_SHOWN = 5
@@ -36,6 +38,10 @@ def demo(
     once: Annotated[bool, typer.Option("--once", help="Exit after the first calls.")] = False,
 ) -> None:
     """Train a small model, serve it, call it, and keep serving."""
+    if config.tls_cert:
+        raise ConfigError("the demo calls itself without TLS: use --tls-cert with `gnnserve serve`")
+    token = Connection(token_file=config.read_token_file).token()
+    connect = partial(Client, token=token, allow_insecure_token=True)  # it calls only itself
     with until_signalled():
         import torch
 
@@ -50,7 +56,7 @@ def demo(
 
         with (
             Server(lambda: prepare(model, data, Options(classes=classes)), config) as server,
-            Client(server.address) as client,
+            connect(server.address) as client,
         ):
             test_ids = data.test_mask.nonzero().flatten()
             first = test_ids[:_NODES_SHOWN].tolist()
@@ -65,7 +71,7 @@ def demo(
             if error > TOLERANCE and not config.fanout:
                 raise ModelError("the served answers are not exact")
 
-            with Client(server.address) as timed:
+            with connect(server.address) as timed:
                 for node in np.random.default_rng(0).integers(data.num_nodes, size=_TIMED_CALLS):
                     timed.predict([node])
                 p50, p95, p99 = (f"{1000 * seconds:.2f} ms" for seconds in timed.latency()[:3])

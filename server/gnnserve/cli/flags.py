@@ -1,8 +1,8 @@
-"""Gives a command one flag for each server setting."""
+"""Gives commands the flags that they share, such as one for each server setting."""
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import wraps
 from typing import Annotated, Any
@@ -10,26 +10,44 @@ from typing import Annotated, Any
 import typer
 
 from gnnserve.config import ENV_PREFIX, Config
+from gnnserve.logs import show_logs
 from gnnserve.sizes import format_size
 
+Command = Callable[..., None]
 
-def with_config(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Turn a command's `config` parameter into flags: those named, or else all of them."""
-    settings = [setting for setting in fields(Config) if not names or setting.name in names]
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+def expand(
+    name: str, make: Callable[..., object], flags: Sequence[inspect.Parameter] = ()
+) -> Callable[[Command], Command]:
+    """Replace a command's parameter with the flags that `make` takes, and pass it the result."""
+    flags = flags or list(inspect.signature(make).parameters.values())
+
+    def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**given: Any) -> None:
-            flags = {setting.name: given.pop(setting.name) for setting in settings}
-            command(config=Config.parse(flags, os.environ), **given)
+            value = make(**{flag.name: given.pop(flag.name) for flag in flags})
+            command(**given, **{name: value})
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "config"]
-        parameters = [*own, *(_flag(each.name, each.default, **each.metadata) for each in settings)]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != name]
+        run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
         return run
 
     return decorate
+
+
+def with_config(*names: str) -> Callable[[Command], Command]:
+    """Turn a command's `config` parameter into flags: those named, or else all but the secrets."""
+    settings = [each for each in fields(Config) if each.repr and (not names or each.name in names)]
+    return expand("config", _config, [_flag(s.name, s.default, **s.metadata) for s in settings])
+
+
+def _config(**flags: Any) -> Config:
+    if "json" in (flags.get("log_format"), os.environ.get(f"{ENV_PREFIX}LOG_FORMAT")):
+        show_logs("json", "info", everyones=True)  # also for the error that a bad setting gets
+    config = Config.parse(flags, os.environ)
+    show_logs(config.log_format, config.log_level, everyones=True)
+    return config
 
 
 def _flag(name: str, default: Any, metavar: str, help: str, parse: object) -> inspect.Parameter:

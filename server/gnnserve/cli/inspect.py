@@ -24,10 +24,10 @@ from gnnserve.config import Config
 def inspect(bundle: Bundle, config: Config) -> None:
     """Show a bundle's schema, inputs, reach, plan and memory, as `serve` would find them."""
     from gnnserve.cli.report import report
-    from gnnserve.progress import console
+    from gnnserve.logs import console, log
 
     if not console.is_terminal:
-        logging.getLogger("gnnserve").setLevel(logging.WARNING)
+        log.setLevel(logging.WARNING)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gnnserve.config import ADDRESS_VARIABLE
+from gnnserve.cli.connection import Connection, with_connection
 from gnnserve.errors import ConfigError
 from gnnserve.progress import step
 from gnnserve_client import Client, InvalidRequestError, Prediction
@@ -19,7 +19,9 @@ from gnnserve_client import Client, InvalidRequestError, Prediction
 _OUTPUTS_SHOWN = 6
 
 
+@with_connection
 def predict(
+    connection: Connection,
     ids: Annotated[
         list[str] | None, typer.Argument(help="The nodes' ids.", metavar="[ID]...")
     ] = None,
@@ -27,9 +29,6 @@ def predict(
         bool, typer.Option("--all", help="Ask about every node. Needs --output.")
     ] = False,
     output: Annotated[Path | None, typer.Option(help="Write to a .parquet or .csv file.")] = None,
-    address: Annotated[
-        str, typer.Option(envvar=ADDRESS_VARIABLE, help="The server.")
-    ] = "127.0.0.1:50051",
     timeout: Annotated[
         float, typer.Option(help="Seconds to wait for the answer, or for each page of --all.")
     ] = 30,
@@ -40,7 +39,7 @@ def predict(
         raise ConfigError("give either some ids or --all")
     if (every and not output) or (output and as_json):
         raise ConfigError("--all needs --output FILE, and --output cannot go with --json")
-    with Client(address, timeout=timeout) as client:
+    with Client(**connection.client_options(), timeout=timeout) as client:
         [nodes] = client.describe().node_types.values()
         with_labels = bool(nodes.output.classes)
         if ids:

@@ -1,7 +1,6 @@
 """`gnnserve serve`."""
 
 import gc
-import logging
 import os
 import signal
 import sys
@@ -14,9 +13,7 @@ import typer
 
 from gnnserve.cli.flags import with_config
 from gnnserve.config import Config
-from gnnserve.progress import console
-
-log = logging.getLogger("gnnserve")
+from gnnserve.logs import console
 
 Bundle = Annotated[Path, typer.Argument(help="A folder made by gnnserve.pack.")]
 
@@ -45,8 +42,7 @@ def until_signalled() -> Iterator[None]:
     def unwind(number: int, frame: object) -> None:
         for each in signals:
             signal.signal(each, signal.SIG_DFL)
-        log.info("Stopping on %s", signal.Signals(number).name)
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt  # and log nothing: this may have interrupted a write to the log
 
     for each in signals:
         signal.signal(each, unwind)

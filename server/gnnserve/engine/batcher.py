@@ -1,8 +1,11 @@
 """The queue, and the policy that makes batches of it. No torch, no gRPC, no thread and no clock.
 
 A batch is whatever is waiting when the model falls idle, in order of arrival, up to a budget of
-edges. A job too large for one batch gives up one part and goes to the back, so that small jobs
-pass between its parts.
+edges. A job too large for one batch gives up one part at a time, and shorter jobs pass between its
+parts. Work is measured in batches throughout: a row that fills a tenth of one has size 0.1.
+
+A job that would wait too long is refused at once. So under overload the queue stays short, and the
+model's time goes to callers who are still there when it has finished.
 """
 
 import math
@@ -12,9 +15,16 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from gnnserve.graph.kernels import Array, Indices
 
 T = TypeVar("T")
+
+_FULL = 1 + 1e-9  # a batch, with room for rounding
+_ALWAYS_ADMITTED = 2  # of waiting work. So batches stay full, and a wrong pace is soon corrected
+_PATIENCE = 4  # any job may wait this many times its own work
+_PACE_DECAY = 0.9  # a batch
 
 
 @dataclass(eq=False)
@@ -26,6 +36,11 @@ class Job(Generic[T]):
     costs: Array  # of each row, in edges
     deadline: float = math.inf
     taken: int = field(default=0, init=False)  # how many rows have gone into batches
+    sizes: list[float] = field(init=False)  # of its first 0, 1, 2, ... rows
+
+    @property
+    def remaining(self) -> float:
+        return self.sizes[-1] - self.sizes[self.taken]
 
 
 class Part(NamedTuple, Generic[T]):
@@ -38,58 +53,119 @@ class Part(NamedTuple, Generic[T]):
         return self.job.rows[self.start : self.stop]
 
 
+class _Pace:
+    """How long a batch has lately taken while others were waiting."""
+
+    def __init__(self) -> None:
+        self._seconds = self._size = 0.0
+        self.running: tuple[float, float] | None = None  # the start and the size of such a batch
+
+    @property
+    def seconds_a_batch(self) -> float:
+        return self._seconds / max(self._size, 1)
+
+    def finish(self, now: float) -> None:
+        if self.running:
+            (started, size), self.running = self.running, None
+            self._seconds = _PACE_DECAY * self._seconds + now - started
+            self._size = _PACE_DECAY * self._size + size
+
+
 class Batcher(Generic[T]):
     """Its owner holds a lock around every call."""
 
-    def __init__(self, max_queue_nodes: int, batch_edges: float, batch_nodes: int) -> None:
-        self._max_queue_nodes = max_queue_nodes
+    def __init__(
+        self, max_queue_nodes: int, max_queue_seconds: float, batch_edges: float, batch_nodes: int
+    ) -> None:
+        self._max_queue_nodes, self._max_queue_seconds = max_queue_nodes, max_queue_seconds
         self._batch_edges, self._batch_nodes = batch_edges, batch_nodes
         self._jobs: deque[Job[T]] = deque()
-        self._cut: Job[T] | None = None
+        self._long: set[Job[T]] = set()  # those that came larger than a batch
+        self._backlog = 0.0  # what remains of them all
+        self._cut: Job[T] | None = None  # the one that gave only a part to the last batch
+        self._pace = _Pace()
         self.queue_nodes = 0
 
-    def admit(self, job: Job[T]) -> bool:
-        """Queue a job, unless that would pass the limit."""
+    def admit(self, job: Job[T], now: float) -> str | None:
+        """Queue a job, or say why not."""
         if self.queue_nodes + len(job.rows) > self._max_queue_nodes:
-            return False
+            return (
+                f"{self.queue_nodes:,} nodes are waiting, and {len(job.rows):,} more would pass"
+                f" --max-queue-nodes ({self._max_queue_nodes:,})"
+            )
+        sizes = np.maximum(job.costs / self._batch_edges, 1 / self._batch_nodes)
+        job.sizes = list(accumulate(sizes.tolist(), initial=0.0))
+        if self._backlog > _ALWAYS_ADMITTED and (refusal := self._refusal(job, now)):
+            return refusal
         self._jobs.append(job)
+        if job.remaining > _FULL:
+            self._long.add(job)
+        self._backlog += job.remaining
         self.queue_nodes += len(job.rows)
-        return True
+        return None
 
     def withdraw(self, job: Job[T]) -> None:
         """Drop whatever of a job is still waiting."""
-        if waiting := len(job.rows) - job.taken:
-            self._jobs.remove(job)
-            self.queue_nodes -= waiting
-            job.taken += waiting
+        if job.taken < len(job.rows):
+            self._advance(job, len(job.rows))
 
     def take(self, now: float) -> tuple[list[Part[T]], list[Job[T]]]:
         """The next batch, and the jobs that were dropped on the way because they had expired."""
+        self._pace.finish(now)
+        self._let_shorter_pass()
         parts: list[Part[T]] = []
         expired = []
-        # A job that gave a part to the last batch yields to all that have arrived since.
-        if self._jobs and self._jobs[0] is self._cut:
-            self._jobs.rotate(-1)
-        self._cut = None
-        edges, nodes = self._batch_edges, self._batch_nodes
-        while self._jobs and nodes:
+        room = _FULL
+        while self._jobs:
             job = self._jobs[0]
             if job.deadline <= now:
                 self.withdraw(job)
                 expired.append(job)
                 continue
-            waiting = len(job.rows) - job.taken
-            spent = list(accumulate(job.costs[job.taken : job.taken + nodes].tolist()))
-            count = bisect_right(spent, edges)
-            if count < waiting and parts:
+            if parts and job.remaining > room:
                 break  # it starts the next batch
-            count = max(count, 1)
-            parts.append(Part(job, job.taken, job.taken + count))
-            job.taken += count
-            self.queue_nodes -= count
-            edges, nodes = edges - spent[count - 1], nodes - count
-            if count < waiting:
+            start = job.taken
+            stop = max(bisect_right(job.sizes, job.sizes[start] + room) - 1, start + 1)
+            parts.append(Part(job, start, stop))
+            room -= self._advance(job, stop)
+            if stop < len(job.rows):
                 self._cut = job
                 break
-            self._jobs.popleft()
+        if self._jobs:
+            self._pace.running = now, _FULL - room
         return parts, expired
+
+    def _refusal(self, job: Job[T], now: float) -> str | None:
+        # It passes the longer jobs, which get at most a batch for each of its own.
+        turns = math.ceil(job.remaining)
+        ahead = self._backlog - sum(max(each.remaining - turns, 0) for each in self._long)
+        if ahead <= _ALWAYS_ADMITTED:
+            return None
+        wait, own = (self._pace.seconds_a_batch * size for size in (ahead, job.remaining))
+        if wait > max(self._max_queue_seconds, _PATIENCE * own):
+            limit = f"--max-queue-seconds is {self._max_queue_seconds:g}"
+        elif wait and 2 * wait + own > job.deadline - now:  # twice, as the pace is an estimate
+            limit = "its deadline is too near for that"
+        else:
+            return None
+        return f"the call would wait about {wait:.2g} s in the queue, and {limit}"
+
+    def _let_shorter_pass(self) -> None:
+        """Jobs of one size finish in turn. Were they to share, under overload all would be late."""
+        cut, self._cut = self._cut, None
+        if cut and self._jobs and self._jobs[0] is cut:
+            bound = max(cut.remaining, _FULL)
+            self._jobs = deque(sorted(self._jobs, key=lambda j: j is cut or j.remaining > bound))
+
+    def _advance(self, job: Job[T], stop: int) -> float:
+        """Take a job's rows up to `stop` out of the queue. Returns their size."""
+        size = job.sizes[stop] - job.sizes[job.taken]
+        self.queue_nodes -= stop - job.taken
+        self._backlog -= size
+        job.taken = stop
+        if stop == len(job.rows):
+            self._jobs.remove(job)
+            self._long.discard(job)
+        if not self._jobs:
+            self._backlog, self._pace.running = 0.0, None
+        return size

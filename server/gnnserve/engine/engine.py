@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -68,7 +69,7 @@ class Engine:
         shape = (graph.num_nodes * config.answer_cache, *servable.fit.answers.shape[1:])
         values = placement.allocate(placement.answers, shape, numpy_dtype(self.plan.forward.dtype))
         self.table, self._metrics = AnswerTable(values, graph.num_nodes), metrics
-        self._worker = Worker(self.plan, self.table, metrics, config.max_queue_nodes, on_fatal)
+        self._worker = Worker(self.plan, self.table, metrics, config, on_fatal)
 
         metrics.cache_bytes["answer"].set_function(lambda: self.table.nbytes)
         metrics.cache_bytes["subgraph"].set_function(lambda: self.plan.cache_bytes)
@@ -103,8 +104,8 @@ class Engine:
             self._worker.submit(call, rows[stale], deadline)
         return Answer(outputs, missing, self.graph.version, call)
 
-    async def finish(self, call: Call, tally: Tally) -> list[Tally]:
-        """Wait for an answer's last rows. Returns the batches that computed them."""
+    async def finish(self, call: Call, tally: Tally) -> None:
+        """Wait for an answer's last rows. `tally` gets its times even if the wait is cut short."""
         try:
             await call.done
         except RowTooLargeError as error:
@@ -113,9 +114,11 @@ class Engine:
                 self._too_large(f"the neighbourhood of node {node}", error),
                 Reason.NEIGHBOURHOOD_TOO_LARGE,
             ) from None
-        tally.skip()
-        tally.seconds["queue"] = call.queue_seconds
-        return call.batches
+        finally:
+            tally.skip()
+            tally.seconds["queue"] = (call.started_at or time.monotonic()) - call.queued_at
+            for batch in call.batches:
+                tally.share(batch)
 
     def nodes(self, node_type: str) -> Nodes:
         nodes = self.graph.nodes.get(node_type or NODE)

@@ -21,7 +21,7 @@ class AnswerTable:
 
     def __init__(self, values: Array, num_nodes: int) -> None:
         """`values` has a row for each node, or no rows if answers are not to be kept."""
-        self.enabled, self.shape = len(values) > 0, values.shape[1:]
+        self.enabled, self.shape, self.dtype = len(values) > 0, values.shape[1:], values.dtype
         self._values = values.reshape(len(values), math.prod(self.shape))
         self._fresh = np.zeros(num_nodes, np.bool_)
         self._lock = threading.Lock()

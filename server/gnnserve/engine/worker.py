@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gnnserve.config import Config
 from gnnserve.device import is_fatal, is_out_of_memory
 from gnnserve.engine.batcher import Batcher, Job, Part
 from gnnserve.engine.table import AnswerTable
@@ -38,7 +39,7 @@ class Call:
     positions: Indices  # where in `outputs` each of its job's rows belongs
     done: asyncio.Future[None]
     queued_at: float = field(default_factory=time.monotonic)
-    queue_seconds: float = 0.0
+    started_at: float | None = None  # its first batch
     batches: list[Tally] = field(default_factory=list)
 
 
@@ -51,14 +52,15 @@ class Worker:
         plan: Plan,
         table: AnswerTable,
         metrics: Metrics,
-        max_queue_nodes: int,
+        config: Config,
         on_fatal: Callable[[BaseException], None],
     ) -> None:
         self._plan, self._table, self._metrics, self._on_fatal = plan, table, metrics, on_fatal
-        self._max_queue_nodes = max_queue_nodes
         self._changed = threading.Condition()  # guards the batcher and `_stopping`
-        batch_nodes = _BATCH_NODES if plan.divisible else max_queue_nodes
-        self._batcher = Batcher[Call](max_queue_nodes, plan.batch_edges, batch_nodes)
+        batch_nodes = _BATCH_NODES if plan.divisible else config.max_queue_nodes
+        self._batcher = Batcher[Call](
+            config.max_queue_nodes, config.max_queue_seconds, plan.batch_edges, batch_nodes
+        )
         self._stopping = False
         self._thread: threading.Thread | None = None
         metrics.queue_nodes.set_function(lambda: self._batcher.queue_nodes)
@@ -96,12 +98,8 @@ class Worker:
         """Queue a call's stale rows. Cancelling its `done` takes them out again."""
         job = Job(call, rows, self._plan.costs(rows), deadline)
         with self._changed:
-            if not self._batcher.admit(job):
-                raise RequestError(
-                    f"{self._batcher.queue_nodes:,} nodes are waiting, and {len(rows):,} more would"
-                    f" pass --max-queue-nodes ({self._max_queue_nodes:,}). Retry after a pause",
-                    Reason.OVERLOADED,
-                )
+            if refusal := self._batcher.admit(job, call.queued_at):
+                raise RequestError(f"{refusal}. Retry after a pause", Reason.OVERLOADED)
             self._changed.notify()
         call.done.add_done_callback(lambda done: self._withdraw(job) if done.cancelled() else None)
 
@@ -118,7 +116,7 @@ class Worker:
                 parts, expired = self._batcher.take(now := time.monotonic())
             for part in parts:
                 if part.start == 0:
-                    part.job.owner.queue_seconds = now - part.job.owner.queued_at
+                    part.job.owner.started_at = now
             late = RequestError("the deadline passed in the queue", Reason.EXPIRED)
             _settle([(job.owner, late) for job in expired])
             _settle(self._run(parts) if parts else [])

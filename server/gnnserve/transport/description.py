@@ -7,6 +7,7 @@ from gnnserve.engine.engine import Engine
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
+from gnnserve_client.wire.tensors import DATA_TYPES
 
 _ID_KINDS = {"integer": pb.ID_KIND_INTEGER, "text": pb.ID_KIND_TEXT}
 _ACTIVATIONS = {"softmax": pb.ACTIVATION_SOFTMAX, "sigmoid": pb.ACTIVATION_SIGMOID}
@@ -19,6 +20,7 @@ def output_spec(engine: Engine) -> pb.OutputSpec:
         shape=engine.table.shape,
         classes=labelling.classes,
         activation=_ACTIVATIONS[labelling.activation],
+        dtype=DATA_TYPES[engine.table.dtype],
     )
 
 

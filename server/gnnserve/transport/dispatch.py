@@ -1,61 +1,104 @@
-"""What every RPC shares: readiness, the deadline, the status of a failure, and its latency."""
+"""What every RPC shares: its token, readiness, its deadline, and the status of a failure."""
 
 import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
 from gnnserve.errors import RequestError
-from gnnserve.metrics import Metrics
-from gnnserve.transport.outcomes import OK, as_request_error, cancelled_code
+from gnnserve.transport import kserve
+from gnnserve.transport.auth import Auth
+from gnnserve.transport.exchange import Exchange, Reporter
+from gnnserve.transport.health import Health
 from gnnserve.transport.service import Service
-from gnnserve_client.wire import SERVICE
-from gnnserve_client.wire.reasons import REASON_TRAILER, STATUS_CODES, Reason
+from gnnserve_client.wire import REQUEST_ID_HEADER, SERVICE
+from gnnserve_client.wire.reasons import REASON_TRAILER, Reason
 
-Method = Callable[[Service, bytes, float], Awaitable[bytes]]
+Method: TypeAlias = Callable[[Service, bytes, Exchange], Awaitable[bytes]]
+Probe: TypeAlias = Callable[[Service | None, bytes], bytes]  # None unless the server is serving
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _METHODS: dict[str, Method] = {
-    "Predict": Service.predict,
-    "PredictMany": Service.predict_many,
-    "PredictAll": Service.predict_all,
-    "Describe": Service.describe,
+    f"/{SERVICE}/Predict": Service.predict,
+    f"/{SERVICE}/PredictMany": Service.predict_many,
+    f"/{SERVICE}/PredictAll": Service.predict_all,
+    f"/{SERVICE}/Describe": Service.describe,
+    f"/{kserve.SERVICE}/ServerMetadata": kserve.server_metadata,
+    f"/{kserve.SERVICE}/ModelMetadata": kserve.model_metadata,
+    f"/{kserve.SERVICE}/ModelInfer": kserve.model_infer,
+}
+# Like gRPC's own health checks, these need no token and are not counted.
+_PROBES: dict[str, Probe] = {
+    f"/{kserve.SERVICE}/ServerLive": kserve.server_live,
+    f"/{kserve.SERVICE}/ServerReady": kserve.server_ready,
+    f"/{kserve.SERVICE}/ModelReady": kserve.model_ready,
 }
 
 
-class Dispatcher:
-    def __init__(self, metrics: Metrics) -> None:
-        self.service: Service | None = None  # None while warming up
-        self._metrics = metrics
+class _Route(NamedTuple):
+    answer: Handler
+    refuse: Handler
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        methods = {name: self._wrap(name, method) for name, method in _METHODS.items()}
-        return grpc.method_handlers_generic_handler(SERVICE, methods)
 
-    def _wrap(self, name: str, method: Method) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        async def handle(payload: bytes, context: Any) -> bytes:
-            started, remaining = time.monotonic(), context.time_remaining()
-            deadline = math.inf if remaining is None else started + remaining
-            code, refused = OK, False
+class Dispatcher(grpc.GenericRpcHandler):
+    def __init__(self, auth: Auth, health: Health, reporter: Reporter) -> None:
+        self.target: Service | None = None  # None while warming up
+        self._auth, self._health, self._reporter = auth, health, reporter
+        self._probes = {path: self._probe(probe) for path, probe in _PROBES.items()}
+        self._routes = {
+            path: self._route(path.rpartition("/")[2], method) for path, method in _METHODS.items()
+        }
+
+    def service(self, call: grpc.HandlerCallDetails) -> "Handler | None":
+        """gRPC asks this once it has a call's headers, and before it reads the request."""
+        if not (route := self._routes.get(call.method)):
+            return self._probes.get(call.method)
+        return route.answer if self._auth.may_read(call.invocation_metadata) else route.refuse
+
+    def _route(self, name: str, method: Method) -> _Route:
+        async def answer(payload: bytes, context: Any) -> bytes:
+            remaining = context.time_remaining()
+            deadline = math.inf if remaining is None else time.monotonic() + remaining
+            exchange = Exchange(name, context, deadline)
+            # A PredictMany that gets as far as its queries reports each as a Predict.
+            counted = name != "PredictMany"
             try:
-                if self.service is None:
+                if self.target is None:
                     raise RequestError("the server is warming up", Reason.NOT_SERVING)
-                return await method(self.service, payload, deadline)
+                response = await method(self.target, payload, exchange)
             except asyncio.CancelledError:
-                code = cancelled_code(deadline)
+                if counted:
+                    self._reporter.cancelled(exchange)
                 raise
             except Exception as error:
-                failure, refused = as_request_error(error), True
-                context.set_code(code := STATUS_CODES[failure.reason])
-                context.set_details(str(failure))
-                trailers = {REASON_TRAILER: failure.reason.value, **failure.trailers}
-                context.set_trailing_metadata(tuple(trailers.items()))
-                return b""
-            finally:
-                # A PredictMany that got as far as its queries has counted each as a Predict.
-                if name != "PredictMany" or refused:
-                    self._metrics.observe(name, code.name, time.monotonic() - started)
+                return self._fail(exchange, error)
+            if counted:
+                self._reporter.succeeded(exchange)
+            return response
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        async def refuse(unread: object, context: Any) -> bytes:
+            error = RequestError("the token is missing or wrong", Reason.BAD_TOKEN)
+            return self._fail(Exchange(name, context, math.inf), error)
+
+        # As a stream, a stranger's request is never taken into memory.
+        return _Route(
+            grpc.unary_unary_rpc_method_handler(answer),
+            grpc.stream_unary_rpc_method_handler(refuse),
+        )
+
+    def _probe(self, probe: Probe) -> Handler:
+        async def answer(payload: bytes, context: Any) -> bytes:
+            return probe(self.target if self._health.serving else None, payload)
+
+        return grpc.unary_unary_rpc_method_handler(answer)
+
+    def _fail(self, exchange: Exchange, error: Exception) -> bytes:
+        code, told = self._reporter.failed(exchange, error)
+        trailers = {REASON_TRAILER: told.reason.value, REQUEST_ID_HEADER: exchange.request_id}
+        exchange.context.set_code(code)
+        exchange.context.set_details(str(told))
+        exchange.context.set_trailing_metadata(tuple((trailers | told.trailers).items()))
+        return b""

@@ -4,36 +4,43 @@ import asyncio
 import socket
 import threading
 from collections.abc import Coroutine
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, TypeVar
-from wsgiref.simple_server import WSGIServer
 
 import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
-from prometheus_client import start_http_server
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from gnnserve.config import Config
 from gnnserve.engine.engine import Engine
 from gnnserve.errors import ConfigError
 from gnnserve.metrics import Metrics
+from gnnserve.transport import kserve
+from gnnserve.transport.auth import Auth
 from gnnserve.transport.dispatch import Dispatcher
+from gnnserve.transport.exchange import Reporter
+from gnnserve.transport.health import Health
+from gnnserve.transport.monitor import Monitor
+from gnnserve.transport.reflection import enable_reflection
 from gnnserve.transport.service import Service
 from gnnserve_client.wire import KEEPALIVE_MS, SERVICE
+from gnnserve_client.wire.addresses import join_address
 
 T = TypeVar("T")
 
-_Status = health_pb2.HealthCheckResponse
+_LOOP_PATIENCE_SECONDS = 5
 
 
 class Listener:
     """Listens from the moment it is made, and reports NOT_SERVING until `open`."""
 
     def __init__(self, config: Config, metrics: Metrics) -> None:
-        """Raises ConfigError if a port cannot be bound."""
+        """Raises ConfigError if a port cannot be bound, or a certificate or a token read."""
         self._config, self._metrics = config, metrics
-        self._dispatcher = Dispatcher(metrics)
+        self._auth, self._health = Auth(config), Health([SERVICE, kserve.SERVICE])
+        self._reporter = Reporter(metrics, config.slow_request_seconds)
+        self._dispatcher = Dispatcher(self._auth, self._health, self._reporter)
+        metrics.serving.set_function(lambda: self._health.serving)
         with ExitStack() as stack:
             self._loop = uvloop.new_event_loop()
             thread = threading.Thread(
@@ -47,21 +54,21 @@ class Listener:
             self.address = self._address(self._on_loop(self._listen()))
             stack.callback(self.drain, 0)
             try:
-                http, _ = start_http_server(config.metrics_port, config.host, metrics.registry)
+                monitor = Monitor(config.host, config.metrics_port, metrics.registry, self._answers)
             except OSError as error:
                 raise self._cannot_bind("--metrics-port", config.metrics_port, error) from None
-            stack.callback(_stop_http, http)
-            self.metrics_address = self._address(http.server_port)
+            stack.callback(monitor.close)
+            self.metrics_address = self._address(monitor.port)
             self._resources = stack.pop_all()
+        self._auth.warn_if_exposed(self.address)
 
     def open(self, engine: Engine) -> None:
-        self._dispatcher.service = Service(engine, self._metrics)
-        self._on_loop(self._report(_Status.SERVING))
+        self._dispatcher.target = Service(engine, self._metrics, self._reporter)
+        self._on_loop(self._health.open())
 
     def drain(self, grace_seconds: float) -> None:
         """Report NOT_SERVING, take no new call, and give those in flight time to finish."""
-        self._on_loop(self._health.enter_graceful_shutdown())
-        self._on_loop(self._server.stop(grace_seconds))
+        self._on_loop(self._drain(grace_seconds))
 
     def close(self) -> None:
         self._resources.close()
@@ -77,45 +84,43 @@ class Listener:
                 ("grpc.max_receive_message_length", min(2 * config.max_message_size, 2**31 - 1)),
             ]
         )
-        self._health = health.aio.HealthServicer()
-        await self._report(_Status.NOT_SERVING)
-        server.add_generic_rpc_handlers([self._dispatcher.handler()])
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection(
-            [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
+        await self._health.publish()
+        server.add_generic_rpc_handlers([self._dispatcher])
+        add_HealthServicer_to_server(self._health, server)
+        enable_reflection(server)
         try:
             # gRPC does not say why it cannot bind, and is content with one of a name's addresses.
             family, *_, address = socket.getaddrinfo(
                 config.host, config.port, type=socket.SOCK_STREAM
             )[0]
             socket.create_server(address, family=family).close()
-            port = server.add_insecure_port(self._address(config.port))
+            if credentials := self._auth.credentials:
+                port = server.add_secure_port(self._address(config.port), credentials)
+            else:
+                port = server.add_insecure_port(self._address(config.port))
         except (OSError, RuntimeError) as error:
             raise self._cannot_bind("--port", config.port, error) from None
         await server.start()
         return port
 
-    async def _report(self, status: int) -> None:
-        for service in ("", SERVICE):
-            await self._health.set(service, status)
+    async def _drain(self, grace_seconds: float) -> None:
+        await self._health.close()
+        await self._server.stop(grace_seconds)
+
+    def _answers(self) -> bool:
+        """Whether a gRPC health check would pass: a stuck event loop fails this one too."""
+        turned = threading.Event()
+        self._loop.call_soon_threadsafe(turned.set)
+        return turned.wait(_LOOP_PATIENCE_SECONDS) and self._health.serving
 
     def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def _address(self, port: int) -> str:
-        host = self._config.host
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return join_address(self._config.host, port)
 
     def _cannot_bind(self, flag: str, port: int, error: Exception) -> ConfigError:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         return ConfigError(
             f"cannot listen on {self._address(port)}: {cause}. Change {flag} or --host"
         )
-
-
-def _stop_http(http: WSGIServer) -> None:
-    with suppress(OSError):  # wakes its thread, which would otherwise poll for half a second
-        http.socket.shutdown(socket.SHUT_RDWR)
-    http.shutdown()
-    http.server_close()

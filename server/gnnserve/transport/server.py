@@ -16,6 +16,8 @@ from gnnserve.transport.listener import Listener
 
 log = logging.getLogger("gnnserve")
 
+_SIGNAL_POLL_SECONDS = 0.5
+
 
 class Server:
     """A running server, made by `gnnserve.serve`. Leaving its `with` block stops it.
@@ -41,6 +43,7 @@ class Server:
             stack.callback(engine.stop)
             listener.open(engine)
             stack.callback(listener.drain, config.shutdown_grace_seconds)
+            stack.callback(log.info, "Stopping")
             self._running = stack.pop_all()
         log.info(
             "Ready on %s, with metrics at http://%s/metrics", self.address, self.metrics_address
@@ -58,7 +61,9 @@ class Server:
         Raises:
             GnnServeError: It stopped serving by itself, because its device failed.
         """
-        self._stopped.wait()
+        # In steps, as a signal that lands just before a wait begins does not end that wait.
+        while not self._stopped.wait(_SIGNAL_POLL_SECONDS):
+            pass
         if self._failure:
             raise GnnServeError(f"the server cannot go on: {summary(self._failure)}")
 

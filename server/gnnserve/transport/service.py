@@ -9,13 +9,13 @@ from google.protobuf.message import DecodeError, Message
 
 from gnnserve.engine.engine import Answer, Engine
 from gnnserve.errors import RequestError
-from gnnserve.metrics import Metrics, Tally
+from gnnserve.metrics import Metrics
 from gnnserve.sizes import MIB, format_size
 from gnnserve.transport.description import describe, id_limit, output_spec
-from gnnserve.transport.outcomes import OK, as_request_error, cancelled_code
+from gnnserve.transport.exchange import Exchange, Reporter
 from gnnserve_client.wire import ENVELOPE_BYTES, MAX_QUERIES, pb
 from gnnserve_client.wire.ids import decode_ids, encode_ids
-from gnnserve_client.wire.reasons import STATUS_CODES, Reason
+from gnnserve_client.wire.reasons import Reason
 from gnnserve_client.wire.tensors import encode_tensor
 
 M = TypeVar("M", bound=Message)
@@ -29,80 +29,70 @@ class _Query(NamedTuple):
 
     request: pb.PredictRequest
     answer: Answer
-    tally: Tally
+    exchange: Exchange
 
 
 class Service:
     """Its RPCs take and return serialised messages, and raise RequestError."""
 
-    def __init__(self, engine: Engine, metrics: Metrics) -> None:
-        self._engine, self._metrics = engine, metrics
+    def __init__(self, engine: Engine, metrics: Metrics, reporter: Reporter) -> None:
+        self._engine, self._metrics, self._reporter = engine, metrics, reporter
+        self.model_version = engine.servable.model_version
         self._output_spec = output_spec(engine)
         self._id_limits = {raw: id_limit(engine, raw=raw) for raw in (True, False)}
 
-    async def predict(self, payload: bytes, deadline: float) -> bytes:
-        tally, response = Tally(), pb.PredictResponse()
-        query = self._begin(self._parse(pb.PredictRequest, payload), deadline, tally)
-        await self._finish(query, response)
+    async def predict(self, payload: bytes, exchange: Exchange) -> bytes:
+        response = await self.answer(self.parse(pb.PredictRequest, payload), exchange)
         return response.SerializeToString()
 
-    async def predict_many(self, payload: bytes, deadline: float) -> bytes:
-        """Each query is a call of its own, to the engine and in the metrics."""
-        started, response = time.monotonic(), pb.PredictManyResponse()
-        queries = self._parse(pb.PredictManyRequest, payload).queries
+    async def predict_many(self, payload: bytes, rpc: Exchange) -> bytes:
+        """Each query is a call of its own, to the engine, in the metrics and in the log."""
+        arrived, response = time.monotonic(), pb.PredictManyResponse()
+        queries = self.parse(pb.PredictManyRequest, payload).queries
         self._require_room(queries)
 
-        async def settle(query: _Query, outcome: pb.Outcome, due: float) -> None:
+        async def settle(query: _Query, outcome: pb.Outcome) -> None:
             try:
                 await self._finish(query, outcome.nodes)
             except asyncio.CancelledError:
-                self._metrics.observe(
-                    "Predict", cancelled_code(due).name, time.monotonic() - started
-                )
+                self._reporter.cancelled(query.exchange)
                 raise
             except Exception as error:
-                fail(error, outcome)
+                fail(query.exchange, error, outcome)
             else:
-                self._metrics.observe("Predict", OK.name, time.monotonic() - started)
+                self._reporter.succeeded(query.exchange)
 
-        def fail(error: Exception, outcome: pb.Outcome) -> None:
-            failure = as_request_error(error)
-            code = STATUS_CODES[failure.reason]
+        def fail(exchange: Exchange, error: Exception, outcome: pb.Outcome) -> None:
+            code, told = self._reporter.failed(exchange, error)
             outcome.failure.CopyFrom(
                 pb.Failure(
-                    code=code.value[0],
-                    message=str(failure),
-                    reason=failure.reason,
-                    details=failure.trailers,
+                    code=code.value[0], message=str(told), reason=told.reason, details=told.trailers
                 )
             )
-            self._metrics.observe("Predict", code.name, time.monotonic() - started)
 
         waiting = []  # all are queued before any is awaited, so that they can share a batch
         for each in queries:
-            outcome = response.outcomes.add()
-            due = (
-                min(deadline, started + each.timeout_seconds)
-                if each.timeout_seconds > 0
-                else deadline
-            )
+            outcome, seconds = response.outcomes.add(), each.timeout_seconds
+            deadline = min(rpc.deadline, arrived + seconds) if seconds > 0 else rpc.deadline
+            exchange = Exchange("Predict", rpc.context, deadline, each.request_id)
+            exchange.tally.started = rpc.tally.started
             try:
                 if not each.HasField("nodes"):
                     raise RequestError("a query must set nodes", Reason.INVALID_REQUEST)
-                query = self._begin(each.nodes, due, Tally())
+                query = self._begin(each.nodes, exchange)
             except Exception as error:
-                fail(error, outcome)
+                fail(exchange, error, outcome)
                 continue
             if query.answer.pending:
-                waiting.append(settle(query, outcome, due))
+                waiting.append(settle(query, outcome))
             else:
-                await settle(query, outcome, due)  # which does not suspend
+                await settle(query, outcome)  # which does not suspend
         if waiting:
             await asyncio.gather(*waiting)
         return response.SerializeToString()
 
-    async def predict_all(self, payload: bytes, deadline: float) -> bytes:
-        request, tally = self._parse(pb.PredictAllRequest, payload), Tally()
+    async def predict_all(self, payload: bytes, exchange: Exchange) -> bytes:
+        request = self.parse(pb.PredictAllRequest, payload)
         nodes, token = self._engine.nodes(request.node_type), request.page_token or "0"
         if not (
             token.isascii() and token.isdigit() and len(token) < 20 and int(token) < nodes.count
@@ -127,47 +117,61 @@ class Service:
             encode_ids(ids, response.ids)
         else:
             response.ids.integers.extend(ids.tolist())
-        asked = pb.PredictRequest(
-            ids=response.ids, node_type=request.node_type, raw_outputs=request.raw_outputs
-        )
-        await self._finish(self._begin(asked, deadline, tally), response.nodes)
+        if not request.ids_only:
+            asked = pb.PredictRequest(
+                ids=response.ids, node_type=request.node_type, raw_outputs=request.raw_outputs
+            )
+            await self._finish(self._begin(asked, exchange), response.nodes)
         return response.SerializeToString()
 
-    async def describe(self, payload: bytes, deadline: float) -> bytes:
-        self._parse(pb.DescribeRequest, payload)
-        return describe(self._engine).SerializeToString()
+    async def describe(self, payload: bytes, exchange: Exchange) -> bytes:
+        self.parse(pb.DescribeRequest, payload)
+        return self.description().SerializeToString()
 
-    def _begin(self, request: pb.PredictRequest, deadline: float, tally: Tally) -> _Query:
+    def description(self) -> pb.DescribeResponse:
+        return describe(self._engine)
+
+    async def answer(self, request: pb.PredictRequest, exchange: Exchange) -> pb.PredictResponse:
+        await self._finish(self._begin(request, exchange), response := pb.PredictResponse())
+        return response
+
+    def require_within_limit(self, request: pb.PredictRequest, num_ids: int) -> None:
+        limit, setting = self._id_limits[request.raw_outputs]
+        if num_ids > limit:
+            message = f"the request has {num_ids:,} ids, and {setting} allows {limit:,} a call"
+            raise RequestError(message, Reason.OVER_LIMIT)
+
+    def _begin(self, request: pb.PredictRequest, exchange: Exchange) -> _Query:
         try:
             ids = decode_ids(request.ids)
         except ValueError as error:
             raise RequestError(str(error), Reason.INVALID_REQUEST) from None
-        limit, setting = self._id_limits[request.raw_outputs]
-        if len(ids) > limit:
-            message = f"the request has {len(ids):,} ids, and {setting} allows {limit:,} a call"
-            raise RequestError(message, Reason.OVER_LIMIT)
-        tally.lap("decode")
-        answer = self._engine.begin(request.node_type, ids, request.allow_missing, deadline, tally)
-        return _Query(request, answer, tally)
+        exchange.nodes = len(ids)
+        self.require_within_limit(request, len(ids))
+        exchange.tally.lap("decode")
+        answer = self._engine.begin(
+            request.node_type, ids, request.allow_missing, exchange.deadline, exchange.tally
+        )
+        return _Query(request, answer, exchange)
 
     async def _finish(self, query: _Query, response: pb.PredictResponse) -> None:
-        request, answer, tally = query
+        request, answer, tally = query.request, query.answer, query.exchange.tally
         timing = response.timing
         if answer.pending:
-            for batch in await self._engine.finish(answer.pending, tally):
-                timing.sample_seconds += batch.seconds.get("sample", 0.0)
-                timing.gather_seconds += batch.seconds.get("gather", 0.0)
-                timing.forward_seconds += batch.seconds.get("forward", 0.0)
+            await self._engine.finish(answer.pending, tally)
             timing.queue_seconds = tally.seconds["queue"]
+            timing.sample_seconds = tally.shared_seconds.get("sample", 0.0)
+            timing.gather_seconds = tally.shared_seconds.get("gather", 0.0)
+            timing.forward_seconds = tally.shared_seconds.get("forward", 0.0)
         timing.lookup_seconds = tally.seconds["lookup"]
         timing.total_seconds = time.perf_counter() - tally.started
 
         response.graph_version = answer.graph_version
-        response.model_version = version = self._engine.servable.model_version
+        response.model_version = self.model_version
         encode_tensor(answer.outputs, response.outputs, raw=request.raw_outputs)
         if len(answer.missing):
             response.missing_positions.extend(answer.missing.tolist())
-        if request.known_model_version != version:
+        if request.known_model_version != self.model_version:
             response.output_spec.CopyFrom(self._output_spec)
         tally.lap("encode")
         self._metrics.record(tally)
@@ -193,7 +197,7 @@ class Service:
             _, setting = self._id_limits[True]
             raise RequestError(f"together, the queries are over {setting}", Reason.OVER_LIMIT)
 
-    def _parse(self, kind: type[M], payload: bytes) -> M:
+    def parse(self, kind: type[M], payload: bytes) -> M:
         if len(payload) > (limit := self._engine.config.max_message_size):
             size = f"{len(payload):,} bytes, and --max-message-size is {format_size(limit)}"
             raise RequestError(f"the request has {size}", Reason.OVER_LIMIT)

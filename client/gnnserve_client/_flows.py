@@ -1,0 +1,126 @@
+"""What every operation of a client shares: a deadline, a request id, retries and its timing.
+
+Nothing here does I/O, so it exists once for both clients. An operation is a flow: a generator
+that yields an `Rpc` to make or a number of seconds to sleep. The client sends the response back
+in, or throws the `grpc.RpcError` in.
+"""
+
+import itertools
+import math
+import random
+import secrets
+import time
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import grpc
+
+from gnnserve_client._errors import (
+    GnnServeError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+    code_of,
+    translate,
+)
+from gnnserve_client._histogram import round_trip_series
+
+_FIRST_BACKOFF_SECONDS = 0.05
+_MAX_BACKOFF_SECONDS = 1.0
+_MERGEABLE_IDS = 256
+
+
+class Call(NamedTuple):
+    """One use of a client's method, which may take many RPCs. Times are on time.monotonic."""
+
+    request_id: str
+    started: float
+    deadline: float
+    retries: int
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+
+class Rpc(NamedTuple):
+    address: str
+    method: str
+    request: Any
+    deadline: float
+    request_id: str
+    num_ids: int = 0
+
+    @property
+    def mergeable(self) -> bool:
+        return 0 < self.num_ids <= _MERGEABLE_IDS
+
+
+T = TypeVar("T")
+Flow: TypeAlias = Generator[Rpc | float, Any, T]
+
+
+class Caller:
+    """Shared by threads without a lock: every field is replaced whole, and any value is valid."""
+
+    def __init__(
+        self, address: str | Sequence[str], timeout: float, retries: int, registry: Any
+    ) -> None:
+        self.addresses = [address] if isinstance(address, str) else list(address)
+        if not self.addresses or not all(a and isinstance(a, str) for a in self.addresses):
+            raise InvalidRequestError(f"address must be 'host:port' or a list of them: {address!r}")
+        for each in self.addresses:
+            if each.startswith(("http://", "https://")):
+                raise InvalidRequestError(f"address must be 'host:port', with no scheme: {each!r}")
+        if not isinstance(retries, int) or retries < 0:
+            raise InvalidRequestError(f"retries must be 0 or more, not {retries!r}")
+        self._timeout, self._retries = _checked(timeout), retries
+        self._series = None if registry is None else round_trip_series(registry)
+        self._current = 0  # index of the address that calls go to
+        self._id_prefix, self._serial = secrets.token_hex(8), itertools.count(1)
+
+    def call(
+        self, method: str, timeout: float | None, operation: Callable[..., Flow[T]], *arguments: Any
+    ) -> Flow[T]:
+        """Run `operation(call, *arguments)`. `method` names it in the histogram."""
+        started, code = time.monotonic(), "CANCELLED"  # unless it runs to an end
+        deadline = started + (self._timeout if timeout is None else _checked(timeout))
+        call = Call(f"{self._id_prefix}-{next(self._serial)}", started, deadline, self._retries)
+        try:
+            result = yield from operation(call, *arguments)
+            code = "OK"
+            return result
+        except GnnServeError as error:
+            error.request_id, code = call.request_id, code_of(error)
+            raise
+        finally:
+            if self._series:
+                self._series(method, code).observe(call.seconds)
+
+    def rpc(self, call: Call, method: str, request: Any, num_ids: int = 0) -> Flow[Any]:
+        """Make one RPC. Every RPC is a read, so one that found no server or no room is retried."""
+        attempt = 0
+        while True:
+            current = self._current
+            address = self.addresses[current]
+            try:
+                return (
+                    yield Rpc(address, method, request, call.deadline, call.request_id, num_ids)
+                )
+            except grpc.RpcError as failure:
+                error = translate(failure, address)
+            if not isinstance(error, UnavailableError | OverloadedError):
+                raise error
+            self._current = (current + 1) % len(self.addresses)
+            ceiling = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 16), _MAX_BACKOFF_SECONDS)
+            pause = random.uniform(ceiling / 2, ceiling)
+            if attempt == call.retries or time.monotonic() + pause >= call.deadline:
+                raise error
+            attempt += 1
+            yield pause
+
+
+def _checked(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return timeout

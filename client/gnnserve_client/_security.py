@@ -1,0 +1,72 @@
+"""How a client proves who it is, and checks who the server is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import grpc
+
+from gnnserve_client._errors import AuthError, InvalidRequestError
+from gnnserve_client.wire.addresses import is_loopback
+from gnnserve_client.wire.security import (
+    TOKEN_HEADER,
+    TOKEN_SCHEME,
+    StrPath,
+    checked_token,
+    read_authorities,
+    read_identity,
+)
+
+
+@dataclass(frozen=True)
+class Tls:
+    """TLS settings for a client. The files are in PEM form.
+
+    Attributes:
+        ca: The authority that signed the server's certificate. Default: the public ones.
+        cert: This client's certificate, for mutual TLS. It needs `key`.
+        key: The private key of `cert`.
+        server_name: The name to expect in the server's certificate. Default: the address's host.
+    """
+
+    ca: StrPath | None = None
+    cert: StrPath | None = None
+    key: StrPath | None = None
+    server_name: str | None = None
+
+
+class Security:
+    """What a client's channels and RPCs carry. Raises AuthError or InvalidRequestError."""
+
+    def __init__(
+        self, addresses: Sequence[str], tls: Tls | bool, token: str | None, allow_insecure: bool
+    ) -> None:
+        if not isinstance(tls, Tls | bool):
+            raise InvalidRequestError("tls must be True, False or a Tls, such as Tls(ca='ca.pem')")
+        settings = Tls() if tls is True else tls or None
+        self.credentials = _credentials(settings) if settings else None
+        name = settings and settings.server_name
+        self.options = [("grpc.ssl_target_name_override", name)] if name else []
+        self.headers: tuple[tuple[str, str], ...] = ()
+        if not token:
+            return
+        exposed = [address for address in addresses if not is_loopback(address)]
+        if exposed and not tls and not allow_insecure:
+            raise AuthError(
+                f"a token would travel to {exposed[0]} in clear text. Use TLS, or on a network that"
+                " you trust, allow_insecure_token=True (--allow-insecure-token)"
+            )
+        try:
+            self.headers = ((TOKEN_HEADER, f"{TOKEN_SCHEME} {checked_token(token)}"),)
+        except ValueError as wanted:
+            raise AuthError(f"a token must be {wanted}") from None
+
+
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+    if (tls.cert is None) != (tls.key is None):
+        raise AuthError("a client's certificate and its key must be given together")
+    try:
+        authorities = None if tls.ca is None else read_authorities(tls.ca)
+        identity = () if tls.cert is None or tls.key is None else read_identity(tls.cert, tls.key)
+    except ValueError as error:
+        raise AuthError(str(error)) from None
+    return grpc.ssl_channel_credentials(authorities, *identity)

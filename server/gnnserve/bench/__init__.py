@@ -1,0 +1,1 @@
+"""The load generator behind `gnnserve bench` and `make bench`. It needs no torch."""

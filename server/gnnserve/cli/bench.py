@@ -1,0 +1,115 @@
+"""`gnnserve bench`."""
+
+import gc
+import json
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+import typer
+import uvloop
+
+from gnnserve.bench.load import Load, Result, draw, drive
+from gnnserve.bench.results import PLOT_SUFFIXES, as_json, as_table, plot
+from gnnserve.cli.connection import Address, Connection, with_connection
+from gnnserve.errors import ConfigError, GnnServeError
+from gnnserve.logs import log
+from gnnserve.progress import step
+from gnnserve_client import AsyncClient, Description
+
+N = TypeVar("N", int, float)
+
+_DEFAULT_CALLERS = "1,4,16,64"
+_LAG_TO_WARN_SECONDS = 0.01
+
+
+@with_connection
+def bench(
+    connection: Connection,
+    server: Address = None,
+    callers: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N,N",
+            help="Closed loop: a run with each number of callers, who wait for their answers."
+            f" Default, without --rate: {_DEFAULT_CALLERS}.",
+        ),
+    ] = None,
+    rate: Annotated[
+        str | None,
+        typer.Option(metavar="N,N", help="Fixed rate: a run at each number of calls a second."),
+    ] = None,
+    ids_per_call: Annotated[int, typer.Option(min=1, max=1 << 20, help="Nodes in a call.")] = 32,
+    skewed: Annotated[bool, typer.Option("--skewed", help="Draw ids by Zipf's law.")] = False,
+    seconds: Annotated[float, typer.Option(help="The length of each run.")] = 5,
+    seed: Annotated[int, typer.Option(min=0, help="Which ids are drawn.")] = 0,
+    timeout: Annotated[float, typer.Option(help="Seconds that a call may take.")] = 30,
+    merge: Annotated[bool, typer.Option(help="Let waiting calls share an RPC.")] = True,
+    to_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    picture: Annotated[
+        Path | None,
+        typer.Option("--plot", help="Plot latency against throughput: a .png, .svg or .pdf file."),
+    ] = None,
+) -> None:
+    """Put a running server under load, and report its throughput and latency."""
+    if not 0 < seconds < math.inf:
+        raise ConfigError(f"--seconds is {seconds}, but must be above 0")
+    if picture and (picture.suffix.lower() not in PLOT_SUFFIXES or not picture.parent.is_dir()):
+        raise ConfigError(f"--plot must be a .png, .svg or .pdf in a folder that exists: {picture}")
+    callers = _DEFAULT_CALLERS if callers is None and rate is None else callers
+    load = partial(Load, ids_per_call, skewed=skewed)
+    results = [Result(load(callers=n)) for n in _numbers("--callers", callers, int, 10**4)]
+    results += [Result(load(rate=n)) for n in _numbers("--rate", rate, float, 10**6)]
+
+    # A retry would hide a refusal, and add to the load.
+    options = connection.client_options(server) | {"timeout": timeout, "merge": merge, "retries": 0}
+    description = uvloop.run(_run(options, results, seconds, seed))
+    heading = str(results[0].load).replace(f", {results[0].load.pressure}", "")
+    if to_json:
+        served = {name: getattr(description, name) for name in ("model_version", "plan", "device")}
+        print(json.dumps(served | {"runs": list(map(as_json, results))}, indent=2))
+    else:
+        print(as_table(heading, [(result.load.pressure, result) for result in results]))
+    if not any(result.latencies for result in results):
+        raise GnnServeError("no call was answered")
+    if picture:
+        _plot(results, f"{heading}: {description.plan} on {description.device}", picture)
+
+
+async def _run(
+    options: dict[str, Any], results: list[Result], seconds: float, seed: int
+) -> Description:
+    async with AsyncClient(**options) as client:
+        description, ids = await client.describe(), await client.ids()
+        population = np.array(ids, object if isinstance(ids[0], str) else np.int64)
+        for number, result in enumerate(results):
+            calls = draw(population, result.load, seed + number)
+            gc.freeze()  # a full collection would count as the server's latency
+            with step(str(result.load)):
+                await drive(client.predict, calls, seconds, result)
+            if result.lags and (lag := np.percentile(result.lags, 99)) > _LAG_TO_WARN_SECONDS:
+                log.warning("This process fell %.0f ms behind, and latency counts that", 1000 * lag)
+    return description
+
+
+def _plot(results: list[Result], title: str, path: Path) -> None:
+    curves: dict[str, list[Result]] = {}
+    for result in results:
+        curves.setdefault("fixed rate" if result.load.rate else "closed loop", []).append(result)
+    try:
+        plot(curves, title, path)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _numbers(flag: str, text: str | None, parse: Callable[[str], N], most: int) -> list[N]:
+    try:
+        numbers = [] if text is None else [parse(item) for item in text.split(",")]
+    except ValueError:
+        numbers = [parse("0")]
+    if not all(0 < number <= most for number in numbers):
+        raise ConfigError(f"{flag} is {text!r}, but must be numbers up to {most}, such as 10,20")
+    return numbers

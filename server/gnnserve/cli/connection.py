@@ -1,0 +1,90 @@
+"""Gives a command that calls a server the flags that say where it is and how to reach it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gnnserve.cli.flags import Command, expand
+from gnnserve.config import ADDRESS_VARIABLE, CLIENT_VARIABLES
+from gnnserve.errors import ConfigError
+from gnnserve_client import Tls
+from gnnserve_client.wire.security import read_token
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+Address = Annotated[
+    str | None, typer.Argument(help="The server, in place of --address.", metavar="[ADDRESS]")
+]
+
+
+@dataclass(frozen=True)
+class Connection:
+    address: str | None = None
+    tls: Tls | bool = False
+    token_file: Path | None = None
+    allow_insecure_token: bool = False
+
+    def client_options(self, address: str | None = None) -> dict[str, Any]:
+        """For `Client` or `AsyncClient`. Raises ConfigError."""
+        return {
+            "address": address or self.address or DEFAULT_ADDRESS,
+            "tls": self.tls,
+            "token": self.token(),
+            "allow_insecure_token": self.allow_insecure_token,
+        }
+
+    def token(self) -> str | None:
+        """From where a server would take it, so that one environment suits both."""
+        try:
+            if self.token_file:
+                return read_token(self.token_file)
+            for variable in ("GNNSERVE_READ_TOKEN", "GNNSERVE_WRITE_TOKEN"):
+                if token := os.environ.get(variable):
+                    return token
+                if file := os.environ.get(f"{variable}_FILE"):
+                    return read_token(file)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        return None
+
+
+def _option(name: str, help: str) -> Any:
+    variable = ADDRESS_VARIABLE if name == "address" else CLIENT_VARIABLES.get(name)
+    flag = "--" + name.replace("_", "-")
+    return typer.Option(flag, help=help, envvar=variable, rich_help_panel="Connection")
+
+
+def _connection(
+    address: Annotated[
+        str | None, _option("address", f"The server. Default: {DEFAULT_ADDRESS}.")
+    ] = None,
+    tls: Annotated[bool, _option("tls", "Use TLS, as the next four imply.")] = False,
+    tls_ca: Annotated[
+        Path | None, _option("tls_ca", "What signed the server's certificate, if not a public CA.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, _option("tls_cert", "This client's certificate, for mutual TLS.")
+    ] = None,
+    tls_key: Annotated[Path | None, _option("tls_key", "Its private key.")] = None,
+    tls_server_name: Annotated[
+        str | None, _option("tls_server_name", "The name in the server's certificate.")
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        _option("token_file", "Holds the token. Default: GNNSERVE_READ_TOKEN, as for a server."),
+    ] = None,
+    allow_insecure_token: Annotated[
+        bool, _option("allow_insecure_token", "Send the token beyond loopback without TLS.")
+    ] = False,
+) -> Connection:
+    settings = Tls(tls_ca, tls_cert, tls_key, tls_server_name)
+    return Connection(
+        address, tls if settings == Tls() else settings, token_file, allow_insecure_token
+    )
+
+
+with_connection: Callable[[Command], Command] = expand("connection", _connection)
