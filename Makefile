@@ -9,16 +9,16 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 BUILD := $(firstword $(subst :, ,$(DEVICE)))
 BENCH := .tools/bench-$(BUILD)
-WIRE := client/gnnserve_client/wire
+PROTOS := $(shell find proto -name '*.proto')
 # An old generator, as stubs from a new one refuse to load on an older protobuf.
 PROTOC_VERSION := grpcio-tools==1.62.3
 
-.PHONY: demo test lint stubs check-proto check-install bench
+.PHONY: demo test lint stubs check-proto check-install check-image bench
 
 demo: $(INSTALLED)
 	$(BIN)/gnnserve demo $(ARGS)
 
-test: $(INSTALLED)
+test: $(INSTALLED) .tools/tritonclient/installed
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: $(INSTALLED)
@@ -28,17 +28,20 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-cache
 
 stubs: .tools/stubs
-	cp .tools/stubs/gnnserve/v1/* $(WIRE)
+	cp -R .tools/stubs/* .
 
 check-proto: .tools/stubs .tools/programs/installed
 	.tools/programs/bin/buf lint
 	.tools/programs/bin/buf format --diff --exit-code
-	for stub in .tools/stubs/gnnserve/v1/*; do \
-		cmp $$stub $(WIRE)/$${stub##*/} || { echo "The stubs are stale: run make stubs"; exit 1; }; \
+	for stub in $$(cd .tools/stubs && find . -type f); do \
+		cmp .tools/stubs/$$stub $$stub || { echo "The stubs are stale: run make stubs"; exit 1; }; \
 	done
 
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install
+
+check-image: $(INSTALLED)
+	.ci/check-image
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks --device $(DEVICE) $(ARGS)
@@ -50,18 +53,32 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
-.tools/stubs: $(wildcard proto/gnnserve/v1/*.proto) .tools/protoc/installed
-	rm -rf $@ && mkdir $@
-	.tools/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=$@ --pyi_out=$@ proto/gnnserve/v1/*.proto
+# The stubs, each at its path in the repository.
+.tools/stubs: $(PROTOS) .tools/protoc/installed
+	rm -rf $@ && mkdir -p $@/client/gnnserve_client $@/server/gnnserve/transport
+	.tools/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=$@ --pyi_out=$@ $(PROTOS)
+	mv $@/gnnserve/v1 $@/client/gnnserve_client/wire
+	mv $@/gnnserve/kserve/v2 $@/server/gnnserve/transport/kserve
+	rm -r $@/gnnserve
 
 .tools/protoc/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PROTOC_VERSION)
 	touch $@
 
-.tools/programs/installed:
+.tools/programs/installed: Makefile
 	rm -rf $(@D)
-	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge buf grpcurl
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		buf docker-compose grpcurl
+	touch $@
+
+# tritonclient needs an older protobuf than the tests use, so it lies in a layer over .venv.
+.tools/tritonclient/installed: $(INSTALLED)
+	$(BIN)/python -m venv --clear $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		>$$(echo $(@D)/lib/*/site-packages)/under.pth
+	$(@D)/bin/pip install --quiet --no-warn-conflicts 'tritonclient[grpc]' 'protobuf<7' \
+		grpcio-health-checking grpcio-reflection
 	touch $@
 
 # pyg-lib fixes the version of torch, and Triton those of numpy and protobuf. Every server in a

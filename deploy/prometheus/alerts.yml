@@ -1,0 +1,50 @@
+# Errors and latency leave out what callers cause, such as an unknown id, and bulk exports.
+groups:
+  - name: gnnserve
+    rules:
+      - alert: GnnServeDown
+        expr: up{job="gnnserve"} == 0 or absent(up{job="gnnserve"})
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: gnnserve cannot be scraped
+
+      - alert: GnnServeNotServing
+        expr: gnnserve_serving == 0
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: gnnserve has been warming up for 15 minutes
+
+      - alert: GnnServeErrors
+        expr: |
+          sum by (instance) (rate(gnnserve_request_duration_seconds_count{code=~"INTERNAL|DEADLINE_EXCEEDED"}[5m]))
+            / sum by (instance) (rate(gnnserve_request_duration_seconds_count[5m])) > 0.01
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls fail or time out"
+
+      - alert: GnnServeSlow
+        expr: |
+          histogram_quantile(0.99, sum by (instance, le) (
+            rate(gnnserve_request_duration_seconds_bucket{method=~"Predict|ModelInfer",code="OK"}[5m])
+          )) > 0.25
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The 99th percentile of latency is over 250 ms
+
+      - alert: GnnServeOverloaded
+        expr: |
+          sum by (instance) (rate(gnnserve_request_duration_seconds_count{code="RESOURCE_EXHAUSTED"}[2m]))
+            / sum by (instance) (rate(gnnserve_request_duration_seconds_count[2m])) > 0.01
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls are refused for lack of capacity"

@@ -1,0 +1,84 @@
+# For `promtool test rules`. Each alert fires for a server in trouble, and for no other.
+rule_files: [../../deploy/prometheus/alerts.yml]
+evaluation_interval: 30s
+
+tests:
+  - name: down
+    interval: 30s
+    input_series:
+      - { series: 'up{job="gnnserve",instance="gone"}', values: 1 1 0x10 }
+      - { series: 'up{job="gnnserve",instance="restarted"}', values: 1 1 0 1x10 }
+    alert_rule_test:
+      - { alertname: GnnServeDown, eval_time: 90s, exp_alerts: [] }
+      - alertname: GnnServeDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: gnnserve, instance: gone }
+            exp_annotations: { summary: gnnserve cannot be scraped }
+
+  - name: no target at all
+    alert_rule_test:
+      - alertname: GnnServeDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: gnnserve }
+            exp_annotations: { summary: gnnserve cannot be scraped }
+
+  - name: not serving
+    interval: 1m
+    input_series:
+      - { series: 'gnnserve_serving{instance="stuck"}', values: 0x20 }
+      - { series: 'gnnserve_serving{instance="warmed"}', values: 0x10 1x10 }
+    alert_rule_test:
+      - { alertname: GnnServeNotServing, eval_time: 9m, exp_alerts: [] }
+      - alertname: GnnServeNotServing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: stuck }
+            exp_annotations: { summary: gnnserve has been warming up for 15 minutes }
+
+  - name: errors and overload
+    interval: 30s
+    input_series:
+      - { series: 'gnnserve_request_duration_seconds_count{instance="failing",code="OK"}', values: 0+90x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="failing",code="INTERNAL"}', values: 0+5x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="failing",code="DEADLINE_EXCEEDED"}', values: 0+5x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="full",code="OK"}', values: 0+20x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="full",code="RESOURCE_EXHAUSTED"}', values: 0+80x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="well",code="OK"}', values: 0+900x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="well",code="NOT_FOUND"}', values: 0+500x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="well",code="INTERNAL"}', values: 0+1x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="well",code="RESOURCE_EXHAUSTED"}', values: 0+1x40 }
+      - { series: 'gnnserve_request_duration_seconds_count{instance="idle",code="INTERNAL"}', values: 0x40 }
+    alert_rule_test:
+      - { alertname: GnnServeErrors, eval_time: 4m, exp_alerts: [] }
+      - { alertname: GnnServeOverloaded, eval_time: 2m, exp_alerts: [] }
+      - alertname: GnnServeErrors
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: failing }
+            exp_annotations: { summary: 10% of calls fail or time out }
+      - alertname: GnnServeOverloaded
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: full }
+            exp_annotations: { summary: 80% of calls are refused for lack of capacity }
+
+  - name: latency
+    interval: 30s
+    input_series:
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="slow",method="Predict",code="OK",le="0.25"}', values: 0+95x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="slow",method="Predict",code="OK",le="1.0"}', values: 0+100x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="slow",method="Predict",code="OK",le="+Inf"}', values: 0+100x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="Predict",code="OK",le="0.25"}', values: 0+100x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="Predict",code="OK",le="1.0"}', values: 0+100x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="Predict",code="OK",le="+Inf"}', values: 0+100x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="PredictAll",code="OK",le="1.0"}', values: 0+50x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="PredictAll",code="OK",le="+Inf"}', values: 0+50x40 }
+    alert_rule_test:
+      - { alertname: GnnServeSlow, eval_time: 9m, exp_alerts: [] }
+      - alertname: GnnServeSlow
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: slow }
+            exp_annotations: { summary: The 99th percentile of latency is over 250 ms }
