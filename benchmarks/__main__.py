@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import warm_up
+from benchmarks import overloading, warm_up
 from benchmarks.contest import Contest, Entrant
-from benchmarks.load import Load
+from gnnserve.bench.load import Load
+from gnnserve.bench.results import plot
 
 BATCHES, SINGLES, LONE = Load(32, 4), Load(1, 32), Load(1, 1)
 COMPUTE = "--plan subgraph --no-answer-cache"
 OURS, STOCK, NOOP = Entrant("gnnserve"), Entrant("stock PyG", "stock"), Entrant("no-op", "noop")
+PICTURE = Path("docs/latency.png")
 
 
 class Ratio(NamedTuple):
@@ -34,11 +36,13 @@ def transport(contest: Contest) -> Iterator[Ratio]:
     entrants = [OURS, *others, Entrant("gnnserve, merge=False", merge=False), NOOP]
     batches, singles, lone = contest.run([BATCHES, SINGLES, LONE], entrants, rounds=24)
     for load, scores, goal in ((BATCHES, batches, 0.7), (SINGLES, singles, 2)):
-        rate = scores[OURS.name].rate
-        yield Ratio(f"{load}: rate over no-op", rate / scores[NOOP.name].rate, goal)
+        rate = scores[OURS.name].nodes_per_second
+        yield Ratio(f"{load}: rate over no-op", rate / scores[NOOP.name].nodes_per_second, goal)
         for other in others:
             yield Ratio(
-                f"{load}: {other.name} over 2-layer SAGE", scores[other.name].rate / rate, 0.9
+                f"{load}: {other.name} over 2-layer SAGE",
+                scores[other.name].nodes_per_second / rate,
+                0.9,
             )
     p50 = lone[OURS.name].milliseconds(50) / lone[NOOP.name].milliseconds(50)
     yield Ratio(f"{LONE}: p50 over no-op", p50, at_most=1.3)
@@ -48,7 +52,9 @@ def peers(contest: Contest) -> Iterator[Ratio]:
     for load, peer, goal in ((BATCHES, STOCK, 100), (SINGLES, Entrant("Triton", "triton"), 15)):
         [scores] = contest.run([load], [OURS, peer])
         yield Ratio(
-            f"{load}: rate over {peer.name}", scores[OURS.name].rate / scores[peer.name].rate, goal
+            f"{load}: rate over {peer.name}",
+            scores[OURS.name].nodes_per_second / scores[peer.name].nodes_per_second,
+            goal,
         )
 
 
@@ -61,11 +67,12 @@ def subgraph(contest: Contest) -> Iterator[Ratio]:
         [scores] = contest.run([load], [ours, unmerged, STOCK])
         yield Ratio(
             f"{load}: subgraph over stock PyG",
-            scores[ours.name].rate / scores[STOCK.name].rate,
+            scores[ours.name].nodes_per_second / scores[STOCK.name].nodes_per_second,
             goal,
         )
         yield Ratio(
-            "the same with merge=False", scores[unmerged.name].rate / scores[STOCK.name].rate
+            "the same with merge=False",
+            scores[unmerged.name].nodes_per_second / scores[STOCK.name].nodes_per_second,
         )
 
 
@@ -75,7 +82,9 @@ def fanout(contest: Contest) -> Iterator[Ratio]:
     for load in (BATCHES, SINGLES):
         [scores] = contest.run([load], [ours, peer], rounds=8)
         yield Ratio(
-            f"{load}: both at fan-out 15,10", scores[ours.name].rate / scores[peer.name].rate, 3
+            f"{load}: both at fan-out 15,10",
+            scores[ours.name].nodes_per_second / scores[peer.name].nodes_per_second,
+            3,
         )
 
 
@@ -90,7 +99,7 @@ def loader(contest: Contest) -> Iterator[Ratio]:
         [scores] = contest.run([Load(32, 4, skewed=True)], [on, off])
         yield Ratio(
             f"skewed ids, {name}: cached loader on over off",
-            scores[on.name].rate / scores[off.name].rate,
+            scores[on.name].nodes_per_second / scores[off.name].nodes_per_second,
         )
 
 
@@ -101,8 +110,26 @@ def warm(contest: Contest) -> Iterator[Ratio]:
     yield Ratio("the same with --no-cached-loader", peer / seconds["warm-up, --no-cached-loader"])
 
 
+def overload(contest: Contest) -> Iterator[Ratio]:
+    for name, outcome in overloading.compare(contest, Entrant("subgraph", arguments=COMPUTE)):
+        yield Ratio(f"5x capacity, {name}: good answers over the peak", outcome.goodput, 0.8)
+        yield Ratio("the same over the rate of 8 callers", outcome.over_moderate)
+        yield Ratio("memory at the end over a third of the way in", outcome.growth, at_most=1.1)
+        yield Ratio("share of health checks and scrapes answered in 1 s", outcome.probes, 1)
+
+
+def curves(contest: Contest) -> Iterator[Ratio]:
+    afresh = Entrant("gnnserve, computing every answer afresh", arguments=COMPUTE)
+    entrants = [OURS, afresh, STOCK, Entrant("stock PyG inside Triton", "triton")]
+    tables = contest.run([Load(32, 2**power) for power in range(5)], entrants, rounds=2)
+    by_name = {each.name: [table[each.name] for table in tables] for each in entrants}
+    plot(by_name, "32 nodes a call, from 1, 2, 4, 8 and 16 callers", PICTURE)
+    yield from ()
+
+
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (transport, peers, subgraph, fanout, loader, warm)}
+    every = transport, peers, subgraph, fanout, loader, warm, overload, curves
+    suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))
     parser.add_argument("--device", default="cpu")

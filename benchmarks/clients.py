@@ -1,51 +1,25 @@
-"""A closed-loop load: each caller sends its next call when its last one returns."""
+"""The two clients that `gnnserve bench`'s load generator drives in a contest."""
 
 import asyncio
-import gc
-import itertools
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass
 
 import numpy as np
-import uvloop
 
 from gnnserve_client import AsyncClient
 
-_DRAWN_IDS = 1 << 19
 _READY_SECONDS = 300
 
 Predict = Callable[[np.ndarray], Awaitable[np.ndarray]]
 Connection = AbstractAsyncContextManager[Predict]
 
 
-@dataclass(frozen=True)
-class Load:
-    nodes_a_call: int
-    callers: int
-    skewed: bool = False  # ids by Zipf's law with exponent 1.1, in place of uniformly
-
-    def __str__(self) -> str:
-        nodes = f"{self.nodes_a_call} node{'s' * (self.nodes_a_call > 1)} a call"
-        callers = f"{self.callers} caller{'s' * (self.callers > 1)}"
-        return f"{nodes}, {callers}" + ", skewed ids" * self.skewed
-
-
-@dataclass(frozen=True)
-class Round:
-    ids: np.ndarray  # of every timed call, end to end
-    outputs: np.ndarray
-    round_trips: np.ndarray
-    seconds: float
-
-
 @asynccontextmanager
-async def through_sdk(address: str, merge: bool) -> AsyncIterator[Predict]:
+async def through_sdk(address: str, merge: bool, timeout: float) -> AsyncIterator[Predict]:
     async def predict(ids: np.ndarray) -> np.ndarray:
         return (await client.predict(ids)).outputs
 
-    async with AsyncClient(address, merge=merge) as client:
+    async with AsyncClient(address, merge=merge, timeout=timeout, retries=0) as client:
         await client.wait_ready(_READY_SECONDS)
         yield predict
 
@@ -66,31 +40,3 @@ async def through_tritonclient(address: str) -> AsyncIterator[Predict]:
                         break
                 await asyncio.sleep(0.5)
         yield predict
-
-
-def drive(connection: Connection, load: Load, num_nodes: int, seconds: float, seed: int) -> Round:
-    """Every caller makes at least one call."""
-    weights = np.arange(1.0, num_nodes + 1) ** (-1.1 if load.skewed else 0)
-    ranks = np.random.default_rng(seed).choice(num_nodes, _DRAWN_IDS, p=weights / weights.sum())
-    popularity = np.random.default_rng(1 << 30).permutation(num_nodes)  # the same in every round
-    batches = itertools.cycle(popularity[ranks].reshape(-1, load.nodes_a_call))
-    calls: list[tuple[np.ndarray, np.ndarray, float]] = []
-
-    async def caller(predict: Predict, end: float) -> None:
-        while True:
-            start, ids = time.perf_counter(), next(batches)
-            outputs = await predict(ids)
-            calls.append((ids, outputs, (now := time.perf_counter()) - start))
-            if now >= end:
-                return
-
-    async def main() -> float:
-        async with connection as predict:
-            start = time.perf_counter()
-            await asyncio.gather(*(caller(predict, start + seconds) for _ in range(load.callers)))
-            return time.perf_counter() - start
-
-    gc.freeze()  # or the collector would walk this process's torch during the round
-    elapsed = uvloop.run(main())
-    ids, outputs, round_trips = zip(*calls, strict=True)
-    return Round(np.concatenate(ids), np.concatenate(outputs), np.array(round_trips), elapsed)

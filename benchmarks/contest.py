@@ -1,5 +1,6 @@
 """Runs several servers under one load, in alternating rounds so that drift hits them alike."""
 
+import gc
 import os
 import socket
 import subprocess
@@ -8,14 +9,17 @@ import tempfile
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import workload
-from benchmarks.load import Connection, Load, drive, through_sdk, through_tritonclient
+from benchmarks.clients import through_sdk, through_tritonclient
+from gnnserve.bench.load import Load, Result, draw, drive
+from gnnserve.bench.results import as_table
 
 
 @dataclass(frozen=True)
@@ -28,24 +32,25 @@ class Entrant:
     sampled: bool = False
 
 
-@dataclass
-class Score:
-    nodes: int = 0
-    seconds: float = 0
-    round_trips: list[float] = field(default_factory=list)
-    hit_rate: float | None = None  # of the cached loader
+@dataclass(frozen=True)
+class Running:
+    entrant: Entrant
+    address: str
+    metrics_address: str
 
-    @property
-    def rate(self) -> float:
-        return self.nodes / self.seconds
-
-    def milliseconds(self, percentile: float) -> float:
-        return 1000 * float(np.percentile(self.round_trips, percentile))
+    def metric(self, name: str, **labels: str) -> float:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.metrics_address}/metrics", timeout=5) as response:
+            families = text_string_to_metric_families(response.read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
 
 
 class Contest:
     def __init__(self, scratch: Path, device: str, seconds: float) -> None:
-        self._scratch, self.device, self._seconds = scratch, device, seconds
+        self._scratch, self.device, self.seconds = scratch, device, seconds
         self._references: dict[str, np.ndarray] = {}
 
     def bundle(self, model: str) -> Path:
@@ -59,42 +64,54 @@ class Contest:
 
     def run(
         self, loads: list[Load], entrants: list[Entrant], rounds: int = 4
-    ) -> list[dict[str, Score]]:
+    ) -> list[dict[str, Result]]:
         """Start each server anew, so that its loader is cold, and print a table for each load."""
-        results, seconds = [], self._seconds / rounds
         with ExitStack() as stack:
-            ports = {entrant: stack.enter_context(self._serving(entrant)) for entrant in entrants}
+            servers = [stack.enter_context(self.serving(entrant)) for entrant in entrants]
+            tables = []
             for number, load in enumerate(loads):
-                scores = {entrant.name: Score() for entrant in entrants}
+                results = {entrant.name: Result(load) for entrant in entrants}
                 for turn in range(rounds):
-                    for entrant, (port, metrics_port) in ports.items():
-                        self._play(
-                            entrant,
-                            port,
-                            load,
-                            seconds,
-                            100 * number + turn + 1,
-                            scores[entrant.name],
-                        )
-                        if load.skewed:
-                            scores[entrant.name].hit_rate = _hit_rate(metrics_port)
-                _print(load, scores)
-                results.append(scores)
-        return results
+                    for server in servers:
+                        result, seed = results[server.entrant.name], 100 * number + turn + 1
+                        self.play(server, result, self.seconds / rounds, seed)
+                        if result.failures:
+                            raise SystemExit(f"error: {server.entrant.name}: {result.failures}")
+                names = [s.entrant.name + (_hits(s) if load.skewed else "") for s in servers]
+                print(
+                    f"\n{as_table(str(load), list(zip(names, results.values(), strict=True)))}",
+                    flush=True,
+                )
+                tables.append(results)
+        return tables
 
-    def _play(
-        self, entrant: Entrant, port: int, load: Load, seconds: float, seed: int, score: Score
+    def play(
+        self, server: Running, result: Result, seconds: float, seed: int, timeout: float = 30
     ) -> None:
-        played = drive(_connect(entrant, port), load, workload.NODES, seconds, seed)
-        if entrant.kind != "noop":
-            reference = self.reference(entrant.model)[played.ids]
-            workload.check(played.outputs, reference, sampled=entrant.sampled)
-        score.nodes += len(played.ids)
-        score.seconds += played.seconds
-        score.round_trips += played.round_trips.tolist()
+        """Add to a result, and check every answer."""
+        entrant, answers = server.entrant, []
+        calls = draw(np.arange(workload.NODES), result.load, seed)
+        connection = (
+            through_tritonclient(server.address)
+            if entrant.kind == "triton"
+            else through_sdk(server.address, entrant.merge and entrant.kind == "gnnserve", timeout)
+        )
+
+        async def main() -> None:
+            async def record(ids: np.ndarray) -> None:
+                answers.append((ids, await predict(ids)))
+
+            async with connection as predict:
+                await drive(record, calls, seconds, result)
+
+        gc.freeze()  # or the collector would walk this process's torch during the round
+        uvloop.run(main())
+        if entrant.kind != "noop" and seconds:
+            ids, outputs = map(np.concatenate, zip(*answers, strict=True))
+            workload.check(outputs, self.reference(entrant.model)[ids], sampled=entrant.sampled)
 
     @contextmanager
-    def _serving(self, entrant: Entrant) -> Iterator[tuple[int, int]]:
+    def serving(self, entrant: Entrant) -> Iterator[Running]:
         with (
             socket.create_server(("127.0.0.1", 0)) as a,
             socket.create_server(("127.0.0.1", 0)) as b,
@@ -116,8 +133,9 @@ class Contest:
             try:
                 # Wait until it answers. A peer also gets an untimed second, to warm its allocator.
                 load, seconds = (Load(1, 1), 0) if entrant.kind == "gnnserve" else (Load(32, 4), 1)
-                drive(_connect(entrant, port), load, workload.NODES, seconds, 0)
-                yield port, metrics_port
+                running = Running(entrant, f"127.0.0.1:{port}", f"127.0.0.1:{metrics_port}")
+                self.play(running, Result(load), seconds, 0)
+                yield running
             except Exception:
                 log.seek(0)
                 print(f"The log of {entrant.name}:\n{log.read()}", file=sys.stderr)
@@ -126,29 +144,9 @@ class Contest:
                 server.terminate()
 
 
-def _connect(entrant: Entrant, port: int) -> Connection:
-    if entrant.kind == "triton":
-        return through_tritonclient(f"127.0.0.1:{port}")
-    return through_sdk(f"127.0.0.1:{port}", entrant.merge and entrant.kind == "gnnserve")
-
-
-def _hit_rate(metrics_port: int) -> float:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{metrics_port}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    counts = {
-        sample.labels["result"]: sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name == "gnnserve_cache_lookups_total" and sample.labels["cache"] == "subgraph"
-    }
-    return counts["hit"] / max(sum(counts.values()), 1)
-
-
-def _print(load: Load, scores: dict[str, Score]) -> None:
-    print(f"\n| {load} | nodes/s | calls/s | p50 ms | p99 ms |\n| --- | --: | --: | --: | --: |")
-    for name, score in scores.items():
-        hits = f" ({score.hit_rate:.0%} hits)" if score.hit_rate else ""
-        rates = f"{score.rate:,.0f} | {score.rate / load.nodes_a_call:,.0f}"
-        latency = f"{score.milliseconds(50):.2f} | {score.milliseconds(99):.2f}"
-        print(f"| {name}{hits} | {rates} | {latency} |", flush=True)
+def _hits(server: Running) -> str:
+    hits, misses = (
+        server.metric("gnnserve_cache_lookups_total", cache="subgraph", result=result)
+        for result in ("hit", "miss")
+    )
+    return f" ({hits / (hits + misses):.0%} hits)" if hits else ""

@@ -1,4 +1,4 @@
-"""The Prometheus metrics. docs/metrics.md defines each one.
+"""The Prometheus metrics. docs/monitoring.md defines each one.
 
 Label values come from the fixed lists here and from gRPC's codes, never from a caller.
 """

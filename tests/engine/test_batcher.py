@@ -47,6 +47,16 @@ def test_long_jobs_of_one_size_finish_in_turn():
     assert [take(batcher)[0][0] for _ in range(6)] == list("aaabbb")
 
 
+def test_many_waiting_jobs_stretch_a_batch_and_one_huge_job_does_not():
+    batcher = Batcher(1000, 1, batch_edges=4, batch_nodes=100, max_stretch=3)
+    batcher.admit(huge := job("huge", [1] * 400), 0)
+    assert take(batcher) == [("huge", 0, 4)]
+    batcher.withdraw(huge)
+    for name in range(10):
+        batcher.admit(job(name, [1] * 4), 0)
+    assert [len(take(batcher)) for _ in range(5)] == [3, 3, 2, 1, 1]
+
+
 @pytest.mark.parametrize(("rows", "timeout"), [(1, 30), (30, 30), (30, 0.5), (1, 0.1)])
 def test_under_overload_the_model_works_only_for_callers_who_get_their_answer(rows, timeout):
     """A batch is 10 rows and takes 10 ms, and five times as many arrive."""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -81,7 +82,9 @@ async def drive(
     predict: Predict, calls: Iterator[NDArray[Any]], seconds: float, result: Result
 ) -> None:
     """Apply `result.load` for a time, and then wait for the answers still due."""
-    load, start = result.load, time.perf_counter()
+    load, loop, start = result.load, asyncio.get_running_loop(), time.perf_counter()
+    in_flight: set[asyncio.Task[None]] = set()
+    over = threading.Event()
 
     async def call(intended: float) -> None:
         try:
@@ -96,34 +99,36 @@ async def drive(
         while (now := time.perf_counter()) < start + seconds:
             await call(now)
 
-    async def keep_rate(tasks: asyncio.TaskGroup) -> None:
+    def send(intended: float) -> None:
         """Latency counts from the intended time, so a stall shows in every call that it delays."""
-        in_flight: set[asyncio.Task[None]] = set()
-        for number in range(math.ceil(seconds * load.rate)):
-            await _until(intended := start + number / load.rate)
-            result.lags.append(time.perf_counter() - intended)
-            if len(in_flight) == _MAX_IN_FLIGHT:
-                result.failures["not_sent"] += 1
-                continue
+        result.lags.append(time.perf_counter() - intended)
+        if len(in_flight) == _MAX_IN_FLIGHT:
+            result.failures["not_sent"] += 1
+        elif not over.is_set():
             in_flight.add(task := tasks.create_task(call(intended)))
             task.add_done_callback(in_flight.discard)
-        await _until(start + seconds)
+
+    def keep_rate() -> None:
+        """On a thread, as the loop's timers round to a millisecond: more than a call may take."""
+        for number in range(math.ceil(seconds * load.rate)):
+            intended = start + number / load.rate
+            if over.wait(intended - time.perf_counter()):
+                return
+            loop.call_soon_threadsafe(send, intended)
+        over.wait(start + seconds - time.perf_counter())
 
     try:
         async with asyncio.TaskGroup() as tasks:
             for _ in range(load.callers):
                 tasks.create_task(keep_calling())
             if load.rate:
-                await keep_rate(tasks)
+                try:
+                    await asyncio.to_thread(keep_rate)
+                finally:
+                    over.set()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     result.seconds += time.perf_counter() - start
-
-
-async def _until(moment: float) -> None:
-    """An event loop's timers round to a millisecond, which is more than a call may take."""
-    while (early := moment - time.perf_counter()) > 0:
-        await asyncio.to_thread(time.sleep, min(early, 0.1))
 
 
 def _count(number: int, noun: str) -> str:

@@ -4,6 +4,9 @@ A batch is whatever is waiting when the model falls idle, in order of arrival, u
 edges. A job too large for one batch gives up one part at a time, and shorter jobs pass between its
 parts. Work is measured in batches throughout: a row that fills a tenth of one has size 0.1.
 
+When many jobs wait, a batch is stretched to several times that budget. Targets share more of their
+neighbours in a larger one, so throughput rises just when latency is poor in any case.
+
 A job that would wait too long is refused at once. So under overload the queue stays short, and the
 model's time goes to callers who are still there when it has finished.
 """
@@ -37,10 +40,7 @@ class Job(Generic[T]):
     deadline: float = math.inf
     taken: int = field(default=0, init=False)  # how many rows have gone into batches
     sizes: list[float] = field(init=False)  # of its first 0, 1, 2, ... rows
-
-    @property
-    def remaining(self) -> float:
-        return self.sizes[-1] - self.sizes[self.taken]
+    remaining: float = field(init=False)  # the size of the rows not yet taken
 
 
 class Part(NamedTuple, Generic[T]):
@@ -75,10 +75,16 @@ class Batcher(Generic[T]):
     """Its owner holds a lock around every call."""
 
     def __init__(
-        self, max_queue_nodes: int, max_queue_seconds: float, batch_edges: float, batch_nodes: int
+        self,
+        max_queue_nodes: int,
+        max_queue_seconds: float,
+        batch_edges: float,
+        batch_nodes: int,
+        max_stretch: float = 1,
     ) -> None:
         self._max_queue_nodes, self._max_queue_seconds = max_queue_nodes, max_queue_seconds
         self._batch_edges, self._batch_nodes = batch_edges, batch_nodes
+        self._max_stretch = max_stretch
         self._jobs: deque[Job[T]] = deque()
         self._long: set[Job[T]] = set()  # those that came larger than a batch
         self._backlog = 0.0  # what remains of them all
@@ -94,9 +100,10 @@ class Batcher(Generic[T]):
                 f" --max-queue-nodes ({self._max_queue_nodes:,})"
             )
         sizes = np.maximum(job.costs / self._batch_edges, 1 / self._batch_nodes)
-        job.sizes = list(accumulate(sizes.tolist(), initial=0.0))
+        job.remaining = float(sizes.sum())
         if self._backlog > _ALWAYS_ADMITTED and (refusal := self._refusal(job, now)):
             return refusal
+        job.sizes = list(accumulate(sizes.tolist(), initial=0.0))
         self._jobs.append(job)
         if job.remaining > _FULL:
             self._long.add(job)
@@ -115,7 +122,7 @@ class Batcher(Generic[T]):
         self._let_shorter_pass()
         parts: list[Part[T]] = []
         expired = []
-        room = _FULL
+        room = budget = _FULL * max(1, min(self._work_ahead(1) / 2, self._max_stretch))
         while self._jobs:
             job = self._jobs[0]
             if job.deadline <= now:
@@ -132,13 +139,11 @@ class Batcher(Generic[T]):
                 self._cut = job
                 break
         if self._jobs:
-            self._pace.running = now, _FULL - room
+            self._pace.running = now, budget - room
         return parts, expired
 
     def _refusal(self, job: Job[T], now: float) -> str | None:
-        # It passes the longer jobs, which get at most a batch for each of its own.
-        turns = math.ceil(job.remaining)
-        ahead = self._backlog - sum(max(each.remaining - turns, 0) for each in self._long)
+        ahead = self._work_ahead(math.ceil(job.remaining))
         if ahead <= _ALWAYS_ADMITTED:
             return None
         wait, own = (self._pace.seconds_a_batch * size for size in (ahead, job.remaining))
@@ -149,6 +154,10 @@ class Batcher(Generic[T]):
         else:
             return None
         return f"the call would wait about {wait:.2g} s in the queue, and {limit}"
+
+    def _work_ahead(self, size: int) -> float:
+        """Of a new job. It passes the longer ones, which get a batch for each of its own."""
+        return self._backlog - sum([j.remaining - size for j in self._long if j.remaining > size])
 
     def _let_shorter_pass(self) -> None:
         """Jobs of one size finish in turn. Were they to share, under overload all would be late."""
@@ -162,7 +171,7 @@ class Batcher(Generic[T]):
         size = job.sizes[stop] - job.sizes[job.taken]
         self.queue_nodes -= stop - job.taken
         self._backlog -= size
-        job.taken = stop
+        job.taken, job.remaining = stop, job.remaining - size
         if stop == len(job.rows):
             self._jobs.remove(job)
             self._long.discard(job)

@@ -59,7 +59,11 @@ class Worker:
         self._changed = threading.Condition()  # guards the batcher and `_stopping`
         batch_nodes = _BATCH_NODES if plan.divisible else config.max_queue_nodes
         self._batcher = Batcher[Call](
-            config.max_queue_nodes, config.max_queue_seconds, plan.batch_edges, batch_nodes
+            config.max_queue_nodes,
+            config.max_queue_seconds,
+            plan.batch_edges,
+            batch_nodes,
+            plan.max_stretch,
         )
         self._stopping = False
         self._thread: threading.Thread | None = None

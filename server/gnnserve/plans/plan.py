@@ -20,10 +20,13 @@ from gnnserve.metrics import Tally
 from gnnserve.model.shortcuts import Diverged, Shortcuts, TrimmedModel
 from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.placement import Placement
+from gnnserve.sizes import MIB
 
-# Past this, a batch gains little from being larger and only keeps other calls waiting.
+# Past this, a batch keeps small calls waiting for longer than it is worth, unless many wait.
 BATCH_EDGES = 1 << 17
 
+_MAX_STRETCH = 8  # past which a batch was measured to get slower again
+_MAX_STRETCHED_BYTES = 512 * MIB
 _EXERCISE_NODES = 32
 
 
@@ -78,6 +81,12 @@ class Plan(ABC):
         self.forward = forward
         self.reach = reach  # None if the model is not local
         self.reason = reason
+
+    @property
+    def max_stretch(self) -> float:
+        """How many times `batch_edges` a batch may hold under a backlog, and stay modest."""
+        room = min(self.forward.memory_bytes, _MAX_STRETCHED_BYTES)
+        return min(room / self.forward.footprint.of(0, self.batch_edges), _MAX_STRETCH)
 
     @property
     def cache_bytes(self) -> int:

@@ -1,6 +1,6 @@
 """The bundle: a model, its graph, and the trained model's answers to check them by.
 
-docs/bundles.md gives the format. Every released version of it must stay readable.
+docs/formats.md gives the format. Every released version of it must stay readable.
 """
 
 from dataclasses import asdict
