@@ -37,7 +37,7 @@ def compare(contest: Contest) -> dict[str, float]:
         start = time.perf_counter()
         plan = choose_plan(servable, Config.parse(settings), device)
         probed = time.perf_counter()
-        plan.warm_up(answers, Tally())
+        plan.warm_up({"node": answers}, Tally())
         seconds = time.perf_counter() - probed
         workload.check(answers, reference)
         return seconds, probed - start

@@ -12,6 +12,10 @@ import gnnserve
 from tests.graphs import FEATURES, directed_graph, oracle
 from tests.servers import Served
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # or each worker's threads would spin on the others' cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 

@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 
@@ -5,13 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.datasets import Planetoid
-from torch_geometric.nn import GAT, GCN, GraphSAGE
-from torch_geometric.transforms import NormalizeFeatures
-from torch_geometric.utils import to_undirected
+from torch_geometric.nn import GAE, GAT, GCN, GraphSAGE
+from torch_geometric.transforms import NormalizeFeatures, RandomLinkSplit, ToUndirected
+from torch_geometric.utils import scatter, to_undirected
 
 import gnnserve
+from gnnserve_client import Nodes
+from tests import typed
 from tests.graphs import assert_exact, oracle
 from tests.servers import Served, ServedBundle
 
@@ -85,3 +88,86 @@ def test_github_is_exact_at_its_hub(real_graphs, kind, device):
     assert degree == 9458
     neighbours = data.edge_index[0, data.edge_index[1] == hub].numpy()
     check(kind(64, 16, 2, 2), data, [[int(hub)], neighbours[:3], np.arange(0, len(x), 50)], device)
+
+
+@pytest.fixture(scope="module")
+def imdb(real_graphs):
+    """The graph and its ids. A person's features are the mean of their films', as in MAGNN."""
+
+    def table(name):
+        with (real_graphs / "imdb" / f"{name}.csv").open(encoding="utf-8") as file:
+            return list(csv.reader(file))[1:]
+
+    movies = {movie: row for row, (movie, *_) in enumerate(table("movies"))}
+    data, ids = HeteroData(), {"movie": list(map(int, movies))}
+    data["movie"].x = x = torch.zeros(len(movies), 3066)
+    for movie, feature, count in table("movie_features"):
+        x[movies[movie], int(feature)] = int(count)
+    for role in ("director", "actor"):
+        people, credits = {}, table(f"movie_{role}")
+        edges = [(movies[movie], people.setdefault(name, len(people))) for movie, name in credits]
+        data["movie", "has", role].edge_index = index = torch.tensor(edges).T
+        data[role].x = scatter(x[index[0]], index[1], reduce="mean")
+        ids[role] = list(people)
+    assert [len(each) for each in ids.values()] == [4278, 2081, 5257]
+    return ToUndirected()(data), ids
+
+
+@pytest.mark.parametrize("family", ["to-hetero", "hetero-conv", "hgt", "han"])
+def test_imdb_is_exact_for_every_type_on_every_plan_that_is_accepted(imdb, family, device):
+    (data, ids), case = imdb, typed.TYPED[family]
+    model, _, reference = case.make(data)
+    assert set(reference) == set(ids)
+    for plan in ("auto", "subgraph", "whole"):
+        if (family, plan) == ("han", "subgraph"):
+            with pytest.raises(gnnserve.ConfigError, match="HANConv"):
+                Served(model, data, plan=plan, device=device)
+            continue
+        with Served(model, data, ids=ids, plan=plan, device=device) as served:
+            assert served.client.describe().plan == (case.plan if plan == "auto" else plan)
+            for name, outputs in reference.items():
+                assert_exact(served.predict(ids[name][7:8], node_type=name), outputs[7:8])
+            answers = served.client.predict_many(Nodes(ids[name], name) for name in reference)
+        for answer, outputs in zip(answers, reference.values(), strict=True):
+            assert_exact(answer.outputs, outputs)
+
+
+def autoencoder():
+    return GAE(GCN(1433, 32, 2, 16))
+
+
+def auc(scores, labels):
+    return (scores[labels == 1][:, None] > scores[labels == 0]).mean()
+
+
+def test_a_link_model_on_cora_has_its_offline_auc_and_ranks_as_brute_force_does(
+    real_graphs, tmp_path, device
+):
+    torch.manual_seed(0)
+    split = RandomLinkSplit(num_val=0, is_undirected=True, add_negative_train_samples=False)
+    train, _, test = split(planetoid(real_graphs, tmp_path, "Cora"))
+    model = autoencoder()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for _ in range(100):
+        optimizer.zero_grad()
+        model.recon_loss(model.encode(train.x, train.edge_index), train.edge_index).backward()
+        optimizer.step()
+    with torch.no_grad():
+        z = model.eval().encode(test.x, test.edge_index)
+        offline, everything = model.decode(z, test.edge_label_index).numpy(), (z @ z.T).numpy()
+    everything[tuple(test.edge_index)] = -np.inf
+    labels, best = test.edge_label.numpy(), -np.sort(-everything)[:, :10]
+
+    options = {"model": model, "data": test, "build": autoencoder, "method": "encode"}
+    for links, plan in (("decode", "layered"), ("dot", "subgraph")):
+        bundle = gnnserve.pack(tmp_path / links, links=links, **options)
+        with ServedBundle(bundle, plan=plan, device=device) as served:
+            scores = served.client.score_links(test.edge_label_index.T).scores
+            top = served.client.top_links(range(0, len(z), 1 if links == "dot" else 50), 10)
+        assert auc(scores, labels) == pytest.approx(auc(offline, labels), abs=1e-4)
+        assert auc(scores, labels) > 0.85
+        if links == "decode":
+            assert_exact(scores, offline)
+            assert_exact(top.scores, torch.from_numpy(best[::50]).sigmoid().numpy())
+    assert_exact(top.scores, best)
+    assert_exact(np.take_along_axis(everything, np.array(top.ids), axis=1), best)

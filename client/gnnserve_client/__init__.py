@@ -5,7 +5,14 @@ with Client("127.0.0.1:50051") as client:
 """
 
 from gnnserve_client._clients import AsyncClient, Client
-from gnnserve_client._description import Attribute, Description, EdgeType, Limits, NodeType
+from gnnserve_client._description import (
+    Attribute,
+    Description,
+    EdgeType,
+    Limits,
+    LinkType,
+    NodeType,
+)
 from gnnserve_client._errors import (
     AuthError,
     DeadlineExceededError,
@@ -16,6 +23,8 @@ from gnnserve_client._errors import (
     UnknownNodeError,
 )
 from gnnserve_client._prediction import OutputSpec, Prediction
+from gnnserve_client._queries import Links, Nodes
+from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._security import Tls
 from gnnserve_client._timing import Latency, Timing
 
@@ -33,12 +42,17 @@ __all__ = [
     "InvalidRequestError",
     "Latency",
     "Limits",
+    "LinkScores",
+    "LinkType",
+    "Links",
     "NodeType",
+    "Nodes",
     "OutputSpec",
     "OverloadedError",
     "Prediction",
     "Timing",
     "Tls",
+    "TopLinks",
     "UnavailableError",
     "UnknownNodeError",
 ]

@@ -13,6 +13,8 @@ from gnnserve_client.wire.addresses import is_loopback
 
 _METHODS: dict[str, tuple[str, Any]] = {
     "Predict": (SERVICE, pb.PredictResponse),
+    "ScoreLinks": (SERVICE, pb.ScoreLinksResponse),
+    "TopLinks": (SERVICE, pb.TopLinksResponse),
     "PredictMany": (SERVICE, pb.PredictManyResponse),
     "PredictAll": (SERVICE, pb.PredictAllResponse),
     "Describe": (SERVICE, pb.DescribeResponse),

@@ -11,6 +11,8 @@ from gnnserve_client._core import Core
 from gnnserve_client._description import Description
 from gnnserve_client._flows import Caller, Flow, Rpc
 from gnnserve_client._prediction import Prediction
+from gnnserve_client._queries import EdgeTypeName, Links, Nodes, Top
+from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._security import Security, Tls
 from gnnserve_client._senders import TaskSender, ThreadSender
 from gnnserve_client._timing import Latency
@@ -43,7 +45,7 @@ class _BaseClient:
             timeout: Seconds that a call may take, with all its chunks and retries.
             token: The server's read or write token. Beyond loopback it needs `tls`.
             retries: How often to retry an RPC that found the server away or overloaded.
-            merge: Whether small `predict` calls that are waiting at the same moment share one RPC.
+            merge: Whether small calls that are waiting at the same moment share one RPC.
             tls: True for a server with a publicly signed certificate, or else a `Tls`.
             allow_insecure_token: Send the token in clear text beyond loopback all the same.
             registry: A Prometheus registry, to feed `gnnserve_client_request_duration_seconds`.
@@ -78,7 +80,7 @@ class Client(_BaseClient):
 
         Args:
             ids: Any number of ids, as a list, a NumPy array or a torch tensor. They may repeat.
-            node_type: Their type. It may be left out when the graph has only one.
+            node_type: Their type. It may be left out when only one has outputs.
             missing: "nan" gives an unknown id a row of NaN, and False in `.found`.
             timeout: Seconds for this call, in place of the client's.
 
@@ -87,7 +89,71 @@ class Client(_BaseClient):
             InvalidRequestError: An id is of the wrong kind, or cannot be answered within a limit.
             OverloadedError, UnavailableError, DeadlineExceededError: No answer came in time.
         """
-        return self._run(self._core.predict(ids, node_type, missing, timeout))
+        return self._run(self._core.predict(Nodes(ids, node_type), missing, timeout))
+
+    def score_links(
+        self,
+        pairs: Iterable[Any],
+        edge_type: EdgeTypeName = None,
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        timeout: float | None = None,
+    ) -> LinkScores:
+        """Score pairs of nodes, with the decoder that was packed as `links`.
+
+        Args:
+            pairs: Any number of (source, target) ids, or an array of shape [pairs, 2].
+            edge_type: (source, relation, target). It may be left out when only one is scored, and
+                be just the relation, or (source, target), when only one has that.
+            missing: "nan" gives a pair with an unknown id NaN, and False in `.found`.
+
+        Raises:
+            As `predict` does.
+        """
+        return self._run(self._core.score_links(Links(pairs, edge_type), missing, timeout))
+
+    def top_links(
+        self,
+        ids: Iterable[Any],
+        k: int,
+        edge_type: EdgeTypeName = None,
+        candidates: Iterable[Any] | None = None,
+        exclude_existing: bool = True,
+        *,
+        exclude_self: bool = False,
+        timeout: float | None = None,
+    ) -> TopLinks:
+        """Get each source's `k` best-scoring destinations, exactly.
+
+        Args:
+            ids: The sources.
+            edge_type: As for `score_links`.
+            candidates: The destinations to choose among. Default: every node of their type.
+            exclude_existing: Leave out those that an edge of this type already leads to.
+            exclude_self: Leave out the source itself, where it is of the destinations' type.
+
+        Raises:
+            As `predict` does.
+        """
+        top = Top(ids, k, edge_type, candidates, exclude_existing, exclude_self)
+        return self._run(self._core.top_links(top, timeout))
+
+    def predict_many(
+        self,
+        queries: Iterable[Nodes | Links],
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        timeout: float | None = None,
+    ) -> list[Any]:
+        """Ask several questions in one round trip, and get every answer from one graph and model.
+
+        Returns:
+            A `Prediction` for each `Nodes` and a `LinkScores` for each `Links`, in order.
+
+        Raises:
+            As `predict` does, for the first question that fails.
+        """
+        return self._run(self._core.predict_many(queries, missing, timeout))
 
     def predict_all(
         self, node_type: str | None = None, *, timeout: float | None = None
@@ -179,7 +245,43 @@ class AsyncClient(_BaseClient):
         timeout: float | None = None,
     ) -> Prediction:
         """As `Client.predict`. Cancelling the task cancels the call on the server too."""
-        return await self._run(self._core.predict(ids, node_type, missing, timeout))
+        return await self._run(self._core.predict(Nodes(ids, node_type), missing, timeout))
+
+    async def score_links(
+        self,
+        pairs: Iterable[Any],
+        edge_type: EdgeTypeName = None,
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        timeout: float | None = None,
+    ) -> LinkScores:
+        """As `Client.score_links`."""
+        return await self._run(self._core.score_links(Links(pairs, edge_type), missing, timeout))
+
+    async def top_links(
+        self,
+        ids: Iterable[Any],
+        k: int,
+        edge_type: EdgeTypeName = None,
+        candidates: Iterable[Any] | None = None,
+        exclude_existing: bool = True,
+        *,
+        exclude_self: bool = False,
+        timeout: float | None = None,
+    ) -> TopLinks:
+        """As `Client.top_links`."""
+        top = Top(ids, k, edge_type, candidates, exclude_existing, exclude_self)
+        return await self._run(self._core.top_links(top, timeout))
+
+    async def predict_many(
+        self,
+        queries: Iterable[Nodes | Links],
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        timeout: float | None = None,
+    ) -> list[Any]:
+        """As `Client.predict_many`."""
+        return await self._run(self._core.predict_many(queries, missing, timeout))
 
     async def predict_all(
         self, node_type: str | None = None, *, timeout: float | None = None

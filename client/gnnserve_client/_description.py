@@ -1,7 +1,7 @@
 """The result of `describe`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gnnserve_client._prediction import OutputSpec
 from gnnserve_client.wire import pb
@@ -17,12 +17,12 @@ class Attribute:
 
 @dataclass(frozen=True)
 class NodeType:
-    """One type of node. `id_kind` is "integer" or "text"."""
+    """One type of node. `id_kind` is "integer" or "text". `output` is None if there is none."""
 
     num_nodes: int
     id_kind: str
     attributes: dict[str, Attribute]
-    output: OutputSpec
+    output: OutputSpec | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,14 @@ class EdgeType:
 
     num_edges: int
     attributes: dict[str, Attribute]
+
+
+@dataclass(frozen=True)
+class LinkType:
+    """One type of pair that can be scored: its decoder, and the shape of one pair's score."""
+
+    decoder: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Description:
         fanout: Neighbours sampled a node at each hop. None if answers are exact.
         node_types: By name. A homogeneous graph has one, "node".
         edge_types: By (source, relation, target).
+        link_types: The edge types whose pairs can be scored, by the same.
     """
 
     server_version: str
@@ -65,6 +74,7 @@ class Description:
     node_types: dict[str, NodeType]
     edge_types: dict[tuple[str, str, str], EdgeType]
     limits: Limits
+    link_types: dict[tuple[str, str, str], LinkType] = field(default_factory=dict)
 
 
 def decode_description(message: pb.DescribeResponse) -> Description:
@@ -83,7 +93,7 @@ def decode_description(message: pb.DescribeResponse) -> Description:
                 spec.num_nodes,
                 "text" if spec.id_kind == pb.ID_KIND_TEXT else "integer",
                 _attributes(spec.attributes),
-                OutputSpec._of(spec.output),
+                OutputSpec._of(spec.output) if spec.HasField("output") else None,
             )
             for spec in message.node_types
         },
@@ -94,6 +104,12 @@ def decode_description(message: pb.DescribeResponse) -> Description:
             for spec in message.edge_types
         },
         limits=Limits(limits.max_ids_per_call, limits.max_message_bytes, limits.max_queue_nodes),
+        link_types={
+            (spec.edge_type.source, spec.edge_type.relation, spec.edge_type.target): LinkType(
+                spec.decoder, tuple(spec.shape)
+            )
+            for spec in message.link_types
+        },
     )
 
 

@@ -38,7 +38,7 @@ class UnknownNodeError(GnnServeError):
     """Some ids are not in the graph.
 
     Attributes:
-        ids: Every unknown id, in the order asked.
+        ids: Every unknown id, in the order asked. From `top_links`, at most the first 256.
     """
 
     def __init__(
@@ -46,7 +46,8 @@ class UnknownNodeError(GnnServeError):
     ) -> None:
         super().__init__(message, reason)
         self.ids = list(ids)
-        self._positions: list[int] = []  # in the request, if the server could list them all
+        self._positions: list[int] = []  # in the request, as many as the server could list
+        self._listed_all = False
 
 
 class OverloadedError(GnnServeError):
@@ -113,6 +114,6 @@ def translate(failure: RpcError, address: str) -> GnnServeError:
     error = _ERRORS.get(code, GnnServeError)(details, reason)
     if isinstance(error, UnknownNodeError):
         listed = [int(at) for at in trailers.get(UNKNOWN_POSITIONS_TRAILER, "").split(",") if at]
-        if str(len(listed)) == trailers.get(UNKNOWN_COUNT_TRAILER):
-            error._positions = listed
+        error._positions = listed
+        error._listed_all = str(len(listed)) == trailers.get(UNKNOWN_COUNT_TRAILER)
     return error

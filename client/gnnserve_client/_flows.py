@@ -49,7 +49,7 @@ class Rpc(NamedTuple):
     request: Any
     deadline: float
     request_id: str
-    num_ids: int = 0
+    num_ids: int = 0  # if it is one that PredictMany can carry
 
     @property
     def mergeable(self) -> bool:
@@ -97,16 +97,27 @@ class Caller:
             if self._series:
                 self._series(method, code).observe(call.seconds)
 
-    def rpc(self, call: Call, method: str, request: Any, num_ids: int = 0) -> Flow[Any]:
-        """Make one RPC. Every RPC is a read, so one that found no server or no room is retried."""
+    def rpc(
+        self,
+        call: Call,
+        method: str,
+        request: Any,
+        num_ids: int = 0,
+        check: Callable[[Any], None] | None = None,
+    ) -> Flow[Any]:
+        """Make one RPC. Every RPC is a read, so one that found no server or no room is retried.
+
+        `check` may raise a `grpc.RpcError` that it finds within the response.
+        """
         attempt = 0
         while True:
             current = self._current
             address = self.addresses[current]
             try:
-                return (
-                    yield Rpc(address, method, request, call.deadline, call.request_id, num_ids)
-                )
+                reply = yield Rpc(address, method, request, call.deadline, call.request_id, num_ids)
+                if check:
+                    check(reply)
+                return reply
             except grpc.RpcError as failure:
                 error = translate(failure, address)
             if not isinstance(error, UnavailableError | OverloadedError):

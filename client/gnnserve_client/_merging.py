@@ -24,6 +24,7 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_MERGED_IDS = 4096
 _MAX_MERGED_CALLS = 64
 
+QUERY_FIELDS = {"Predict": "nodes", "ScoreLinks": "links"}  # of a Query, by the RPC it stands for
 SEND_ALONE = object()  # in place of a response: the caller should make its own RPC
 
 
@@ -79,8 +80,8 @@ def merge(group: list[Waiter]) -> Rpc:
     """The RPC lasts until the latest deadline. Each query carries its own, and its own id."""
     request, now = pb.PredictManyRequest(), time.monotonic()
     for rpc, _ in group:
-        seconds = max(rpc.deadline - now, 1e-9)
-        request.queries.add(nodes=rpc.request, timeout_seconds=seconds, request_id=rpc.request_id)
+        asked, seconds = {QUERY_FIELDS[rpc.method]: rpc.request}, max(rpc.deadline - now, 1e-9)
+        request.queries.add(**asked, timeout_seconds=seconds, request_id=rpc.request_id)
     first, deadline = group[0].rpc, max(waiter.rpc.deadline for waiter in group)
     return Rpc(first.address, "PredictMany", request, deadline, first.request_id)
 
@@ -96,9 +97,7 @@ def deliver(group: list[Waiter], reply: pb.PredictManyResponse | grpc.RpcError) 
         too_large = translate(failure, "").reason == Reason.OVER_LIMIT
         outcomes = [SEND_ALONE if too_large or not supported else copy.copy(failure) for _ in group]
     elif len(reply.outcomes) == len(group):
-        outcomes = [
-            _failure(o.failure) if o.HasField("failure") else o.nodes for o in reply.outcomes
-        ]
+        outcomes = list(map(unpack, reply.outcomes))
     else:
         outcomes = [SEND_ALONE] * len(group)
     for waiter, outcome in zip(group, outcomes, strict=True):
@@ -106,6 +105,10 @@ def deliver(group: list[Waiter], reply: pb.PredictManyResponse | grpc.RpcError) 
     return supported
 
 
-def _failure(message: pb.Failure) -> Failure:
+def unpack(outcome: pb.Outcome) -> Any:
+    """A query's response, or its `Failure`."""
+    if (kind := outcome.WhichOneof("kind")) != "failure":
+        return getattr(outcome, kind or "nodes")
+    message = outcome.failure
     trailers = [(REASON_TRAILER, message.reason), *message.details.items()]
     return Failure(_CODES.get(message.code, grpc.StatusCode.UNKNOWN), message.message, trailers)

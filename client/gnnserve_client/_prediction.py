@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gnnserve_client._errors import GnnServeError, InvalidRequestError
-from gnnserve_client._timing import Timing
+from gnnserve_client._errors import InvalidRequestError
+from gnnserve_client._flows import Call
+from gnnserve_client._result import Result, joined
 from gnnserve_client.wire import pb
-from gnnserve_client.wire.ids import NodeIds
-from gnnserve_client.wire.tensors import decode_tensor
+from gnnserve_client.wire.ids import NodeIds, as_list
 
 
 @dataclass(frozen=True)
@@ -29,36 +29,19 @@ class OutputSpec:
         return cls(tuple(message.shape), tuple(message.classes), activation)
 
 
-class Prediction:
+class Prediction(Result):
     """The model's outputs for some nodes, one row an id, in the order asked.
 
     Attributes:
         outputs: The rows exactly as the model returns them. An unknown id's row is NaN.
-        graph_version: The version of the graph that every row was computed on.
-        model_version: A content hash of the model that computed them.
-        request_id: The call's id, as the server's log gives it.
     """
 
     def __init__(
-        self,
-        ids: NodeIds,
-        chunks: Sequence[pb.PredictResponse],
-        spec: OutputSpec,
-        seconds: float,
-        request_id: str,
+        self, ids: NodeIds, chunks: Sequence[pb.PredictResponse], spec: OutputSpec, call: Call
     ) -> None:
-        try:
-            parts = [decode_tensor(chunk.outputs) for chunk in chunks]
-        except ValueError as error:
-            raise GnnServeError(f"the server's answer is malformed: {error}") from None
-        self.outputs: NDArray[Any] = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        self.graph_version: int = chunks[0].graph_version
-        self.model_version: str = chunks[0].model_version
-        self.request_id = request_id
-        self._ids = ids
-        self._spec = spec
-        self._seconds = seconds
-        self._chunks = chunks
+        super().__init__(chunks, call)
+        self.outputs: NDArray[Any] = joined([chunk.outputs for chunk in chunks])
+        self._ids, self._spec = ids, spec
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -69,7 +52,7 @@ class Prediction:
     @cached_property
     def ids(self) -> list[Any]:
         """The ids that were asked for."""
-        return self._ids if isinstance(self._ids, list) else list(self._ids.tolist())
+        return as_list(self._ids)
 
     @cached_property
     def found(self) -> NDArray[np.bool_]:
@@ -79,11 +62,6 @@ class Prediction:
             found[start:][chunk.missing_positions[:]] = False
             start += chunk.outputs.shape[0]
         return found
-
-    @cached_property
-    def timing(self) -> Timing:
-        """The round trip and the server's stage times."""
-        return Timing._of(self._seconds, [chunk.timing for chunk in self._chunks])
 
     @cached_property
     def labels(self) -> list[Any]:

@@ -18,7 +18,8 @@ class Timing:
     Attributes:
         round_trip_seconds: The whole call as the caller saw it, retries included.
         server_seconds: From the server receiving the request to its having every row.
-        stage_seconds: The server's time by stage: lookup, queue, sample, gather and forward.
+        stage_seconds: The server's time by stage: lookup, queue, sample, gather and forward,
+            and score if pairs were scored.
     """
 
     round_trip_seconds: float
@@ -30,7 +31,8 @@ class Timing:
         def total(name: str) -> float:
             return float(sum(getattr(chunk, f"{name}_seconds") for chunk in chunks))
 
-        return cls(round_trip_seconds, total("total"), {stage: total(stage) for stage in _STAGES})
+        stages = [*_STAGES, "score"] if total("score") else _STAGES
+        return cls(round_trip_seconds, total("total"), {stage: total(stage) for stage in stages})
 
 
 class Latency(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from gnnserve.config import Config
 from gnnserve.logs import show_logs
@@ -20,7 +20,7 @@ def pack(
     path: StrPath,
     *,
     model: Module | StrPath,
-    data: Data,
+    data: Data | HeteroData,
     build: Code,
     args: Mapping[str, Any] | None = None,
     include: Sequence[StrPath] = (),
@@ -29,8 +29,9 @@ def pack(
     output: int | str | None = None,
     inputs: Mapping[str, str | None] | None = None,
     expect: Any = None,
-    classes: Sequence[str] | None = None,
-    activation: str = "softmax",
+    classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    activation: str | Mapping[str, str] = "softmax",
+    links: str | Mapping[tuple[str, str, str], str] | None = None,
 ) -> Path:
     """Write a model and its graph as a bundle for `gnnserve serve`, and return its path.
 
@@ -43,7 +44,7 @@ def pack(
         data: The graph as the model saw it, after any transforms.
         build: What constructs the model: a class, a function, "file.py:name" or
             "package.module:name". Only the definitions that it needs are taken from a script or
-            a notebook, which is never run.
+            a notebook, which is never run. If it has a `metadata` parameter, it gets the graph's.
         args: JSON keyword arguments for `build`.
         include: Source files or folders to keep whole. They are run when the bundle is loaded.
         ids: The nodes' ids, all integers or all text, in row order. Default: row numbers.
@@ -54,6 +55,11 @@ def pack(
         expect: Your own evaluation output for every node, which the bundle must reproduce.
         classes: Class names in column order, for the SDK's `.labels` and `.top_k`.
         activation: "softmax" or "sigmoid", for the same. `.outputs` is always raw.
+        links: How to score pairs from their outputs: "dot", "cosine", or a dotted path on the model
+            that takes (z_src, z_dst), (z, index), (z_dict, index) or (z_src, z_dst, index). A dict
+            by edge type limits scoring to those types.
+
+    For a `HeteroData`, `ids`, `expect`, `classes` and `activation` may each be a dict by node type.
 
     Raises:
         ModelError: The model cannot be rebuilt, or does not give the same answers.
@@ -61,13 +67,13 @@ def pack(
         BundleError: `path` cannot be written, or holds something other than a bundle.
     """
     options = Options(
-        build, args, include, ids, method, output, inputs, expect, classes, activation
+        build, args, include, ids, method, output, inputs, expect, classes, activation, links
     )
     pack_bundle(Path(path), model, data, options)
     return Path(path)
 
 
-def serve(model: Module | StrPath, data: Data, **options: Any) -> Server:
+def serve(model: Module | StrPath, data: Data | HeteroData, **options: Any) -> Server:
     """Serve a copy of a model from this process, with no bundle. It returns once it is ready.
 
     Args:

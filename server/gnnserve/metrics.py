@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
 
 from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
 
-STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "encode")
+STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "score", "encode")
 CACHES = ("answer", "subgraph")
 
 _NODES = tuple(2**e for e in range(14))
@@ -22,7 +22,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.shared_seconds: dict[str, float] = {}  # those of the batches that a call was in
+        self._batches: frozenset[Tally] = frozenset()
         self.lookups: dict[str, tuple[int, int]] = {}  # hits and misses, by cache
         self.started = self._last = time.perf_counter()
 
@@ -36,9 +36,21 @@ class Tally:
         before = self.lookups.get(cache, (0, 0))
         self.lookups[cache] = before[0] + hits, before[1] + misses
 
-    def share(self, batch: "Tally") -> None:
-        for stage, seconds in batch.seconds.items():
-            self.shared_seconds[stage] = self.shared_seconds.get(stage, 0.0) + seconds
+    def waited(self, queue_seconds: float, batches: "list[Tally]") -> None:
+        """A call has waited for the engine thread. It may wait again, even for the same batches."""
+        self.skip()
+        if self._batches.isdisjoint(batches):
+            self.seconds["queue"] += queue_seconds
+        self._batches |= set(batches)
+
+    @property
+    def shared_seconds(self) -> dict[str, float]:
+        """Those of the batches that a call was in."""
+        total: defaultdict[str, float] = defaultdict(float)
+        for batch in self._batches:
+            for stage, seconds in batch.seconds.items():
+                total[stage] += seconds
+        return total
 
     def skip(self) -> None:
         """Count the time since the last lap towards no stage."""
@@ -73,6 +85,7 @@ class Metrics:
             "gnnserve_batch_nodes", "Distinct nodes in a batch.", buckets=_NODES, registry=registry
         )
         self.nodes = Counter("gnnserve_nodes", "Rows returned to callers.", registry=registry)
+        self.links = Counter("gnnserve_links", "Scores returned to callers.", registry=registry)
         self.queue_nodes = Gauge(
             "gnnserve_queue_nodes", "Nodes waiting to be computed.", registry=registry
         )

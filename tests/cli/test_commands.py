@@ -109,6 +109,16 @@ def test_the_example_trains_packs_serves_and_calls(tmp_path):
     assert "34 of 34 labels match" in finished.stdout
 
 
+def test_the_recommendation_example_offers_what_users_like(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "recommend.py"
+    finished = run(sys.executable, example, cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    assert int(re.search(r"(\d+)% of users", finished.stdout)[1]) > 90
+    inspected = " ".join(run(*GNNSERVE, "inspect", tmp_path / "shop.bundle").stdout.split())
+    for fact in ("book: 200 with text ids", "user, buys, book: decode(z_dict, index)", "layered"):
+        assert fact in inspected
+
+
 def test_long_steps_show_a_bar_on_a_terminal():
     ours, terminal = os.openpty()
     flags = ["--once", "--port", "0", "--metrics-port", "0"]

@@ -115,7 +115,7 @@ def test_unknown_ids_can_give_nan(client, sage):
 
 def test_a_wrong_node_type_is_told_the_right_one(client):
     assert len(client.predict([1], "node")) == 1
-    with pytest.raises(sdk.InvalidRequestError, match="'user', but the graph has only 'node'"):
+    with pytest.raises(sdk.InvalidRequestError, match=r"'user', .* does not have: use 'node'"):
         client.predict([1], node_type="user")
 
 

@@ -91,7 +91,7 @@ def huge_sparse():
             "edge_weight needs a row for each",
         ),
         (huge_sparse(), None, "data.x is sparse.* needs 14.6 TiB"),
-        (HeteroData(), None, "homogeneous"),
+        (HeteroData(), None, "no node types"),
     ],
 )
 def test_bad_data_is_refused_by_name(data, ids, message):

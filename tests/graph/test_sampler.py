@@ -59,7 +59,7 @@ def test_a_subgraph_holds_each_edge_in_reach_once(lists, reach, targets):
     if reach.degrees:
         expected = touching(nodes, reach.follows | reach.degrees)
 
-    subgraph = Sampler(graph, reach).extract("user", np.array(targets))
+    subgraph = Sampler(graph, reach).extract({"user": np.array(targets)})
     names = {
         name: [(name, row) for row in block.rows[: block.ends[reach.hops]]] + ["outside"]
         for name, block in subgraph.nodes.items()

@@ -26,8 +26,12 @@ def warm_plan(model, data, device):
     plan = choose_plan(
         prepare(model, data, Options()), Config(plan="layered"), select_device(device)
     )
-    plan.warm_up(None, Tally())
+    plan.warm_up({}, Tally())
     return plan
+
+
+def compute(plan, rows):
+    return plan.compute({"node": rows}, Tally())["node"]
 
 
 @pytest.fixture
@@ -80,12 +84,12 @@ def test_stale_rows_are_recomputed_exactly_from_kept_state(name, device):
     ):
         table.copy_(kept)
     rows = np.arange(NODES)
-    assert np.abs(plan.compute(rows, Tally()) - new).max() > 1e-3  # so marking has work to do
+    assert np.abs(compute(plan, rows) - new).max() > 1e-3  # so marking has work to do
 
-    stale = plan.mark_stale(changed)
+    stale = plan.mark_stale({"node": np.unique(changed)})["node"]
     assert_exact(np.delete(old, stale, axis=0), np.delete(new, stale, axis=0))
     for some in (stale[-1:], stale[:5], rows):
-        assert_exact(plan.compute(some, Tally()), new[some])
+        assert_exact(compute(plan, some), new[some])
 
 
 def test_a_stale_row_costs_one_hop_a_layer(passes):
@@ -93,9 +97,9 @@ def test_a_stale_row_costs_one_hop_a_layer(passes):
     plan = warm_plan(
         GraphSAGE(FEATURES, 8, 3), directed_graph().update({"edge_index": path}), "cpu"
     )
-    assert plan.mark_stale(np.array([100])).tolist() == [100, 101, 102, 103]
+    assert plan.mark_stale({"node": np.array([100])})["node"].tolist() == [100, 101, 102, 103]
     passes.clear()
-    plan.compute(np.array([103]), Tally())
+    compute(plan, np.array([103]))
     assert passes == [(1, 1), (2, 1), (3, 1)]  # rows 101, 102 and 103
 
 
@@ -202,7 +206,7 @@ def test_the_state_of_another_model_or_graph_is_not_reused(tmp_path, change):
         assert_exact(served.predict(range(NODES)), oracle(model, data.x, data.edge_index))
 
 
-@pytest.mark.parametrize("name", ["manifest.json", "stage-0.npy", "answers.npy"])
+@pytest.mark.parametrize("name", ["manifest.json", "stage-0.npy", "answers-0.npy"])
 def test_damaged_state_is_rebuilt_and_saved_again(sage, sage_bundle, tmp_path, caplog, name):
     ServedBundle(sage_bundle, state_dir=tmp_path).close()
     [path] = tmp_path.rglob(name)

@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -167,10 +168,17 @@ def test_damage_to_any_file_is_refused_by_name(sage, tmp_path, damage):
         path.write_bytes(original)
 
 
+def test_a_bundle_of_version_1_still_serves():
+    with ServedBundle(Path(__file__).parent / "released" / "bundle-1") as served:
+        prediction = served.client.predict(["c", "f"])
+    assert_exact(prediction.outputs, np.array([[-0.014099, -0.055068], [0.934800, -0.390378]]))
+    assert prediction.labels == ["no", "no"]
+
+
 def test_a_newer_format_is_refused(sage_bundle, tmp_path):
     manifest = shutil.copytree(sage_bundle, tmp_path / "bundle") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(gnnserve.BundleError, match=r"manifest.json has format version 2.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
+    with pytest.raises(gnnserve.BundleError, match=r"manifest.json has format version 3.*Upgrade"):
         ServedBundle(manifest.parent)
 
 

@@ -56,6 +56,10 @@ def _as_id(item: Any) -> int | str:
     raise ValueError(f"id {reprlib.repr(item)} is a {type(item).__name__}, not an integer or text")
 
 
+def as_list(ids: NodeIds) -> list[Any]:
+    return ids if isinstance(ids, list) else list(ids.tolist())
+
+
 def pick(ids: NodeIds, positions: Iterable[int]) -> list[int | str]:
     """The ids at some positions, as Python values."""
     return [ids[at] if isinstance(ids, list) else int(ids[at]) for at in positions]
@@ -71,11 +75,17 @@ def describe_unknown(ids: Sequence[int | str], count: int) -> str:
     return f"{count:,} {'id is' if count == 1 else 'ids are'} not in the graph: {preview(ids)}"
 
 
-def encode_ids(ids: NodeIds, into: pb.NodeIds) -> None:
+def encode_ids(ids: NodeIds, into: pb.NodeIds, *, raw: bool = True) -> None:
     if isinstance(ids, list):
         into.texts.extend(ids)
-    else:
+    elif raw:
         into.raw_integers = ids.astype("<i8", copy=False).tobytes()
+    else:
+        into.integers.extend(ids.tolist())
+
+
+def count_ids(message: pb.NodeIds) -> int:
+    return len(message.raw_integers) // 8 or len(message.texts) or len(message.integers)
 
 
 def decode_ids(message: pb.NodeIds) -> NodeIds:

@@ -63,6 +63,78 @@ class PredictResponse(_message.Message):
     output_spec: OutputSpec
     def __init__(self, outputs: _Optional[_Union[Tensor, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., output_spec: _Optional[_Union[OutputSpec, _Mapping]] = ...) -> None: ...
 
+class ScoreLinksRequest(_message.Message):
+    __slots__ = ("sources", "targets", "edge_type", "allow_missing", "raw_outputs")
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_MISSING_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    sources: NodeIds
+    targets: NodeIds
+    edge_type: EdgeTypeName
+    allow_missing: bool
+    raw_outputs: bool
+    def __init__(self, sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., allow_missing: bool = ..., raw_outputs: bool = ...) -> None: ...
+
+class ScoreLinksResponse(_message.Message):
+    __slots__ = ("scores", "missing_positions", "graph_version", "model_version", "timing")
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    scores: Tensor
+    missing_positions: _containers.RepeatedScalarFieldContainer[int]
+    graph_version: int
+    model_version: str
+    timing: Timing
+    def __init__(self, scores: _Optional[_Union[Tensor, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class TopLinksRequest(_message.Message):
+    __slots__ = ("sources", "k", "edge_type", "candidates", "include_existing", "exclude_self", "raw_outputs")
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_EXISTING_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_SELF_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    sources: NodeIds
+    k: int
+    edge_type: EdgeTypeName
+    candidates: NodeIds
+    include_existing: bool
+    exclude_self: bool
+    raw_outputs: bool
+    def __init__(self, sources: _Optional[_Union[NodeIds, _Mapping]] = ..., k: _Optional[int] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., candidates: _Optional[_Union[NodeIds, _Mapping]] = ..., include_existing: bool = ..., exclude_self: bool = ..., raw_outputs: bool = ...) -> None: ...
+
+class TopLinksResponse(_message.Message):
+    __slots__ = ("ids", "counts", "scores", "graph_version", "model_version", "timing")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    ids: NodeIds
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    scores: Tensor
+    graph_version: int
+    model_version: str
+    timing: Timing
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class EdgeTypeName(_message.Message):
+    __slots__ = ("source", "relation", "target")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    RELATION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    relation: str
+    target: str
+    def __init__(self, source: _Optional[str] = ..., relation: _Optional[str] = ..., target: _Optional[str] = ...) -> None: ...
+
 class PredictManyRequest(_message.Message):
     __slots__ = ("queries",)
     QUERIES_FIELD_NUMBER: _ClassVar[int]
@@ -76,22 +148,26 @@ class PredictManyResponse(_message.Message):
     def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("nodes", "timeout_seconds", "request_id")
+    __slots__ = ("nodes", "links", "timeout_seconds", "request_id")
     NODES_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     nodes: PredictRequest
+    links: ScoreLinksRequest
     timeout_seconds: float
     request_id: str
-    def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., links: _Optional[_Union[ScoreLinksRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("nodes", "failure")
+    __slots__ = ("nodes", "failure", "links")
     NODES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
     nodes: PredictResponse
     failure: Failure
-    def __init__(self, nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    links: ScoreLinksResponse
+    def __init__(self, nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., links: _Optional[_Union[ScoreLinksResponse, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "reason", "details")
@@ -141,7 +217,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits")
+    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits", "link_types")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +229,7 @@ class DescribeResponse(_message.Message):
     NODE_TYPES_FIELD_NUMBER: _ClassVar[int]
     EDGE_TYPES_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    LINK_TYPES_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     model_version: str
     graph_version: int
@@ -164,7 +241,8 @@ class DescribeResponse(_message.Message):
     node_types: _containers.RepeatedCompositeFieldContainer[NodeTypeSpec]
     edge_types: _containers.RepeatedCompositeFieldContainer[EdgeTypeSpec]
     limits: Limits
-    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    link_types: _containers.RepeatedCompositeFieldContainer[LinkTypeSpec]
+    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., link_types: _Optional[_Iterable[_Union[LinkTypeSpec, _Mapping]]] = ...) -> None: ...
 
 class NodeIds(_message.Message):
     __slots__ = ("integers", "texts", "raw_integers")
@@ -189,20 +267,22 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., raw: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("total_seconds", "lookup_seconds", "queue_seconds", "sample_seconds", "gather_seconds", "forward_seconds")
+    __slots__ = ("total_seconds", "lookup_seconds", "queue_seconds", "sample_seconds", "gather_seconds", "forward_seconds", "score_seconds")
     TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LOOKUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     GATHER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SCORE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     total_seconds: float
     lookup_seconds: float
     queue_seconds: float
     sample_seconds: float
     gather_seconds: float
     forward_seconds: float
-    def __init__(self, total_seconds: _Optional[float] = ..., lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ..., gather_seconds: _Optional[float] = ..., forward_seconds: _Optional[float] = ...) -> None: ...
+    score_seconds: float
+    def __init__(self, total_seconds: _Optional[float] = ..., lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ..., gather_seconds: _Optional[float] = ..., forward_seconds: _Optional[float] = ..., score_seconds: _Optional[float] = ...) -> None: ...
 
 class OutputSpec(_message.Message):
     __slots__ = ("shape", "classes", "activation", "dtype")
@@ -243,6 +323,16 @@ class EdgeTypeSpec(_message.Message):
     num_edges: int
     attributes: _containers.RepeatedCompositeFieldContainer[AttributeSpec]
     def __init__(self, source: _Optional[str] = ..., relation: _Optional[str] = ..., target: _Optional[str] = ..., num_edges: _Optional[int] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ...) -> None: ...
+
+class LinkTypeSpec(_message.Message):
+    __slots__ = ("edge_type", "decoder", "shape")
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    DECODER_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    edge_type: EdgeTypeName
+    decoder: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., decoder: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AttributeSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape")

@@ -10,6 +10,7 @@ from gnnserve.cli.bench import bench
 from gnnserve.cli.demo import demo
 from gnnserve.cli.health import health
 from gnnserve.cli.inspect import inspect
+from gnnserve.cli.links import links
 from gnnserve.cli.predict import predict
 from gnnserve.cli.serve import serve
 from gnnserve.errors import GnnServeError
@@ -20,6 +21,7 @@ app.command()(demo)
 app.command()(inspect)
 app.command()(serve)
 app.command()(predict)
+app.command()(links)
 app.command()(bench)
 app.command()(health)
 

@@ -14,7 +14,7 @@ import uvloop
 
 from gnnserve.bench.load import Load, Result, draw, drive
 from gnnserve.bench.results import PLOT_SUFFIXES, as_json, as_table, plot
-from gnnserve.cli.connection import Address, Connection, with_connection
+from gnnserve.cli.connection import Address, Connection, NodeType, with_connection
 from gnnserve.errors import ConfigError, GnnServeError
 from gnnserve.logs import log
 from gnnserve.progress import step
@@ -43,6 +43,7 @@ def bench(
         typer.Option(metavar="N,N", help="Fixed rate: a run at each number of calls a second."),
     ] = None,
     ids_per_call: Annotated[int, typer.Option(min=1, max=1 << 20, help="Nodes in a call.")] = 32,
+    node_type: NodeType = None,
     skewed: Annotated[bool, typer.Option("--skewed", help="Draw ids by Zipf's law.")] = False,
     seconds: Annotated[float, typer.Option(help="The length of each run.")] = 5,
     seed: Annotated[int, typer.Option(min=0, help="Which ids are drawn.")] = 0,
@@ -66,7 +67,7 @@ def bench(
 
     # A retry would hide a refusal, and add to the load.
     options = connection.client_options(server) | {"timeout": timeout, "merge": merge, "retries": 0}
-    description = uvloop.run(_run(options, results, seconds, seed))
+    description = uvloop.run(_run(options, node_type, results, seconds, seed))
     heading = str(results[0].load).replace(f", {results[0].load.pressure}", "")
     if to_json:
         served = {name: getattr(description, name) for name in ("model_version", "plan", "device")}
@@ -80,16 +81,16 @@ def bench(
 
 
 async def _run(
-    options: dict[str, Any], results: list[Result], seconds: float, seed: int
+    options: dict[str, Any], node_type: str | None, results: list[Result], seconds: float, seed: int
 ) -> Description:
     async with AsyncClient(**options) as client:
-        description, ids = await client.describe(), await client.ids()
+        description, ids = await client.describe(), await client.ids(node_type)
         population = np.array(ids, object if isinstance(ids[0], str) else np.int64)
         for number, result in enumerate(results):
             calls = draw(population, result.load, seed + number)
             gc.freeze()  # a full collection would count as the server's latency
             with step(str(result.load)):
-                await drive(client.predict, calls, seconds, result)
+                await drive(partial(client.predict, node_type=node_type), calls, seconds, result)
             if result.lags and (lag := np.percentile(result.lags, 99)) > _LAG_TO_WARN_SECONDS:
                 log.warning("This process fell %.0f ms behind, and latency counts that", 1000 * lag)
     return description

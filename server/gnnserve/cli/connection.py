@@ -19,6 +19,9 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 Address = Annotated[
     str | None, typer.Argument(help="The server, in place of --address.", metavar="[ADDRESS]")
 ]
+NodeType = Annotated[
+    str | None, typer.Option(help="The nodes' type, if several have outputs.", metavar="TYPE")
+]
 
 
 @dataclass(frozen=True)

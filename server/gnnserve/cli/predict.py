@@ -1,20 +1,18 @@
 """`gnnserve predict`."""
 
 import json
-import math
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
-from gnnserve.cli.connection import Connection, with_connection
+from gnnserve.cli.connection import Connection, NodeType, with_connection
+from gnnserve.cli.values import as_text, finite, typed_ids
 from gnnserve.errors import ConfigError
 from gnnserve.progress import step
-from gnnserve_client import Client, InvalidRequestError, Prediction
+from gnnserve_client import Client, Prediction
 
 _OUTPUTS_SHOWN = 6
 
@@ -28,6 +26,7 @@ def predict(
     every: Annotated[
         bool, typer.Option("--all", help="Ask about every node. Needs --output.")
     ] = False,
+    node_type: NodeType = None,
     output: Annotated[Path | None, typer.Option(help="Write to a .parquet or .csv file.")] = None,
     timeout: Annotated[
         float, typer.Option(help="Seconds to wait for the answer, or for each page of --all.")
@@ -40,16 +39,21 @@ def predict(
     if (every and not output) or (output and as_json):
         raise ConfigError("--all needs --output FILE, and --output cannot go with --json")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        [nodes] = client.describe().node_types.values()
-        with_labels = bool(nodes.output.classes)
+        client.predict([], node_type)  # which explains a type that is wrong, or is needed
+        types = client.describe().node_types
+        nodes = types[node_type] if node_type else next(t for t in types.values() if t.output)
+        with_labels = bool(nodes.output and nodes.output.classes)
         if ids:
-            prediction = client.predict(ids if nodes.id_kind == "text" else map(_integer, ids))
+            prediction = client.predict(typed_ids(ids, nodes.id_kind), node_type)
         if output:
             from gnnserve.cli.export import export  # pyarrow is slow to import
 
             with step("Exporting", len(ids) if ids else nodes.num_nodes) as advance:
                 written = export(
-                    [prediction] if ids else client.predict_all(), output, with_labels, advance
+                    [prediction] if ids else client.predict_all(node_type),
+                    output,
+                    with_labels,
+                    advance,
                 )
             print(written)
         elif as_json:
@@ -74,22 +78,11 @@ def show(prediction: Prediction, with_labels: bool) -> None:
                 ", ".join(label) if isinstance(label, list) else label,
                 f"{best[at][0][1]:.3f}",
             )
-        table.add_row(*(Text(cell if cell.isprintable() else repr(cell)) for cell in cells))
+        table.add_row(*map(as_text, cells))
     Console().print(table)
 
 
-def _integer(text: str) -> int:
-    if not re.fullmatch(r"-?[0-9]{1,30}", text):
-        raise InvalidRequestError(f"this graph has integer ids, and {text!r} is not one")
-    return int(text)
-
-
 def _as_json(prediction: Prediction, with_labels: bool) -> dict[str, Any]:
-    def finite(value: Any) -> Any:  # JSON has no NaN
-        if isinstance(value, list):
-            return list(map(finite, value))
-        return value if math.isfinite(value) else None
-
     return {
         "ids": prediction.ids,
         "outputs": finite(prediction.outputs.tolist()),

@@ -9,7 +9,8 @@ from gnnserve.config import Config
 from gnnserve.device import select_device
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
-from gnnserve.model.servable import Servable
+from gnnserve.graph.store import EdgeType
+from gnnserve.model.servable import Labelling, Servable
 from gnnserve.model.signature import Signature
 from gnnserve.plans.choose import choose_plan
 from gnnserve.plans.layered import LayeredPlan
@@ -24,23 +25,30 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
     """Lines of text, by heading."""
     device = select_device(config.device)
     servable = load_bundle(bundle)
-    model, graph, labelling = servable.fit.model, servable.fit.graph, servable.labelling
+    model, graph = servable.fit.model, servable.fit.graph
     plan = choose_plan(servable, replace(config, state_dir=None), device)
-    classes = ", ".join(labelling.classes[:_CLASSES_SHOWN])
-    classes += ", ..." * (len(labelling.classes) > _CLASSES_SHOWN)
-    return {
+
+    def about(name: str | EdgeType) -> str:
+        return f"{name if isinstance(name, str) else ', '.join(name)}: " * model.signature.typed
+
+    lines = {
         "model": [f"{type(model.module).__name__}, version {servable.model_version}"],
         "nodes": [
-            f"{nodes.count:,} with {nodes.ids.kind} ids{_attributes(nodes.attributes)}"
-            for nodes in graph.nodes.values()
+            f"{about(name)}{nodes.count:,} with {nodes.ids.kind} ids{_attributes(nodes.attributes)}"
+            for name, nodes in graph.nodes.items()
         ],
         "edges": [
-            f"{edges.count:,}{_attributes(edges.attributes)}" for edges in graph.edges.values()
+            f"{about(name)}{edges.count:,}{_attributes(edges.attributes)}"
+            for name, edges in graph.edges.items()
         ],
         "inputs": _inputs(model.signature),
         "output": [
-            f"{list(servable.fit.answers.shape[1:])} a node, {labelling.activation}"
-            + (classes and f" over {classes}")
+            f"{about(name)}{list(answers.shape[1:])} a node, {_labels(servable.labellings[name])}"
+            for name, answers in servable.fit.answers.items()
+        ],
+        "links": [
+            f"{about(link.edge_type)}{link.decoder}{link.form or ''}"
+            for link in model.signature.links
         ],
         "reach": [str(plan.reach or "the whole graph")],
         "plan": [f"{plan.name} on {device}: {plan.reason}"],
@@ -50,6 +58,13 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
             for use, size in _memory(servable, plan, config).items()
         ],
     }
+    return {heading: some for heading, some in lines.items() if some}
+
+
+def _labels(labelling: Labelling) -> str:
+    classes = ", ".join(labelling.classes[:_CLASSES_SHOWN])
+    classes += ", ..." * (len(labelling.classes) > _CLASSES_SHOWN)
+    return labelling.activation + (classes and f" over {classes}")
 
 
 def _attributes(arrays: dict[str, Array]) -> str:
@@ -86,7 +101,7 @@ def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
     nodes, edges = float(graph.num_nodes), float(graph.num_edges)
     if plan.divisible:
         sizes["cached loader, at most"] = config.cache_size * config.cached_loader
-        hub = float(plan.costs(np.arange(graph.num_nodes)).max())
+        hub = max(float(plan.costs(k, np.arange(n.count)).max()) for k, n in graph.nodes.items())
         edges = min(
             edges, max(plan.block_edges if isinstance(plan, LayeredPlan) else plan.batch_edges, hub)
         )

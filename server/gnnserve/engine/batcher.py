@@ -1,7 +1,7 @@
 """The queue, and the policy that makes batches of it. No torch, no gRPC, no thread and no clock.
 
 A batch is whatever is waiting when the model falls idle, in order of arrival, up to a budget of
-edges. A job too large for one batch gives up one part at a time, and shorter jobs pass between its
+work. A job too large for one batch gives up one part at a time, and shorter jobs pass between its
 parts. Work is measured in batches throughout: a row that fills a tenth of one has size 0.1.
 
 When many jobs wait, a batch is stretched to several times that budget. Targets share more of their
@@ -18,9 +18,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
-from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.kernels import Array
 
 T = TypeVar("T")
 
@@ -32,14 +30,13 @@ _PACE_DECAY = 0.9  # a batch
 
 @dataclass(eq=False)
 class Job(Generic[T]):
-    """The stale rows of one call."""
+    """The stale rows of one call, or one step of other work, which counts as a single row."""
 
     owner: T
-    rows: Indices
-    costs: Array  # of each row, in edges
+    sizes: Array  # of each row
     deadline: float = math.inf
     taken: int = field(default=0, init=False)  # how many rows have gone into batches
-    sizes: list[float] = field(init=False)  # of its first 0, 1, 2, ... rows
+    ends: list[float] = field(init=False)  # the size of its first 0, 1, 2, ... rows
     remaining: float = field(init=False)  # the size of the rows not yet taken
 
 
@@ -47,10 +44,6 @@ class Part(NamedTuple, Generic[T]):
     job: Job[T]
     start: int
     stop: int
-
-    @property
-    def rows(self) -> Indices:
-        return self.job.rows[self.start : self.stop]
 
 
 class _Pace:
@@ -74,16 +67,8 @@ class _Pace:
 class Batcher(Generic[T]):
     """Its owner holds a lock around every call."""
 
-    def __init__(
-        self,
-        max_queue_nodes: int,
-        max_queue_seconds: float,
-        batch_edges: float,
-        batch_nodes: int,
-        max_stretch: float = 1,
-    ) -> None:
+    def __init__(self, max_queue_nodes: int, max_queue_seconds: float, max_stretch: float) -> None:
         self._max_queue_nodes, self._max_queue_seconds = max_queue_nodes, max_queue_seconds
-        self._batch_edges, self._batch_nodes = batch_edges, batch_nodes
         self._max_stretch = max_stretch
         self._jobs: deque[Job[T]] = deque()
         self._long: set[Job[T]] = set()  # those that came larger than a batch
@@ -94,27 +79,30 @@ class Batcher(Generic[T]):
 
     def admit(self, job: Job[T], now: float) -> str | None:
         """Queue a job, or say why not."""
-        if self.queue_nodes + len(job.rows) > self._max_queue_nodes:
+        if self.queue_nodes + len(job.sizes) > self._max_queue_nodes:
             return (
-                f"{self.queue_nodes:,} nodes are waiting, and {len(job.rows):,} more would pass"
+                f"{self.queue_nodes:,} nodes are waiting, and {len(job.sizes):,} more would pass"
                 f" --max-queue-nodes ({self._max_queue_nodes:,})"
             )
-        sizes = np.maximum(job.costs / self._batch_edges, 1 / self._batch_nodes)
-        job.remaining = float(sizes.sum())
         if self._backlog > _ALWAYS_ADMITTED and (refusal := self._refusal(job, now)):
             return refusal
-        job.sizes = list(accumulate(sizes.tolist(), initial=0.0))
+        job.ends = list(accumulate(job.sizes.tolist(), initial=0.0))
+        self.repeat(job)
+        return None
+
+    def repeat(self, job: Job[T]) -> None:
+        """Put a job that was admitted at the back, whole. Work that has begun is never refused."""
+        job.taken, job.remaining = 0, job.ends[-1]
         self._jobs.append(job)
         if job.remaining > _FULL:
             self._long.add(job)
         self._backlog += job.remaining
-        self.queue_nodes += len(job.rows)
-        return None
+        self.queue_nodes += len(job.sizes)
 
     def withdraw(self, job: Job[T]) -> None:
         """Drop whatever of a job is still waiting."""
-        if job.taken < len(job.rows):
-            self._advance(job, len(job.rows))
+        if job.taken < len(job.sizes):
+            self._advance(job, len(job.sizes))
 
     def take(self, now: float) -> tuple[list[Part[T]], list[Job[T]]]:
         """The next batch, and the jobs that were dropped on the way because they had expired."""
@@ -132,10 +120,10 @@ class Batcher(Generic[T]):
             if parts and job.remaining > room:
                 break  # it starts the next batch
             start = job.taken
-            stop = max(bisect_right(job.sizes, job.sizes[start] + room) - 1, start + 1)
+            stop = max(bisect_right(job.ends, job.ends[start] + room) - 1, start + 1)
             parts.append(Part(job, start, stop))
             room -= self._advance(job, stop)
-            if stop < len(job.rows):
+            if stop < len(job.sizes):
                 self._cut = job
                 break
         if self._jobs:
@@ -143,10 +131,11 @@ class Batcher(Generic[T]):
         return parts, expired
 
     def _refusal(self, job: Job[T], now: float) -> str | None:
-        ahead = self._work_ahead(math.ceil(job.remaining))
+        size = float(job.sizes.sum())
+        ahead = self._work_ahead(math.ceil(size))
         if ahead <= _ALWAYS_ADMITTED:
             return None
-        wait, own = (self._pace.seconds_a_batch * size for size in (ahead, job.remaining))
+        wait, own = (self._pace.seconds_a_batch * work for work in (ahead, size))
         if wait > max(self._max_queue_seconds, _PATIENCE * own):
             limit = f"--max-queue-seconds is {self._max_queue_seconds:g}"
         elif wait and 2 * wait + own > job.deadline - now:  # twice, as the pace is an estimate
@@ -168,11 +157,11 @@ class Batcher(Generic[T]):
 
     def _advance(self, job: Job[T], stop: int) -> float:
         """Take a job's rows up to `stop` out of the queue. Returns their size."""
-        size = job.sizes[stop] - job.sizes[job.taken]
+        size = job.ends[stop] - job.ends[job.taken]
         self.queue_nodes -= stop - job.taken
         self._backlog -= size
         job.taken, job.remaining = stop, job.remaining - size
-        if stop == len(job.rows):
+        if stop == len(job.sizes):
             self._jobs.remove(job)
             self._long.discard(job)
         if not self._jobs:

@@ -1,40 +1,39 @@
-"""The path of a request, from ids to answers."""
+"""The path of a request, from rows to answers."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 
 from gnnserve.config import Config
 from gnnserve.device import allocated_bytes, allow_tf32, is_out_of_memory, make_current, numpy_dtype
+from gnnserve.engine.answerer import Answerer, RowTooLargeError
 from gnnserve.engine.table import AnswerTable
-from gnnserve.engine.worker import Call, RowTooLargeError, Worker
+from gnnserve.engine.worker import Call, Steps, Task, Waiter, Worker
 from gnnserve.errors import ConfigError, ModelError, RequestError, summary
-from gnnserve.graph.ids import kind_of
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.store import NODE, Nodes
+from gnnserve.graph.store import Direction
 from gnnserve.metrics import Metrics, Tally
+from gnnserve.model.links import sample_scores
 from gnnserve.model.servable import Servable
+from gnnserve.model.signature import Link
 from gnnserve.plans.choose import choose_plan
 from gnnserve.plans.trial import Unsuitable
 from gnnserve.progress import step
 from gnnserve.resources import usable_cores
 from gnnserve.sizes import format_size
 from gnnserve.storage.state import make_state_dir
-from gnnserve_client.wire.ids import NodeIds, as_node_ids, describe_unknown, pick, preview
-from gnnserve_client.wire.reasons import (
-    MAX_UNKNOWN_POSITIONS,
-    UNKNOWN_COUNT_TRAILER,
-    UNKNOWN_POSITIONS_TRAILER,
-    Reason,
-)
+from gnnserve_client.wire.ids import preview
+from gnnserve_client.wire.reasons import Reason
 
 log = logging.getLogger("gnnserve")
+
+T = TypeVar("T")
 
 
 class Answer(NamedTuple):
@@ -55,7 +54,7 @@ class Engine:
         metrics: Metrics,
         on_fatal: Callable[[BaseException], None],
     ) -> None:
-        self.servable, self.config, self.device = servable, config, device
+        self.servable, self.config, self.device, self.metrics = servable, config, device, metrics
         self.graph = graph = servable.fit.graph
         if config.state_dir:
             make_state_dir(config.state_dir)
@@ -66,12 +65,19 @@ class Engine:
         log.info("Plan %s on %s: %s", self.plan.name, device, self.plan.reason)
         log.info("Memory: %s", placement)
 
-        shape = (graph.num_nodes * config.answer_cache, *servable.fit.answers.shape[1:])
-        values = placement.allocate(placement.answers, shape, numpy_dtype(self.plan.forward.dtype))
-        self.table, self._metrics = AnswerTable(values, graph.num_nodes), metrics
-        self._worker = Worker(self.plan, self.table, metrics, config, on_fatal)
+        self.tables: dict[str, AnswerTable] = {}  # for each node type that has outputs
+        dtype = numpy_dtype(self.plan.forward.dtype)
+        for name, answers in servable.fit.answers.items():
+            count = graph.nodes[name].count
+            shape = (count * config.answer_cache, *answers.shape[1:])
+            values = placement.allocate(placement.answers, shape, dtype)
+            self.tables[name] = AnswerTable(values, count)
+        self.score_shapes: dict[Link, tuple[int, ...]] = {}  # of one pair, from warm-up on
+        self.answerer = Answerer(self.plan, self.tables, metrics, config.max_queue_nodes)
+        self._worker = Worker(self.answerer, metrics, config, on_fatal)
 
-        metrics.cache_bytes["answer"].set_function(lambda: self.table.nbytes)
+        tables = self.tables.values()
+        metrics.cache_bytes["answer"].set_function(lambda: sum(each.nbytes for each in tables))
         metrics.cache_bytes["subgraph"].set_function(lambda: self.plan.cache_bytes)
         metrics.device_bytes.set_function(lambda: allocated_bytes(device))
         metrics.graph_version.set_function(lambda: self.graph.version)
@@ -87,67 +93,64 @@ class Engine:
     def stop(self) -> None:
         self._worker.stop()
 
+    def together(self) -> AbstractContextManager[Any]:
+        """What is begun within this block can share a batch. The block must not wait."""
+        return self._worker.queue_lock
+
     def begin(
-        self, node_type: str, ids: NodeIds, allow_missing: bool, deadline: float, tally: Tally
+        self,
+        node_type: str,
+        rows: Indices,
+        deadline: float,
+        tally: Tally,
+        refuse_missing: Callable[[Indices], RequestError] | None = None,
     ) -> Answer:
         """Answer the fresh rows, with no thread hop, and queue the rest. Raises RequestError."""
-        rows = self._rows(node_type, ids)
-        outputs, stale, missing = self.table.read(rows)
-        if len(missing) and not allow_missing:
-            raise _unknown(ids, missing)
-        if self.table.enabled:
-            tally.lookups["answer"] = len(rows) - len(missing) - len(stale), len(stale)
+        table = self.tables[node_type]
+        outputs, stale, missing = table.read(rows)
+        if len(missing) and refuse_missing:
+            raise refuse_missing(missing)
+        if table.enabled:
+            tally.count("answer", len(rows) - len(missing) - len(stale), len(stale))
         tally.lap("lookup")
         call = None
         if len(stale):
-            call = Call(outputs, stale, asyncio.get_running_loop().create_future())
-            self._worker.submit(call, rows[stale], deadline)
+            call = Call(node_type, rows[stale], outputs, stale)
+            self._worker.submit(call, self.answerer.sizes(node_type, call.rows), deadline)
         return Answer(outputs, missing, self.graph.version, call)
 
-    async def finish(self, call: Call, tally: Tally) -> None:
-        """Wait for an answer's last rows. `tally` gets its times even if the wait is cut short."""
+    async def finish(self, waiter: Waiter, tally: Tally) -> Any:
+        """Wait for the engine thread. `tally` gets its times even if the wait is cut short."""
         try:
-            await call.done
+            return await waiter.done
         except RowTooLargeError as error:
-            node = preview([self.graph.nodes[NODE].ids.id_of(error.row)])
+            node = preview([self.graph.nodes[error.node_type].ids.id_of(error.row)])
             raise RequestError(
-                self._too_large(f"the neighbourhood of node {node}", error),
+                self._too_large(f"the neighbourhood of {error.node_type} {node}", error),
                 Reason.NEIGHBOURHOOD_TOO_LARGE,
             ) from None
         finally:
-            tally.skip()
-            tally.seconds["queue"] = (call.started_at or time.monotonic()) - call.queued_at
-            for batch in call.batches:
-                tally.share(batch)
+            tally.waited((waiter.started_at or time.monotonic()) - waiter.queued_at, waiter.batches)
 
-    def nodes(self, node_type: str) -> Nodes:
-        nodes = self.graph.nodes.get(node_type or NODE)
-        if nodes is None:
-            known = preview(list(self.graph.nodes))
-            message = f"node_type is {preview([node_type])}, but the graph has only {known}"
-            raise RequestError(message, Reason.INVALID_REQUEST)
-        return nodes
-
-    def _rows(self, node_type: str, ids: NodeIds) -> Indices:
-        nodes = self.nodes(node_type)
-        if not len(ids):
-            return np.empty(0, np.int64)
-        if kind_of(ids) != nodes.ids.kind:
-            raise RequestError(
-                f"this graph has {nodes.ids.kind} ids, such as {preview([nodes.ids.id_of(0)])},"
-                f" but the request has {kind_of(ids)} ids, such as {preview(pick(ids, [0]))}",
-                Reason.INVALID_REQUEST,
-            )
-        return nodes.ids.rows(ids)
+    async def run(
+        self, steps: Steps[T], own: Tally, size: float, deadline: float, tally: Tally
+    ) -> T:
+        """Run steps on the engine thread. Each is `size` of a batch, and times itself in `own`."""
+        self._worker.submit(task := Task(steps, own), np.array([size]), deadline)
+        return cast(T, await self.finish(task, tally))
 
     def _warm_up(self) -> None:
         make_current(self.device)
         torch.set_num_threads(self.config.threads or min(torch.get_num_threads(), usable_cores()))
-        # Compiles the kernels that the event loop will run.
-        self.table.read(self._rows(NODE, as_node_ids([self.graph.nodes[NODE].ids.id_of(0)])))
+        for name, table in self.tables.items():  # compiles the kernels that the event loop runs
+            ids = self.graph.nodes[name].ids
+            table.read(ids.rows(ids.of(np.zeros(1, np.int64))))
         tally = Tally()
         try:
-            self.table.fill(lambda answers: self.plan.warm_up(answers, tally))
+            if self.plan.warm_up({k: t.values for k, t in self.tables.items() if t.enabled}, tally):
+                for table in self.tables.values():
+                    table.filled()
+            self._warm_up_links()
         except (ConfigError, Unsuitable):
             raise
         except Exception as error:
@@ -155,7 +158,15 @@ class Engine:
                 raise ConfigError(self._too_large("the graph", error)) from None
             raise ModelError(f"the model failed during warm-up: {summary(error)}") from error
         tally.seconds.clear()  # no caller waited for it
-        self._metrics.record(tally)
+        self.metrics.record(tally)
+
+    def _warm_up_links(self) -> None:
+        model, answers = self.servable.fit.model, self.servable.fit.answers
+        scores = sample_scores(model, {name: z.to(self.device) for name, z in answers.items()})
+        for link, sample in zip(model.signature.links, scores.values(), strict=True):
+            self.score_shapes[link] = tuple(sample.shape[1:])
+            if edges := self.graph.edges.get(link.edge_type):  # for ranking to leave out
+                edges.adjacency(Direction.OUT).edges_of(np.zeros(1, np.int64))
 
     def _too_large(self, what: str, error: Exception) -> str:
         limit = format_size(self.plan.forward.memory_bytes)
@@ -180,15 +191,3 @@ def start_engine(
         log.warning("Plan %s will not do after all, because %s", engine.plan.name, obstacle)
         return start_engine(servable, replace(config, plan="subgraph"), device, metrics, on_fatal)
     return engine
-
-
-def _unknown(ids: NodeIds, missing: Indices) -> RequestError:
-    listed = missing[:MAX_UNKNOWN_POSITIONS].tolist()
-    return RequestError(
-        describe_unknown(pick(ids, listed), len(missing)),
-        Reason.UNKNOWN_NODE,
-        {
-            UNKNOWN_COUNT_TRAILER: str(len(missing)),
-            UNKNOWN_POSITIONS_TRAILER: ",".join(map(str, listed)),
-        },
-    )

@@ -1,8 +1,7 @@
-"""The answer table: each node's output, and whether it is fresh."""
+"""The answer table of one node type: each node's output, and whether it is fresh."""
 
 import math
 import threading
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ class AnswerTable:
     def __init__(self, values: Array, num_nodes: int) -> None:
         """`values` has a row for each node, or no rows if answers are not to be kept."""
         self.enabled, self.shape, self.dtype = len(values) > 0, values.shape[1:], values.dtype
+        self.values = values
         self._values = values.reshape(len(values), math.prod(self.shape))
         self._fresh = np.zeros(num_nodes, np.bool_)
         self._lock = threading.Lock()
@@ -37,9 +37,22 @@ class AnswerTable:
             outputs, stale, unknown = _read(self._values, self._fresh, rows)
         return Lookup(outputs.reshape(len(rows), *self.shape), stale, unknown)
 
-    def fill(self, warm_up: Callable[[Array | None], bool]) -> None:
-        """Before any reader: offer the table to a plan, which says whether it filled it."""
-        self._fresh[:] = warm_up(self._values.reshape(-1, *self.shape) if self.enabled else None)
+    def is_fresh(self, rows: Indices) -> Array:
+        return self._fresh[rows]
+
+    def peek(self, rows: Indices) -> Array | None:
+        """Distinct, sorted rows if all are fresh, and uncopied if they are a range.
+
+        It takes no lock, so it is only for the thread that writes.
+        """
+        if not self._fresh[rows].all():
+            return None
+        in_a_row = rows[-1] - rows[0] == len(rows) - 1
+        return self.values[rows[0] : rows[-1] + 1] if in_a_row else self.values.take(rows, axis=0)
+
+    def filled(self) -> None:
+        """Before any reader: a plan has written every row of `values`."""
+        self._fresh[:] = self.enabled
 
     def write(self, rows: Indices, values: Array) -> None:
         if self.enabled:

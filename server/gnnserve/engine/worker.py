@@ -4,66 +4,76 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from gnnserve.config import Config
-from gnnserve.device import is_fatal, is_out_of_memory
+from gnnserve.device import is_fatal
+from gnnserve.engine.answerer import Answerer
 from gnnserve.engine.batcher import Batcher, Job, Part
-from gnnserve.engine.table import AnswerTable
-from gnnserve.errors import RequestError, TooLargeError
+from gnnserve.errors import RequestError
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.metrics import Metrics, Tally
-from gnnserve.plans.plan import Plan
 from gnnserve_client.wire.reasons import Reason
 
 log = logging.getLogger("gnnserve")
 
-_BATCH_NODES = 8192
-
-
-class RowTooLargeError(TooLargeError):
-    def __init__(self, row: int, cause: BaseException) -> None:
-        super().__init__(str(cause) if isinstance(cause, TooLargeError) else "memory ran out")
-        self.row = row
+T = TypeVar("T")
+Steps: TypeAlias = Generator[None, None, T]  # work that pauses at each yield, for others to pass
 
 
 @dataclass(eq=False)
-class Call:
-    """A waiting caller. The engine thread writes to it until it settles `done`."""
+class Waiter:
+    """A caller in the queue. The engine thread writes to it until it settles `done`."""
 
+    done: asyncio.Future[Any] = field(init=False)
+    queued_at: float = field(init=False, default_factory=time.monotonic)
+    started_at: float | None = field(init=False, default=None)  # its first batch
+    batches: list[Tally] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.done = asyncio.get_running_loop().create_future()
+
+
+@dataclass(eq=False)
+class Call(Waiter):
+    """For some stale rows, which are computed together with those of other calls."""
+
+    node_type: str
+    rows: Indices
     outputs: Array
-    positions: Indices  # where in `outputs` each of its job's rows belongs
-    done: asyncio.Future[None]
-    queued_at: float = field(default_factory=time.monotonic)
-    started_at: float | None = None  # its first batch
-    batches: list[Tally] = field(default_factory=list)
+    positions: Indices  # where in `outputs` each row belongs
 
 
-Outcome = tuple[Call, Exception | None]
+@dataclass(eq=False)
+class Task(Waiter):
+    """For other work on the device. Each step takes a turn in the queue."""
+
+    steps: Steps[Any]
+    tally: Tally  # what the steps count their time in
+
+
+Outcome: TypeAlias = tuple[Waiter, Any]  # its result, or an exception
 
 
 class Worker:
     def __init__(
         self,
-        plan: Plan,
-        table: AnswerTable,
+        answerer: Answerer,
         metrics: Metrics,
         config: Config,
         on_fatal: Callable[[BaseException], None],
     ) -> None:
-        self._plan, self._table, self._metrics, self._on_fatal = plan, table, metrics, on_fatal
-        self._changed = threading.Condition()  # guards the batcher and `_stopping`
-        batch_nodes = _BATCH_NODES if plan.divisible else config.max_queue_nodes
-        self._batcher = Batcher[Call](
-            config.max_queue_nodes,
-            config.max_queue_seconds,
-            plan.batch_edges,
-            batch_nodes,
-            plan.max_stretch,
+        self._answerer, self._metrics, self._on_fatal = answerer, metrics, on_fatal
+        # Guards the batcher and `_stopping`. No batch starts while another thread holds it.
+        self.queue_lock = threading.Condition()
+        self._batcher = Batcher[Any](
+            config.max_queue_nodes, config.max_queue_seconds, answerer.plan.max_stretch
         )
         self._stopping = False
         self._thread: threading.Thread | None = None
@@ -92,48 +102,53 @@ class Worker:
 
     def stop(self) -> None:
         """Finish the batch in hand, and take no other."""
-        with self._changed:
+        with self.queue_lock:
             self._stopping = True
-            self._changed.notify()
+            self.queue_lock.notify()
         if self._thread:
             self._thread.join()
 
-    def submit(self, call: Call, rows: Indices, deadline: float) -> None:
-        """Queue a call's stale rows. Cancelling its `done` takes them out again."""
-        job = Job(call, rows, self._plan.costs(rows), deadline)
-        with self._changed:
-            if refusal := self._batcher.admit(job, call.queued_at):
+    def submit(self, waiter: Waiter, sizes: Array, deadline: float) -> None:
+        """Queue a call's rows or a task's first step. Cancelling its `done` takes it out again."""
+        job = Job(waiter, sizes, deadline)
+        with self.queue_lock:
+            if refusal := self._batcher.admit(job, waiter.queued_at):
                 raise RequestError(f"{refusal}. Retry after a pause", Reason.OVERLOADED)
-            self._changed.notify()
-        call.done.add_done_callback(lambda done: self._withdraw(job) if done.cancelled() else None)
+            self.queue_lock.notify()
+        waiter.done.add_done_callback(lambda it: self._withdraw(job) if it.cancelled() else None)
 
-    def _withdraw(self, job: Job[Call]) -> None:
-        with self._changed:
+    def _withdraw(self, job: Job[Any]) -> None:
+        with self.queue_lock:
             self._batcher.withdraw(job)
 
     def _serve(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._batcher.queue_nodes or self._stopping)
+            with self.queue_lock:
+                self.queue_lock.wait_for(lambda: self._batcher.queue_nodes or self._stopping)
                 if self._stopping:
                     return
                 parts, expired = self._batcher.take(now := time.monotonic())
             for part in parts:
-                if part.start == 0:
-                    part.job.owner.started_at = now
+                part.job.owner.started_at = part.job.owner.started_at or now
             late = RequestError("the deadline passed in the queue", Reason.EXPIRED)
             _settle([(job.owner, late) for job in expired])
-            _settle(self._run(parts) if parts else [])
+            if calls := [part for part in parts if isinstance(part.job.owner, Call)]:
+                _settle(self._run(calls))
+            for part in parts:
+                if isinstance(part.job.owner, Task):
+                    _settle(self._step(part.job))
 
     def _run(self, parts: list[Part[Call]]) -> list[Outcome]:
         """Run a batch. If it fails, run each half, so that a fault reaches only its own caller."""
-        tally = Tally()
-        rows, inverse = np.unique(np.concatenate([p.rows for p in parts]), return_inverse=True)
+        tally, by_type = Tally(), defaultdict(list)
+        for part in parts:
+            by_type[part.job.owner.node_type].append(part)
+        targets, inverses = {}, {}
+        for name, some in by_type.items():
+            rows = np.concatenate([job.owner.rows[start:stop] for job, start, stop in some])
+            targets[name], inverses[name] = np.unique(rows, return_inverse=True)
         try:
-            values, stale, _ = self._table.read(rows)  # an earlier batch may have filled some
-            if len(stale):
-                values[stale] = self._compute(rows[stale], tally)
-                self._metrics.batch_nodes.observe(len(stale))
+            answers = self._answerer.get(targets, tally)  # an earlier batch may have filled some
         except Exception as error:
             if is_fatal(error):
                 raise
@@ -142,23 +157,30 @@ class Worker:
                 return [(parts[0].job.owner, error)]
         else:
             self._metrics.record(tally)
-            return _deliver(parts, values[inverse], tally)
+            return [
+                outcome
+                for name, some in by_type.items()
+                for outcome in _deliver(some, answers[name][inverses[name]], tally)
+            ]
         return self._run(parts[: len(parts) // 2]) + self._run(parts[len(parts) // 2 :])
 
-    def _compute(self, rows: Indices, tally: Tally) -> Array:
-        """Compute distinct rows and publish them, in halves if memory is short."""
+    def _step(self, job: Job[Task]) -> list[Outcome]:
+        task = job.owner
+        task.tally.skip()
         try:
-            values = self._plan.compute(rows, tally)
+            next(task.steps)
+        except StopIteration as finished:
+            self._metrics.record(task.tally)
+            task.batches.append(task.tally)
+            return [(task, finished.value)]
         except Exception as error:
-            if not is_out_of_memory(error):
+            if is_fatal(error):
                 raise
-            if len(rows) == 1 or not self._plan.divisible:
-                raise RowTooLargeError(int(rows[0]), error) from None
-        else:
-            self._table.write(rows, values)
-            return values
-        # Out here, the failed attempt's tensors have been freed with its traceback.
-        return np.concatenate([self._compute(half, tally) for half in np.array_split(rows, 2)])
+            return [(task, error)]
+        with self.queue_lock:
+            if not task.done.cancelled():
+                self._batcher.repeat(job)
+        return []
 
 
 def _deliver(parts: list[Part[Call]], values: Array, tally: Tally) -> list[Outcome]:
@@ -169,7 +191,7 @@ def _deliver(parts: list[Part[Call]], values: Array, tally: Tally) -> list[Outco
         call.outputs[call.positions[start:stop]] = values[offset : offset + stop - start]
         call.batches.append(tally)
         offset += stop - start
-        if stop == len(job.rows):
+        if stop == len(call.rows):
             finished.append((call, None))
     return finished
 
@@ -178,13 +200,13 @@ def _settle(outcomes: list[Outcome]) -> None:
     """Wake the callers, with one hop to the event loop for all of them."""
 
     def on_loop() -> None:
-        for call, error in outcomes:
-            if call.done.done():  # cancelled
+        for waiter, result in outcomes:
+            if waiter.done.done():  # cancelled
                 continue
-            if error:
-                call.done.set_exception(error)
+            if isinstance(result, Exception):
+                waiter.done.set_exception(result)
             else:
-                call.done.set_result(None)
+                waiter.done.set_result(result)
 
     if outcomes:
         outcomes[0][0].done.get_loop().call_soon_threadsafe(on_loop)

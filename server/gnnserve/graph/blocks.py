@@ -6,6 +6,7 @@ import numpy as np
 
 from gnnserve.graph.features import Structure
 from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.subgraph import Targets
 from gnnserve.metrics import Tally
 
 
@@ -27,25 +28,25 @@ class BlockCache:
 
     def __init__(self, capacity_bytes: int) -> None:
         self._enabled, self._room_bytes = capacity_bytes > 0, capacity_bytes
-        self._entries: dict[tuple[int, int], Structure] = {}
+        self._entries: dict[tuple[str, int, int], Structure] = {}
 
     def load(
-        self, rows: Indices, extract: Callable[[Indices], Structure], tally: Tally
+        self, node_type: str, rows: Indices, extract: Callable[[Targets], Structure], tally: Tally
     ) -> Structure:
-        structure = self._entries.get(_key(rows))
+        structure = self._entries.get(key := _key(node_type, rows))
         if self._enabled:
             tally.count("subgraph", *((len(rows), 0) if structure else (0, len(rows))))
         if structure is None:
-            structure = extract(rows)
+            structure = extract({node_type: rows})
             if structure.subgraph.nbytes <= self._room_bytes:
-                self._entries[_key(rows)] = structure
+                self._entries[key] = structure
                 self._room_bytes -= structure.subgraph.nbytes
         return structure
 
-    def discard(self, rows: Indices) -> None:
-        if structure := self._entries.pop(_key(rows), None):
+    def discard(self, node_type: str, rows: Indices) -> None:
+        if structure := self._entries.pop(_key(node_type, rows), None):
             self._room_bytes += structure.subgraph.nbytes
 
 
-def _key(rows: Indices) -> tuple[int, int]:
-    return int(rows[0]), len(rows)
+def _key(node_type: str, rows: Indices) -> tuple[str, int, int]:
+    return node_type, int(rows[0]), len(rows)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,8 +29,11 @@ class Ids(ABC):
     def page(self, start: int, count: int, max_bytes: int) -> NodeIds:
         """The ids of up to `count` rows from `start`: one, or as many as `max_bytes` can send."""
 
+    def of(self, rows: Indices) -> NodeIds:
+        return self.identities(rows)
+
     def id_of(self, row: int) -> int | str:
-        return pick(self.page(row, 1, 0), [0])[0]
+        return pick(self.of(np.array([row])), [0])[0]
 
 
 class RowIds(Ids):
@@ -90,14 +92,16 @@ class TextIds(_SortedIds):
     def rows(self, ids: list[str]) -> Indices:
         return find_texts(self._utf8, self._offsets, self._sorted, self._order, *_encode(ids))
 
+    def of(self, rows: Indices) -> list[str]:
+        spans = zip(self._offsets[rows].tolist(), self._offsets[rows + 1].tolist(), strict=True)
+        text = self._utf8.data
+        return [str(text[begin:end], "utf-8") for begin, end in spans]
+
     def page(self, start: int, count: int, max_bytes: int) -> list[str]:
         offsets = self._offsets[start : start + count + 1]
         sent = offsets - offsets[0] + _FRAMING_BYTES * np.arange(len(offsets))
-        offsets = offsets[: max(int(sent.searchsorted(max_bytes, side="right")), 2)]
-        text = self._utf8[offsets[0] : offsets[-1]].tobytes()
-        return [
-            text[begin:end].decode() for begin, end in pairwise((offsets - offsets[0]).tolist())
-        ]
+        fitting = int(sent.searchsorted(max_bytes, side="right")) - 1
+        return self.of(np.arange(start, start + max(fitting, 1)))
 
 
 def kind_of(ids: NodeIds) -> str:

@@ -4,15 +4,14 @@ An entry is one target's own subgraph, so it serves any later batch. It holds st
 features. Entries belong to one version of the graph. Only the engine thread uses a loader.
 """
 
-import math
 from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
 
-from gnnserve.graph.kernels import Indices
+from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.sampler import Sampler
-from gnnserve.graph.subgraph import Subgraph, join
+from gnnserve.graph.subgraph import Subgraph, Targets, join
 from gnnserve.metrics import Tally
 
 # A target is kept only when it comes twice within a window of recent targets. The window is this
@@ -35,7 +34,12 @@ _ENTRY_OVERHEAD_BYTES = 1200  # the Python objects around an entry's arrays
 
 class Loaded(NamedTuple):
     subgraph: Subgraph
-    order: Indices  # for each of its targets, the position in the rows that were asked for
+    order: dict[
+        str, Indices
+    ]  # for each of its targets, the position in the rows that were asked for
+
+    def as_asked(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        return {name: outputs[name][order.argsort()] for name, order in self.order.items()}
 
 
 class CachedLoader:
@@ -48,43 +52,56 @@ class CachedLoader:
         self.nbytes = 0
         self._version = self.sampler.graph.version
         self._entries: OrderedDict[tuple[str, int], Subgraph] = OrderedDict()  # oldest first
-        self._held = {
-            name: np.zeros(n.count, np.bool_) for name, n in self.sampler.graph.nodes.items()
+        counts = {name: nodes.count for name, nodes in self.sampler.graph.nodes.items()}
+        self._held = {name: np.zeros(count, np.bool_) for name, count in counts.items()}
+        self._recent = {
+            name: np.full(max(int(count * _WINDOW_SHARE), _MIN_WINDOW), -1)
+            for name, count in counts.items()
         }
-        self._recent = np.full(
-            max(int(self.sampler.graph.num_nodes * _WINDOW_SHARE), _MIN_WINDOW), -1
-        )
 
-    def load(self, node_type: str, rows: Indices, max_edges: float, tally: Tally) -> Loaded:
-        """The subgraph of distinct target rows. Raises TooLargeError as the sampler does."""
-        if self._version != self.sampler.graph.version:
+    def load(self, targets: Targets, max_edges: float, tally: Tally) -> Loaded:
+        """Raises TooLargeError as the sampler does."""
+        sampler = self.sampler
+        if self._version != sampler.graph.version:
             self.clear()
-        kept, hits = self._recall(node_type, rows, max_edges) if self.capacity_bytes else ({}, 0)
-        parts, positions = list(kept.values()), np.fromiter(kept, np.int64)
-        kept_edges = sum(part.num_edges for part in parts)
-        walk_edges = self.sampler.costs(node_type, rows).sum() if kept else math.inf
-        if walk_edges > _SMALL_WALK_EDGES and kept_edges < _MIN_SHARE_JOINED * walk_edges:
-            loaded = Loaded(self.sampler.extract(node_type, rows, max_edges), np.arange(len(rows)))
-            hits = 0
+        room = max_edges
+        if not sampler.sampling:  # sampled subgraphs share no rows in any case
+            room = min(room, _MAX_BATCH_EDGES, max(sampler.graph.num_edges, _MIN_BATCH_EDGES))
+        kept: dict[str, dict[int, Subgraph]] = {}
+        hits = kept_edges = 0
+        for name, rows in targets.items() if self.capacity_bytes else ():
+            kept[name], found = self._recall(name, rows, room - kept_edges, max_edges)
+            hits += found
+            kept_edges += sum(part.num_edges for part in kept[name].values())
+
+        order = {name: np.arange(len(rows)) for name, rows in targets.items()}
+        parts = [part for entries in kept.values() for part in entries.values()]
+        if parts and self._worth_joining(targets, kept_edges):
+            others = {}
+            for name, entries in kept.items():
+                positions = np.fromiter(entries, np.int64)
+                rest = np.delete(order[name], positions)
+                order[name], others[name] = np.concatenate([positions, rest]), targets[name][rest]
+            if any(map(len, others.values())):
+                parts.append(sampler.extract(others, max_edges - kept_edges))
         else:
-            others = np.delete(np.arange(len(rows)), positions)
-            if len(others):
-                parts.append(self.sampler.extract(node_type, rows[others], max_edges - kept_edges))
-            loaded = Loaded(join(parts), np.concatenate([positions, others]))
+            parts, hits = [sampler.extract(targets, max_edges)], 0
         if self.capacity_bytes:
-            tally.count("subgraph", hits, len(rows) - hits)
-        return loaded
+            tally.count("subgraph", hits, sum(map(len, targets.values())) - hits)
+        return Loaded(join(parts), order)
+
+    def _worth_joining(self, targets: Targets, kept_edges: int) -> bool:
+        walk_edges = sum(float(self.sampler.costs(*each).sum()) for each in targets.items())
+        return walk_edges <= _SMALL_WALK_EDGES or kept_edges >= _MIN_SHARE_JOINED * walk_edges
 
     def _recall(
-        self, node_type: str, rows: Indices, max_edges: float
+        self, node_type: str, rows: Indices, room: float, max_edges: float
     ) -> tuple[dict[int, Subgraph], int]:
         """The entries to use, by position, and how many of them were there before."""
-        cells = rows % len(self._recent)
-        repeated = self._recent[cells] == rows
-        self._recent[cells] = rows
-        room = max_edges
-        if not self.sampler.sampling:  # sampled subgraphs share no rows in any case
-            room = min(room, _MAX_BATCH_EDGES, max(self.sampler.graph.num_edges, _MIN_BATCH_EDGES))
+        recent = self._recent[node_type]
+        cells = rows % len(recent)
+        repeated = recent[cells] == rows
+        recent[cells] = rows
 
         kept, hits = {}, 0
         for position in (repeated | self._held[node_type][rows]).nonzero()[0].tolist():
@@ -98,7 +115,7 @@ class CachedLoader:
                 target = rows[position : position + 1]
                 if self.sampler.costs(node_type, target)[0] > min(room, _MAX_ENTRY_EDGES):
                     continue
-                self._keep(key, entry := self.sampler.extract(node_type, target, max_edges))
+                self._keep(key, entry := self.sampler.extract({node_type: target}, max_edges))
             else:
                 continue
             kept[position] = entry

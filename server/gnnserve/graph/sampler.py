@@ -19,7 +19,7 @@ from gnnserve.graph.kernels import (
     sum_neighbours,
 )
 from gnnserve.graph.store import Direction, EdgeType, Graph
-from gnnserve.graph.subgraph import EdgeBlock, NodeBlock, Subgraph
+from gnnserve.graph.subgraph import EdgeBlock, NodeBlock, Subgraph, Targets
 
 _NOTHING = np.empty(0, np.int64)
 _NO_EDGES = np.empty((2, 0), np.int64)
@@ -65,9 +65,9 @@ class Sampler:
     # ones, for a model that will read their features in place.
     leaves: bool = False
 
-    def extract(self, node_type: str, rows: Indices, max_edges: float = math.inf) -> Subgraph:
-        """The subgraph of distinct target rows. Raises TooLargeError before passing `max_edges`."""
-        walk = _Walk(self, node_type, rows, max_edges)
+    def extract(self, targets: Targets, max_edges: float = math.inf) -> Subgraph:
+        """One subgraph for all targets. Raises TooLargeError before passing `max_edges`."""
+        walk = _Walk(self, targets, max_edges)
         for level in range(self.reach.hops):
             walk.expand(level)
         if self.reach.degrees and not self.sampling:
@@ -124,12 +124,15 @@ def _lanes(
 class _Walk:
     """A breadth-first walk in progress."""
 
-    def __init__(self, sampler: Sampler, node_type: str, rows: Indices, max_edges: float) -> None:
+    def __init__(self, sampler: Sampler, targets: Targets, max_edges: float) -> None:
         self._sampler, self._graph, self._room = sampler, sampler.graph, max_edges
         self._keys = dict.fromkeys(self._graph.nodes, _NOTHING)
-        self._keys[node_type] = (
-            rows | np.arange(len(rows)) << ROW_BITS if sampler.sampling else rows
-        )
+        numbered = 0
+        for name, rows in targets.items():
+            if sampler.sampling:
+                numbered += len(rows)
+                rows = rows | np.arange(numbered - len(rows), numbered) << ROW_BITS
+            self._keys[name] = rows
         # Level h lies between bounds[h] and bounds[h + 1].
         self._bounds = {name: [0, len(keys)] for name, keys in self._keys.items()}
         self._found: dict[EdgeType, list[tuple[Indices, Indices]]] = {
@@ -181,6 +184,8 @@ class _Walk:
         lowest: int,
     ) -> None:
         """Record the edges from the indices in `span` to the indices from `lowest` up."""
+        if span[0] == span[1]:
+            return
         edge_type, direction, near, far = lane
         edges, sampling = self._graph.edges[edge_type], self._sampler.sampling
         adjacency, keys = edges.adjacency(direction), self._keys[near][span[0] : span[1]]

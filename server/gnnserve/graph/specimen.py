@@ -2,15 +2,20 @@
 
 A model that answers rightly here has met a long one-way path, hubs of both kinds, two-way
 edges, repeated edges, self-loops, an isolated last node, and every category, however rare.
+
+Every node type has the same layout of rows, and every edge type an awkward graph of its own over
+that layout. No two types have the same count, so a tensor's length tells what its rows are.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from gnnserve.graph.ids import RowIds
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.store import EDGE, NODE, Edges, Graph, Nodes
+from gnnserve.graph.store import Edges, Graph, Nodes
+from gnnserve.graph.subgraph import Targets
 
 _TANGLE_NODES = 83
 _TANGLE_EDGES = 150
@@ -23,8 +28,20 @@ _MAX_CATEGORIES = 64
 class Specimen:
     graph: Graph
     path: Indices  # the rows of a one-way path, in order, whose two halves are `radius` long
-    apart: Indices  # the rows that no edges join to the path
-    batches: list[Indices]  # targets to ask for together
+    apart: Indices  # rows that no edges join to the path
+
+    def batches(self, node_types: Collection[str]) -> list[Targets]:
+        """Targets to ask for together: the awkward nodes alone, and then groups."""
+        rng, names, middle = np.random.default_rng(0), list(node_types), len(self.path) // 2
+        counts = {name: self.graph.nodes[name].count for name in names}
+        awkward = [self.path[middle + 1], self.path[-1], *self.apart[:2]]
+        singles = [(names[at % len(names)], row) for at, row in enumerate(awkward)]
+        singles += [(name, row) for name, n in counts.items() for row in (middle, n - 2, n - 1)]
+        groups = [(names[:1], 2), (names[-1:], 5), (names, 11), (names, 40)]
+        return [{name: np.array([row])} for name, row in singles] + [
+            {name: rng.choice(counts[name], size, replace=False) for name in some}
+            for some, size in groups
+        ]
 
 
 def make_specimen(
@@ -37,56 +54,46 @@ def make_specimen(
     """
     rng = np.random.default_rng(seed)
     path = np.arange(2 * radius + 1)
+    tangle = np.arange(_TANGLE_NODES) + 2 * len(path)
+    nodes = {}
+    for count, (name, each) in enumerate(real.nodes.items(), int(tangle[-1]) + 3):
+        nodes[name] = Nodes(count, RowIds(count), _draw(each.attributes, count, rng, extreme))
+    edges = {}
+    for extra, (edge_type, found) in enumerate(real.edges.items(), len(nodes) - 1):
+        index = _awkward_edges(path, tangle, _TANGLE_EDGES + extra, rng)
+        if _is_sorted_by_target(found):  # an aggregation such as an LSTM may rely on it
+            index = index[:, np.argsort(index[1], kind="stable")]
+        shape = nodes[edge_type.source].count, nodes[edge_type.target].count
+        attributes = _draw(found.attributes, index.shape[1], rng, extreme)
+        edges[edge_type] = Edges.build(index, shape, attributes)
+    apart = np.arange(tangle[0], tangle[-1] + 3)
+    return Specimen(Graph(nodes, edges, real.constants), path, apart)
+
+
+def _awkward_edges(
+    path: Indices, tangle: Indices, num_knots: int, rng: np.random.Generator
+) -> Indices:
     # Each node of the path gets a leaf, on either side, so that degrees differ all along it.
     leaves = path + len(path)
     inward = rng.random(len(path)) < 0.5
     legs = np.where(inward, np.stack([leaves, path]), np.stack([path, leaves]))
-
-    tangle = np.arange(_TANGLE_NODES) + 2 * len(path)
     sink, source = tangle[:2]
-    knots = rng.choice(tangle, (2, _TANGLE_EDGES))
-    index = np.concatenate(
-        [
-            np.stack([path[:-1], path[1:]]),
-            legs,
-            knots,
-            knots[::-1, :20],  # two-way
-            knots[:, 15:30],  # repeated
-            np.tile(np.concatenate([path[::5], tangle[::7]]), (2, 1)),  # self-loops
-            np.stack([rng.choice(tangle, _HUB_EDGES), np.full(_HUB_EDGES, sink)]),
-            np.stack([np.full(_HUB_EDGES, source), rng.choice(tangle, _HUB_EDGES)]),
-        ],
-        axis=1,
-    )
-    index = rng.permutation(index, axis=1)
-    isolated = tangle[-1] + np.arange(1, 3)
-    count = int(isolated[-1]) + 1
-    if _is_sorted_by_target(real):  # an aggregation such as an LSTM may rely on it
-        index = index[:, np.argsort(index[1], kind="stable")]
-
-    graph = Graph(
-        {
-            NODE: Nodes(
-                count, RowIds(count), _draw(real.nodes[NODE].attributes, count, rng, extreme)
-            )
-        },
-        {
-            EDGE: Edges.build(
-                index,
-                (count, count),
-                _draw(real.edges[EDGE].attributes, index.shape[1], rng, extreme),
-            )
-        },
-        real.constants,
-    )
-    singles = [path[radius], path[radius + 1], path[-1], sink, source, *isolated]
-    groups = [rng.choice(count, size, replace=False) for size in (2, 5, 11, 40)]
-    batches = [*np.array(singles)[:, None], *groups]
-    return Specimen(graph, path, np.concatenate([tangle, isolated]), batches)
+    knots = rng.choice(tangle, (2, num_knots))
+    parts = [
+        np.stack([path[:-1], path[1:]]),
+        legs,
+        knots,
+        knots[::-1, :20],  # two-way
+        knots[:, 15:30],  # repeated
+        np.tile(np.concatenate([path[::5], tangle[::7]]), (2, 1)),  # self-loops
+        np.stack([rng.choice(tangle, _HUB_EDGES), np.full(_HUB_EDGES, sink)]),
+        np.stack([np.full(_HUB_EDGES, source), rng.choice(tangle, _HUB_EDGES)]),
+    ]
+    return rng.permutation(np.concatenate(parts, axis=1), axis=1)
 
 
-def _is_sorted_by_target(graph: Graph) -> bool:
-    edge_ids = graph.edges[EDGE].incoming.edge_ids
+def _is_sorted_by_target(edges: Edges) -> bool:
+    edge_ids = edges.incoming.edge_ids
     return bool((edge_ids[1:] > edge_ids[:-1]).all())
 
 

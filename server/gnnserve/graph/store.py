@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gnnserve.graph.ids import Ids
-from gnnserve.graph.kernels import Array, Indices, group_by
+from gnnserve.graph.kernels import Array, Indices, count_edges, group_by, pick_edges
 
 MAX_NODES = 2**31 - 1  # of one type: neighbours are stored as int32
 
@@ -53,6 +53,12 @@ class Adjacency:
     def build(cls, near: Indices, far: Indices, num_near: int) -> Self:
         starts, edge_ids = group_by(np.ascontiguousarray(near), num_near)
         return cls(starts, far[edge_ids].astype(np.int32), edge_ids)
+
+    def edges_of(self, rows: Indices) -> Indices:
+        """Each edge's position in `rows`, and the row at its other end: [2, edges]."""
+        counts, _ = count_edges(self.starts, rows, 0)
+        owners, _, ends = pick_edges(self.starts, self.neighbours, rows, counts, rows, 0, 0)
+        return np.stack([owners, ends])
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,15 @@ is always a prefix of what an earlier one needs.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
 from gnnserve.graph.ids import RowIds
 from gnnserve.graph.kernels import Indices, interleave, move_edges
 from gnnserve.graph.store import Edges, EdgeType, Graph, Nodes
+
+Targets: TypeAlias = dict[str, Indices]  # distinct rows, by node type
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,9 @@ class Subgraph:
     nodes: dict[str, NodeBlock]
     edges: dict[EdgeType, EdgeBlock]  # every type of the graph, empty if need be
 
+    def num_targets(self, node_type: str) -> int:
+        return self.nodes[node_type].ends[0]
+
     @property
     def num_nodes(self) -> int:
         return sum(block.ends[-1] for block in self.nodes.values())
@@ -48,6 +54,17 @@ class Subgraph:
         return sum(block.rows.nbytes for block in self.nodes.values()) + sum(
             block.index.nbytes + block.edge_ids.nbytes for block in self.edges.values()
         )
+
+
+def halves(targets: Targets) -> list[Targets]:
+    """Two parts, or one if there is a single target. Each type's rows keep their order."""
+    room = sum(map(len, targets.values())) // 2
+    first, second = {}, {}
+    for name, rows in targets.items():
+        first[name], second[name] = rows[:room], rows[room:]
+        room -= len(first[name])
+    parts = ({name: rows for name, rows in part.items() if len(rows)} for part in (first, second))
+    return [part for part in parts if part]
 
 
 def whole(graph: Graph) -> Subgraph:

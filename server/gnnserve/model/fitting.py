@@ -1,33 +1,35 @@
 """Fits a model to its graph, by running it: what it reads, and whether a small graph will do."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
-from torch_geometric.data import Data
 
 from gnnserve.errors import GnnServeError, ModelError, summary
-from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, TABLE_ROW, level_of, to_graph
+from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, AnyData, fields_of, to_graph, with_table_rows
 from gnnserve.graph.specimen import make_specimen
-from gnnserve.graph.store import Graph
-from gnnserve.model.accuracy import TOLERANCE, deviation
+from gnnserve.graph.store import EdgeType, Graph
+from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
+from gnnserve.model.links import find_links, sample_scores
+from gnnserve.model.reading import unstorable, watch
 from gnnserve.model.recipe import load_weights, match_precision
 from gnnserve.model.runner import Model, float_dtype
 from gnnserve.model.signature import NUM_NODES, Signature, bind, find_method, parameters_of
+from gnnserve.model.tables import follows_its_nodes, table_choices
 
 
 @dataclass(frozen=True)
 class Calling:
-    """What the user said about calling the model: `pack`'s method, output and inputs."""
+    """What the user said about calling the model: `pack`'s method, output, inputs and links."""
 
     method: str
     function: Callable[..., Any] | None
     output: int | str | None
     inputs: Mapping[str, str | None]
+    links: Any
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,24 @@ class Fit:
     model: Model
     graph: Graph
     witness: Graph  # a specimen, or `graph` itself if the model runs on no other
-    answers: Tensor  # the model's, on the witness
+    answers: Outputs  # the model's, on the witness
+
+    def scores(self) -> dict[int, Tensor]:
+        """Of some of the witness's pairs, for each of the model's links."""
+        return sample_scores(self.model, self.answers)
 
 
 def fit(
     module: Module,
-    data: Data,
+    data: AnyData,
     ids: Any,
     calling: Calling,
     weights: Mapping[str, Tensor] | None = None,
 ) -> Fit:
     """Take over `module`, and load `weights` into it if given. Raises ModelError or DataError."""
     signature = replace(bind(module, data, calling.method, calling.inputs), output=calling.output)
-    if getattr(data.get(ADJ_T), "layout", None) == torch.sparse_coo:
+    matrices = (value for _, name, value in fields_of(data) if name == ADJ_T)
+    if any(getattr(each, "layout", None) == torch.sparse_coo for each in matrices):
         signature = replace(signature, sparse_layout="coo")
     model = Model(module, signature, calling.function)
     with torch.random.fork_rng(devices=[]):
@@ -55,10 +62,12 @@ def fit(
         if signature.form == "data":
             model.signature = _keep_fields_read(model, data)
         fitted = _first_run(model, data, ids)
+        links = find_links(model, fitted.graph, fitted.answers, calling.links)
+        model.signature = replace(model.signature, links=links)
         if weights is not None:  # only now, when the lazy layers are built
             load_weights(module, weights)
             fitted = replace(fitted, answers=model.run_on(fitted.witness))
-        if deviation(model.run_on(fitted.witness), fitted.answers) > TOLERANCE / 10:
+        if worst_deviation(model.run_on(fitted.witness), fitted.answers) > TOLERANCE / 10:
             raise ModelError(
                 "the model gives different answers to the same input, even in eval mode. The usual"
                 " cause is F.dropout without training=self.training"
@@ -67,26 +76,27 @@ def fit(
     return fitted
 
 
-def _graph_for(model: Model, data: Data, ids: Any = None) -> Graph:
-    return to_graph(data, ids, model.signature.attributes, float_dtype(model.module))
-
-
-def _first_run(model: Model, data: Data, ids: Any) -> Fit:
+def _first_run(model: Model, data: AnyData, ids: Any) -> Fit:
     """Run on a specimen if the model can, so that packing needs no pass over a huge graph."""
-    plain = replace(model.signature, tables=())
-    state = [*model.module.named_parameters(), *model.module.named_buffers()]
-    tables = tuple(k for k, t in state if not is_lazy(t) and t.shape[:1] == (data.num_nodes,))
-    # A model that is given n_id looks its rows up itself.
-    signatures = [replace(plain, tables=tables), plain][not tables :]
-    for model.signature in signatures[:: -1 if "n_id" in plain.inputs else 1]:
-        graph = _graph_for(model, data, ids)
-        witness = make_specimen(graph).graph
+    plain = replace(model.signature, tables={})
+    graph = to_graph(data, ids, plain.attributes, float_dtype(model.module))
+    choices, fits = table_choices(model.module, graph), []
+    for tables in choices:
+        model.signature, fuller = (
+            replace(plain, tables=tables),
+            with_table_rows(graph, tables.values()),
+        )
+        witness = make_specimen(fuller).graph
         try:
-            return Fit(model, graph, witness, model.run_on(witness))
+            fits.append((Fit(model, fuller, witness, model.run_on(witness)), model.signature))
+            if len(choices) == 1 or follows_its_nodes(model, witness):
+                return fits[-1][0]
         except Exception:
             continue  # the whole graph will show whether that was the specimen's fault
+    if fits:
+        fitted, model.signature = fits[0]
+        return fitted
     model.signature = plain
-    graph = _graph_for(model, data, ids)
     try:
         return Fit(model, graph, graph, model.run_on(graph))
     except GnnServeError:
@@ -98,26 +108,17 @@ def _first_run(model: Model, data: Data, ids: Any) -> Fit:
         ) from error
 
 
-def _keep_fields_read(model: Model, data: Data) -> Signature:
+def _keep_fields_read(model: Model, data: AnyData) -> Signature:
     """Drop the fields that the model never looks at, such as labels and masks."""
-    offered, read = model.signature, {NUM_NODES}
-
-    class Watched(Data):  # type: ignore[misc]
-        def __getattr__(self, name: str) -> Any:
-            read.add(name)
-            return super().__getattr__(name)
-
-        def __getitem__(self, name: str) -> Any:
-            read.add(name)
-            return super().__getitem__(name)
+    offered, read, on_data = model.signature, {NUM_NODES}, model.on_data
 
     def only(keep: Callable[[str, str | None], bool]) -> Signature:
         return replace(offered, inputs={k: to for k, to in offered.inputs.items() if keep(k, to)})
 
     # A graph has one structure. If the data holds both, adj_t is used only if it is asked for.
     structures = [name for name in (EDGE_INDEX, ADJ_T) if name in offered.inputs]
-    unfit = set(_unstorable(data, offered))
-    model.data_type = Watched
+    unfit = unstorable(data)
+    model.on_data = lambda given: watch(given, read)
     try:
         for structure in structures:
             left_out = unfit | ({ADJ_T} - {structure})
@@ -129,25 +130,13 @@ def _keep_fields_read(model: Model, data: Data) -> Signature:
                 if not read & left_out:
                     raise
     finally:
-        model.data_type = Data
+        model.on_data = on_data
     if read & {"to_dict", "items", "values", "to_namedtuple"}:
         return model.signature
     return only(lambda name, _: name in read or name == structure)
 
 
-def _unstorable(data: Data, signature: Signature) -> Iterator[str]:
-    """The attributes that are an error only if the model reads them."""
-    for name in signature.attributes:
-        if name not in (EDGE_INDEX, ADJ_T, TABLE_ROW, "x"):
-            value = data[name]
-            if (
-                not isinstance(value, int | float | str)
-                and getattr(value, "layout", None) != torch.strided
-            ):
-                yield name
-
-
-def _refuse_to_guess(fitted: Fit, data: Data, calling: Calling) -> None:
+def _refuse_to_guess(fitted: Fit, data: AnyData, calling: Calling) -> None:
     """Ask, if the model may have been trained with an edge attribute that it is not being given."""
     model, signature = fitted.model, fitted.model.signature
     if signature.form != "keywords":
@@ -157,7 +146,11 @@ def _refuse_to_guess(fitted: Fit, data: Data, calling: Calling) -> None:
         for name in parameters_of(find_method(model.module, signature.method))
         if name not in signature.inputs and (name.startswith("edge_") or "weight" in name)
     ]
-    attributes = [name for name in data.keys() if level_of(data, name) == "edge"]  # noqa: SIM118
+    labels = unstorable(data) if signature.typed else ()
+    per_edge = (name for owner, name, _ in fields_of(data) if isinstance(owner, EdgeType))
+    attributes = [
+        name for name in dict.fromkeys(per_edge) if name not in (EDGE_INDEX, ADJ_T, *labels)
+    ]
     if not unbound or not attributes:
         return
 
@@ -165,10 +158,11 @@ def _refuse_to_guess(fitted: Fit, data: Data, calling: Calling) -> None:
         try:
             names = [*signature.attributes, added]
             graph = to_graph(data, None, names, float_dtype(model.module))
+            graph = with_table_rows(graph, signature.tables.values())
             graph = graph if fitted.witness is fitted.graph else make_specimen(graph).graph
             before = model.run_on(graph)
             model.signature = replace(signature, inputs=inputs)
-            return deviation(model.run_on(graph), before) > 0
+            return worst_deviation(model.run_on(graph), before) > 0
         except Exception:
             return True
         finally:

@@ -32,6 +32,8 @@ class Product:
         self, x: Tensor, sources: Tensor, targets: Tensor, weights: Any, rows: int
     ) -> Tensor:
         """Reduce x[sources] into `rows` rows. `targets` must be sorted, and below `rows`."""
+        if not len(sources):
+            return x.new_zeros(rows, x.size(1))
         starts = index2ptr(targets, rows)
         if weights is None:
             return embedding_bag(sources, x, starts, mode=self.reduction, include_last_offset=True)

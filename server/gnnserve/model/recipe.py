@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from gnnserve.errors import ModelError, summary
-from gnnserve.graph.store import EDGE, NODE
+from gnnserve.graph.store import EdgeType
 from gnnserve.model.sequential import contained, give_own_forward
 from gnnserve.model.source import Source
 
@@ -25,12 +25,15 @@ class Recipe:
     build: str  # "module:name"
     args: dict[str, Any]
 
-    def construct(self) -> Module:
+    def construct(self, node_types: Iterable[str], edge_types: Iterable[EdgeType]) -> Module:
         """A new module with untrained weights. Raises ModelError."""
         builder, args = self.source.resolve(self.build), dict(self.args)
         try:
             if "metadata" in inspect.signature(builder).parameters:
-                args.setdefault("metadata", ([NODE], [tuple(EDGE)]))
+                args.setdefault("metadata", (list(node_types), list(edge_types)))
+            match args.get("metadata"):
+                case [[*nodes], [*edges]]:  # JSON has no tuples, and PyG keys dicts by these
+                    args["metadata"] = nodes, list(map(tuple, edges))
             with contained(), torch.random.fork_rng(devices=[]):
                 module = builder(**args)
         except Exception as error:

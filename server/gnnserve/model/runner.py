@@ -1,9 +1,9 @@
 """Runs the user's module on a batch."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from gnnserve.device import CPU
 from gnnserve.errors import ModelError
-from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, TABLE_ROW
+from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, TABLE_ROW, AnyData
 from gnnserve.graph.features import Batch, Features
-from gnnserve.graph.store import EDGE, NODE, Graph
+from gnnserve.graph.store import EDGE, NODE, EdgeType, Graph
 from gnnserve.graph.subgraph import whole
 from gnnserve.model import sparse
+from gnnserve.model.accuracy import Outputs
 from gnnserve.model.caches import Caches
-from gnnserve.model.recipe import load_weights, match_precision
 from gnnserve.model.signature import NUM_NODES, Signature, find_method
 from gnnserve.model.source import PACKAGE_PREFIX
 
@@ -32,7 +32,7 @@ class Feed:
 
     batch: Batch
     values: dict[str, Any]
-    edges: Tensor  # edge_index or adj_t, as the model gets it
+    edges: dict[EdgeType, Tensor]  # edge_index or adj_t, as the model gets it
 
 
 class Model:
@@ -49,8 +49,12 @@ class Model:
         self._call = (
             partial(function, module) if function else find_method(module, signature.method)
         )
-        self.data_type: type[Data] = Data
+        self.on_data: Callable[[AnyData], AnyData] = lambda data: data  # before the model gets it
 
+        for traced in module.modules():  # as to_hetero's are, each with a class of its own
+            if isinstance(traced, torch.fx.GraphModule):
+                # Its own call prints every error, and the probe causes many on purpose.
+                type(traced).__call__ = Module.__call__  # type: ignore[method-assign]
         self._caches = Caches(module)
         self.to(CPU)
 
@@ -80,56 +84,88 @@ class Model:
                     elif isinstance(value, Tensor):
                         scope[name] = value.to(device)
 
-    def load(self, weights: Mapping[str, Tensor], graph: Graph) -> None:
-        """Load trained weights strictly, on a model that can run on `graph`. Raises ModelError."""
-        match_precision(self.module, weights)
-        if any(map(is_lazy, self.module.parameters())):
-            # Build the lazy layers first: building one resets whatever was loaded into it.
-            with torch.random.fork_rng(devices=[]):
-                self.run_on(graph)
-        load_weights(self.module, weights)
-
     @contextmanager
     def in_float64(self) -> Iterator[None]:
         floats = [tensor for tensor in self.tensors().values() if tensor.dtype == torch.float32]
-        with _swapped(floats, Tensor.double):
+        with _swapped([(tensor, tensor.double()) for tensor in floats]):
             yield
 
     def feed(self, batch: Batch) -> Feed:
-        count, edges = batch.subgraph.num_nodes, batch.edge_index[EDGE]
-        known = batch.constants | batch.nodes[NODE] | batch.edges[EDGE]
-        known |= {EDGE_INDEX: edges, NUM_NODES: count}
-        if ADJ_T in known:
-            layout = self.signature.sparse_layout
-            known[ADJ_T] = edges = sparse.adj_t(edges, known[ADJ_T], (count, count), layout)
-        inputs = self.signature.inputs
-        return Feed(batch, {name: to and known[to] for name, to in inputs.items()}, edges)
+        signature, edges = self.signature, dict(batch.edge_index)
+        counts = {name: block.ends[-1] for name, block in batch.subgraph.nodes.items()}
+        stores: dict[Any, dict[str, Any]] = {
+            name: values | {NUM_NODES: counts[name]} for name, values in batch.nodes.items()
+        }
+        for edge_type, values in batch.edges.items():
+            stores[tuple(edge_type)] = store = values | {EDGE_INDEX: edges[edge_type]}
+            if ADJ_T in values:
+                shape = counts[edge_type.target], counts[edge_type.source]
+                store[ADJ_T] = edges[edge_type] = sparse.adj_t(
+                    edges[edge_type], values[ADJ_T], shape, signature.sparse_layout
+                )
+        if signature.typed:
+            known = {
+                name: {key: store[name] for key, store in stores.items() if name in store}
+                for name in signature.inputs.values()
+                if name
+            } | batch.constants
+        else:
+            known = batch.constants | stores[NODE] | stores[EDGE]
+        return Feed(batch, {name: to and known[to] for name, to in signature.inputs.items()}, edges)
 
-    def run(self, feed: Feed) -> Tensor:
-        """The model's output, which should have a row for each node. It may raise anything."""
-        signature, values = self.signature, feed.values
-        tables = [self.tensors()[name] for name in signature.tables]
+    def run(self, feed: Feed) -> Outputs:
+        """The model's outputs, which should have a row for each node. It may raise anything."""
+        signature, values, nodes = self.signature, feed.values, feed.batch.nodes
+        tensors = self.tensors() if signature.tables else {}
+        with (
+            self.evaluating(),
+            _swapped(
+                [
+                    (tensors[k], tensors[k][nodes[of][TABLE_ROW]])
+                    for k, of in signature.tables.items()
+                ]
+            ),
+        ):
+            if signature.form == "data":
+                data = _typed_data(feed, signature) if signature.typed else Data(**values)
+                result = self._call(self.on_data(data))
+            elif signature.form == "positions":
+                result = self._call(*values.values())
+            else:
+                result = self._call(**values)
+            # Detached in here, as one may be a table itself.
+            return {name: each.detach() for name, each in _select(result, signature, nodes).items()}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Around any use of the module. It remembers nothing of it afterwards."""
         try:
-            with torch.no_grad(), _swapped(tables, lambda t: t[feed.batch.nodes[NODE][TABLE_ROW]]):
-                if signature.form == "data":
-                    result = self._call(self.data_type(**values))
-                elif signature.form == "positions":
-                    result = self._call(*values.values())
-                else:
-                    result = self._call(**values)
-                # Detached in here, as it may be one of the tables itself.
-                return _select(result, signature.output).detach()
+            with torch.no_grad():
+                yield
         finally:
             self._caches.clear()
 
-    def run_on(self, graph: Graph, device: torch.device = CPU) -> Tensor:
-        """A plain pass over a whole graph. Raises ModelError unless it gives a row a node."""
+    def run_on(self, graph: Graph, device: torch.device = CPU) -> Outputs:
+        """A plain pass over a whole graph. Raises ModelError unless it gives a row a node.
+
+        The first one settles which node type a single tensor is for.
+        """
         outputs = self.run(self.feed(Features(graph, device).gather(whole(graph))))
-        if outputs.shape[:1] != (graph.num_nodes,):
-            raise ModelError(
-                f"{self.signature.method} gave shape {list(outputs.shape)} for {graph.num_nodes:,}"
-                " nodes, and must give one row a node. Choose another with method= or output="
-            )
+        counts = {name: nodes.count for name, nodes in graph.nodes.items()}
+        for name, output in list(outputs.items()):
+            among = {name: counts[name]} if name else counts
+            fitting = [each for each, count in among.items() if output.shape[:1] == (count,)]
+            if len(fitting) != 1:
+                nodes = " or ".join(
+                    f"{n:,} {f'{each!r} ' * self.signature.typed}nodes" for each, n in among.items()
+                )
+                raise ModelError(
+                    f"{self.signature.method} gave shape {list(output.shape)} for {nodes}, and must"
+                    " give one row a node. Choose another with method= or output="
+                )
+            if not name:
+                self.signature = replace(self.signature, output_type=fitting[0])
+                return {fitting[0]: output}
         return outputs
 
 
@@ -142,26 +178,44 @@ def float_dtype(module: Module) -> torch.dtype:
 
 
 @contextmanager
-def _swapped(tensors: list[Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    originals = [tensor.data for tensor in tensors]
+def _swapped(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Give each tensor other contents for a while."""
+    originals = [(tensor, tensor.data) for tensor, _ in pairs]
     try:
-        for tensor, original in zip(tensors, originals, strict=True):
-            tensor.data = change(original)
+        for tensor, contents in pairs:
+            tensor.data = contents
         yield
     finally:
-        for tensor, original in zip(tensors, originals, strict=True):
+        for tensor, original in originals:
             tensor.data = original
 
 
-def _select(result: Any, output: int | str | None) -> Tensor:
-    if isinstance(result, Tensor) and output is None:
-        return result
-    try:
-        picked = None if isinstance(result, Tensor) else result[output]
-    except (LookupError, TypeError):
-        picked = None
+def _typed_data(feed: Feed, signature: Signature) -> HeteroData:
+    data = HeteroData()
+    for name, value in sorted(feed.values.items(), key=lambda item: item[0] != NUM_NODES):
+        if value is None or signature.inputs[name] in feed.batch.constants:
+            setattr(data, name, value)
+        else:
+            for key, each in value.items():  # num_nodes is first, and puts the types in order
+                data[key][name] = each
+    return data
+
+
+def _select(result: Any, signature: Signature, node_types: Collection[str]) -> Outputs:
+    output, picked = signature.output, result
+    names_a_type = signature.typed and output in node_types
+    if output is not None and not (names_a_type and isinstance(result, Tensor)):
+        try:
+            picked = None if isinstance(result, Tensor) else result[output]
+        except (LookupError, TypeError):
+            picked = None
     if isinstance(picked, Tensor):
-        return picked
+        return {str(output) if names_a_type else signature.output_type: picked}
+    by_type = picked if signature.typed and isinstance(picked, dict) else {}
+    # A type that no edge enters comes out of some layers as None.
+    outputs = {key: each for key, each in by_type.items() if isinstance(each, Tensor)}
+    if outputs and all(key in node_types for key in outputs):
+        return outputs
     if isinstance(result, dict | tuple | list):
         choices = list(result) if isinstance(result, dict) else list(range(len(result)))
         advice = f"pass output= with the one of {choices} that has a row for each node"

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -41,16 +41,33 @@ class Labelling:
         return cls(names, activation)
 
 
+def label_types(classes: Any, activation: Any, fit: Fit) -> dict[str, Labelling]:
+    """For each node type that has an output. Either option may be a dict by type."""
+
+    def by_type(option: str, value: Any, default: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping) or not fit.model.signature.typed:
+            return dict.fromkeys(fit.answers, value)
+        if unknown := [name for name in value if name not in fit.answers]:
+            raise ModelError(f"{option} has {unknown}, but the model gives {list(fit.answers)}")
+        return dict.fromkeys(fit.answers, default) | dict(value)
+
+    names, kinds = by_type("classes", classes, None), by_type("activation", activation, "softmax")
+    return {
+        name: Labelling.checked(names[name], kinds[name], answers.shape[1:])
+        for name, answers in fit.answers.items()
+    }
+
+
 @dataclass(frozen=True)
 class Servable:
     fit: Fit
-    labelling: Labelling
+    labellings: dict[str, Labelling]  # by node type
     model_version: str
 
 
-def model_version(model: Model, labelling: Labelling, code: object) -> str:
+def model_version(model: Model, labellings: dict[str, Labelling], code: object) -> str:
     """A hash of all that decides a model's answers on a given graph. `code` must be JSON."""
-    facts = [code, asdict(model.signature), asdict(labelling)]
+    facts = [code, asdict(model.signature), {k: asdict(v) for k, v in labellings.items()}]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for key, weight in sorted(weights_of(model.module).items()):
         digest.update(key.encode())

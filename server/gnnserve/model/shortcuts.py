@@ -17,9 +17,10 @@ from torch_geometric.nn import MessagePassing
 from gnnserve.graph.convert import ADJ_T
 from gnnserve.graph.features import Batch, Features
 from gnnserve.graph.sampler import Reach
-from gnnserve.graph.store import EDGE, NODE, Direction
+from gnnserve.graph.store import Direction, EdgeType
 from gnnserve.graph.subgraph import Subgraph
 from gnnserve.model import sparse
+from gnnserve.model.accuracy import Outputs
 from gnnserve.model.hooks import Arguments, Given, Hooks
 from gnnserve.model.products import sides
 from gnnserve.model.runner import Feed, Model
@@ -81,16 +82,17 @@ class TrimmedModel:
         return TrimmedModel(self.model, self.trace, self.reach, shortcuts)
 
     def rows_to_gather(self, subgraph: Subgraph) -> int:
-        return subgraph.nodes[NODE].ends[-2 if self.shortcuts.direct else -1]
+        level = -2 if self.shortcuts.direct else -1
+        return sum(block.ends[level] for block in subgraph.nodes.values())
 
     def gather(self, features: Features, subgraph: Subgraph) -> Batch:
         return features.gather(subgraph, outermost=not self.shortcuts.direct)
 
-    def run(self, batch: Batch) -> Tensor:
+    def run(self, batch: Batch) -> Outputs:
         """The outputs of the batch's targets. Raises Diverged, or whatever the model raises."""
         feed = self.model.feed(batch)
         with Pass(self, feed).attached(self.trace.layers if self.shortcuts else ()):
-            return self.model.run(feed)[: batch.subgraph.nodes[NODE].ends[0]]
+            return of_targets(self.model.run(feed), batch.subgraph)
 
 
 class Pass(Hooks):
@@ -102,7 +104,7 @@ class Pass(Hooks):
         self._steps, self._propagations = iter(owner.trace.steps), iter(owner.trace.propagations)
         # Hops that the trace did not see, such as a hand-written product, may come at any point.
         self._slack = max(owner.reach.hops - owner.trace.depth, 0)
-        self._handed: Any = None  # the last step's edges, if they are sorted by target
+        self._handed: list[tuple[Tensor, EdgeType]] = []  # to the last step, if sorted by target
 
     def step(
         self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
@@ -121,6 +123,10 @@ class Pass(Hooks):
             raise Diverged
         return call
 
+    def skip(self, step: Step) -> None:
+        for call in step.propagations:
+            self.next_propagation(call.layer)
+
     def level(self, call: Propagation) -> int:
         """The last level of nodes that a propagation must get right."""
         return call.hops_after + self._slack
@@ -131,26 +137,44 @@ class Pass(Hooks):
         levels = [self.level(call) for call in step.propagations]
         if not levels or not step.per_node:
             return forward(arguments)
-        rows_in, rows_out = arguments[step.per_node[0]].size(0), self._nodes_to(min(levels))
-        mode = self._shortcuts.inputs.get(type(step.layer))
-        if mode and step.edges is not None:
-            arguments = arguments | self._block(step, arguments, mode, max(levels), rows_out)
-        result = forward(arguments)
-        if not isinstance(result, Tensor):
-            return result
-        return resized(result, rows_out if self._shortcuts.shrink else rows_in)
+        level, mode = min(levels), self._shortcuts.inputs.get(type(step.layer))
+        results = {key: rows for key, rows in step.results.items() if rows}
+        if (
+            mode
+            and results
+            and not any(self._nodes_to(r.node_type, level) for r in results.values())
+        ):
+            self.skip(step)  # it yields only types that are not needed
+            like = step.per_node[0].get(arguments)
+            empty = {key: like.new_zeros(0, *rows.shape) for key, rows in results.items()}
+            parts: dict[Any, Any] = dict.fromkeys(step.results) | empty
+        else:
+            block = self._block(step, arguments, mode, levels) if mode and step.edges else arguments
+            if not results:
+                return forward(block)
+            parts = dict(step.parts(forward(block)))
+        given = {leaf.of: leaf.get(arguments).size(0) for leaf in reversed(step.per_node)}
+        for key, rows in results.items():
+            full = (
+                given.get(rows.node_type)
+                or self._feed.batch.subgraph.nodes[rows.node_type].ends[-1]
+            )
+            shrunk = self._nodes_to(rows.node_type, level)
+            parts[key] = resized(parts[key], shrunk if self._shortcuts.shrink else full)
+        return step.whole(parts)
 
     def run_propagation(
         self, call: Propagation, propagate: Callable[..., Any], given: Given
     ) -> Any:
         (edge_index, size, kwargs), layer = given, call.layer
         mode = self._shortcuts.messages.get(type(layer))
-        if mode is None or not call.listed:
+        if mode is None or not call.listed or not call.rows:
             return propagate(edge_index, size=size, **kwargs)
         product = None if mode is Messages.NEEDED else call.product
-        needed = self._nodes_to(self.level(call))
-        if edge_index is self._handed:  # the needed edges are a prefix: a GPU need not wait
-            if (count := self._edges_to(self.level(call))) < edge_index.size(1):
+        needed = self._nodes_to(call.rows.node_type, self.level(call))
+        if edge_type := next((of for each, of in self._handed if each is edge_index), None):
+            # The needed edges are a prefix, so a GPU need not be waited for.
+            if (count := self._edges_to(edge_type, self.level(call))) < edge_index.size(1):
                 edge_index = edge_index[:, :count]
                 kwargs |= {name: kwargs[name][:count] for name in call.per_edge}
         else:
@@ -171,45 +195,60 @@ class Pass(Hooks):
             x, sources = stored.table, stored.rows.index_select(0, sources)
         return product(x, sources, targets, product.weight and kwargs[product.weight], rows)
 
-    def _block(
-        self, step: Step, arguments: Arguments, mode: Inputs, level: int, rows_out: int
-    ) -> Arguments:
-        """The new arguments of a step whose first propagation must get `level` right."""
-        batch, reach = self._feed.batch, self._reach
-        edges, rows = batch.edge_index[EDGE], self._nodes_to(level + 1)
-        if mode is Inputs.DEGREES:  # the next row stands in for every node beyond
-            count = self._edges_to(level + 1) if reach.degrees in reach.follows else edges.size(1)
-            edges, rows = edges[:, :count].clamp(max=rows), rows + 1
-        else:
-            edges = edges[:, : (count := self._edges_to(level))]
-        if reach.follows is Direction.IN:
-            self._handed = edges
-        if self._feed.edges.layout != torch.strided:
-            shape = (rows_out if mode is Inputs.PAIR else rows, rows)
-            edges = sparse.adj_t(edges, batch.edges[EDGE][ADJ_T][:count], shape, self._layout)
+    def _block(self, step: Step, given: Arguments, mode: Inputs, levels: list[int]) -> Arguments:
+        """The new arguments of a step whose propagations must get `levels` right."""
+        block, level, self._handed = dict(given), max(levels), []
+        stand_ins = int(mode is Inputs.DEGREES)  # the next row stands in for every node beyond
+        counts = {}
+        for leaf in step.edges:
+            edges = self._edge_block(leaf.of, mode, level)
+            counts[leaf.of] = count = edges.size(1)
+            if self._reach.follows is Direction.IN:
+                self._handed.append((edges, leaf.of))
+            if leaf.get(given).layout != torch.strided:
+                last = min(levels) if mode is Inputs.PAIR else level + 1
+                shape = (
+                    self._nodes_to(leaf.of.target, last) + stand_ins,
+                    self._nodes_to(leaf.of.source, level + 1) + stand_ins,
+                )
+                values = self._feed.batch.edges[leaf.of][ADJ_T][:count]
+                edges = sparse.adj_t(edges, values, shape, self._layout)
+            leaf.put(block, edges)
+        for leaf in step.per_edge:
+            leaf.put(block, leaf.get(given)[: counts.get(leaf.of)])
 
-        assert step.edges is not None
-        block: Arguments = {slot: arguments[slot][:count] for slot in step.per_edge} | {
-            step.edges: edges
-        }
-        for slot in step.per_node:
-            x = arguments[slot]
-            if batch.stored(x):  # a product will fetch the rows that it lacks
-                block[slot] = x
-            elif x.size(0) < self._nodes_to(level + 1):
+        for at, nodes in enumerate(step.per_node):
+            x, paired = nodes.get(given), mode is Inputs.PAIR
+            if paired and not isinstance(nodes.key, int | None):
                 raise Diverged
+            rows = self._nodes_to(nodes.of, min(levels) if paired and nodes.key == 1 else level + 1)
+            if x.size(0) >= rows:
+                x = resized(x, rows + stand_ins)
+            elif not self._feed.batch.stored(x):  # if it is, a product will fetch what it lacks
+                raise Diverged
+            if paired and at == 0 and nodes.key is None:
+                nodes.put(block, (x, resized(x, self._nodes_to(nodes.of, min(levels)))))
             else:
-                block[slot] = resized(x, rows)
-        if mode is Inputs.PAIR:
-            x = block[step.per_node[0]]
-            block[step.per_node[0]] = x, resized(x, rows_out)
+                nodes.put(block, x)
         return block
 
-    def _nodes_to(self, level: int) -> int:
-        return self._feed.batch.subgraph.nodes[NODE].ends[: level + 1][-1]
+    def _edge_block(self, edge_type: EdgeType, mode: Inputs, level: int) -> Tensor:
+        edges, reach = self._feed.batch.edge_index[edge_type], self._reach
+        if mode is not Inputs.DEGREES:
+            return edges[:, : self._edges_to(edge_type, level)]
+        count = self._edges_to(edge_type, level + 1) if reach.degrees in reach.follows else None
+        ends = zip(edges[:, :count], (edge_type.source, edge_type.target), strict=True)
+        return torch.stack([end.clamp(max=self._nodes_to(name, level + 1)) for end, name in ends])
 
-    def _edges_to(self, level: int) -> int:
-        return self._feed.batch.subgraph.edges[EDGE].ends[: level + 1][-1]
+    def _nodes_to(self, node_type: str, level: int) -> int:
+        return self._feed.batch.subgraph.nodes[node_type].ends[: level + 1][-1]
+
+    def _edges_to(self, edge_type: EdgeType, level: int) -> int:
+        return self._feed.batch.subgraph.edges[edge_type].ends[: level + 1][-1]
+
+
+def of_targets(outputs: Outputs, subgraph: Subgraph) -> Outputs:
+    return {name: output[: subgraph.num_targets(name)] for name, output in outputs.items()}
 
 
 def resized(tensor: Tensor, rows: int) -> Tensor:

@@ -1,7 +1,8 @@
 """Runs an unmodified model one hop at a time.
 
 A *stage* is a result that is worth keeping for every node: a layer's output or, where a layer
-propagates several times in a row, each propagation's. Its *depth* is the number of hops behind it.
+propagates several times in a row, each propagation's. A layer that yields several node types has
+a stage for each. A stage's *depth* is the number of hops behind it.
 
 To compute the stages of one depth, the whole model is run on the targets and their direct
 neighbours. Every other stage is skipped, and its kept rows are put in its place. Whatever lies
@@ -16,16 +17,17 @@ from typing import Any
 from torch import Tensor
 
 from gnnserve.graph.features import Batch
-from gnnserve.graph.store import NODE
+from gnnserve.model.accuracy import Outputs
 from gnnserve.model.hooks import Arguments, Given
 from gnnserve.model.runner import Feed
-from gnnserve.model.shortcuts import Diverged, Pass, TrimmedModel, resized
+from gnnserve.model.shortcuts import Diverged, Pass, TrimmedModel, of_targets, resized
 from gnnserve.model.trace import Propagation, Rows, Step, Trace
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     call: Step | Propagation
+    key: Any  # within a step's results
     depth: int
     rows: Rows
 
@@ -40,16 +42,18 @@ def find_stages(trace: Trace, *, layers: bool) -> list[Stage] | None:
     With `layers`, a layer's output stands for its propagations where it can. It is often far
     narrower, and keeping it saves the layer's own work too.
     """
-    stages: dict[Step | Propagation, Stage] = {}
+    stages: dict[Step | Propagation, list[Stage]] = {}
     owners = {call: step for step in trace.steps for call in step.propagations}
     for call in trace.propagations:
-        step = owners.get(call)
+        step, depth = owners.get(call), call.hops_before + 1
         single = step and len({each.hops_before for each in step.propagations}) == 1
-        kept = step if layers and step and single and step.rows else call
-        if kept.rows is None:
+        if layers and step and single and any(step.results.values()):
+            stages[step] = [Stage(step, key, depth, r) for key, r in step.results.items() if r]
+        elif call.rows:
+            stages[call] = [Stage(call, None, depth, call.rows)]
+        else:
             return None
-        stages[kept] = Stage(kept, call.hops_before + 1, kept.rows)
-    return list(stages.values())
+    return [stage for some in stages.values() for stage in some]
 
 
 class StagedModel:
@@ -58,7 +62,9 @@ class StagedModel:
         reach = replace(trimmed.reach, hops=min(trimmed.reach.hops, 1))
         shortcuts = replace(trimmed.shortcuts, shrink=False, direct=False)
         self.trimmed = TrimmedModel(trimmed.model, trimmed.trace, reach, shortcuts)
-        self.stages = {stage.call: stage for stage in stages}
+        self.stages: dict[Step | Propagation, list[Stage]] = {}
+        for stage in stages:
+            self.stages.setdefault(stage.call, []).append(stage)
         # The pass for the last depth runs on to the model's output, and keeps no stage.
         self.depth = max(trimmed.trace.depth, 1)
         self.kept = [stage for stage in stages if stage.depth < self.depth]
@@ -66,8 +72,13 @@ class StagedModel:
     def kept_at(self, depth: int) -> list[Stage]:
         return [stage for stage in self.kept if stage.depth == depth]
 
-    def run(self, batch: Batch, depth: int, read: Callable[[Stage], Tensor]) -> list[Tensor]:
-        """The targets' rows of `kept_at(depth)`, or at the last depth of the model's output.
+    def types_at(self, depth: int) -> list[str]:
+        return list(dict.fromkeys(stage.rows.node_type for stage in self.kept_at(depth)))
+
+    def run(
+        self, batch: Batch, depth: int, read: Callable[[Stage], Tensor]
+    ) -> tuple[dict[Stage, Tensor], Outputs]:
+        """The targets' rows of `kept_at(depth)`, and at the last depth of the model's outputs.
 
         `read` gives a stage's rows for the batch's nodes. Only those of lower depths must be right.
         """
@@ -77,10 +88,10 @@ class StagedModel:
             with this.attached(self.trimmed.trace.layers):
                 outputs = model.run(feed)
         except _Finished:
-            return [this.results[stage] for stage in self.kept_at(depth)]
+            return this.results, {}
         if depth < self.depth:
             raise Diverged
-        return [outputs[: this.targets]]
+        return {}, of_targets(outputs, batch.subgraph)
 
 
 class _Finished(BaseException):
@@ -94,7 +105,7 @@ class _StagePass(Pass):
         super().__init__(owner.trimmed, feed)
         self._stages, self._depth, self._read = owner.stages, depth, read
         self._wanted = len(owner.kept_at(depth))
-        self.targets, self._size = (feed.batch.subgraph.nodes[NODE].ends[at] for at in (0, -1))
+        self._nodes = feed.batch.subgraph.nodes
         self.results: dict[Stage, Tensor] = {}
 
     def level(self, call: Propagation) -> int:
@@ -103,30 +114,32 @@ class _StagePass(Pass):
     def run_step(
         self, step: Step, forward: Callable[[Arguments], Any], arguments: Arguments
     ) -> Any:
-        if not (stage := self._stages.get(step)):
+        if not (stages := self._stages.get(step)):
             return forward(arguments)
-        if stage.depth == self._depth:
-            return self._note(stage, super().run_step(step, forward, arguments))
-        for call in step.propagations:
-            self.next_propagation(call.layer)
-        return self._read(stage)
+        if stages[0].depth == self._depth:
+            parts = step.parts(super().run_step(step, forward, arguments))
+            found = {stage.key: self._note(stage, parts[stage.key]) for stage in stages}
+        else:
+            self.skip(step)
+            found = {stage.key: self._read(stage) for stage in stages}
+        return step.whole(dict.fromkeys(step.results) | found)
 
     def run_propagation(
         self, call: Propagation, propagate: Callable[..., Any], given: Given
     ) -> Any:
-        stage = self._stages.get(call)
-        if stage and stage.depth != self._depth:
+        if call not in self._stages:
+            return super().run_propagation(call, propagate, given)
+        [stage] = self._stages[call]
+        if stage.depth != self._depth:
             return self._read(stage).movedim(0, stage.rows.axis)
-        result = super().run_propagation(call, propagate, given)
-        if not stage:
-            return result
-        rows = resized(result.movedim(stage.rows.axis, 0), self._size)
+        result = super().run_propagation(call, propagate, given).movedim(stage.rows.axis, 0)
+        rows = resized(result, self._nodes[stage.rows.node_type].ends[-1])
         return self._note(stage, rows).movedim(0, stage.rows.axis)
 
     def _note(self, stage: Stage, rows: Tensor) -> Tensor:
         if self._wanted:
-            self.results[stage] = rows[: self.targets]
+            self.results[stage] = rows[: self._nodes[stage.rows.node_type].ends[0]]
             if len(self.results) == self._wanted:
                 raise _Finished
-            return rows.clone()  # the model may write to it
+            self.results[stage] = self.results[stage].clone()  # the model may write to `rows`
         return rows

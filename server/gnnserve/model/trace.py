@@ -3,24 +3,48 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import MessagePassing
 
+from gnnserve.graph.store import EdgeType
 from gnnserve.model.hooks import Arguments, Given, Hooks, Slot
 from gnnserve.model.products import Product, as_product
 from gnnserve.model.runner import Feed, Model
+
+T = TypeVar("T")
 
 
 class Rows(NamedTuple):
     """A result with a row for each node."""
 
+    node_type: str
     axis: int  # the one that runs over nodes
     shape: tuple[int, ...]  # of the others
     dtype: torch.dtype
+
+
+class Leaf(NamedTuple, Generic[T]):
+    """A tensor among a layer's arguments, and the type of node or edge that it is about."""
+
+    slot: Slot
+    key: Any  # within a pair or a dict, or None if it is the argument itself
+    of: T
+
+    def get(self, arguments: Arguments) -> Tensor:
+        value: Tensor = arguments[self.slot]
+        return value if self.key is None else value[self.key]
+
+    def put(self, arguments: Arguments, value: Any) -> None:
+        """A pair or a dict is copied, as it is the model's own."""
+        if isinstance(old := arguments[self.slot], dict):
+            value = old | {self.key: value}
+        elif self.key is not None:
+            value = type(old)(value if at == self.key else each for at, each in enumerate(old))
+        arguments[self.slot] = value
 
 
 @dataclass(eq=False)
@@ -41,11 +65,18 @@ class Step:
     """One call of a message-passing layer from outside any other."""
 
     layer: MessagePassing
-    edges: Slot | None  # where it was handed the graph's own edges, untouched
-    per_node: list[Slot]
-    per_edge: list[Slot]
+    edges: list[Leaf[EdgeType]]  # the graph's own, untouched
+    per_node: list[Leaf[str]]
+    per_edge: list[Leaf[EdgeType]]
     propagations: list[Propagation]
-    rows: Rows | None
+    # Its result, under the key None, or each value of a dict. Empty unless all are rows or None.
+    results: dict[Any, Rows | None]
+
+    def parts(self, result: Any) -> dict[Any, Any]:
+        return {None: result} if None in self.results else result
+
+    def whole(self, parts: dict[Any, Any]) -> Any:
+        return parts.get(None, parts)
 
 
 @dataclass(frozen=True)
@@ -82,7 +113,7 @@ def storage_of(tensor: Tensor) -> int:
 
 
 def trace(model: Model, feed: Feed) -> Trace:
-    """The feed's counts of nodes and edges must differ, as they tell the arguments apart."""
+    """The feed's types must all have different counts, as they tell the arguments apart."""
     tracer = _Tracer(feed)
     with tracer.attached(message_passing_layers(model)), tracer:
         model.run(feed)
@@ -101,7 +132,10 @@ class _Tracer(TorchFunctionMode, Hooks):
         self.steps: list[Step] = []
         self.propagations: list[Propagation] = []
         self.sources: list[set[int]] = []  # for each propagation, the earlier ones that it read
-        self._feed = feed
+        subgraph = feed.batch.subgraph
+        self._node_types = {block.ends[-1]: name for name, block in subgraph.nodes.items()}
+        self._edge_types = {block.ends[-1]: name for name, block in subgraph.edges.items()}
+        self._own_edges = {id(tensor): edge_type for edge_type, tensor in feed.edges.items()}
         self._operations: list[str] = []
         # By storage. The tensor is held so that no other is given its address.
         self._marks: dict[int, tuple[Tensor, set[int]]] = {}
@@ -116,17 +150,23 @@ class _Tracer(TorchFunctionMode, Hooks):
     def step(
         self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
     ) -> Any:
-        subgraph = self._feed.batch.subgraph
-        edges = next((slot for slot, value in arguments.items() if value is self._feed.edges), None)
-        others = {slot: value for slot, value in arguments.items() if slot != edges}
-        per_node, per_edge = (
-            _with_rows(others, n) for n in (subgraph.num_nodes, subgraph.num_edges)
-        )
+        step = Step(layer, [], [], [], [], {})
+        for slot, argument in arguments.items():
+            for key, value in _tensors_of(argument).items():
+                if edge_type := self._own_edges.get(id(value)):
+                    step.edges.append(Leaf(slot, key, edge_type))
+                elif value.dim() and len(value) in self._node_types:
+                    step.per_node.append(Leaf(slot, key, self._node_types[len(value)]))
+                elif value.dim() and len(value) in self._edge_types:
+                    step.per_edge.append(Leaf(slot, key, self._edge_types[len(value)]))
         first = len(self.propagations)
         result = forward(arguments)
-        self.steps.append(
-            Step(layer, edges, per_node, per_edge, self.propagations[first:], self._rows(result, 0))
-        )
+        step.propagations = self.propagations[first:]
+        parts = result if isinstance(result, dict) else {None: result}
+        results = {key: self._rows(value, 0) for key, value in parts.items()}
+        if all(results[key] or value is None for key, value in parts.items()):
+            step.results = results
+        self.steps.append(step)
         return result
 
     def propagate(self, layer: MessagePassing, propagate: Callable[..., Any], given: Given) -> Any:
@@ -162,11 +202,8 @@ class _Tracer(TorchFunctionMode, Hooks):
         if not isinstance(result, Tensor) or not -result.dim() <= axis < result.dim():
             return None
         count, *shape = result.movedim(axis, 0).shape
-        return (
-            Rows(axis, tuple(shape), result.dtype)
-            if count == self._feed.batch.subgraph.num_nodes
-            else None
-        )
+        node_type = self._node_types.get(count)
+        return None if node_type is None else Rows(node_type, axis, tuple(shape), result.dtype)
 
     def _marks_on(self, value: Any) -> set[int]:
         found = (self._marks.get(storage_of(tensor)) for tensor in tensors_in(value))
@@ -175,6 +212,13 @@ class _Tracer(TorchFunctionMode, Hooks):
     def _mark(self, value: Any, marks: set[int]) -> None:
         for tensor in tensors_in(value):
             self._marks[storage_of(tensor)] = tensor, marks | self._marks_on(tensor)
+
+
+def _tensors_of(argument: Any) -> dict[Any, Tensor]:
+    if type(argument) in (tuple, list):
+        argument = dict(enumerate(argument))
+    parts = argument if isinstance(argument, dict) else {None: argument}
+    return {key: value for key, value in parts.items() if isinstance(value, Tensor)}
 
 
 def _with_rows(values: dict[Any, Any], count: int) -> list[Any]:

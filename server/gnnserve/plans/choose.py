@@ -12,7 +12,6 @@ from gnnserve.errors import ConfigError, TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.sampler import Reach, Sampler, Sampling
-from gnnserve.graph.store import NODE
 from gnnserve.model.runner import float_dtype
 from gnnserve.model.servable import Servable
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
@@ -82,14 +81,20 @@ class _Chooser:
 
     def _layered(self, probe: Probe, trimmed: TrimmedModel) -> Plan:
         staged = probe.confirm_stages(probe.find_stages(trimmed), self._device)
-        placement = self._place(self._graph.num_nodes * sum(s.row_bytes for s in staged.kept))
+        nodes = self._graph.nodes
+        placement = self._place(
+            sum(nodes[s.rows.node_type].count * s.row_bytes for s in staged.kept)
+        )
         footprint = probe.footprint(trimmed.using(staged.trimmed.shortcuts), self._device)
         sampler = Sampler(self._graph, staged.trimmed.reach)
         _require_room(placement, footprint, sampler)
 
         saved = None
         if state_dir := self._config.state_dir:
-            stages = [(type(s.call).__name__, s.depth, s.rows.shape) for s in staged.kept]
+            stages = [
+                (type(s.call).__name__, s.depth, s.rows.node_type, s.rows.shape)
+                for s in staged.kept
+            ]
             saved = SavedState(state_dir, self._servable, [stages, self._config.tf32])
         forward = self._forward(staged.trimmed, footprint, placement)
         return LayeredPlan(forward, staged, self._loader(sampler), trimmed.reach, saved)
@@ -109,8 +114,10 @@ class _Chooser:
         )
 
     def _place(self, state_bytes: int) -> Placement:
-        row_bytes = math.prod(self._servable.fit.answers.shape[1:]) * self._dtype.itemsize
-        answer_bytes = self._graph.num_nodes * row_bytes * self._config.answer_cache
+        answer_bytes = self._config.answer_cache * sum(
+            self._graph.nodes[name].count * math.prod(each.shape[1:]) * self._dtype.itemsize
+            for name, each in self._servable.fit.answers.items()
+        )
         return place(self._graph, answer_bytes, state_bytes, self._config, self._device)
 
     def _forward(
@@ -118,7 +125,9 @@ class _Chooser:
     ) -> Forward:
         graph = resident(self._graph) if placement.features.home is Home.HOST else self._graph
         features = Features(graph, self._device, placement.device_of(placement.features))
-        return Forward(trimmed, features, footprint, placement, self._dtype)
+        return Forward(
+            trimmed, features, footprint, placement, self._dtype, list(self._servable.fit.answers)
+        )
 
     def _loader(self, sampler: Sampler) -> CachedLoader:
         return CachedLoader(sampler, self._config.cache_size * self._config.cached_loader)
@@ -139,13 +148,15 @@ def _require_room(placement: Placement, footprint: Footprint, sampler: Sampler) 
             f"its {format_size(state.nbytes)} of state fit neither in --memory"
             f" nor in {placement.scratch}"
         )
-    rows = np.arange(sampler.graph.num_nodes)
-    hubs = {each.costs(NODE, rows).argmax() for each in (sampler, sampler.without_degrees)}
+    hubs = {
+        (name, int(each.costs(name, np.arange(nodes.count)).argmax()))
+        for name, nodes in sampler.graph.nodes.items()
+        for each in (sampler, sampler.without_degrees)
+    }
     try:
-        for hub in sorted(hubs):
-            subgraph = sampler.extract(
-                NODE, rows[[hub]], placement.batch_bytes / footprint.edge_bytes
-            )
+        for name, hub in sorted(hubs):
+            max_edges = placement.batch_bytes / footprint.edge_bytes
+            subgraph = sampler.extract({name: np.array([hub])}, max_edges)
             footprint.require(subgraph.num_nodes, subgraph.num_edges, placement.batch_bytes)
     except TooLargeError as error:
         raise Unsuitable(f"one hop from the largest hub is over --batch-memory: {error}") from None

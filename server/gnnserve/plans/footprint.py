@@ -1,5 +1,6 @@
 """How much memory a forward pass needs, as measured on a specimen."""
 
+import math
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.sampler import Sampler
-from gnnserve.graph.store import EDGE, NODE, Edges, Graph
+from gnnserve.graph.store import Edges, Graph
 from gnnserve.model.shortcuts import TrimmedModel
 from gnnserve.model.trace import storage_of, tensors_in
 from gnnserve.sizes import format_size
@@ -38,24 +39,30 @@ class Footprint:
 
 
 def measure_footprint(trimmed: TrimmedModel, specimen: Graph, device: torch.device) -> Footprint:
-    edges, count = specimen.edges[EDGE], specimen.num_nodes
-    dense = Edges.build(
-        edges.edge_index().repeat(_EDGE_COPIES, axis=1),
-        (count, count),
-        {name: array.repeat(_EDGE_COPIES, axis=0) for name, array in edges.attributes.items()},
-    )
+    counts = {name: nodes.count for name, nodes in specimen.nodes.items()}
+    dense = {
+        edge_type: Edges.build(
+            edges.edge_index().repeat(_EDGE_COPIES, axis=1),
+            (counts[edge_type.source], counts[edge_type.target]),
+            {name: array.repeat(_EDGE_COPIES, axis=0) for name, array in edges.attributes.items()},
+        )
+        for edge_type, edges in specimen.edges.items()
+    }
 
     def peak_bytes(graph: Graph) -> int:
-        subgraph = Sampler(graph, trimmed.reach).extract(NODE, np.arange(count))
+        everyone = {name: np.arange(count) for name, count in counts.items()}
+        subgraph = Sampler(graph, trimmed.reach).extract(everyone)
         features, meter = Features(graph, device), _Meter()
         with meter:
             trimmed.run(trimmed.gather(features, subgraph))
         # The gathered arrays, if NumPy made them, were not metered.
         return meter.peak_bytes + graph.attribute_bytes
 
+    # Over one type's count, since a real batch may be all of the dearest type.
+    num_edges = min((edges.count for edges in dense.values()), default=math.inf)
     return Footprint(
-        _WALK_BYTES + peak_bytes(specimen) / count,
-        _WALK_BYTES + peak_bytes(replace(specimen, edges={EDGE: dense})) / dense.count,
+        _WALK_BYTES + peak_bytes(specimen) / min(counts.values()),
+        _WALK_BYTES + peak_bytes(replace(specimen, edges=dense)) / num_edges,
     )
 
 

@@ -14,12 +14,13 @@ from gnnserve.graph.features import Structure
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.sampler import Reach, Sampler
-from gnnserve.graph.store import NODE, Direction
+from gnnserve.graph.store import Direction
+from gnnserve.graph.subgraph import Targets
 from gnnserve.metrics import Tally
 from gnnserve.model.shortcuts import Diverged
 from gnnserve.model.stages import StagedModel
 from gnnserve.plans.placement import Home
-from gnnserve.plans.plan import BATCH_EDGES, Forward, Plan
+from gnnserve.plans.plan import BATCH_EDGES, Answers, Forward, Plan
 from gnnserve.plans.state import LayerState
 from gnnserve.plans.trial import Unsuitable
 from gnnserve.progress import step
@@ -50,24 +51,22 @@ class LayeredPlan(Plan):
         )
         self._staged, self._loader, self._saved = staged, loader, saved
         self._graph = loader.sampler.graph
-        self._num_nodes = self._graph.nodes[NODE].count
         self.block_edges = self._block_edges()
 
     @property
     def cache_bytes(self) -> int:
         return self._loader.nbytes
 
-    def costs(self, rows: Indices) -> Array:
+    def costs(self, node_type: str, rows: Indices) -> Array:
         # Rows are costed by their own edges. The edges that complete degrees are mostly shared.
-        return self._loader.sampler.without_degrees.costs(NODE, rows) + 1
+        return self._loader.sampler.without_degrees.costs(node_type, rows) + 1
 
-    def compute(self, rows: Indices, tally: Tally) -> Array:
-        subgraph, order = self._loader.load(NODE, rows, self.forward.max_edges, tally)
-        outputs = self._advance(self.forward.features.send(subgraph), self._staged.depth, tally)
-        assert outputs is not None
-        return outputs[order.argsort()]
+    def compute(self, targets: Targets, tally: Tally) -> Answers:
+        loaded = self._loader.load(targets, self.forward.max_edges, tally)
+        structure = self.forward.features.send(loaded.subgraph)
+        return loaded.as_asked(self._advance(structure, self._staged.depth, tally))
 
-    def mark_stale(self, changed: Indices) -> Indices:
+    def mark_stale(self, changed: Targets) -> Targets:
         """Mark the kept rows that depend on some nodes, and return the rows whose answers do.
 
         A node has changed if its features have, or if it is an end of an edge that has.
@@ -77,18 +76,14 @@ class LayeredPlan(Plan):
             self.reach.follows, Direction.BOTH
         )
         # Changed ends are the only nodes whose degrees change, so that spreads no further.
-        spread = (
-            Sampler(self._graph, Reach(self.reach.hops, back))
-            .extract(NODE, np.unique(changed))
-            .nodes[NODE]
-        )
-        for depth, fresh in self.state.fresh.items():
-            fresh[spread.rows[: spread.ends[depth]]] = False
-        return spread.rows
+        spread = Sampler(self._graph, Reach(self.reach.hops, back)).extract(changed).nodes
+        for (depth, name), fresh in self.state.fresh.items():
+            fresh[spread[name].rows[: spread[name].ends[depth]]] = False
+        return {name: block.rows for name, block in spread.items()}
 
-    def warm_up(self, answers: Array | None, tally: Tally) -> bool:
+    def warm_up(self, answers: Answers, tally: Tally) -> bool:
         if not self._restore(answers):
-            self.state = LayerState(self._staged, self._new_tables(), self._num_nodes)
+            self.state = LayerState(self._staged, self._new_tables())
             try:
                 self._compute_all(answers, tally)
             except Diverged:
@@ -97,62 +92,68 @@ class LayeredPlan(Plan):
                 kept = (table.cpu().numpy() for table in self.state.tables.values())
                 self._saved.save(kept, answers)
         self._exercise(self._loader)
-        return answers is not None
+        return True
 
-    def _advance(self, structure: Structure, depth: int, tally: Tally) -> Array | None:
+    def _advance(self, structure: Structure, depth: int, tally: Tally) -> Answers:
         """Compute one depth for some targets, first refreshing whatever they read that is stale."""
         subgraph, forward = structure.subgraph, self.forward
         forward.footprint.require(subgraph.num_nodes, subgraph.num_edges, forward.memory_bytes)
-        nodes = subgraph.nodes[NODE]
-        read = nodes.rows[: nodes.ends[self._staged.trimmed.reach.hops]]  # without the stand-in
         for lower in range(depth - 1, 0, -1):  # refreshing a row refreshes the depths below it too
-            if len(stale := read[~self.state.fresh[lower][read]]):
-                for _ in self._in_blocks(np.unique(stale), lower, BlockCache(0), tally):
-                    pass
+            for name in self._staged.types_at(lower):
+                nodes = subgraph.nodes[name]
+                read = nodes.rows[: nodes.ends[self._staged.trimmed.reach.hops]]  # no stand-in
+                if len(stale := read[~self.state.fresh[lower, name][read]]):
+                    for _ in self._in_blocks(name, np.unique(stale), lower, BlockCache(0), tally):
+                        pass
         tally.lap("sample")
         batch = forward.features.gather(structure)
         tally.lap("gather")
-        outputs = self.state.advance(batch, depth)
-        answers = None if outputs is None else forward.to_host(outputs)
+        answers = forward.to_host(self.state.advance(batch, depth))
         tally.lap("forward")
         return answers
 
     def _in_blocks(
-        self, rows: Indices, depth: int, blocks: BlockCache, tally: Tally
-    ) -> Iterator[tuple[Indices, Array | None]]:
+        self, node_type: str, rows: Indices, depth: int, blocks: BlockCache, tally: Tally
+    ) -> Iterator[tuple[Indices, Answers]]:
         """Compute one depth a block at a time. A block that runs out of memory is halved."""
         sampler, forward = self._loader.sampler, self.forward
-        pending = split_by_cost(rows, self.costs(rows), self.block_edges)[::-1]
+        pending = split_by_cost(rows, self.costs(node_type, rows), self.block_edges)[::-1]
         while pending:
             block = pending.pop()
             try:
                 structure = blocks.load(
+                    node_type,
                     block,
-                    lambda it: forward.features.send(sampler.extract(NODE, it, forward.max_edges)),
+                    lambda it: forward.features.send(sampler.extract(it, forward.max_edges)),
                     tally,
                 )
                 yield block, self._advance(structure, depth, tally)
             except Exception as error:
                 if not is_out_of_memory(error) or len(block) == 1:
                     raise
-                blocks.discard(block)
+                blocks.discard(node_type, block)
                 pending += np.array_split(block, 2)[::-1]
 
-    def _compute_all(self, answers: Array | None, tally: Tally) -> None:
-        rows, blocks = np.arange(self._num_nodes), BlockCache(self._loader.capacity_bytes)
-        depths = range(1, self._staged.depth + (answers is not None))
-        with step("Computing every layer", len(depths) * len(rows)) as advance:
-            for depth in depths:
-                for block, outputs in self._in_blocks(rows, depth, blocks, tally):
-                    if answers is not None and outputs is not None:
-                        answers[block] = outputs
+    def _compute_all(self, answers: Answers, tally: Tally) -> None:
+        blocks, last = BlockCache(self._loader.capacity_bytes), self._staged.depth
+        passes = [
+            (depth, name) for depth in range(1, last) for name in self._staged.types_at(depth)
+        ]
+        passes += [(last, name) for name in answers]
+        counts = {name: nodes.count for name, nodes in self._graph.nodes.items()}
+        with step("Computing every layer", sum(counts[name] for _, name in passes)) as advance:
+            for depth, name in passes:
+                rows = np.arange(counts[name])
+                for block, outputs in self._in_blocks(name, rows, depth, blocks, tally):
+                    if depth == last:
+                        answers[name][block] = outputs[name]
                     advance(len(block))
 
     def _new_tables(self) -> list[Tensor]:
         placement = self.forward.placement
         tables = []
         for rows in (stage.rows for stage in self._staged.kept):
-            shape = (self._num_nodes, *rows.shape)
+            shape = (self._graph.nodes[rows.node_type].count, *rows.shape)
             if placement.state.home is Home.DEVICE:
                 tables.append(torch.zeros(shape, dtype=rows.dtype, device=placement.device))
             else:
@@ -160,14 +161,14 @@ class LayeredPlan(Plan):
                 tables.append(torch.from_numpy(placement.allocate(placement.state, shape, dtype)))
         return tables
 
-    def _restore(self, answers: Array | None) -> bool:
+    def _restore(self, answers: Answers) -> bool:
         kept = self._saved.load(answers) if self._saved else None
         if kept is None:
             return False
         placement = self.forward.placement
         device, copy = placement.device_of(placement.state), placement.state.home is not Home.MAPPED
         tables = [torch.from_numpy(array).to(device, copy=copy) for array in kept]
-        self.state = LayerState(self._staged, tables, self._num_nodes)
+        self.state = LayerState(self._staged, tables)
         for fresh in self.state.fresh.values():
             fresh[:] = True
         return True
@@ -180,5 +181,5 @@ class LayeredPlan(Plan):
             limit = min(
                 limit, _MAX_HOST_BLOCK_BYTES, max(placement.budget_bytes / 2, _MIN_BLOCK_BYTES)
             )
-        with_every_node = (limit - footprint.of(self._num_nodes, 0)) / footprint.edge_bytes
+        with_every_node = (limit - footprint.of(self._graph.num_nodes, 0)) / footprint.edge_bytes
         return math.floor(max(with_every_node, limit / footprint.of(1, 1), 1))

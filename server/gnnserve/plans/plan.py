@@ -3,24 +3,25 @@
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.sampler import Reach
-from gnnserve.graph.store import NODE
-from gnnserve.graph.subgraph import Subgraph, join
+from gnnserve.graph.subgraph import Subgraph, Targets, join
 from gnnserve.metrics import Tally
+from gnnserve.model.accuracy import Outputs
 from gnnserve.model.shortcuts import Diverged, Shortcuts, TrimmedModel
 from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.placement import Placement
 from gnnserve.sizes import MIB
+
+Answers: TypeAlias = dict[str, Array]  # outputs on the host, by node type
 
 # Past this, a batch keeps small calls waiting for longer than it is worth, unless many wait.
 BATCH_EDGES = 1 << 17
@@ -39,6 +40,7 @@ class Forward:
     footprint: Footprint
     placement: Placement
     dtype: torch.dtype  # of the answers
+    node_types: list[str]  # that have any
 
     @property
     def memory_bytes(self) -> int:
@@ -48,7 +50,7 @@ class Forward:
     def max_edges(self) -> float:
         return self.memory_bytes / self.footprint.edge_bytes
 
-    def __call__(self, subgraph: Subgraph, tally: Tally) -> Array:
+    def __call__(self, subgraph: Subgraph, tally: Tally) -> Answers:
         """The targets' outputs. Raises TooLargeError before it would use too much memory."""
         trimmed = self.trimmed
         try:
@@ -56,10 +58,10 @@ class Forward:
         except Diverged:
             return self._run(trimmed.using(Shortcuts()), subgraph, tally)
 
-    def to_host(self, outputs: Tensor) -> Array:
-        return outputs.to("cpu", self.dtype, copy=True).numpy()
+    def to_host(self, outputs: Outputs) -> Answers:
+        return {k: each.to("cpu", self.dtype, copy=True).numpy() for k, each in outputs.items()}
 
-    def _run(self, trimmed: TrimmedModel, subgraph: Subgraph, tally: Tally) -> Array:
+    def _run(self, trimmed: TrimmedModel, subgraph: Subgraph, tally: Tally) -> Answers:
         self.footprint.require(
             trimmed.rows_to_gather(subgraph), subgraph.num_edges, self.memory_bytes
         )
@@ -94,25 +96,27 @@ class Plan(ABC):
         return 0
 
     @abstractmethod
-    def costs(self, rows: Indices) -> Array:
+    def costs(self, node_type: str, rows: Indices) -> Array:
         """About how many edges each row adds to a batch. Any thread may ask."""
 
     @abstractmethod
-    def compute(self, rows: Indices, tally: Tally) -> Array:
-        """The outputs of distinct rows, in order. Raises TooLargeError, or as the model does."""
+    def compute(self, targets: Targets, tally: Tally) -> Answers:
+        """The targets' outputs, in order. Raises TooLargeError, or as the model does."""
 
     @abstractmethod
-    def warm_up(self, answers: Array | None, tally: Tally) -> bool:
-        """Get ready to compute. Returns whether it has filled in every row of `answers`."""
+    def warm_up(self, answers: Answers, tally: Tally) -> bool:
+        """Get ready to compute. Returns whether it has filled in `answers`, which may be empty."""
 
     def _exercise(self, loader: CachedLoader) -> None:
         """Run real batches through a loader, so that no caller waits for a kernel to compile."""
-        rows = np.unique(
-            np.random.default_rng(0).integers(loader.sampler.graph.num_nodes, size=_EXERCISE_NODES)
-        )
-        cheap = rows[self.costs(rows).argsort()][: len(rows) // 2 + 1]
-        for count in (1, 2, len(cheap)):  # rows that come again pass through the cache
-            with suppress(TooLargeError):  # that is an answer to one call, not a reason to stop
-                self.compute(cheap[:count], Tally())
-        join([loader.sampler.extract(NODE, rows[:0])] * 2)  # in case none was small enough to keep
+        rng = np.random.default_rng(0)
+        for name in self.forward.node_types:
+            rows = np.unique(
+                rng.integers(loader.sampler.graph.nodes[name].count, size=_EXERCISE_NODES)
+            )
+            cheap = rows[self.costs(name, rows).argsort()][: len(rows) // 2 + 1]
+            for count in (1, 2, len(cheap)):  # rows that come again pass through the cache
+                with suppress(TooLargeError):  # that is an answer to one call, not a reason to stop
+                    self.compute({name: cheap[:count]}, Tally())
+        join([loader.sampler.extract({})] * 2)  # in case none was small enough to keep
         loader.clear()

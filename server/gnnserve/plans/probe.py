@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
-from torch import Tensor
 
 from gnnserve.device import CPU
 from gnnserve.errors import ModelError, summary
 from gnnserve.graph.features import Features
 from gnnserve.graph.sampler import Reach, Sampler, Sampling
 from gnnserve.graph.specimen import make_specimen
-from gnnserve.graph.store import NODE, Graph
+from gnnserve.graph.store import Graph
 from gnnserve.graph.subgraph import Subgraph, as_graph, whole
-from gnnserve.model.accuracy import TOLERANCE
+from gnnserve.model.accuracy import TOLERANCE, Outputs
 from gnnserve.model.runner import Model
-from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
+from gnnserve.model.shortcuts import Shortcuts, TrimmedModel, of_targets
 from gnnserve.model.stages import StagedModel, find_stages
 from gnnserve.model.trace import trace
 from gnnserve.plans.footprint import Footprint, measure_footprint
@@ -55,7 +54,7 @@ class Probe:
                 make_specimen(graph, radius, 2, extreme=True),
             ]
             for specimen in self._specimens:
-                model.run_on(specimen.graph)
+                self._node_types = list(model.run_on(specimen.graph))  # that have outputs
         except Exception as error:
             raise Unsuitable(f"the model runs only on its own graph ({summary(error)})") from None
 
@@ -67,7 +66,9 @@ class Probe:
         plain = self._plain(reach)
         footprint = measure_footprint(plain, specimen, CPU)
         with self._judge() as judge:
-            trials = real_trials(judge, self._graph, reach, footprint, self._spot_check_bytes)
+            trials = real_trials(
+                judge, self._graph, self._node_types, reach, footprint, self._spot_check_bytes
+            )
             if not judge.passes(plain, trials, self._real_tolerance(judge)):
                 raise Unsuitable(
                     "subgraphs were exact on the probe's graph, but not on the real one"
@@ -150,7 +151,7 @@ class Probe:
         except Exception as error:
             raise ModelError(f"the model fails on {device}: {summary(error)}") from error
 
-    def _reference(self, judge: Judge, graph: Graph, device: torch.device) -> tuple[Graph, Tensor]:
+    def _reference(self, judge: Judge, graph: Graph, device: torch.device) -> tuple[Graph, Outputs]:
         return graph, judge.plain(Features(graph, device), whole(graph))
 
     def _plain(self, reach: Reach) -> TrimmedModel:
@@ -172,10 +173,10 @@ class Probe:
             extracts: list[Callable[[bool], Subgraph]] = [lambda _, it=everything: it]  # type: ignore[misc]
             if reach:
                 sampler = Sampler(specimen.graph, reach, sampling)
-                extracts = [extractor(sampler, rows) for rows in specimen.batches]
+                extracts = [extractor(sampler, each) for each in specimen.batches(self._node_types)]
             for extract in extracts:
-                targets = (subgraph := extract(False)).nodes[NODE].ends[0]
-                trials.append(Trial(features, extract, judge.plain(features, subgraph)[:targets]))
+                outputs = judge.plain(features, subgraph := extract(False))
+                trials.append(Trial(features, extract, of_targets(outputs, subgraph)))
         return trials
 
 

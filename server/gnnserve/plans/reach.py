@@ -13,11 +13,12 @@ from torch.nn import Module
 from gnnserve.graph.features import Features
 from gnnserve.graph.sampler import Reach, Sampler
 from gnnserve.graph.specimen import Specimen
-from gnnserve.graph.store import NODE, Direction
+from gnnserve.graph.store import Direction
 from gnnserve.graph.subgraph import whole
+from gnnserve.model.accuracy import Outputs
 from gnnserve.model.shortcuts import Shortcuts, TrimmedModel
 from gnnserve.model.trace import Trace, tensors_in
-from gnnserve.plans.trial import Judge, Trial, Unsuitable, extractor
+from gnnserve.plans.trial import Judge, Trial, Unsuitable, extractor, rows_of
 
 
 def find_reach(judge: Judge, trace: Trace, specimens: list[Specimen]) -> tuple[Reach, float]:
@@ -34,14 +35,14 @@ def find_reach(judge: Judge, trace: Trace, specimens: list[Specimen]) -> tuple[R
 
     features = [Features(specimen.graph) for specimen in specimens]
     references = [judge.plain(f, whole(s.graph)) for f, s in zip(features, specimens, strict=True)]
-    if any(reference.isfinite().float().mean() < 0.5 for reference in references):
+    if any(each.isfinite().float().mean() < 0.5 for some in references for each in some.values()):
         raise Unsuitable("its outputs on the probe's graph are mostly NaN, which proves nothing")
 
     def trials(reach: Reach) -> Iterator[Trial]:
         for specimen, values, reference in zip(specimens, features, references, strict=True):
             sampler = Sampler(specimen.graph, reach)
-            for rows in specimen.batches:
-                yield Trial(values, extractor(sampler, rows), reference[rows])
+            for targets in specimen.batches(reference):
+                yield Trial(values, extractor(sampler, targets), rows_of(reference, targets))
 
     for tolerance in judge.tolerances:
         for reach in _candidates(hops, follows):
@@ -69,22 +70,24 @@ def _spread_nan(judge: Judge, specimen: Specimen) -> tuple[int, int]:
     """Poison the middle of the one-way path. Returns how far the NaN went, with and against it."""
     model, graph, radius = judge.model, specimen.graph, len(specimen.path) // 2
     features, everything = Features(graph), whole(graph)
-    clean = _has_nan(judge.plain(features, everything))
+    common = int(specimen.apart[-1]) + 1  # the rows that every type has
+
+    def spoiled(outputs: Outputs) -> Any:
+        return np.any([_has_nan(each)[:common] for each in outputs.values()], axis=0)
+
+    clean = spoiled(judge.plain(features, everything))
     batch = judge.cast(features.gather(everything))
     middle, apart = int(specimen.path[radius]), specimen.apart[~clean[specimen.apart]]
-    for values in batch.nodes[NODE].values():
+    for values in (each for attributes in batch.nodes.values() for each in attributes.values()):
         if values.is_floating_point():
             values[middle] = torch.nan
+    lengths = {(nodes.count,) for nodes in graph.nodes.values()}
     culprits: list[str] = []
 
     def watch(name: str, layer: Module, args: Any, kwargs: Any, result: Any) -> None:
         """Blame a module that is given clean rows for the other components, and spoils them."""
         given, made = (
-            [
-                _has_nan(t)[apart].any()
-                for t in tensors_in(values)
-                if t.shape[:1] == (graph.num_nodes,)
-            ]
+            [_has_nan(t)[apart].any() for t in tensors_in(values) if t.shape[:1] in lengths]
             for values in ((args, kwargs), result)
         )
         if given and not any(given) and any(made):
@@ -97,7 +100,7 @@ def _spread_nan(judge: Judge, specimen: Specimen) -> tuple[int, int]:
                     hooks.enter_context(
                         layer.register_forward_hook(partial(watch, name), with_kwargs=True)
                     )
-            poisoned = _has_nan(model.run(model.feed(batch))) & ~clean
+            poisoned = spoiled(model.run(model.feed(batch))) & ~clean
     except Exception:  # it refuses NaN, so the count of propagations must do
         return 0, 0
 

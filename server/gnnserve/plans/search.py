@@ -30,12 +30,12 @@ def find_shortcuts(plain: TrimmedModel, is_exact: Test, *, trim: bool) -> Shortc
         Inputs.PREFIX,
         *[Inputs.DEGREES] * bool(reach.degrees),
     ]
-    for kind in dict.fromkeys(
-        type(step.layer) for step in trace.steps if trim and step.edges is not None
-    ):
+    for kind in dict.fromkeys(type(step.layer) for step in trace.steps if trim and step.edges):
         best = first_exact(replace(best, inputs={**best.inputs, kind: mode}) for mode in inputs)
 
-    for kind in dict.fromkeys(type(call.layer) for call in trace.propagations if call.listed):
+    for kind in dict.fromkeys(
+        type(call.layer) for call in trace.propagations if call.listed and call.rows
+    ):
         sparse = any(call.product for call in trace.propagations if type(call.layer) is kind)
         modes = [Messages.NARROW, Messages.SPARSE] * sparse + [Messages.NEEDED] * trim
         best = first_exact(replace(best, messages={**best.messages, kind: mode}) for mode in modes)

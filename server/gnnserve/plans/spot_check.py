@@ -1,6 +1,6 @@
 """Checks the probe's findings on the real graph, whose hubs no specimen can match."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -8,12 +8,12 @@ import numpy as np
 
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
-from gnnserve.graph.kernels import Indices
 from gnnserve.graph.sampler import Reach, Sampler
-from gnnserve.graph.store import EDGE, NODE, Graph
-from gnnserve.graph.subgraph import whole
+from gnnserve.graph.store import Graph
+from gnnserve.graph.subgraph import Targets, whole
+from gnnserve.model.shortcuts import of_targets
 from gnnserve.plans.footprint import Footprint
-from gnnserve.plans.trial import Judge, Trial, extractor
+from gnnserve.plans.trial import Judge, Trial, extractor, rows_of
 
 _HUB_RANKS = (0, 1, 3, 10, 100, 1_000, 10_000)  # by in-degree
 _HUBS_CHECKED = 2
@@ -21,7 +21,12 @@ _RANDOM_TARGETS = 4
 
 
 def real_trials(
-    judge: Judge, graph: Graph, reach: Reach, footprint: Footprint, limit_bytes: int
+    judge: Judge,
+    graph: Graph,
+    node_types: Collection[str],
+    reach: Reach,
+    footprint: Footprint,
+    limit_bytes: int,
 ) -> list[Trial]:
     """Trials for the largest hubs that fit in memory, and for a few random nodes.
 
@@ -32,25 +37,31 @@ def real_trials(
     fits = footprint.of(graph.num_nodes, graph.num_edges) <= limit_bytes
     everything = judge.plain(features, whole(graph)) if fits else None
 
-    def trials(targets: list[Indices]) -> Iterator[Trial]:
-        for rows in targets:
+    def trials(batches: list[Targets]) -> Iterator[Trial]:
+        for targets in batches:
             subgraphs = []
             try:
                 for hops in range(reach.hops, reach.hops + (1 if fits else 2)):
                     sampler = Sampler(graph, replace(reach, hops=hops))
-                    subgraph = sampler.extract(NODE, rows, limit_bytes / footprint.edge_bytes)
+                    subgraph = sampler.extract(targets, limit_bytes / footprint.edge_bytes)
                     footprint.require(subgraph.num_nodes, subgraph.num_edges, limit_bytes)
                     subgraphs.append(subgraph)
             except TooLargeError:
                 if not subgraphs:
                     continue
             if everything is None:
-                reference = judge.plain(features, subgraphs[-1])[: len(rows)].clone()
+                outputs = of_targets(judge.plain(features, subgraphs[-1]), subgraphs[-1])
+                reference = {name: each.clone() for name, each in outputs.items()}
             else:
-                reference = everything[rows]
-            yield Trial(features, extractor(Sampler(graph, reach), rows), reference)
+                reference = rows_of(everything, targets)
+            yield Trial(features, extractor(Sampler(graph, reach), targets), reference)
 
-    by_degree = np.argsort(-np.diff(graph.edges[EDGE].incoming.starts), kind="stable")
-    hubs = [by_degree[rank : rank + 1] for rank in _HUB_RANKS if rank < len(by_degree)]
-    others = np.unique(np.random.default_rng(0).choice(by_degree, _RANDOM_TARGETS))
-    return [*islice(trials(hubs), _HUBS_CHECKED), *trials([others])]
+    found: list[Trial] = []
+    rng, neighbours, others = np.random.default_rng(0), Sampler(graph, Reach(1)), {}
+    for name in node_types:
+        rows = np.arange(graph.nodes[name].count)
+        by_degree = np.argsort(-neighbours.costs(name, rows), kind="stable")
+        hubs = [{name: by_degree[rank : rank + 1]} for rank in _HUB_RANKS if rank < len(rows)]
+        found += islice(trials(hubs), max(_HUBS_CHECKED // len(node_types), 1))
+        others[name] = np.unique(rng.choice(rows, _RANDOM_TARGETS))
+    return [*found, *trials([others])]

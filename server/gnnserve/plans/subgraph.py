@@ -6,9 +6,9 @@ import numpy as np
 
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.loader import CachedLoader
-from gnnserve.graph.store import NODE
+from gnnserve.graph.subgraph import Targets
 from gnnserve.metrics import Tally
-from gnnserve.plans.plan import BATCH_EDGES, Forward, Plan
+from gnnserve.plans.plan import BATCH_EDGES, Answers, Forward, Plan
 
 _MIN_BATCH_NODES = 32  # of average cost: a deep model's targets share most of their edges
 
@@ -21,7 +21,10 @@ class SubgraphPlan(Plan):
         super().__init__(forward, loader.sampler.reach, reason)
         self._loader = loader
         graph = loader.sampler.graph
-        average = float(self.costs(np.arange(graph.num_nodes)).mean())
+        average = max(
+            float(self.costs(name, np.arange(graph.nodes[name].count)).mean())
+            for name in forward.node_types
+        )
         self.batch_edges = max(BATCH_EDGES, _MIN_BATCH_NODES * average)
         if self.batch_edges >= graph.num_edges and not loader.sampler.sampling:
             self.batch_edges = math.inf  # no exact subgraph is larger than the graph
@@ -30,15 +33,14 @@ class SubgraphPlan(Plan):
     def cache_bytes(self) -> int:
         return self._loader.nbytes
 
-    def costs(self, rows: Indices) -> Array:
-        return self._loader.sampler.costs(NODE, rows)
+    def costs(self, node_type: str, rows: Indices) -> Array:
+        return self._loader.sampler.costs(node_type, rows)
 
-    def compute(self, rows: Indices, tally: Tally) -> Array:
-        subgraph, order = self._loader.load(NODE, rows, self.forward.max_edges, tally)
+    def compute(self, targets: Targets, tally: Tally) -> Answers:
+        loaded = self._loader.load(targets, self.forward.max_edges, tally)
         tally.lap("sample")
-        outputs = self.forward(subgraph, tally)
-        return outputs[order.argsort()]
+        return loaded.as_asked(self.forward(loaded.subgraph, tally))
 
-    def warm_up(self, answers: Array | None, tally: Tally) -> bool:
+    def warm_up(self, answers: Answers, tally: Tally) -> bool:
         self._exercise(self._loader)
         return False

@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
-from torch import Tensor
 
 from gnnserve.graph.features import Batch, Features
-from gnnserve.graph.kernels import Indices
 from gnnserve.graph.sampler import Sampler
-from gnnserve.graph.store import NODE, Graph
-from gnnserve.graph.subgraph import Subgraph, whole
-from gnnserve.model.accuracy import deviation
+from gnnserve.graph.store import Graph
+from gnnserve.graph.subgraph import Subgraph, Targets, whole
+from gnnserve.model.accuracy import Outputs, worst_deviation
 from gnnserve.model.runner import Model
 from gnnserve.model.shortcuts import TrimmedModel
 
@@ -27,11 +25,16 @@ class Unsuitable(Exception):
 class Trial:
     features: Features
     extract: Callable[[bool], Subgraph]  # given whether the sampler may end in leaves
-    reference: Tensor  # for the subgraph's targets
+    reference: Outputs  # for the subgraph's targets
 
 
-def extractor(sampler: Sampler, rows: Indices) -> Callable[[bool], Subgraph]:
-    return cache(lambda leaves: replace(sampler, leaves=leaves).extract(NODE, rows))
+def extractor(sampler: Sampler, targets: Targets) -> Callable[[bool], Subgraph]:
+    return cache(lambda leaves: replace(sampler, leaves=leaves).extract(targets))
+
+
+def rows_of(outputs: Outputs, targets: Targets) -> Outputs:
+    """The targets' rows of a whole graph's outputs."""
+    return {k: each[targets[k]] if k in targets else each[:0] for k, each in outputs.items()}
 
 
 class Judge:
@@ -50,14 +53,14 @@ class Judge:
     def cast(self, batch: Batch) -> Batch:
         return batch.in_float64() if self.float64 else batch
 
-    def plain(self, features: Features, subgraph: Subgraph) -> Tensor:
+    def plain(self, features: Features, subgraph: Subgraph) -> Outputs:
         """The outputs of all of a subgraph's nodes, with no shortcut."""
         return self.model.run(self.model.feed(self.cast(features.gather(subgraph))))
 
     def error(self, trimmed: TrimmedModel, trial: Trial) -> float:
         batch = trimmed.gather(trial.features, trial.extract(trimmed.shortcuts.direct))
         try:
-            return deviation(trimmed.run(self.cast(batch)), trial.reference)
+            return worst_deviation(trimmed.run(self.cast(batch)), trial.reference)
         except Exception:  # most unsuitable shortcuts end in a shape error
             return math.inf
 

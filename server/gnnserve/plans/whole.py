@@ -7,9 +7,9 @@ import numpy as np
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.sampler import Reach
 from gnnserve.graph.store import Graph
-from gnnserve.graph.subgraph import whole
+from gnnserve.graph.subgraph import Targets, whole
 from gnnserve.metrics import Tally
-from gnnserve.plans.plan import Forward, Plan
+from gnnserve.plans.plan import Answers, Forward, Plan
 
 
 class WholePlan(Plan):
@@ -21,16 +21,17 @@ class WholePlan(Plan):
         super().__init__(forward, reach, reason)
         self._graph = graph
 
-    def costs(self, rows: Indices) -> Array:
+    def costs(self, node_type: str, rows: Indices) -> Array:
         return np.zeros(len(rows))
 
-    def compute(self, rows: Indices, tally: Tally) -> Array:
+    def compute(self, targets: Targets, tally: Tally) -> Answers:
         subgraph = whole(self._graph)
         tally.lap("sample")
-        return self.forward(subgraph, tally)[rows]
+        outputs = self.forward(subgraph, tally)
+        return {name: outputs[name][rows] for name, rows in targets.items()}
 
-    def warm_up(self, answers: Array | None, tally: Tally) -> bool:
+    def warm_up(self, answers: Answers, tally: Tally) -> bool:
         outputs = self.forward(whole(self._graph), tally)
-        if answers is not None:
-            answers[...] = outputs
-        return answers is not None
+        for name, table in answers.items():
+            table[...] = outputs[name]
+        return True

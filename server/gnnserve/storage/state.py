@@ -22,7 +22,7 @@ from gnnserve.storage.folder import Folder, Format
 
 log = logging.getLogger("gnnserve")
 
-_FORMAT = Format("gnnserve-layer-state", 1, "layer state", "It can be computed again")
+_FORMAT = Format("gnnserve-layer-state", 2, "layer state", "It can be computed again")
 _FOLDER = "layers"
 
 
@@ -39,33 +39,35 @@ class SavedState:
         self._root = state_dir / _FOLDER
         self._servable, self._layout = servable, layout
 
-    def load(self, answers: Array | None) -> list[Array] | None:
+    def load(self, answers: dict[str, Array]) -> list[Array] | None:
         """The stages' tables, mapped, with `answers` filled in. None if they must be computed."""
         if not self._root.exists():
             return None
         try:
             with Folder.read(self._root, _FORMAT) as folder:
                 manifest = folder.manifest
-                if manifest["key"] != self._key or (
-                    answers is not None and not manifest["answers"]
-                ):
+                saved = manifest["answers"]
+                if manifest["key"] != self._key or not answers.keys() <= saved.keys():
                     log.info("The state in %s is of another model, graph or setting", self._root)
                     return None
-                if answers is not None:
-                    answers[...] = read_array(folder, manifest["answers"])
+                for name, table in answers.items():
+                    table[...] = read_array(folder, saved[name])
                 log.info("Reusing the state in %s", self._root)
                 return [read_array(folder, name) for name in manifest["stages"]]
         except BundleError as error:
             log.warning("Rebuilding the state: %s", error)
             return None
 
-    def save(self, stages: Iterable[Array], answers: Array | None) -> None:
+    def save(self, stages: Iterable[Array], answers: dict[str, Array]) -> None:
         try:
             with step("Saving the state"), Folder.write(self._root, _FORMAT) as folder:
                 folder.manifest |= {
                     "key": self._key,
                     "stages": [write_array(folder, f"stage-{n}", a) for n, a in enumerate(stages)],
-                    "answers": None if answers is None else write_array(folder, "answers", answers),
+                    "answers": {
+                        name: write_array(folder, f"answers-{n}", table)
+                        for n, (name, table) in enumerate(answers.items())
+                    },
                 }
         except BundleError as error:
             log.warning("The state was not saved, so the next start will compute it: %s", error)
@@ -75,10 +77,17 @@ class SavedState:
         fit = self._servable.fit
         graph = fit.graph
         # The witness's answers stand for a live model's code, which its version cannot hash.
-        arrays = [fit.answers.numpy(), *graph.attribute_arrays, *graph.structure_arrays]
+        arrays = [answers.numpy() for answers in fit.answers.values()]
+        arrays += [*graph.attribute_arrays, *graph.structure_arrays]
         arrays += [value for value in graph.constants.values() if isinstance(value, np.ndarray)]
         values = {k: v for k, v in graph.constants.items() if not isinstance(v, np.ndarray)}
-        facts = [self._servable.model_version, self._layout, values, [a.shape for a in arrays]]
+        facts = [
+            _FORMAT.version,
+            self._servable.model_version,
+            self._layout,
+            values,
+            [a.shape for a in arrays],
+        ]
         digest = hashlib.sha256(json.dumps(facts).encode())
         for array in arrays:
             digest.update(np.ascontiguousarray(array).data)

@@ -1,12 +1,14 @@
-"""What an engine serves, as the messages of the contract."""
+"""What an engine serves and within which limits, as the messages of the contract."""
 
 import math
 
 import gnnserve
 from gnnserve.engine.engine import Engine
+from gnnserve.errors import RequestError
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
+from gnnserve_client.wire.reasons import Reason
 from gnnserve_client.wire.tensors import DATA_TYPES
 
 _ID_KINDS = {"integer": pb.ID_KIND_INTEGER, "text": pb.ID_KIND_TEXT}
@@ -14,63 +16,85 @@ _ACTIVATIONS = {"softmax": pb.ACTIVATION_SOFTMAX, "sigmoid": pb.ACTIVATION_SIGMO
 _MISSING_POSITION_BYTES = 5  # the longest varint
 
 
-def output_spec(engine: Engine) -> pb.OutputSpec:
-    labelling = engine.servable.labelling
-    return pb.OutputSpec(
-        shape=engine.table.shape,
-        classes=labelling.classes,
-        activation=_ACTIVATIONS[labelling.activation],
-        dtype=DATA_TYPES[engine.table.dtype],
-    )
+class Served:
+    """A warm engine, with what calls need to know of it worked out once."""
 
-
-def id_limit(engine: Engine, *, raw: bool) -> tuple[int, str]:
-    """The most ids that one call may hold, and the setting that decides it."""
-    config = engine.config
-    row_bytes = engine.table.row_bytes if raw else 8 * math.prod(engine.table.shape)
-    room = config.max_message_size - ENVELOPE_BYTES - output_spec(engine).ByteSize()
-    return min(
-        (config.max_ids_per_call, "--max-ids-per-call"),
-        (config.max_queue_nodes, "--max-queue-nodes"),
-        (max(room, 0) // (row_bytes + _MISSING_POSITION_BYTES), "--max-message-size"),
-    )
-
-
-def describe(engine: Engine) -> pb.DescribeResponse:
-    config, graph, plan = engine.config, engine.graph, engine.plan
-    return pb.DescribeResponse(
-        server_version=gnnserve.__version__,
-        model_version=engine.servable.model_version,
-        graph_version=graph.version,
-        device=str(engine.device),
-        plan=plan.name,
-        plan_reason=plan.reason,
-        hops=plan.reach.hops if plan.reach else None,
-        fanout=config.fanout,
-        node_types=[
-            pb.NodeTypeSpec(
-                name=name,
-                num_nodes=nodes.count,
-                id_kind=_ID_KINDS[nodes.ids.kind],
-                attributes=_attributes(nodes.attributes),
-                output=output_spec(engine),
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.model_version = engine, engine.servable.model_version
+        self.output_specs = {
+            name: pb.OutputSpec(
+                shape=engine.tables[name].shape,
+                classes=labelling.classes,
+                activation=_ACTIVATIONS[labelling.activation],
+                dtype=DATA_TYPES[engine.tables[name].dtype],
             )
-            for name, nodes in graph.nodes.items()
-        ],
-        edge_types=[
-            pb.EdgeTypeSpec(
-                **edge_type._asdict(),
-                num_edges=edges.count,
-                attributes=_attributes(edges.attributes),
-            )
-            for edge_type, edges in graph.edges.items()
-        ],
-        limits=pb.Limits(
-            max_ids_per_call=id_limit(engine, raw=True)[0],
-            max_message_bytes=config.max_message_size,
-            max_queue_nodes=config.max_queue_nodes,
-        ),
-    )
+            for name, labelling in engine.servable.labellings.items()
+        }
+        self.envelope_bytes = ENVELOPE_BYTES + max(s.ByteSize() for s in self.output_specs.values())
+        # By whether outputs are raw: the most ids in one call, and the setting that decides it.
+        self.id_limits = {raw: self._id_limit(raw) for raw in (True, False)}
+
+    def require_within_limit(self, count: int, *, raw: bool, what: str = "ids") -> None:
+        limit, setting = self.id_limits[raw]
+        if count > limit:
+            message = f"the request has {count:,} {what}, and {setting} allows {limit:,} a call"
+            raise RequestError(message, Reason.OVER_LIMIT)
+
+    def describe(self) -> pb.DescribeResponse:
+        engine = self.engine
+        config, graph, plan = engine.config, engine.graph, engine.plan
+        return pb.DescribeResponse(
+            server_version=gnnserve.__version__,
+            model_version=self.model_version,
+            graph_version=graph.version,
+            device=str(engine.device),
+            plan=plan.name,
+            plan_reason=plan.reason,
+            hops=plan.reach.hops if plan.reach else None,
+            fanout=config.fanout,
+            node_types=[
+                pb.NodeTypeSpec(
+                    name=name,
+                    num_nodes=nodes.count,
+                    id_kind=_ID_KINDS[nodes.ids.kind],
+                    attributes=_attributes(nodes.attributes),
+                    output=self.output_specs.get(name),
+                )
+                for name, nodes in graph.nodes.items()
+            ],
+            edge_types=[
+                pb.EdgeTypeSpec(
+                    **edge_type._asdict(),
+                    num_edges=edges.count,
+                    attributes=_attributes(edges.attributes),
+                )
+                for edge_type, edges in graph.edges.items()
+            ],
+            link_types=[
+                pb.LinkTypeSpec(
+                    edge_type=link.edge_type._asdict(), decoder=link.decoder, shape=shape
+                )
+                for link, shape in engine.score_shapes.items()
+            ],
+            limits=pb.Limits(
+                max_ids_per_call=self.id_limits[True][0],
+                max_message_bytes=config.max_message_size,
+                max_queue_nodes=config.max_queue_nodes,
+            ),
+        )
+
+    def _id_limit(self, raw: bool) -> tuple[int, str]:
+        """One for all types, by the widest."""
+        config, tables = self.engine.config, self.engine.tables.values()
+        shapes = [*(table.shape for table in tables), *self.engine.score_shapes.values()]
+        value_bytes = next(iter(tables)).dtype.itemsize if raw else 8
+        row_bytes = value_bytes * max(map(math.prod, shapes)) + _MISSING_POSITION_BYTES
+        room = max(config.max_message_size - self.envelope_bytes, 0)
+        return min(
+            (config.max_ids_per_call, "--max-ids-per-call"),
+            (config.max_queue_nodes, "--max-queue-nodes"),
+            (room // row_bytes, "--max-message-size"),
+        )
 
 
 def _attributes(arrays: dict[str, Array]) -> list[pb.AttributeSpec]:

@@ -23,6 +23,8 @@ Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
 _METHODS: dict[str, Method] = {
     f"/{SERVICE}/Predict": Service.predict,
+    f"/{SERVICE}/ScoreLinks": Service.score_links,
+    f"/{SERVICE}/TopLinks": Service.top_links,
     f"/{SERVICE}/PredictMany": Service.predict_many,
     f"/{SERVICE}/PredictAll": Service.predict_all,
     f"/{SERVICE}/Describe": Service.describe,
@@ -63,7 +65,7 @@ class Dispatcher(grpc.GenericRpcHandler):
             remaining = context.time_remaining()
             deadline = math.inf if remaining is None else time.monotonic() + remaining
             exchange = Exchange(name, context, deadline)
-            # A PredictMany that gets as far as its queries reports each as a Predict.
+            # A PredictMany that gets as far as its queries reports each of them instead.
             counted = name != "PredictMany"
             try:
                 if self.target is None:

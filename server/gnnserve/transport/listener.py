@@ -17,6 +17,7 @@ from gnnserve.errors import ConfigError
 from gnnserve.metrics import Metrics
 from gnnserve.transport import kserve
 from gnnserve.transport.auth import Auth
+from gnnserve.transport.description import Served
 from gnnserve.transport.dispatch import Dispatcher
 from gnnserve.transport.exchange import Reporter
 from gnnserve.transport.health import Health
@@ -36,7 +37,7 @@ class Listener:
 
     def __init__(self, config: Config, metrics: Metrics) -> None:
         """Raises ConfigError if a port cannot be bound, or a certificate or a token read."""
-        self._config, self._metrics = config, metrics
+        self._config = config
         self._auth, self._health = Auth(config), Health([SERVICE, kserve.SERVICE])
         self._reporter = Reporter(metrics, config.slow_request_seconds)
         self._dispatcher = Dispatcher(self._auth, self._health, self._reporter)
@@ -63,7 +64,7 @@ class Listener:
         self._auth.warn_if_exposed(self.address)
 
     def open(self, engine: Engine) -> None:
-        self._dispatcher.target = Service(engine, self._metrics, self._reporter)
+        self._dispatcher.target = Service(Served(engine), self._reporter)
         self._on_loop(self._health.open())
 
     def drain(self, grace_seconds: float) -> None:

@@ -9,6 +9,7 @@ import gnnserve
 from gnnserve.errors import RequestError
 from gnnserve.transport.exchange import Exchange
 from gnnserve.transport.kserve import open_inference_pb2 as oip
+from gnnserve.transport.queries import NodesQuery
 from gnnserve.transport.service import Service
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.reasons import Reason
@@ -43,11 +44,12 @@ async def server_metadata(service: Service, payload: bytes, exchange: Exchange) 
 async def model_metadata(service: Service, payload: bytes, exchange: Exchange) -> bytes:
     request = service.parse(oip.ModelMetadataRequest, payload)
     _require_model(service, request.name, request.version)
-    [nodes] = service.description().node_types
+    # The protocol has room for one node type.
+    nodes = next(each for each in service.served.describe().node_types if each.HasField("output"))
     output_type = "FP64" if nodes.output.dtype == pb.DATA_TYPE_FLOAT64 else "FP32"
     return oip.ModelMetadataResponse(
         name=_MODEL,
-        versions=[service.model_version],
+        versions=[service.served.model_version],
         platform="pytorch_geometric",
         inputs=[{"name": _INPUT, "datatype": _ID_TYPES[nodes.id_kind], "shape": [-1]}],
         outputs=[{"name": _OUTPUT, "datatype": output_type, "shape": [-1, *nodes.output.shape]}],
@@ -59,7 +61,7 @@ async def model_infer(service: Service, payload: bytes, exchange: Exchange) -> b
     exchange.given_id = request.id
     _require_model(service, request.model_name, request.model_version)
     question = _question(request, service)
-    answer = await service.answer(question, exchange)
+    await NodesQuery(service.served, question, exchange).finish(answer := pb.PredictResponse())
 
     response = oip.ModelInferResponse(
         model_name=_MODEL, model_version=answer.model_version, id=request.id
@@ -78,14 +80,14 @@ async def model_infer(service: Service, payload: bytes, exchange: Exchange) -> b
 
 
 def _serves(service: Service, name: str, version: str) -> bool:
-    return name == _MODEL and version in ("", service.model_version)
+    return name == _MODEL and version in ("", service.served.model_version)
 
 
 def _require_model(service: Service, name: str, version: str) -> None:
     if not _serves(service, name, version):
         asked = reprlib.repr(name) + (version and f" at version {reprlib.repr(version)}")
-        message = f"there is no model {asked}, only {_MODEL!r} at version {service.model_version}"
-        raise RequestError(message, Reason.UNKNOWN_MODEL)
+        served = f"{_MODEL!r} at version {service.served.model_version}"
+        raise RequestError(f"there is no model {asked}, only {served}", Reason.UNKNOWN_MODEL)
 
 
 def _question(request: oip.ModelInferRequest, service: Service) -> pb.PredictRequest:
@@ -102,13 +104,15 @@ def _question(request: oip.ModelInferRequest, service: Service) -> pb.PredictReq
     if raw and tensor.contents.ByteSize():
         raise _invalid("ids must be in contents or in raw_input_contents, and not in both")
 
-    question = pb.PredictRequest(raw_outputs=bool(raw), known_model_version=service.model_version)
+    question = pb.PredictRequest(
+        raw_outputs=bool(raw), known_model_version=service.served.model_version
+    )
     for name, kind in _PARAMETERS.items():
         if name in request.parameters:
             if request.parameters[name].WhichOneof("parameter_choice") != kind:
                 raise _invalid(f"the parameter {name} must be a {kind}")
             setattr(question, name, getattr(request.parameters[name], kind))
-    service.require_within_limit(question, tensor.shape[0])
+    service.served.require_within_limit(tensor.shape[0], raw=question.raw_outputs)
     _copy_ids(tensor, raw[0] if raw else None, question.ids)
     return question
 

@@ -1,0 +1,89 @@
+"""Train a recommender on a generated shop, pack it, serve it, and ask it what to offer.
+
+Users have no features, so their rows come from an embedding table. Each favours one genre.
+"""
+
+import subprocess
+import sys
+
+import torch
+import torch.nn.functional as F
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import GraphSAGE, to_hetero
+from torch_geometric.transforms import ToUndirected
+
+import gnnserve
+from gnnserve_client import Client, Links, Nodes
+
+USERS, BOOKS, PURCHASES = 300, 200, 2400
+GENRES = ["crime", "history", "poetry", "science"]
+BUYS = ("user", "buys", "book")
+
+
+class Recommender(torch.nn.Module):
+    def __init__(self, metadata, width):
+        super().__init__()
+        self.users = torch.nn.Embedding(USERS, width)
+        self.books = torch.nn.Linear(len(GENRES), width)
+        self.gnn = to_hetero(GraphSAGE(width, width, num_layers=2), metadata)
+        self.head = torch.nn.Linear(width, 1)
+
+    def forward(self, data):
+        x_dict = {"user": self.users.weight, "book": self.books(data["book"].x)}
+        return self.gnn(x_dict, data.edge_index_dict)
+
+    def decode(self, z_dict, index):
+        return self.head(z_dict["user"][index[0]] * z_dict["book"][index[1]]).view(-1)
+
+
+# 1. Train, as you already do.
+torch.manual_seed(0)
+buyers, bought = torch.randint(USERS, (PURCHASES,)), torch.randint(BOOKS, (PURCHASES,))
+bought += buyers % len(GENRES) - bought % len(GENRES)
+data = HeteroData()
+data["user"].num_nodes = USERS
+data["book"].x = F.one_hot(torch.arange(BOOKS) % len(GENRES)).float()
+data[BUYS].edge_index = purchases = torch.stack([buyers, bought])
+data = ToUndirected()(data)
+
+model = Recommender(data.metadata(), width=16)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+for _ in range(40):
+    optimizer.zero_grad()
+    z_dict, others = model(data), torch.stack([buyers, torch.randint(BOOKS, (PURCHASES,))])
+    F.softplus(model.decode(z_dict, others) - model.decode(z_dict, purchases)).mean().backward()
+    optimizer.step()
+
+# 2. Pack. Recommender is given the graph's metadata when it is rebuilt.
+titles = [f"{GENRES[row % len(GENRES)]}-{row}" for row in range(BOOKS)]
+gnnserve.pack(
+    "shop.bundle",
+    model=model,
+    data=data,
+    build=Recommender,
+    args={"width": 16},
+    ids={"book": titles},
+    links={BUYS: "decode"},
+)
+
+# 3. Serve. In a shell, this is: gnnserve serve shop.bundle --port 50152
+flags = ["--port", "50152", "--metrics-port", "0"]
+server = subprocess.Popen([sys.executable, "-m", "gnnserve", "serve", "shop.bundle", *flags])
+
+# 4. Call.
+try:
+    with Client("127.0.0.1:50152") as client:
+        client.wait_ready()
+        print("Offer user 2:", client.top_links([2], k=3).ids[0])
+
+        user, links = client.predict_many(
+            [Nodes([2], "user"), Links([(2, "poetry-6"), (2, "crime-8")])]
+        )
+        print("Their embedding has shape", user.outputs.shape, "and they score", links.scores)
+
+        offers = client.top_links(range(USERS), k=1).ids
+        apt = sum(title.startswith(GENRES[n % len(GENRES)]) for n, [title] in enumerate(offers))
+        print(f"{apt / USERS:.0%} of users are offered a new book of their own genre")
+finally:
+    server.terminate()
+    server.wait()

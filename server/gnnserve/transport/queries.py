@@ -1,0 +1,174 @@
+"""The questions that a call can ask. Making one decodes it and starts the engine on it."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from gnnserve.engine.asking import find_link, find_node_type, find_rows, unknown_ids
+from gnnserve.engine.engine import Engine
+from gnnserve.engine.ranking import Ranking, rank
+from gnnserve.engine.scoring import Scoring
+from gnnserve.errors import RequestError
+from gnnserve.graph.kernels import Indices
+from gnnserve.graph.store import EdgeType
+from gnnserve.model.signature import Link
+from gnnserve.transport.description import Served
+from gnnserve.transport.exchange import Exchange
+from gnnserve_client.wire import ENVELOPE_BYTES, pb
+from gnnserve_client.wire.ids import NodeIds, decode_ids, encode_ids
+from gnnserve_client.wire.reasons import Reason
+from gnnserve_client.wire.tensors import encode_tensor
+
+
+class Query(ABC):
+    """Its construction and `finish` raise RequestError."""
+
+    pending: bool  # whether `finish` will have to wait
+    graph_version: int
+
+    def __init__(self, served: Served, exchange: Exchange) -> None:
+        self._served, self._engine, self.exchange = served, served.engine, exchange
+
+    async def finish(self, response: Any) -> None:
+        tally = self.exchange.tally
+        await self._fill(response)
+        timing, spent = response.timing, tally.seconds
+        timing.lookup_seconds = spent["lookup"]
+        if self.pending or "score" in spent:
+            spent = spent | tally.shared_seconds
+            for stage in ("queue", "sample", "gather", "forward", "score"):
+                setattr(timing, f"{stage}_seconds", spent.get(stage, 0.0))
+        timing.total_seconds = time.perf_counter() - tally.started
+        response.graph_version = self.graph_version
+        response.model_version = self._served.model_version
+        tally.lap("encode")
+        self._engine.metrics.record(tally)
+
+    @abstractmethod
+    async def _fill(self, response: Any) -> None: ...
+
+
+class NodesQuery(Query):
+    def __init__(self, served: Served, request: pb.PredictRequest, exchange: Exchange) -> None:
+        super().__init__(served, exchange)
+        engine, ids, self._request = served.engine, _decoded(request.ids), request
+        exchange.nodes = len(ids)
+        served.require_within_limit(len(ids), raw=request.raw_outputs)
+        exchange.tally.lap("decode")
+        self._node_type = node_type = find_node_type(engine.servable, request.node_type)
+        rows = find_rows(engine.servable, node_type, ids)
+        self._answer = answer = engine.begin(
+            node_type,
+            rows,
+            exchange.deadline,
+            exchange.tally,
+            None if request.allow_missing else lambda missing: unknown_ids([ids], missing),
+        )
+        self.pending, self.graph_version = bool(answer.pending), answer.graph_version
+
+    async def _fill(self, response: pb.PredictResponse) -> None:
+        answer, request = self._answer, self._request
+        if answer.pending:
+            await self._engine.finish(answer.pending, self.exchange.tally)
+        encode_tensor(answer.outputs, response.outputs, raw=request.raw_outputs)
+        if len(answer.missing):
+            response.missing_positions.extend(answer.missing.tolist())
+        if request.known_model_version != self._served.model_version:
+            response.output_spec.CopyFrom(self._served.output_specs[self._node_type])
+        self._engine.metrics.nodes.inc(len(answer.outputs))
+
+
+class LinksQuery(Query):
+    def __init__(self, served: Served, request: pb.ScoreLinksRequest, exchange: Exchange) -> None:
+        super().__init__(served, exchange)
+        ends, self._raw = (
+            (_decoded(request.sources), _decoded(request.targets)),
+            request.raw_outputs,
+        )
+        if len(ends[0]) != len(ends[1]):
+            counts = f"{len(ends[0]):,} sources and {len(ends[1]):,} targets"
+            raise RequestError(f"there are {counts}, which do not pair up", Reason.INVALID_REQUEST)
+        exchange.nodes = 2 * len(ends[0])
+        served.require_within_limit(exchange.nodes, raw=request.raw_outputs)
+        exchange.tally.lap("decode")
+        link = _link(served.engine, request.edge_type)
+        rows, self._missing = _rows(served.engine, link, ends, request.allow_missing)
+        self._scoring = scoring = Scoring(
+            served.engine, link, rows, exchange.deadline, exchange.tally
+        )
+        self.pending, self.graph_version = scoring.pending, scoring.graph_version
+
+    async def _fill(self, response: pb.ScoreLinksResponse) -> None:
+        scores = await self._scoring.scores()
+        encode_tensor(scores, response.scores, raw=self._raw)
+        response.missing_positions.extend(self._missing.tolist())
+        self._engine.metrics.links.inc(len(scores))
+
+
+class TopQuery(Query):
+    pending = True
+
+    def __init__(self, served: Served, request: pb.TopLinksRequest, exchange: Exchange) -> None:
+        super().__init__(served, exchange)
+        engine, self._raw = served.engine, request.raw_outputs
+        ends = _decoded(request.sources), _decoded(request.candidates)
+        exchange.nodes = len(ends[0])
+        exchange.tally.lap("decode")
+        link = _link(engine, request.edge_type)
+        if not request.k:
+            raise RequestError("k must be at least 1", Reason.INVALID_REQUEST)
+        if shape := engine.score_shapes[link]:
+            message = f"a pair has scores of shape {list(shape)}, and ranking needs one number"
+            raise RequestError(message, Reason.INVALID_REQUEST)
+        chosen = request.HasField("candidates")
+        most = len(ends[1]) if chosen else engine.graph.nodes[link.edge_type.target].count
+        answers = len(ends[0]) * max(min(request.k, most), 1)
+        served.require_within_limit(answers, raw=self._raw, what="destinations to return")
+        (sources, candidates), _ = _rows(engine, link, ends, allow_missing=False)
+        exchange.tally.lap("lookup")
+        self._ranking = Ranking(
+            link,
+            sources,
+            request.k,
+            candidates if chosen else None,
+            not request.include_existing,
+            request.exclude_self,
+        )
+        self.graph_version = engine.graph.version
+
+    async def _fill(self, response: pb.TopLinksResponse) -> None:
+        engine, exchange = self._engine, self.exchange
+        rows, scores = await rank(engine, self._ranking, exchange.deadline, exchange.tally)
+        ids = engine.graph.nodes[self._ranking.link.edge_type.target].ids.of(rows[rows >= 0])
+        encode_ids(ids, response.ids, raw=self._raw)
+        response.counts.extend((rows >= 0).sum(axis=1).tolist())
+        encode_tensor(scores, response.scores, raw=self._raw)
+        if response.ByteSize() > engine.config.max_message_size - ENVELOPE_BYTES:
+            message = "the answer is over --max-message-size: ask about fewer ids at a time"
+            raise RequestError(message, Reason.OVER_LIMIT)
+        engine.metrics.links.inc(len(ids))
+
+
+def _decoded(message: pb.NodeIds) -> NodeIds:
+    try:
+        return decode_ids(message)
+    except ValueError as error:
+        raise RequestError(str(error), Reason.INVALID_REQUEST) from None
+
+
+def _link(engine: Engine, name: pb.EdgeTypeName) -> Link:
+    return find_link(engine.servable, EdgeType(name.source, name.relation, name.target))
+
+
+def _rows(
+    engine: Engine, link: Link, ends: tuple[NodeIds, NodeIds], allow_missing: bool
+) -> tuple[tuple[Indices, Indices], Indices]:
+    """The rows of both ends, and the positions of the unknown ids with both laid end to end."""
+    sources = find_rows(engine.servable, link.edge_type.source, ends[0])
+    targets = find_rows(engine.servable, link.edge_type.target, ends[1])
+    missing = np.flatnonzero(np.concatenate([sources, targets]) < 0)
+    if len(missing) and not allow_missing:
+        raise unknown_ids(ends, missing)
+    return (sources, targets), missing
