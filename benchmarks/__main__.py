@@ -88,6 +88,15 @@ def fanout(contest: Contest) -> Iterator[Ratio]:
         )
 
 
+def typed(contest: Contest) -> Iterator[Ratio]:
+    ours = Entrant("subgraph, two types", arguments=COMPUTE, model="shop")
+    peer = Entrant("stock PyG, two types", "stock", "-1,-1 shop", model="shop")
+    for load in (BATCHES, SINGLES):
+        [scores] = contest.run([load], [ours, Entrant("gnnserve, two types", model="shop"), peer])
+        ratio = scores[ours.name].nodes_per_second / scores[peer.name].nodes_per_second
+        yield Ratio(f"{load}: subgraph over stock PyG, with two node types", ratio, 3)
+
+
 def loader(contest: Contest) -> Iterator[Ratio]:
     for name, flags in (("exact", ""), ("fan-out 15,10", "--fanout 15,10")):
         on, off = (
@@ -128,7 +137,7 @@ def curves(contest: Contest) -> Iterator[Ratio]:
 
 
 def main() -> None:
-    every = transport, peers, subgraph, fanout, loader, warm, overload, curves
+    every = transport, peers, subgraph, fanout, typed, loader, warm, overload, curves
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))

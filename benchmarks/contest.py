@@ -90,7 +90,7 @@ class Contest:
     ) -> None:
         """Add to a result, and check every answer."""
         entrant, answers = server.entrant, []
-        calls = draw(np.arange(workload.NODES), result.load, seed)
+        calls = draw(np.arange(len(self.reference(entrant.model))), result.load, seed)
         connection = (
             through_tritonclient(server.address)
             if entrant.kind == "triton"

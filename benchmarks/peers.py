@@ -1,4 +1,6 @@
-"""The servers that gnnserve is compared with: python -m benchmarks.peers KIND PORT DEVICE [FANOUT]
+"""The servers that gnnserve is compared with.
+
+    python -m benchmarks.peers KIND PORT DEVICE [FANOUT [MODEL]]
 
 `stock` and `noop` speak gnnserve's protocol, so that the same client drives them.
 """
@@ -26,7 +28,7 @@ _DESCRIPTION = pb.DescribeResponse(
 )
 
 
-def _recipe(device: str, fanout: str) -> Callable[[np.ndarray], np.ndarray]:
+def _recipe(device: str, fanout: str, name: str = "sage") -> Callable[[np.ndarray], np.ndarray]:
     """PyG's own recipe at its best: one loader kept warm, pyg-lib, and `trim_to_layer`."""
     import torch
     import torch_geometric.typing
@@ -35,29 +37,35 @@ def _recipe(device: str, fanout: str) -> Callable[[np.ndarray], np.ndarray]:
     from benchmarks.workload import make_graph, make_model
 
     assert torch_geometric.typing.WITH_PYG_LIB, "the peer needs pyg-lib: use `make bench`"
-    model, data = make_model("sage").to(device), make_graph().to(device, "x")
-    loader = NeighborLoader(data, [int(count) for count in fanout.split(",")])
+    model, data = make_model(name).to(device), make_graph(name).to(device, "x")
+    typed, counts = name == "shop", [int(count) for count in fanout.split(",")]
+    loader = NeighborLoader(data, counts, input_nodes="user" if typed else None)
+
+    def run(batch: Any) -> torch.Tensor:
+        if typed:
+            hops = batch.num_sampled_nodes_dict, batch.num_sampled_edges_dict
+            return model(batch.x_dict, batch.to(device, "edge_index").edge_index_dict, hops)
+        return model(
+            batch.x,
+            batch.edge_index.to(device),
+            num_sampled_nodes_per_hop=batch.num_sampled_nodes,
+            num_sampled_edges_per_hop=batch.num_sampled_edges,
+        )
 
     def predict(asked: np.ndarray) -> np.ndarray:
         ids, inverse = np.unique(asked, return_inverse=True)
         with torch.inference_mode():
-            batch = loader(torch.from_numpy(ids))
-            outputs = model(
-                batch.x,
-                batch.edge_index.to(device),
-                num_sampled_nodes_per_hop=batch.num_sampled_nodes,
-                num_sampled_edges_per_hop=batch.num_sampled_edges,
-            )
+            outputs = run(loader(torch.from_numpy(ids)))
         return outputs.cpu().numpy()[inverse]
 
     gc.freeze()  # as gnnserve does
     return predict
 
 
-def stock(port: str, device: str, fanout: str = "-1,-1") -> None:
+def stock(port: str, device: str, fanout: str = "-1,-1", name: str = "sage") -> None:
     """A worker for each core, with one torch thread each, which was the fastest arrangement."""
     os.environ["OMP_NUM_THREADS"] = "1"
-    recipe = _recipe(device, fanout)
+    recipe = _recipe(device, fanout, name)
     handler = _handler(
         lambda request, _: _response(recipe(decode_ids(request.ids))), lambda *_: _DESCRIPTION
     )

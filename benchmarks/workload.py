@@ -1,12 +1,12 @@
-"""The graph, the models, and the answers that every timed call is checked against."""
+"""The graphs, the models, and the answers that every timed call is checked against."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
-from torch_geometric.nn import GCN, GraphSAGE
-from torch_geometric.utils import to_undirected
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.nn import GCN, GraphSAGE, HeteroConv, SAGEConv
+from torch_geometric.utils import coalesce, to_undirected, trim_to_layer
 
 import gnnserve
 
@@ -14,29 +14,73 @@ NODES, FEATURES, CLASSES = 170_000, 128, 40
 DRAWN_EDGES = 1_170_000
 MODELS = {"sage": (GraphSAGE, 2), "sage-3": (GraphSAGE, 3), "gcn": (GCN, 2)}
 
+# The model "shop" has a graph of the same size with two types. Calls ask about its users.
+USERS, PURCHASES = 100_000, 800_000
+BUYS, BOUGHT_BY = ("user", "buys", "item"), ("item", "rev_buys", "user")
+KNOWS = ("user", "knows", "user")
 
-def make_graph() -> Data:
-    """One end of each edge is uniform, and the other has weight (rank + 10)^-0.7."""
+
+class Shop(torch.nn.Module):
+    """2-layer SAGE for each relation. `hops` lets PyG's own loader trim it as it goes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = torch.nn.ModuleList(
+            HeteroConv({edge_type: SAGEConv(*widths) for edge_type in edge_types})
+            for widths, edge_types in (
+                ((FEATURES, 256), (BUYS, BOUGHT_BY, KNOWS)),
+                ((256, CLASSES), (BOUGHT_BY, KNOWS)),
+            )
+        )
+
+    def forward(self, x_dict, edge_index_dict, hops=None) -> torch.Tensor:
+        for number, layer in enumerate(self.layers):
+            if hops:
+                x_dict, edge_index_dict, _ = trim_to_layer(number, *hops, x_dict, edge_index_dict)
+            if number:
+                x_dict = {name: x.relu() for name, x in x_dict.items()}
+            x_dict = layer(x_dict, edge_index_dict)
+        return x_dict["user"]
+
+
+def make_graph(name: str = "sage") -> Data | HeteroData:
     rng = np.random.default_rng(0)
-    weights = (np.arange(NODES) + 10.0) ** -0.7
-    popular = rng.permutation(NODES)[rng.choice(NODES, DRAWN_EDGES, p=weights / weights.sum())]
-    edges = torch.from_numpy(np.stack([rng.integers(NODES, size=DRAWN_EDGES), popular]))
-    x = torch.from_numpy(rng.standard_normal((NODES, FEATURES), dtype=np.float32))
-    return Data(x=x, edge_index=to_undirected(edges, num_nodes=NODES))
+
+    def draw(count: int, sources: int, targets: int) -> torch.Tensor:
+        """A source is uniform, and a target has weight (rank + 10)^-0.7."""
+        weights = (np.arange(targets) + 10.0) ** -0.7
+        popular = rng.permutation(targets)[rng.choice(targets, count, p=weights / weights.sum())]
+        return torch.from_numpy(np.stack([rng.integers(sources, size=count), popular]))
+
+    def features(count: int) -> torch.Tensor:
+        return torch.from_numpy(rng.standard_normal((count, FEATURES), dtype=np.float32))
+
+    if name != "shop":
+        edges = to_undirected(draw(DRAWN_EDGES, NODES, NODES), num_nodes=NODES)
+        return Data(x=features(NODES), edge_index=edges)
+    data = HeteroData()
+    data["user"].x, data["item"].x = features(USERS), features(NODES - USERS)
+    data[BUYS].edge_index = coalesce(draw(PURCHASES, USERS, NODES - USERS))
+    data[BOUGHT_BY].edge_index = data[BUYS].edge_index.flip(0)
+    data[KNOWS].edge_index = to_undirected(draw(DRAWN_EDGES - PURCHASES, USERS, USERS))
+    return data
 
 
 def make_model(name: str) -> torch.nn.Module:
     torch.manual_seed(0)
+    if name == "shop":
+        return Shop().eval()
     kind, layers = MODELS[name]
     return kind(FEATURES, 256, layers, CLASSES).eval()
 
 
 def prepare(name: str, bundle: Path) -> np.ndarray:
     """Pack one model, and return plain PyG's outputs on the whole graph."""
-    data, model = make_graph(), make_model(name)
+    data, model = make_graph(name), make_model(name)
     gnnserve.pack(bundle, model=model, data=data, build=make_model, args={"name": name})
+    inputs = (data.x_dict, data.edge_index_dict) if name == "shop" else (data.x, data.edge_index)
     with torch.no_grad():
-        return model(data.x, data.edge_index).numpy()
+        return model(*inputs).numpy()
 
 
 def check(outputs: np.ndarray, reference: np.ndarray, *, sampled: bool = False) -> None:

@@ -27,6 +27,7 @@ from gnnserve_client._histogram import round_trip_series
 
 _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 1.0
+_MAX_TIMEOUT_SECONDS = 1e8  # three years. A far later deadline overflows in gRPC
 _MERGEABLE_IDS = 256
 
 
@@ -72,6 +73,9 @@ class Caller:
         for each in self.addresses:
             if each.startswith(("http://", "https://")):
                 raise InvalidRequestError(f"address must be 'host:port', with no scheme: {each!r}")
+            port = each.rpartition(":")[2]
+            if port.isdecimal() and int(port) > 65535:  # gRPC would wrap it round
+                raise InvalidRequestError(f"a port must be at most 65535: {each!r}")
         if not isinstance(retries, int) or retries < 0:
             raise InvalidRequestError(f"retries must be 0 or more, not {retries!r}")
         self._timeout, self._retries = _checked(timeout), retries
@@ -134,4 +138,4 @@ class Caller:
 def _checked(timeout: float) -> float:
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    return timeout
+    return min(timeout, _MAX_TIMEOUT_SECONDS)

@@ -1,7 +1,7 @@
 """How a client proves who it is, and checks who the server is."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
@@ -30,7 +30,7 @@ class Tls:
 
     ca: StrPath | None = None
     cert: StrPath | None = None
-    key: StrPath | None = None
+    key: StrPath | None = field(default=None, repr=False)
     server_name: str | None = None
 
 

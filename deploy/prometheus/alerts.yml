@@ -1,4 +1,4 @@
-# Errors and latency leave out what callers cause, such as an unknown id, and bulk exports.
+# Errors leave out what callers cause, such as an unknown id. Latency leaves out exports and rankings.
 groups:
   - name: gnnserve
     rules:

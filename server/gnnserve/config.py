@@ -105,14 +105,14 @@ class Config:
     device: str = _setting(
         "auto",
         _matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N"),
-        "auto|cpu|cuda|cuda:N",
-        "Where the model runs. auto takes a GPU if there is one.",
+        "NAME",
+        "Where the model runs: cpu, cuda, cuda:N, or auto for a GPU if there is one.",
     )
     plan: str = _setting(
         "auto",
         _matching("auto|layered|subgraph|whole", "auto, layered, subgraph or whole"),
-        "auto|layered|subgraph|whole",
-        "How answers are computed. One that would be inexact is refused.",
+        "NAME",
+        "How answers are computed: auto, layered, subgraph or whole. An inexact one is refused.",
     )
     answer_cache: bool = _setting(True, _switch, "", "Keep each node's answer once computed.")
     cached_loader: bool = _setting(
@@ -171,13 +171,13 @@ class Config:
     write_token: str | None = _secret()
     write_token_file: Path | None = _file("Holds the write token, as GNNSERVE_WRITE_TOKEN can.")
     log_format: str = _setting(
-        "text", _matching("text|json", "text or json"), "text|json", "The form of the log."
+        "text", _matching("text|json", "text or json"), "NAME", "The log's form: text or json."
     )
     log_level: str = _setting(
         "info",
         _matching("(?i)info|warning|error", "info, warning or error"),
-        "info|warning|error",
-        "The least that is logged.",
+        "NAME",
+        "The least that is logged: info, warning or error.",
     )
     slow_request_seconds: float = _setting(
         1.0, _seconds, "SECONDS", "Log a call that takes this long, with its stage times."

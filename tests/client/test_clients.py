@@ -233,3 +233,9 @@ with Client({sage_server.address!r}) as client:
     child, parent = run(sys.executable, "-c", script).stdout.splitlines()
     assert "before a fork" in child
     assert parent == "2 False"
+
+
+def test_a_port_is_not_wrapped_round_and_a_huge_timeout_does_not_overflow(connect, sage_server):
+    with pytest.raises(sdk.InvalidRequestError, match="at most 65535"):
+        connect(f"127.0.0.1:{65536 + int(sage_server.address.split(':')[1])}")
+    assert len(connect(sage_server.address, timeout=1e30).predict([1])) == 1

@@ -167,6 +167,7 @@ def test_a_token_file_is_read_as_editors_save_it(sage, tmp_path, encoding):
         ({"read_token": "hush hush"}, "printable ASCII"),
         ({"read_token": ""}, "printable ASCII"),
         ({"read_token_file": os.devnull}, "must hold one token"),
+        ({"read_token_file": "hush"}, "cannot read the token file"),
         ({"write_token": "hush", "write_token_file": "ca.pem"}, "not both"),
     ],
 )
@@ -177,6 +178,20 @@ def test_a_bad_setting_stops_the_server_and_shows_no_secret(
     with pytest.raises(gnnserve.ConfigError, match=words) as caught:
         Served(*sage[:2], **settings)
     assert "hush" not in str(caught.value) + repr(Config.parse({"read_token": "hush"}))
+
+
+@pytest.mark.parametrize("kind", ["rsa:2048", "P-256", "P-384", "P-521", "ed25519"])
+def test_a_kind_of_key_either_works_or_is_refused_at_the_start(sage, program, tmp_path, kind):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    new_key = ["ec", "-pkeyopt", f"ec_paramgen_curve:{kind}"] if kind[0] == "P" else [kind]
+    files = ["-subj", "/CN=gnn.test", "-nodes", "-keyout", key, "-out", cert]
+    run(program("openssl"), "req", "-x509", "-newkey", *new_key, *files, check=True)
+    if kind in ("P-521", "ed25519"):
+        with pytest.raises(gnnserve.ConfigError, match="use RSA, P-256 or P-384"):
+            Served(*sage[:2], tls_cert=cert, tls_key=key)
+    else:
+        with Served(*sage[:2], tls_cert=cert, tls_key=key) as served:
+            assert len(predict(served.address, tls=Tls(cert, server_name="gnn.test"))) == 2
 
 
 def test_a_client_checks_its_secrets_without_showing_them(pems):

@@ -4,6 +4,7 @@ gRPC takes any bytes as a certificate and fails later without a cause, and it qu
 it cannot send. What is wrong here raises ValueError, whose message never holds a secret.
 """
 
+import base64
 import re
 import ssl
 from os import PathLike
@@ -17,6 +18,11 @@ TOKEN_SCHEME = "Bearer"
 
 _MAX_TOKEN_LENGTH = 4096  # gRPC refuses headers over 8 KB at random
 
+# The keys that gRPC can sign a handshake with, by the identifier in their DER: RSA, P-256, P-384.
+_USABLE_KEYS = list(
+    map(bytes.fromhex, ["2a864886f70d010101", "2a8648ce3d030107", "06052b81040022"])
+)
+
 
 def checked_token(token: Any) -> str:
     """A token without the white space around it, such as a file's last newline."""
@@ -28,7 +34,7 @@ def checked_token(token: Any) -> str:
 
 
 def read_token(path: StrPath) -> str:
-    saved = _read(path)
+    saved = _read(path, "the token file")  # its name may be a token, given by mistake
     encoding = "utf-16" if saved[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
         return checked_token(saved.decode(encoding, "replace"))
@@ -57,13 +63,17 @@ def read_identity(cert: StrPath, key: StrPath) -> tuple[bytes, bytes]:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, refuse_password)
     except ssl.SSLError:
         raise ValueError(f"{key} is not the private key of {cert}, in PEM form") from None
+    blocks = re.findall(rb"PRIVATE KEY-----([\w\s+/=]+)-----END", identity[0])
+    der = b"".join(map(base64.b64decode, blocks))
+    if b"BEGIN RSA" not in identity[0] and not any(kind in der for kind in _USABLE_KEYS):
+        raise ValueError(f"gRPC cannot use the kind of key in {key}: use RSA, P-256 or P-384")
     return identity
 
 
-def _read(path: StrPath) -> bytes:
+def _read(path: StrPath, name: str = "") -> bytes:
     if not isinstance(path, str | PathLike) or "-----BEGIN" in str(path):
         raise ValueError("a key, a certificate or a token file must be given as a path")
     try:
         return Path(path).read_bytes()
     except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+        raise ValueError(f"cannot read {name or path}: {error.strerror}") from None

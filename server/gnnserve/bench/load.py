@@ -42,9 +42,12 @@ class Load:
     def pressure(self) -> str:
         return f"{self.rate:,g} calls/s" if self.rate else _count(self.callers, "caller")
 
+    @property
+    def calls(self) -> str:
+        return f"{_count(self.ids_per_call, 'node')} a call" + ", skewed ids" * self.skewed
+
     def __str__(self) -> str:
-        ids = f"{_count(self.ids_per_call, 'node')} a call"
-        return f"{ids}, {self.pressure}" + ", skewed ids" * self.skewed
+        return f"{self.calls}, {self.pressure}"
 
 
 @dataclass

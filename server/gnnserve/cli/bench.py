@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -67,8 +68,13 @@ def bench(
 
     # A retry would hide a refusal, and add to the load.
     options = connection.client_options(server) | {"timeout": timeout, "merge": merge, "retries": 0}
-    description = uvloop.run(_run(options, node_type, results, seconds, seed))
-    heading = str(results[0].load).replace(f", {results[0].load.pressure}", "")
+    heading = results[0].load.calls
+    try:
+        description = uvloop.run(_run(options, node_type, results, seconds, seed))
+    except KeyboardInterrupt:
+        if finished := [(each.load.pressure, each) for each in results if each.seconds]:
+            print(as_table(heading, finished), file=sys.stderr if to_json else sys.stdout)
+        raise
     if to_json:
         served = {name: getattr(description, name) for name in ("model_version", "plan", "device")}
         print(json.dumps(served | {"runs": list(map(as_json, results))}, indent=2))
@@ -112,5 +118,5 @@ def _numbers(flag: str, text: str | None, parse: Callable[[str], N], most: int) 
     except ValueError:
         numbers = [parse("0")]
     if not all(0 < number <= most for number in numbers):
-        raise ConfigError(f"{flag} is {text!r}, but must be numbers up to {most}, such as 10,20")
+        raise ConfigError(f"{flag} is {text!r}, but must be like 10,20: above 0, up to {most}")
     return numbers

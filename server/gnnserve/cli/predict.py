@@ -36,8 +36,10 @@ def predict(
     """Ask a running server about some nodes."""
     if every == bool(ids):
         raise ConfigError("give either some ids or --all")
-    if (every and not output) or (output and as_json):
-        raise ConfigError("--all needs --output FILE, and --output cannot go with --json")
+    if every and not output:
+        raise ConfigError("--all needs --output FILE")
+    if output and as_json:
+        raise ConfigError("--output cannot go with --json")
     with Client(**connection.client_options(), timeout=timeout) as client:
         client.predict([], node_type)  # which explains a type that is wrong, or is needed
         types = client.describe().node_types
