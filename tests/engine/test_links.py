@@ -38,7 +38,7 @@ class Recommender(nn.Module):
         super().__init__()
         self.encoder = typed.sage(metadata, out=4)
         self.hidden, self.out = LazyLinear(-1, 6), nn.Linear(6, 1)
-        self.bias = nn.Parameter(torch.randn(COUNTS["user"]))
+        self.bias = nn.Parameter((torch.arange(COUNTS["user"]) == 200).float())
 
     def pairwise(self, z_src, z_dst):
         return self.out(self.hidden(torch.cat([z_src, z_dst], dim=-1)).tanh())
@@ -57,6 +57,9 @@ class Recommender(nn.Module):
 
     def by_position(self, z_src, z_dst, index):
         return self.indexed(z_src, z_dst, index) + self.bias[index[0]]
+
+    def dropping(self, z_src, z_dst):
+        return self.pairwise(nn.functional.dropout(z_src), z_dst)
 
     def over_the_batch(self, z_src, z_dst):
         return self.pairwise(z_src, z_dst).softmax(dim=0)
@@ -189,11 +192,17 @@ def test_pairs_of_a_type_that_the_graph_has_no_edges_of(shop):
         assert_ranks(served.client.top_links([0], 170), shop[3]["dot"][:1], 170)
 
 
+def test_a_models_own_decoder_is_not_given_reversed_pairs(shop):
+    with serve(shop, "pairwise") as served:
+        assert set(shop[1].edge_types) - set(served.client.describe().link_types) == {BOUGHT}
+
+
 @pytest.mark.parametrize(
     ("links", "words"),
     [
         ("by_position", "depends on more than the outputs of its two ends"),
         ("over_the_batch", "depends on more than the outputs of its two ends"),
+        ("dropping", "it is random"),
         ("absent", "links is 'absent', but"),
         ({BOUGHT: "by_type"}, "cannot score .*rev_buys.* in any of these forms"),
         ({"buys": "dot"}, r"must be \(source, relation, target\)"),

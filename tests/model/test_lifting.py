@@ -269,3 +269,35 @@ def test_a_class_inside_a_function_brings_its_closure(tmp_path):
         gnnserve.pack(tmp_path / "bundle", model=model, data=data, build=Inner)
     ) as served:
         assert_exact(served.predict(range(400)), model(data.x).detach().numpy())
+
+
+def test_a_typed_script_that_asks_its_global_data_for_sizes_and_types(tmp_path):
+    script = """
+        import gnnserve, numpy, torch
+        from torch_geometric.data import HeteroData
+        from torch_geometric.nn import GraphSAGE, to_hetero
+
+        open("runs.log", "a").write("x")
+        data = HeteroData(
+            user={"num_nodes": 50},
+            film={"x": torch.randn(20, 5)},
+            user__saw__film={"edge_index": torch.randint(20, (2, 90))},
+            film__by__user={"edge_index": torch.randint(20, (2, 90))},
+        )
+
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.users = torch.nn.Embedding(data["user"].num_nodes, data["film"].x.shape[1])
+                gnn = GraphSAGE(data["film"].x.size(-1), data["film"].num_nodes, len(data.node_types))
+                self.gnn = to_hetero(gnn, metadata=data.metadata())
+
+            def forward(self, x_dict, edge_index_dict):
+                return self.gnn({"user": self.users.weight, **x_dict}, edge_index_dict)["user"]
+
+        model = Net().eval()
+        numpy.save("../expect.npy", model(data.x_dict, data.edge_index_dict).detach())
+        gnnserve.pack("../bundle", model=model, data=data, build=Net)
+    """
+    write(tmp_path / "project", {"train.py": script})
+    check(tmp_path / "project", "train.py")

@@ -114,6 +114,19 @@ def test_the_only_type_with_outputs_need_not_be_named():
             served.predict([3], node_type="user")
 
 
+def test_an_output_is_not_served_as_another_type_of_the_same_size():
+    model, data, _ = TYPED["hgt-one-type"].make(shop_graph(counts=COUNTS | {"user": 170}))
+    with pytest.raises(gnnserve.ModelError, match="for 'item' has a row for each 'user' node"):
+        Served(model, data, output="item")
+
+
+def test_a_forward_that_scores_pairs_is_told_about_method_and_links():
+    data = shop_graph()
+    data[BUYS].edge_label_index = data[BUYS].edge_index[:, :5]
+    with pytest.raises(gnnserve.DataError, match="its decoder as links="):
+        Served(torch.nn.Identity(), data, method=lambda _, batch: batch[BUYS].edge_label_index)
+
+
 def no_count(data):
     del data["shop"].x
     data["shop"].note = "none"

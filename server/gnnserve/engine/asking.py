@@ -52,7 +52,8 @@ def find_link(servable: Servable, asked: EdgeType) -> Link:
     if len(fitting) == 1:
         return fitting[0]
     given = tuple(filter(None, asked))
-    fault = f"edge_type {brief(given)} is {'ambiguous' if fitting else 'not one that is scored'}"
+    shown = brief(given[0] if len(given) == 1 else given)
+    fault = f"edge_type {shown} is {'ambiguous' if fitting else 'not one that is scored'}"
     choices = _choices([tuple(link.edge_type) for link in fitting or links])
     message = f"{fault if given else 'edge_type is needed'}: use {choices}"
     raise RequestError(message, Reason.INVALID_REQUEST)

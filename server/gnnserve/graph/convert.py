@@ -92,6 +92,11 @@ def to_graph(data: AnyData, ids: Any, names: Collection[str], dtype: torch.dtype
         if name in names and name not in (EDGE_INDEX, ADJ_T):
             where = f"{_label(data, owner)}.{name}"
             if owner is not None and not has_rows(value, sizes[owner]):
+                if name == "edge_label_index":
+                    raise DataError(
+                        f"the model reads {where}, so it scores pairs. Give method= that returns"
+                        " the nodes' embeddings, and its decoder as links="
+                    )
                 unit = "nodes" if owner in counts else "edges"
                 found = getattr(value, "shape", type(value).__name__)
                 raise DataError(f"{where} needs a row for each of {sizes[owner]:,} {unit}: {found}")

@@ -16,7 +16,7 @@ from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
 from gnnserve.model.links import find_links, sample_scores
 from gnnserve.model.reading import unstorable, watch
 from gnnserve.model.recipe import load_weights, match_precision
-from gnnserve.model.runner import Model, float_dtype
+from gnnserve.model.runner import Model, WrongTypeError, float_dtype
 from gnnserve.model.signature import NUM_NODES, Signature, bind, find_method, parameters_of
 from gnnserve.model.tables import follows_its_nodes, table_choices
 
@@ -91,6 +91,9 @@ def _first_run(model: Model, data: AnyData, ids: Any) -> Fit:
             fits.append((Fit(model, fuller, witness, model.run_on(witness)), model.signature))
             if len(choices) == 1 or follows_its_nodes(model, witness):
                 return fits[-1][0]
+        except WrongTypeError:  # which the whole graph hides, if two types are of one size
+            if not tables and not fits:
+                raise
         except Exception:
             continue  # the whole graph will show whether that was the specimen's fault
     if fits:

@@ -18,6 +18,7 @@ COSINE_EPSILON = 1e-8  # the least that a norm counts as, as in torch's cosine_s
 
 _BUILT_IN = ("dot", "cosine")
 _SAMPLE_PAIRS = 23
+_LEAST_ROWS = 12
 
 
 def _stacked(z_src: Tensor, z_dst: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,11 +76,17 @@ def find_links(model: Model, graph: Graph, z: Outputs, wanted: Any) -> tuple[Lin
     if wanted is None:
         return ()
     if isinstance(wanted, Mapping) and wanted:
-        return tuple(_fit(model, _named(key, graph), each, z) for key, each in wanted.items())
+        return tuple(
+            _fit(model, graph, _named(key, graph), each, z) for key, each in wanted.items()
+        )
     links, faults = [], []
     for edge_type in graph.edges:
+        source, relation, target = edge_type
+        mirror = relation.startswith("rev_") and (target, relation[4:], source) in graph.edges
+        if mirror and wanted not in _BUILT_IN:
+            continue  # the model's own decoder would get each end in the other's place
         try:
-            links.append(_fit(model, edge_type, wanted, z))
+            links.append(_fit(model, graph, edge_type, wanted, z))
         except ModelError as fault:
             faults.append(fault)
     if not links:
@@ -98,7 +105,7 @@ def _named(key: Any, graph: Graph) -> EdgeType:
     )
 
 
-def _fit(model: Model, edge_type: EdgeType, decoder: Any, z: Outputs) -> Link:
+def _fit(model: Model, graph: Graph, edge_type: EdgeType, decoder: Any, z: Outputs) -> Link:
     if not isinstance(decoder, str):
         raise ModelError(f"links must be 'dot', 'cosine' or a path on the model, not {decoder!r}")
     cannot = f"links={decoder!r} cannot score" + f" {tuple(edge_type)}" * model.signature.typed
@@ -115,29 +122,56 @@ def _fit(model: Model, edge_type: EdgeType, decoder: Any, z: Outputs) -> Link:
     for form in _FORMS:
         try:
             with warnings.catch_warnings(action="ignore"):  # of arguments in the wrong form
-                _require_pairwise(model, link := Link(edge_type, decoder, form), z)
+                _require_pairwise(model, graph, link := Link(edge_type, decoder, form), z)
             return link
         except Exception as error:
             faults += f"\n  {form}: {error if isinstance(error, ModelError) else summary(error)}"
     raise ModelError(f"{cannot} in any of these forms:{faults}")
 
 
-def _require_pairwise(model: Model, link: Link, z: Outputs) -> None:
+def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> None:
     """A score must follow from its two ends' outputs, wherever they lie and in any company."""
-    z_src, z_dst, index = _sample(link.edge_type, z)
-    # So that the rows differ, even if the outputs of an untrained model do not.
+    counts = {name: graph.nodes[name].count for name in link.edge_type[::2]}
+    sizes = [graph.num_nodes, sum(counts.values()), *(each.count for each in graph.nodes.values())]
+    lengths = {size + padding for size in sizes for padding in (0, 1)}
     noise = torch.Generator().manual_seed(0)
-    z_src, z_dst = (each + torch.rand(each.shape, generator=noise) for each in (z_src, z_dst))
+
+    def scrambled(tensor: Tensor) -> Tensor:
+        """If it may have a row for each node. Those that the sample meets may all be alike."""
+        if tensor.layout != torch.strided or not tensor.dim() or len(tensor) not in lengths:
+            return tensor
+        if tensor.is_floating_point():
+            return tensor + torch.rand(tensor.shape, generator=noise).to(tensor.dtype)
+        return tensor[torch.randperm(len(tensor), generator=noise)]
+
+    real = {name: z[name][: max(count, _LEAST_ROWS)] for name, count in counts.items()}
+    # Real outputs may be alike too, or so large that a sigmoid hides all else.
+    mild = {
+        name: torch.randn(each.shape, generator=noise).to(each.dtype) / each[0].numel() ** 0.5
+        for name, each in real.items()
+    }
+    _compare_apart(model, link, real)
+    with model.altered(scrambled):
+        _compare_apart(model, link, mild)
+
+
+def _compare_apart(model: Model, link: Link, z: Outputs) -> None:
+    z_src, z_dst, index = _sample(link.edge_type, z)
     together = score(model, link, z_src, z_dst, index)
     if together.dim() not in (1, 2) or len(together) != _SAMPLE_PAIRS:
         raise ModelError(f"it gave shape {list(together.shape)} for {_SAMPLE_PAIRS} pairs")
-    for part in (slice(0, 1), slice(1, 4), slice(4, None)):
+    if deviation(score(model, link, z_src, z_dst, index), together) > TOLERANCE:
+        raise ModelError("it is random, as F.dropout is without training=self.training")
+    for part in (slice(0, 1), slice(1, 4), slice(4, _LEAST_ROWS)):
         sources, targets = index[:, part]
         places = torch.arange(len(sources))
         moved = torch.stack([places, places.flip(0)])
         apart = score(model, link, z_src[sources], z_dst[targets.flip(0)], moved)
         if deviation(apart, together[part]) > TOLERANCE:
-            raise ModelError("a pair's score depends on more than the outputs of its two ends")
+            raise ModelError(
+                "a pair's score depends on more than the outputs of its two ends, as with a bias"
+                " for each node. Make that a column of the outputs"
+            )
 
 
 def _sample(edge_type: EdgeType, z: Outputs) -> tuple[Tensor, Tensor, Tensor]:

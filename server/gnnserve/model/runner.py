@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -24,6 +24,10 @@ from gnnserve.model.accuracy import Outputs
 from gnnserve.model.caches import Caches
 from gnnserve.model.signature import NUM_NODES, Signature, find_method
 from gnnserve.model.source import PACKAGE_PREFIX
+
+
+class WrongTypeError(ModelError):
+    """An output belongs to another node type than it is said to."""
 
 
 @dataclass(frozen=True)
@@ -84,11 +88,12 @@ class Model:
                     elif isinstance(value, Tensor):
                         scope[name] = value.to(device)
 
-    @contextmanager
-    def in_float64(self) -> Iterator[None]:
-        floats = [tensor for tensor in self.tensors().values() if tensor.dtype == torch.float32]
-        with _swapped([(tensor, tensor.double()) for tensor in floats]):
-            yield
+    def altered(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+        """Within the block, each of the model's tensors has the contents that `change` gives it."""
+        return _swapped([(tensor, change(tensor.data)) for tensor in self.tensors().values()])
+
+    def in_float64(self) -> AbstractContextManager[None]:
+        return self.altered(lambda each: each.double() if each.dtype == torch.float32 else each)
 
     def feed(self, batch: Batch) -> Feed:
         signature, edges = self.signature, dict(batch.edge_index)
@@ -152,9 +157,12 @@ class Model:
         """
         outputs = self.run(self.feed(Features(graph, device).gather(whole(graph))))
         counts = {name: nodes.count for name, nodes in graph.nodes.items()}
+        lengths: dict[Any, str] = {(count,): name for name, count in counts.items()}
         for name, output in list(outputs.items()):
             among = {name: counts[name]} if name else counts
             fitting = [each for each, count in among.items() if output.shape[:1] == (count,)]
+            if name and not fitting and (other := lengths.get(output.shape[:1])):
+                raise WrongTypeError(f"the output for {name!r} has a row for each {other!r} node")
             if len(fitting) != 1:
                 nodes = " or ".join(
                     f"{n:,} {f'{each!r} ' * self.signature.typed}nodes" for each, n in among.items()

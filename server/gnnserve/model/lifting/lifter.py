@@ -229,7 +229,7 @@ class _Obstacle(ModelError):
     def __init__(self, script: Script, chain: Chain, bindings: list[Statement]) -> None:
         made = f" (`{bindings[-1].text.splitlines()[0][:80]}`)" if bindings else ""
         super().__init__(
-            f"`{'.'.join(chain)}` is not a plain value, and only running {script} could make"
+            f"`{values.spelled(chain)}` is not a plain value, and only running {script} could make"
             f" `{chain[0]}`{made}"
         )
         self._name = chain[0]
@@ -242,6 +242,7 @@ class _Obstacle(ModelError):
             " as parameters of forward. Then pack with a builder that reads no such global:\n\n"
             f"    def build(**args):\n        return {name}(**args)\n\n"
             "    gnnserve.pack(path, model=model, data=data, build=build, args={...})\n\n"
+            "A builder with a `metadata` parameter is given the graph's node and edge types.\n"
             "Or move the model to a file that is safe to run, and name that file in include=."
         )
 

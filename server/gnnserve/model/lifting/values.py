@@ -12,8 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch_geometric.data import HeteroData
+from torch_geometric.data.data import BaseData
 
-Chain = tuple[str, ...]  # a global and the attributes taken from it: ("args", "hidden")
+# A global and the steps taken from it: attributes, constant keys, and calls of `_QUESTIONS`.
+# For example ("args", "hidden"), or ("data", "['user']", "x", "size", "(1,)").
+Chain = tuple[str, ...]
+
+_QUESTIONS = ("metadata", "size")  # methods that only describe a graph or a tensor
 
 _MAX_TENSOR_ELEMENTS = 16_384  # room for PNA's degree histogram, and not for a graph
 
@@ -28,13 +34,18 @@ def global_reads(source: str | CodeType) -> Iterator[Chain]:
     """Bytecode tells a global `data` from a parameter of the same name, as a syntax tree cannot."""
     code = compile(source, "<lifted>", "exec") if isinstance(source, str) else source
     chain: list[str] = []
+    constants: list[Any] = []  # loaded since the chain's last step
     stored = set()
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
-        if operation == "EXTENDED_ARG":
+        if operation in ("EXTENDED_ARG", "PRECALL"):
             continue
-        if chain and operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain.append(name)
+        if chain and operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            constants.append(name)
+            continue
+        step, constants = chain and _step(instruction, chain[-1], constants), []
+        if step:
+            chain.append(step)
             continue
         if chain:
             yield tuple(chain)
@@ -45,6 +56,22 @@ def global_reads(source: str | CodeType) -> Iterator[Chain]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from global_reads(constant)
+
+
+def _step(instruction: dis.Instruction, last: str, constants: list[Any]) -> str | None:
+    """How an instruction carries a chain on, if it does."""
+    operation = instruction.opname
+    if operation in ("LOAD_ATTR", "LOAD_METHOD") and not constants:
+        return str(instruction.argval)
+    if (operation == "BINARY_SUBSCR" or instruction.argrepr == "[]") and len(constants) == 1:
+        return repr(constants)
+    if operation == "CALL" and last in _QUESTIONS and instruction.arg == len(constants):
+        return repr(tuple(constants))
+    return None
+
+
+def spelled(chain: Chain) -> str:
+    return "".join(step if step[0] in "[(" else f".{step}" for step in chain).removeprefix(".")
 
 
 def is_harmless(node: ast.stmt) -> bool:
@@ -108,15 +135,38 @@ def literal(value: Any, name: str = "") -> str | None:
 
 
 def stand_in(value: Any, chains: set[Chain]) -> str | None:
-    """Source for an object with just the plain attributes that `chains` read from `value`."""
+    """Source for an object with just the plain values that `chains` read from `value`."""
     if () in chains:
         return None
-    fields = []
-    for name in sorted({chain[0] for chain in chains}):
-        field = getattr(value, name, ...)
-        rest = {chain[1:] for chain in chains if chain[0] == name}
-        plain = None if isinstance(field, torch.Tensor) else literal(field, name)
-        if not (source := plain or stand_in(field, rest)):
+    attributes, items, calls = [], [], []
+    for step in sorted({chain[0] for chain in chains}):
+        try:
+            found = _take(value, step)
+        except Exception:  # the code that takes this step may never run
             return None
-        fields.append(f"{name}={source}")
-    return f"SimpleNamespace({', '.join(fields)})"
+        rest = {chain[1:] for chain in chains if chain[0] == step}
+        plain = None if isinstance(found, torch.Tensor) else literal(found, step)
+        if not (source := plain or stand_in(found, rest)):
+            return None
+        if step[0] == "[":
+            items.append(f"{step[1:-1]}: {source}")
+        elif step[0] == "(":
+            calls.append(f"{step}: {source}")
+        else:
+            attributes.append(f"{step}={source}")
+    if calls:
+        return f"staticmethod(lambda *given: {{{', '.join(calls)}}}[given])"
+    if items:
+        return f"type('StandIn', (dict,), dict({', '.join(attributes)}))({{{', '.join(items)}}})"
+    return f"SimpleNamespace({', '.join(attributes)})"
+
+
+def _take(value: Any, step: str) -> Any:
+    if step[0] == "(" and isinstance(value.__self__, BaseData | torch.Tensor):
+        return value(*ast.literal_eval(step))
+    if step[0] == "[" and isinstance(value, BaseData | tuple | list | dict):
+        [key] = ast.literal_eval(step)
+        if isinstance(value, HeteroData) and key not in (*value.node_types, *value.edge_types):
+            raise KeyError(key)  # or it would make that type
+        return value[key]
+    return getattr(value, step)
