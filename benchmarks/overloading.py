@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 
 
 def compare(contest: Contest, entrant: Entrant) -> Iterator[tuple[str, Outcome]]:
-    """The peak is the best closed-loop rate, averaged over just before and just after."""
+    """The peak is the best of the closed-loop rates, each averaged over before and after."""
     with contest.serving(entrant) as server, ThreadPoolExecutor(1) as thread:
         contest.play(server, Result(Load(_IDS_PER_CALL, 4)), 2, 0)  # lets the allocator settle
         for timeout in (30, 1):

@@ -1,5 +1,6 @@
 """The graphs, the models, and the answers that every timed call is checked against."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,8 @@ MODELS = {"sage": (GraphSAGE, 2), "sage-3": (GraphSAGE, 3), "gcn": (GCN, 2)}
 USERS, PURCHASES = 100_000, 800_000
 BUYS, BOUGHT_BY = ("user", "buys", "item"), ("item", "rev_buys", "user")
 KNOWS = ("user", "knows", "user")
+
+warnings.filterwarnings("ignore", "There exist node types")  # the last layer yields only users
 
 
 class Shop(torch.nn.Module):

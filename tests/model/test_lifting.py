@@ -289,7 +289,7 @@ def test_a_typed_script_that_asks_its_global_data_for_sizes_and_types(tmp_path):
             def __init__(self):
                 super().__init__()
                 self.users = torch.nn.Embedding(data["user"].num_nodes, data["film"].x.shape[1])
-                gnn = GraphSAGE(data["film"].x.size(-1), data["film"].num_nodes, len(data.node_types))
+                gnn = GraphSAGE(data["film"].x.size(-1), data["film"].num_nodes, 2)
                 self.gnn = to_hetero(gnn, metadata=data.metadata())
 
             def forward(self, x_dict, edge_index_dict):

@@ -13,7 +13,8 @@ from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, AnyData, fields_of, to_gra
 from gnnserve.graph.specimen import make_specimen
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
-from gnnserve.model.links import find_links, sample_scores
+from gnnserve.model.decoders import find_links
+from gnnserve.model.links import sample_scores
 from gnnserve.model.reading import unstorable, watch
 from gnnserve.model.recipe import load_weights, match_precision
 from gnnserve.model.runner import Model, WrongTypeError, float_dtype

@@ -1,24 +1,19 @@
 """Scores pairs of nodes from their outputs, which are here called z, as in PyG."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gnnserve.errors import ModelError, summary
-from gnnserve.graph.store import EdgeType, Graph
-from gnnserve.model.accuracy import TOLERANCE, Outputs, deviation
+from gnnserve.graph.store import EdgeType
+from gnnserve.model.accuracy import Outputs
 from gnnserve.model.runner import Model
 from gnnserve.model.signature import Link, find_method
 
 COSINE_EPSILON = 1e-8  # the least that a norm counts as, as in torch's cosine_similarity
-
-_BUILT_IN = ("dot", "cosine")
-_SAMPLE_PAIRS = 23
-_LEAST_ROWS = 12
+SAMPLE_PAIRS = 23
 
 
 def _stacked(z_src: Tensor, z_dst: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +28,7 @@ def _by_type(of: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor) -> tuple
 
 
 # The arguments of each form of decoder. They are copies, so it may write to them.
-_FORMS: dict[str, Callable[[EdgeType, Tensor, Tensor, Tensor], tuple[Any, ...]]] = {
+FORMS: dict[str, Callable[[EdgeType, Tensor, Tensor, Tensor], tuple[Any, ...]]] = {
     "(z_dict, index)": lambda of, a, b, index: _by_type(of, a.clone(), b.clone(), index),
     "(z, index)": lambda of, a, b, index: _stacked(a, b, index),
     "(z_src, z_dst, index)": lambda of, a, b, index: (a.clone(), b.clone(), index.clone()),
@@ -47,7 +42,7 @@ def score(model: Model, link: Link, z_src: Tensor, z_dst: Tensor, index: Tensor)
         return (_scaled(link, z_src)[index[0]] * _scaled(link, z_dst)[index[1]]).sum(dim=1)
     decoder = find_method(model.module, link.decoder, "links")
     with model.evaluating():
-        scores: Tensor = decoder(*_FORMS[link.form](link.edge_type, z_src, z_dst, index))
+        scores: Tensor = decoder(*FORMS[link.form](link.edge_type, z_src, z_dst, index))
     # A decoder that ends in squeeze() gives a lone pair no dimension of its own.
     scores = scores.reshape(1, -1) if index.size(1) == 1 and scores.dim() < 2 else scores
     return (scores.squeeze(1) if scores.dim() == 2 else scores).to(z_src.dtype)
@@ -65,118 +60,13 @@ def score_all(model: Model, link: Link, z_src: Tensor, z_dst: Tensor) -> Tensor:
 def sample_scores(model: Model, z: Outputs) -> dict[int, Tensor]:
     """The scores of the same few pairs each time, by the link's position."""
     links = enumerate(model.signature.links)
-    return {at: score(model, link, *_sample(link.edge_type, z)) for at, link in links}
+    return {at: score(model, link, *sample_pairs(link.edge_type, z)) for at, link in links}
 
 
-def find_links(model: Model, graph: Graph, z: Outputs, wanted: Any) -> tuple[Link, ...]:
-    """From `pack`'s links, and the model's outputs on a witness. Raises ModelError.
-
-    One decoder is for every edge type that it can score. A dict must work for each that it names.
-    """
-    if wanted is None:
-        return ()
-    if isinstance(wanted, Mapping) and wanted:
-        return tuple(
-            _fit(model, graph, _named(key, graph), each, z) for key, each in wanted.items()
-        )
-    links, faults = [], []
-    for edge_type in graph.edges:
-        source, relation, target = edge_type
-        mirror = relation.startswith("rev_") and (target, relation[4:], source) in graph.edges
-        if mirror and wanted not in _BUILT_IN:
-            continue  # the model's own decoder would get each end in the other's place
-        try:
-            links.append(_fit(model, graph, edge_type, wanted, z))
-        except ModelError as fault:
-            faults.append(fault)
-    if not links:
-        raise faults[0] if faults else ModelError("links must name its edge types: data has none")
-    return tuple(links)
-
-
-def _named(key: Any, graph: Graph) -> EdgeType:
-    """It need not be in the graph, as when the labelled pairs carry no messages."""
-    match key:
-        case (str(source), str(), str(target)) if {source, target} <= graph.nodes.keys():
-            return EdgeType(*key)
-    raise ModelError(
-        f"links has {key!r}, but its keys must be (source, relation, target), between the node"
-        f" types {list(graph.nodes)}"
-    )
-
-
-def _fit(model: Model, graph: Graph, edge_type: EdgeType, decoder: Any, z: Outputs) -> Link:
-    if not isinstance(decoder, str):
-        raise ModelError(f"links must be 'dot', 'cosine' or a path on the model, not {decoder!r}")
-    cannot = f"links={decoder!r} cannot score" + f" {tuple(edge_type)}" * model.signature.typed
-    if not {edge_type.source, edge_type.target} <= z.keys():
-        raise ModelError(f"{cannot}: the model gives outputs only for {list(z)}")
-    if decoder in _BUILT_IN:
-        source, target = (list(z[name].shape[1:]) for name in edge_type[::2])
-        if source != target:
-            raise ModelError(f"{cannot}: its ends have outputs of shape {source} and {target}")
-        return Link(edge_type, decoder, None)
-
-    find_method(model.module, decoder, "links")
-    faults = ""
-    for form in _FORMS:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # of arguments in the wrong form
-                _require_pairwise(model, graph, link := Link(edge_type, decoder, form), z)
-            return link
-        except Exception as error:
-            faults += f"\n  {form}: {error if isinstance(error, ModelError) else summary(error)}"
-    raise ModelError(f"{cannot} in any of these forms:{faults}")
-
-
-def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> None:
-    """A score must follow from its two ends' outputs, wherever they lie and in any company."""
-    counts = {name: graph.nodes[name].count for name in link.edge_type[::2]}
-    sizes = [graph.num_nodes, sum(counts.values()), *(each.count for each in graph.nodes.values())]
-    lengths = {size + padding for size in sizes for padding in (0, 1)}
-    noise = torch.Generator().manual_seed(0)
-
-    def scrambled(tensor: Tensor) -> Tensor:
-        """If it may have a row for each node. Those that the sample meets may all be alike."""
-        if tensor.layout != torch.strided or not tensor.dim() or len(tensor) not in lengths:
-            return tensor
-        if tensor.is_floating_point():
-            return tensor + torch.rand(tensor.shape, generator=noise).to(tensor.dtype)
-        return tensor[torch.randperm(len(tensor), generator=noise)]
-
-    real = {name: z[name][: max(count, _LEAST_ROWS)] for name, count in counts.items()}
-    # Real outputs may be alike too, or so large that a sigmoid hides all else.
-    mild = {
-        name: torch.randn(each.shape, generator=noise).to(each.dtype) / each[0].numel() ** 0.5
-        for name, each in real.items()
-    }
-    _compare_apart(model, link, real)
-    with model.altered(scrambled):
-        _compare_apart(model, link, mild)
-
-
-def _compare_apart(model: Model, link: Link, z: Outputs) -> None:
-    z_src, z_dst, index = _sample(link.edge_type, z)
-    together = score(model, link, z_src, z_dst, index)
-    if together.dim() not in (1, 2) or len(together) != _SAMPLE_PAIRS:
-        raise ModelError(f"it gave shape {list(together.shape)} for {_SAMPLE_PAIRS} pairs")
-    if deviation(score(model, link, z_src, z_dst, index), together) > TOLERANCE:
-        raise ModelError("it is random, as F.dropout is without training=self.training")
-    for part in (slice(0, 1), slice(1, 4), slice(4, _LEAST_ROWS)):
-        sources, targets = index[:, part]
-        places = torch.arange(len(sources))
-        moved = torch.stack([places, places.flip(0)])
-        apart = score(model, link, z_src[sources], z_dst[targets.flip(0)], moved)
-        if deviation(apart, together[part]) > TOLERANCE:
-            raise ModelError(
-                "a pair's score depends on more than the outputs of its two ends, as with a bias"
-                " for each node. Make that a column of the outputs"
-            )
-
-
-def _sample(edge_type: EdgeType, z: Outputs) -> tuple[Tensor, Tensor, Tensor]:
+def sample_pairs(edge_type: EdgeType, z: Outputs) -> tuple[Tensor, Tensor, Tensor]:
+    """Bundles store these pairs' scores, so which they are is part of the format."""
     ends = z[edge_type.source], z[edge_type.target]
-    steps = torch.arange(_SAMPLE_PAIRS, device=ends[0].device)
+    steps = torch.arange(SAMPLE_PAIRS, device=ends[0].device)
     return *ends, torch.stack([(3 * steps + 1) % len(ends[0]), (7 * steps + 2) % len(ends[1])])
 
 

@@ -33,6 +33,7 @@ class Query(ABC):
 
     async def finish(self, response: Any) -> None:
         tally = self.exchange.tally
+        tally.skip()  # other queries of its RPC may have begun meanwhile
         await self._fill(response)
         timing, spent = response.timing, tally.seconds
         timing.lookup_seconds = spent["lookup"]
