@@ -41,10 +41,10 @@ class Tally:
         self.skip()
         if self._batches.isdisjoint(batches):
             self.seconds["queue"] += queue_seconds
-        self._batches |= set(batches)
+        self._batches = self._batches.union(batches)
 
     @property
-    def shared_seconds(self) -> dict[str, float]:
+    def shared_seconds(self) -> defaultdict[str, float]:
         """Those of the batches that a call was in."""
         total: defaultdict[str, float] = defaultdict(float)
         for batch in self._batches:

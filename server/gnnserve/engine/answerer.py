@@ -5,7 +5,7 @@ import numpy as np
 from gnnserve.device import is_out_of_memory
 from gnnserve.engine.table import AnswerTable
 from gnnserve.errors import TooLargeError
-from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.kernels import Array, Indices, brief_kernel
 from gnnserve.graph.subgraph import Targets, halves
 from gnnserve.metrics import Metrics, Tally
 from gnnserve.plans.plan import Answers, Plan
@@ -25,13 +25,12 @@ class Answerer:
         self, plan: Plan, tables: dict[str, AnswerTable], metrics: Metrics, max_queue_nodes: int
     ) -> None:
         self.plan, self.tables, self._metrics = plan, tables, metrics
+        self._batch_edges = float(plan.batch_edges)
         self._least_size = 1 / (_BATCH_NODES if plan.divisible else max_queue_nodes)
 
     def sizes(self, node_type: str, rows: Indices) -> Array:
         """The share of a batch that computing each row takes. Any thread may ask."""
-        shares = self.plan.costs(node_type, rows).astype(np.float64) / self.plan.batch_edges
-        sizes: Array = np.maximum(shares, self._least_size)
-        return sizes
+        return _shares(self.plan.costs(node_type, rows), self._batch_edges, self._least_size)
 
     def get(self, targets: Targets, tally: Tally) -> Answers:
         """Raises RowTooLargeError, or as the model does."""
@@ -59,3 +58,9 @@ class Answerer:
         # Out here, the failed attempt's tensors have been freed with its traceback.
         done = [self._compute(part, tally) for part in parts]
         return {name: np.concatenate([a[name] for a in done if name in a]) for name in targets}
+
+
+@brief_kernel
+def _shares(costs: Array, batch_edges: float, least: float) -> Array:
+    shares: Array = np.maximum(costs.astype(np.float64) / batch_edges, least)
+    return shares

@@ -144,7 +144,8 @@ class Engine:
         torch.set_num_threads(self.config.threads or min(torch.get_num_threads(), usable_cores()))
         for name, table in self.tables.items():  # compiles the kernels that the event loop runs
             ids = self.graph.nodes[name].ids
-            table.read(ids.rows(ids.of(np.zeros(1, np.int64))))
+            table.read(rows := ids.rows(ids.of(np.zeros(1, np.int64))))
+            self.answerer.sizes(name, rows)
         tally = Tally()
         try:
             if self.plan.warm_up({k: t.values for k, t in self.tables.items() if t.enabled}, tally):

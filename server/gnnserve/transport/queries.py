@@ -37,10 +37,13 @@ class Query(ABC):
         await self._fill(response)
         timing, spent = response.timing, tally.seconds
         timing.lookup_seconds = spent["lookup"]
-        if self.pending or "score" in spent:
-            spent = spent | tally.shared_seconds
-            for stage in ("queue", "sample", "gather", "forward", "score"):
-                setattr(timing, f"{stage}_seconds", spent.get(stage, 0.0))
+        if self.pending:
+            shared = tally.shared_seconds
+            timing.queue_seconds, timing.sample_seconds = spent["queue"], shared["sample"]
+            timing.gather_seconds, timing.forward_seconds = shared["gather"], shared["forward"]
+            timing.score_seconds = shared["score"]
+        if "score" in spent:
+            timing.score_seconds = spent["score"]
         timing.total_seconds = time.perf_counter() - tally.started
         response.graph_version = self.graph_version
         response.model_version = self._served.model_version
