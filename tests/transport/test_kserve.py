@@ -10,6 +10,7 @@ import pytest
 from gnnserve.transport.kserve import open_inference_pb2 as oip
 from tests.graphs import assert_exact
 from tests.servers import Served, run
+from tests.typed import TYPED
 
 SERVICE = "inference.GRPCInferenceService"
 TRITON_PYTHON = Path(__file__).parents[2] / ".tools/tritonclient/bin/python"
@@ -98,3 +99,10 @@ def test_a_bad_request_is_told_its_cause(sage_server, request_, code, words):
     assert caught.value.code().name == code
     assert words in caught.value.details()
     assert len(caught.value.details()) < 300
+
+
+def test_a_parameter_names_the_node_type():
+    model, data, reference = TYPED["to-hetero"].make()
+    with Served(model, data) as served:
+        answer = infer(served, parameters={"node_type": {"string_param": "shop"}})
+    assert_exact(np.array(answer.outputs[0].contents.fp32_contents), reference["shop"][1])
