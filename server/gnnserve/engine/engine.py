@@ -133,10 +133,11 @@ class Engine:
             tally.waited((waiter.started_at or time.monotonic()) - waiter.queued_at, waiter.batches)
 
     async def run(
-        self, steps: Steps[T], own: Tally, size: float, deadline: float, tally: Tally
+        self, work: Callable[[Tally], Steps[T]], size: float, deadline: float, tally: Tally
     ) -> T:
-        """Run steps on the engine thread. Each is `size` of a batch, and times itself in `own`."""
-        self._worker.submit(task := Task(steps, own), np.array([size]), deadline)
+        """Run work on the engine thread. Each step is `size` of a batch, and laps its own tally."""
+        own = Tally()
+        self._worker.submit(task := Task(work(own), own), np.array([size]), deadline)
         return cast(T, await self.finish(task, tally))
 
     def _warm_up(self) -> None:

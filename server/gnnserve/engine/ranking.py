@@ -52,8 +52,7 @@ class Ranked(NamedTuple):
 
 async def rank(engine: Engine, ranking: Ranking, deadline: float, tally: Tally) -> Ranked:
     """Raises RequestError."""
-    steps = _Ranker(engine, ranking, own := Tally()).steps()
-    return await engine.run(steps, own, 1, deadline, tally)
+    return await engine.run(lambda own: _Ranker(engine, ranking, own).steps(), 1, deadline, tally)
 
 
 class _Ranker:
@@ -64,11 +63,8 @@ class _Ranker:
         self._link, self._device = ranking.link, engine.device
 
     def steps(self) -> Steps[Ranked]:
-        engine, asked, (source_type, _, target_type) = (
-            self._engine,
-            self._ranking,
-            self._link.edge_type,
-        )
+        engine, asked = self._engine, self._ranking
+        source_type, _, target_type = self._link.edge_type
         sources, inverse = np.unique(asked.sources, return_inverse=True)
         everyone = engine.graph.nodes[target_type].count
         candidates = (

@@ -1,5 +1,7 @@
 """Scores given pairs: on the event loop if that is one product each, and else on the device."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -51,11 +53,8 @@ class Scoring:
         z_src, z_dst = (end.outputs for end in self._ends)
         scores = np.full((self._count, *engine.score_shapes[self._link]), np.nan, z_src.dtype)
         if len(z_src) and self._link.form:
-            size, steps = (
-                min(len(z_src) / _STEP_PAIRS, 1),
-                self._decode(z_src, z_dst, own := Tally()),
-            )
-            scores[self._found] = await engine.run(steps, own, size, self._deadline, tally)
+            size, decode = min(len(z_src) / _STEP_PAIRS, 1), partial(self._decode, z_src, z_dst)
+            scores[self._found] = await engine.run(decode, size, self._deadline, tally)
         elif len(z_src):
             scores[self._found] = _products(z_src, z_dst, self._link.decoder == "cosine")
             tally.lap("score")

@@ -25,6 +25,10 @@ class NodeBlock:
     rows: Indices  # by index
     ends: list[int]  # ends[h]: how many nodes are of level h or lower
 
+    @property
+    def targets(self) -> Indices:
+        return self.rows[: self.ends[0]]
+
 
 @dataclass(frozen=True, slots=True)
 class EdgeBlock:
@@ -37,9 +41,6 @@ class EdgeBlock:
 class Subgraph:
     nodes: dict[str, NodeBlock]
     edges: dict[EdgeType, EdgeBlock]  # every type of the graph, empty if need be
-
-    def num_targets(self, node_type: str) -> int:
-        return self.nodes[node_type].ends[0]
 
     @property
     def num_nodes(self) -> int:

@@ -15,8 +15,7 @@ def watch(data: AnyData, read: set[str]) -> AnyData:
 
     def note(name: Any) -> None:
         if isinstance(name, str):
-            read.add(name.removesuffix("_dict") if name != "to_dict" else name)
-            read.add(name)
+            read.update((name, name.removesuffix("_dict")))
 
     for each in (data, *data.stores):
 

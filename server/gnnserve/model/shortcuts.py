@@ -248,7 +248,7 @@ class Pass(Hooks):
 
 
 def of_targets(outputs: Outputs, subgraph: Subgraph) -> Outputs:
-    return {name: output[: subgraph.num_targets(name)] for name, output in outputs.items()}
+    return {name: output[: subgraph.nodes[name].ends[0]] for name, output in outputs.items()}
 
 
 def resized(tensor: Tensor, rows: int) -> Tensor:

@@ -40,9 +40,9 @@ class LayerState:
         results, outputs = self._staged.run(batch, depth, read)
         for stage, values in results.items():
             table, name = self.tables[stage], stage.rows.node_type
-            targets = blocks[name].rows[: blocks[name].ends[0]]
+            targets = blocks[name].targets
             rows = torch.from_numpy(targets) if table.is_cpu else batch.rows[name][: len(targets)]
             table.index_copy_(0, rows, values.to(table.device, table.dtype))
         for name in self._staged.types_at(depth):
-            self.fresh[depth, name][blocks[name].rows[: blocks[name].ends[0]]] = True
+            self.fresh[depth, name][blocks[name].targets] = True
         return outputs

@@ -1,0 +1,91 @@
+"""`top_links`: brute force is the oracle, and other calls pass it."""
+
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch_geometric.nn import GCN
+
+from gnnserve_client import (
+    DeadlineExceededError,
+)
+from tests.graphs import FEATURES, directed_graph
+from tests.links.recommender import (
+    ITEMS,
+    assert_ranks,
+    serve,
+    without_purchases,
+)
+from tests.servers import PATIENCE_SECONDS, Served, wait_until
+from tests.typed import BUYS, COUNTS, KNOWS
+
+
+@given(
+    st.lists(st.integers(0, COUNTS["user"] - 1), max_size=6),
+    st.sampled_from([1, 3, 40, 10**6]),
+    st.none() | st.lists(st.integers(0, 20), max_size=12),
+    st.booleans(),
+)
+def test_top_links_equals_brute_force_in_tiles_of_any_size(
+    shop, dot, users, k, candidates, exclude
+):
+    scores = without_purchases(shop, "dot") if exclude else shop[3]["dot"].copy()
+    if candidates is not None:
+        scores[:, np.setdiff1d(range(len(ITEMS)), candidates)] = -np.inf
+        candidates = [ITEMS[row] for row in candidates]
+    with pytest.MonkeyPatch.context() as patch:
+        for name, size in (("TILE_PAIRS", 14), ("TILE_SOURCES", 2), ("SPAN_ROWS", 50)):
+            patch.setattr(f"gnnserve.engine.ranking._{name}", size)
+        assert_ranks(dot.client.top_links(users, k, BUYS, candidates, exclude), scores[users], k)
+
+
+def test_a_source_is_its_own_candidate_unless_told_not_to_be(dot):
+    ranked = [dot.client.top_links([9], 999, KNOWS, exclude_self=it).ids[0] for it in (False, True)]
+    assert set(ranked[0]) - set(ranked[1]) == {9}
+
+
+def test_pairs_of_a_type_that_the_graph_has_no_edges_of(shop):
+    with serve(shop, {("user", "wants", "item"): "dot"}) as served:
+        assert_ranks(served.client.top_links([0], 170), shop[3]["dot"][:1], 170)
+
+
+class Turnstile:
+    """Lets a decoder make one call for each permit."""
+
+    def __init__(self):
+        self.permits, self.calls = None, 0
+
+    def __deepcopy__(self, memo):
+        return self
+
+
+class Slow(GCN):
+    def decode(self, z_src, z_dst):
+        if self.turnstile.permits:
+            self.turnstile.calls += 1
+            assert self.turnstile.permits.acquire(timeout=PATIENCE_SECONDS)
+        return (z_src * z_dst).sum(dim=-1)
+
+
+def test_small_calls_pass_between_the_tiles_of_a_ranking_which_ends_with_its_caller(pool):
+    model = Slow(FEATURES, 4, 2)
+    model.turnstile = turnstile = Turnstile()
+    with Served(model, directed_graph(), links="decode", answer_cache=False) as served:
+        turnstile.permits = threading.Semaphore(0)
+        served.callback(turnstile.permits.release, 100)
+        ranking = pool.submit(served.client.top_links, range(400), 1, timeout=5)  # of 26 tiles
+        wait_until(lambda: turnstile.calls == 1)
+        small = pool.submit(served.predict, [1])
+        wait_until(lambda: served.metric("gnnserve_queue_nodes") == 1)
+        turnstile.permits.release()
+        assert len(small.result()) == 1
+        assert not ranking.done()
+        with pytest.raises(DeadlineExceededError):
+            ranking.result()
+        calls = "gnnserve_request_duration_seconds_count"
+        wait_until(lambda: served.metric(calls, method="TopLinks"))
+        turnstile.permits.release(100)
+        served.predict([2])
+        assert turnstile.calls == 2
