@@ -102,9 +102,9 @@ def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
     if plan.divisible:
         sizes["cached loader, at most"] = config.cache_size * config.cached_loader
         hub = max(float(plan.costs(k, np.arange(n.count)).max()) for k, n in graph.nodes.items())
-        edges = min(
-            edges, max(plan.block_edges if isinstance(plan, LayeredPlan) else plan.batch_edges, hub)
-        )
+        stretched = plan.batch_edges * max(plan.max_stretch, 1)
+        most = plan.block_edges if isinstance(plan, LayeredPlan) else stretched
+        edges = min(edges, max(most, hub))
         nodes = min(nodes, edges + 1)
     largest = f"largest pass, estimated (--batch-memory is {format_size(forward.memory_bytes)})"
     sizes[largest] = forward.footprint.of(nodes, edges)
