@@ -41,6 +41,10 @@ _IDLE = psycopg.pq.TransactionStatus.IDLE
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 
+class _ConnectionLostError(LogUnavailableError):
+    """The connection broke. The database itself may be well."""
+
+
 class Database:
     """Any thread may use it. Its methods raise LogUnavailableError, which holds no password."""
 
@@ -68,24 +72,18 @@ class Database:
             self._disconnect()
 
     def execute(self, statement: str, values: Sequence[Any] = (), nbytes: int = 0) -> list[Any]:
-        """`nbytes` is how much it may send or fetch. Outside a transaction, it may be repeated."""
+        """Run a statement, which sends or fetches about `nbytes`, and return its rows.
+
+        A connection may have broken while it lay idle, and the database may be back already. So a
+        statement outside a transaction gets one more try, on a new connection.
+        """
         with self._lock:
-            was_idle = self._connection and self._connection.info.transaction_status == _IDLE
-            connection = self._connection or self._connect()
-            assert self._socket
-            patience = PATIENCE_SECONDS + nbytes / _SLOWEST_BYTES_A_SECOND
-            self._wait = self._socket, (deadline := time.monotonic() + patience)
-            try:
-                cursor = connection.execute(statement, values or None, binary=bool(values))
-                return cursor.fetchall() if cursor.description else []
-            except psycopg.Error as error:
-                broken, silent = connection.broken, time.monotonic() > deadline
-                self._disconnect()  # which also rolls back
-                if silent or not (was_idle and broken):
-                    raise self._unavailable("it does not answer" if silent else error) from None
-            finally:
-                self._wait = None
-            return self.execute(statement, values, nbytes)  # the database may be back already
+            if self._connection and self._connection.info.transaction_status == _IDLE:
+                with suppress(_ConnectionLostError):
+                    return self._execute_once(statement, values, nbytes)
+            if not self._connection:
+                self._connect()
+            return self._execute_once(statement, values, nbytes)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -116,23 +114,50 @@ class Database:
     def _open(self) -> Connection:
         return psycopg.connect(autocommit=True, **self._parameters)
 
-    def _connect(self) -> Connection:
-        cause, until = self._failure
-        if self._closed.is_set() or (started := time.monotonic()) < until:
-            raise self._unavailable(cause or "it is closed")
+    def _execute_once(
+        self, statement: str, values: Sequence[Any] = (), nbytes: int = 0
+    ) -> list[Any]:
+        """Use the open connection. Any failure closes it, which also rolls back."""
+        connection = self._connection
+        assert connection and self._socket
+        deadline = time.monotonic() + PATIENCE_SECONDS + nbytes / _SLOWEST_BYTES_A_SECOND
+        self._wait = self._socket, deadline
         try:
-            self._connection = connection = self._open()
+            cursor = connection.execute(statement, values or None, binary=bool(values))
+            return cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:
+            kind = _ConnectionLostError if connection.broken else LogUnavailableError
+            self._disconnect()
+            if time.monotonic() > deadline:
+                raise LogUnavailableError(self._explained("it does not answer")) from None
+            raise kind(self._explained(error)) from None
+        finally:
+            self._wait = None
+
+    def _connect(self) -> None:
+        """Log in and set the session up. A pooler may accept the login with no database behind."""
+        if self._closed.is_set():
+            raise LogUnavailableError(self._explained("it is closed"))
+        message, until = self._failure
+        if (started := time.monotonic()) < until:
+            raise LogUnavailableError(message)
+        try:
+            self._connection = self._open()
+            self._socket = socket.socket(fileno=os.dup(self._connection.fileno()))
+            self._execute_once(_SESSION)
+        except (psycopg.Error, OSError, LogUnavailableError) as error:
+            self._disconnect()
+            ours = isinstance(error, LogUnavailableError)
+            message = str(error) if ours else self._explained(error)
             # Those who have queued behind a slow failure need not each repeat it.
-            self._failure = str(error), (now := time.monotonic()) + min(now - started, 1)
-            raise self._unavailable(error) from None
-        self._socket = socket.socket(fileno=os.dup(connection.fileno()))
-        self.execute(_SESSION)
-        return connection
+            now = time.monotonic()
+            self._failure = message, now + min(now - started, 1)
+            raise LogUnavailableError(message) from None
 
     def _disconnect(self) -> None:
-        if self._connection and self._socket:
+        if self._connection:
             self._connection.close()
+        if self._socket:
             self._socket.close()
         self._connection = self._socket = None
 
@@ -143,9 +168,9 @@ class Database:
                 with suppress(OSError):
                     wait[0].shutdown(socket.SHUT_RDWR)
 
-    def _unavailable(self, cause: object) -> LogUnavailableError:
+    def _explained(self, cause: object) -> str:
         line = " ".join(str(cause).partition("\n")[0].split())
-        return LogUnavailableError(f"cannot use the log in {self.name}: {line}")
+        return f"cannot use the log in {self.name}: {line}"
 
     def _start(self, duty: Callable[[], None]) -> None:
         threading.Thread(target=duty, name="gnnserve-database", daemon=True).start()
