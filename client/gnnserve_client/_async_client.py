@@ -1,29 +1,25 @@
-"""The client for asyncio. It only performs the I/O that a flow from `_core` asks for."""
+"""The client for asyncio. Each method has its sender run a flow from `_core`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from typing import Any, Literal, Self, TypeVar, cast
-
-import grpc
+from typing import Any, Literal, Self
 
 from gnnserve_client._arguments import EdgeTypeName
 from gnnserve_client._change import Change
 from gnnserve_client._client import LONG_SECONDS, BaseClient
 from gnnserve_client._core import Cursor
 from gnnserve_client._description import Description
-from gnnserve_client._flows import Flow, Rpc
 from gnnserve_client._prediction import Prediction
 from gnnserve_client._queries import Links, Nodes, Top
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._senders import TaskSender
-
-T = TypeVar("T")
 
 
 class AsyncClient(BaseClient):
     """`Client` for asyncio. It belongs to the event loop that makes its first call."""
 
     _sender_type = TaskSender
+    _sender: TaskSender
 
     async def predict(
         self,
@@ -37,7 +33,7 @@ class AsyncClient(BaseClient):
     ) -> Prediction:
         """As `Client.predict`. Cancelling the task cancels the call on the server too."""
         asked = self._core.terms(missing, assuming, min_version)
-        return await self._run(self._core.predict(Nodes(ids, node_type), asked, timeout))
+        return await self._sender.run(self._core.predict(Nodes(ids, node_type), asked, timeout))
 
     async def score_links(
         self,
@@ -51,7 +47,9 @@ class AsyncClient(BaseClient):
     ) -> LinkScores:
         """As `Client.score_links`."""
         asked = self._core.terms(missing, assuming, min_version)
-        return await self._run(self._core.score_links(Links(pairs, edge_type), asked, timeout))
+        return await self._sender.run(
+            self._core.score_links(Links(pairs, edge_type), asked, timeout)
+        )
 
     async def top_links(
         self,
@@ -69,7 +67,7 @@ class AsyncClient(BaseClient):
         """As `Client.top_links`."""
         top = Top(ids, k, edge_type, candidates, exclude_existing, exclude_self)
         asked = self._core.terms("raise", assuming, min_version)
-        return await self._run(self._core.top_links(top, asked, timeout))
+        return await self._sender.run(self._core.top_links(top, asked, timeout))
 
     async def predict_many(
         self,
@@ -82,7 +80,7 @@ class AsyncClient(BaseClient):
     ) -> list[Any]:
         """As `Client.predict_many`."""
         asked = self._core.terms(missing, assuming, min_version)
-        return await self._run(self._core.predict_many(queries, asked, timeout))
+        return await self._sender.run(self._core.predict_many(queries, asked, timeout))
 
     async def predict_all(
         self, node_type: str | None = None, *, timeout: float | None = None
@@ -90,64 +88,47 @@ class AsyncClient(BaseClient):
         """As `Client.predict_all`."""
         after: Cursor | None = Cursor()
         while after:
-            page, after = await self._run(self._core.page(node_type, after, timeout))
+            page, after = await self._sender.run(self._core.page(node_type, after, timeout))
             yield page
 
     async def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
         """As `Client.ids`."""
-        return await self._run(self._core.ids(node_type, timeout))
+        return await self._sender.run(self._core.ids(node_type, timeout))
 
     async def update(
         self, change: Change, request_id: str | None = None, *, timeout: float | None = None
     ) -> int:
         """As `Client.update`. The change may be applied even if the task is cancelled."""
-        return await self._run(self._core.update(change, request_id, timeout))
+        return await self._sender.run(self._core.update(change, request_id, timeout))
 
     async def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
         """As `Client.snapshot`."""
         await asyncio.to_thread(self._core.require_one_server, "snapshot")
-        return await self._run(self._core.snapshot(timeout))
+        return await self._sender.run(self._core.snapshot(timeout))
 
     async def reload(self, *, timeout: float = LONG_SECONDS) -> str:
         """As `Client.reload`."""
         await asyncio.to_thread(self._core.require_one_server, "reload")
-        return await self._run(self._core.reload(timeout))
+        return await self._sender.run(self._core.reload(timeout))
 
     async def describe(self, *, timeout: float | None = None) -> Description:
         """As `Client.describe`."""
-        return await self._run(self._core.describe(timeout))
+        return await self._sender.run(self._core.describe(timeout))
 
     async def is_serving(self, *, timeout: float | None = None) -> bool:
         """As `Client.is_serving`."""
-        return await self._run(self._core.is_serving(timeout))
+        return await self._sender.run(self._core.is_serving(timeout))
 
     async def wait_ready(self, timeout: float = 60) -> None:
         """As `Client.wait_ready`."""
-        await self._run(self._core.wait_ready(timeout))
+        await self._sender.run(self._core.wait_ready(timeout))
 
     async def close(self) -> None:
         """As `Client.close`."""
-        for channel in self._sender.channels.release():
-            await channel.close()
+        await self._sender.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
-
-    async def _run(self, flow: Flow[T]) -> T:
-        try:
-            step = next(flow)
-            while True:
-                wait = self._sender.send(step) if isinstance(step, Rpc) else asyncio.sleep(step)
-                try:
-                    reply = await wait
-                except grpc.RpcError as failure:
-                    step = flow.throw(failure)
-                else:
-                    step = flow.send(reply)
-        except StopIteration as finished:
-            return cast(T, finished.value)
-        finally:
-            flow.close()

@@ -16,6 +16,7 @@ from gnnserve_client._errors import InvalidRequestError
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.changes import Kind, Step, encode_steps
 from gnnserve_client.wire.ids import pick_across
+from gnnserve_client.wire.tensors import sendable
 
 
 class Change:
@@ -150,8 +151,5 @@ def _rows(name: str, values: Any, count: int) -> NDArray[Any]:
         raise InvalidRequestError(f"{name} must be a dense array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         raise InvalidRequestError(f"{name} must hold numbers, not {array.dtype}")
-    if np.can_cast(array.dtype, np.int64):
-        array = array.astype("<i8")
-    else:
-        array = array.astype("<f4" if array.dtype.itemsize <= 4 else "<f8")
+    array = sendable(array)
     return array if array.ndim else array.repeat(count)

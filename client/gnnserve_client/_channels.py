@@ -91,6 +91,12 @@ class Channels:
             )
             return method
 
+    def release_one(self, address: str) -> list[Any]:
+        """Hand over an address's channel, if it has one, to be closed. Its next RPC opens one."""
+        with self._lock:
+            self._methods = {key: it for key, it in self._methods.items() if key[0] != address}
+            return [self._channels.pop(address)] if address in self._channels else []
+
     def release(self) -> list[Any]:
         """Refuse further calls, and hand over the channels that this process must close."""
         if os.getpid() != self._pid:

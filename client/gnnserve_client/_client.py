@@ -1,16 +1,13 @@
-"""The blocking client. It only performs the I/O that a flow from `_core` asks for."""
+"""The blocking client. Each method has its sender run a flow from `_core`."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
-
-import grpc
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from gnnserve_client._arguments import EdgeTypeName
 from gnnserve_client._change import Change
 from gnnserve_client._core import Core, Cursor
 from gnnserve_client._description import Description
-from gnnserve_client._flows import Caller, Flow, Rpc
+from gnnserve_client._flows import Caller
 from gnnserve_client._prediction import Prediction
 from gnnserve_client._queries import Links, Nodes, Top
 from gnnserve_client._scores import LinkScores, TopLinks
@@ -20,8 +17,6 @@ from gnnserve_client._timing import Latency
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
-
-T = TypeVar("T")
 
 LONG_SECONDS = 600  # the timeout of a call whose work grows with the graph
 
@@ -71,6 +66,7 @@ class Client(BaseClient):
     """Calls a gnnserve server. Threads may share one; processes may not."""
 
     _sender_type = ThreadSender
+    _sender: ThreadSender
 
     def predict(
         self,
@@ -100,7 +96,7 @@ class Client(BaseClient):
             OverloadedError, UnavailableError, DeadlineExceededError: No answer came in time.
         """
         asked = self._core.terms(missing, assuming, min_version)
-        return self._run(self._core.predict(Nodes(ids, node_type), asked, timeout))
+        return self._sender.run(self._core.predict(Nodes(ids, node_type), asked, timeout))
 
     def score_links(
         self,
@@ -124,7 +120,7 @@ class Client(BaseClient):
             As `predict` does.
         """
         asked = self._core.terms(missing, assuming, min_version)
-        return self._run(self._core.score_links(Links(pairs, edge_type), asked, timeout))
+        return self._sender.run(self._core.score_links(Links(pairs, edge_type), asked, timeout))
 
     def top_links(
         self,
@@ -153,7 +149,7 @@ class Client(BaseClient):
         """
         top = Top(ids, k, edge_type, candidates, exclude_existing, exclude_self)
         asked = self._core.terms("raise", assuming, min_version)
-        return self._run(self._core.top_links(top, asked, timeout))
+        return self._sender.run(self._core.top_links(top, asked, timeout))
 
     def predict_many(
         self,
@@ -173,7 +169,7 @@ class Client(BaseClient):
             As `predict` does, for the first question that fails.
         """
         asked = self._core.terms(missing, assuming, min_version)
-        return self._run(self._core.predict_many(queries, asked, timeout))
+        return self._sender.run(self._core.predict_many(queries, asked, timeout))
 
     def predict_all(
         self, node_type: str | None = None, *, timeout: float | None = None
@@ -185,7 +181,7 @@ class Client(BaseClient):
         """
         after: Cursor | None = Cursor()
         while after:
-            page, after = self._run(self._core.page(node_type, after, timeout))
+            page, after = self._sender.run(self._core.page(node_type, after, timeout))
             yield page
 
     def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
@@ -194,7 +190,7 @@ class Client(BaseClient):
         Raises:
             As `predict` does.
         """
-        return self._run(self._core.ids(node_type, timeout))
+        return self._sender.run(self._core.ids(node_type, timeout))
 
     def update(
         self, change: Change, request_id: str | None = None, *, timeout: float | None = None
@@ -211,7 +207,7 @@ class Client(BaseClient):
             OverloadedError, UnavailableError, DeadlineExceededError: It may or may not have been
                 applied. Send it again with the same `request_id`, or else the error's.
         """
-        return self._run(self._core.update(change, request_id, timeout))
+        return self._sender.run(self._core.update(change, request_id, timeout))
 
     def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
         """Write the current graph and model as a bundle. Returns its path on the server.
@@ -222,7 +218,7 @@ class Client(BaseClient):
             AuthError, UnavailableError, DeadlineExceededError: As for `update`.
         """
         self._core.require_one_server("snapshot")
-        return self._run(self._core.snapshot(timeout))
+        return self._sender.run(self._core.snapshot(timeout))
 
     def reload(self, *, timeout: float = LONG_SECONDS) -> str:
         """Have the server read its bundle again. Returns the model version that has taken over.
@@ -233,7 +229,7 @@ class Client(BaseClient):
             AuthError, UnavailableError, DeadlineExceededError: As for `update`.
         """
         self._core.require_one_server("reload")
-        return self._run(self._core.reload(timeout))
+        return self._sender.run(self._core.reload(timeout))
 
     def describe(self, *, timeout: float | None = None) -> Description:
         """Get the server's plan, device, schema and limits.
@@ -241,7 +237,7 @@ class Client(BaseClient):
         Raises:
             UnavailableError, DeadlineExceededError: No answer came in time.
         """
-        return self._run(self._core.describe(timeout))
+        return self._sender.run(self._core.describe(timeout))
 
     def is_serving(self, *, timeout: float | None = None) -> bool:
         """Make a health check, which needs no token. False while it warms up or shuts down.
@@ -249,9 +245,9 @@ class Client(BaseClient):
         Of several servers, it says whether any is serving.
 
         Raises:
-            UnavailableError, DeadlineExceededError: No answer came in time.
+            UnavailableError, DeadlineExceededError: No server answered, as when all are down.
         """
-        return self._run(self._core.is_serving(timeout))
+        return self._sender.run(self._core.is_serving(timeout))
 
     def wait_ready(self, timeout: float = 60) -> None:
         """Wait until the server has started and warmed up.
@@ -259,34 +255,14 @@ class Client(BaseClient):
         Raises:
             UnavailableError: It was not ready within `timeout` seconds.
         """
-        self._run(self._core.wait_ready(timeout))
+        self._sender.run(self._core.wait_ready(timeout))
 
     def close(self) -> None:
         """Close the connections. Later calls raise UnavailableError."""
-        for channel in self._sender.channels.release():
-            channel.close()
+        self._sender.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    def _run(self, flow: Flow[T]) -> T:
-        try:
-            step = next(flow)
-            while True:
-                if not isinstance(step, Rpc):
-                    time.sleep(step)
-                    step = next(flow)
-                    continue
-                try:
-                    reply = self._sender.send(step)
-                except grpc.RpcError as failure:
-                    step = flow.throw(failure)
-                else:
-                    step = flow.send(reply)
-        except StopIteration as finished:
-            return cast(T, finished.value)
-        finally:
-            flow.close()

@@ -20,16 +20,16 @@ from gnnserve_client._errors import (
     UnknownNodeError,
 )
 from gnnserve_client._fetching import Fetcher, Terms
-from gnnserve_client._flows import Call, Caller, Flow
+from gnnserve_client._flows import Call, Caller
 from gnnserve_client._prediction import OutputSpec, Prediction
 from gnnserve_client._queries import Links, Nodes, Query, Top
 from gnnserve_client._scores import LinkScores, TopLinks
+from gnnserve_client._steps import SERVING, Flow
 from gnnserve_client._timing import Latency, summarise
 from gnnserve_client.wire import REQUEST_ID, pb
 from gnnserve_client.wire.ids import as_list, decode_ids
 from gnnserve_client.wire.reasons import Reason
 
-_SERVING = 1  # in grpc.health.v1
 _READY_POLL_SECONDS = 0.1
 _READY_ATTEMPT_SECONDS = 5.0
 _LATENCY_WINDOW_CALLS = 10_000
@@ -45,6 +45,7 @@ class Core:
 
     def __init__(self, caller: Caller) -> None:
         self._call, self._rpc = caller.call, caller.rpc
+        self._router = caller.router
         self._addresses = caller.router.addresses
         self.require_one_server = caller.router.require_one_server
         self._written = 0  # the newest version that this client has made in a shared log
@@ -111,8 +112,10 @@ class Core:
         return self._call("ids", timeout, self._ids, checked_node_type(node_type))
 
     def _wait_ready(self, call: Call, timeout: float) -> Flow[None]:
+        """Ask each address in turn. One that hangs leaves time for the others."""
+        attempt_seconds = min(timeout / len(self._addresses), _READY_ATTEMPT_SECONDS)
         while True:
-            deadline = min(call.deadline, time.monotonic() + _READY_ATTEMPT_SECONDS)
+            deadline = min(call.deadline, time.monotonic() + attempt_seconds)
             try:
                 yield from self._fetcher.describe(call._replace(deadline=deadline, retries=0))
                 return
@@ -120,6 +123,7 @@ class Core:
                 if time.monotonic() + 2 * _READY_POLL_SECONDS >= call.deadline:
                     message = f"not ready within {timeout:g} s: {error}"
                     raise UnavailableError(message, error.reason) from None
+            call.route[0] = self._router.next(besides=call.route)
             yield _READY_POLL_SECONDS
 
     def _is_serving(self, call: Call) -> Flow[bool]:
@@ -131,7 +135,7 @@ class Core:
             deadline = now + (call.deadline - now) / (len(self._addresses) - tried)
             alone = call._replace(route=[address], retries=retries, deadline=deadline)
             try:
-                if (yield from self._rpc(alone, "Check", Empty())).value == _SERVING:
+                if (yield from self._rpc(alone, "Check", Empty())).value == SERVING:
                     return True
             except (UnavailableError, DeadlineExceededError) as error:
                 failures += [error] * (error.reason != Reason.NOT_SERVING)

@@ -8,10 +8,11 @@ import grpc
 from gnnserve_client._change import Change, encode_change, ids_at
 from gnnserve_client._description import Description, Limits, decode_description
 from gnnserve_client._errors import InvalidRequestError, UnavailableError, UnknownNodeError
-from gnnserve_client._flows import Call, Caller, Flow
+from gnnserve_client._flows import Call, Caller
 from gnnserve_client._merging import QUERY_FIELDS, unpack
 from gnnserve_client._queries import Query, Specs
 from gnnserve_client._routing import pinned
+from gnnserve_client._steps import Flow
 from gnnserve_client.wire import ENVELOPE_BYTES, MAX_QUERIES, pb
 from gnnserve_client.wire.ids import NodeIds, describe_unknown, pick_across
 from gnnserve_client.wire.reasons import Reason

@@ -1,8 +1,6 @@
 """What every operation of a client shares: a deadline, a request id, retries and its timing.
 
-Nothing here does I/O, so it exists once for both clients. An operation is a flow: a generator
-that yields an `Rpc` to make or a number of seconds to sleep. The client sends the response back
-in, or throws the `grpc.RpcError` in.
+Nothing here does I/O, so it exists once for both clients. An operation is a flow of `_steps`.
 """
 
 import itertools
@@ -10,8 +8,8 @@ import math
 import random
 import secrets
 import time
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
@@ -25,11 +23,12 @@ from gnnserve_client._errors import (
 )
 from gnnserve_client._histogram import round_trip_series
 from gnnserve_client._routing import Router
+from gnnserve_client._steps import Flow, Rpc
+from gnnserve_client._watchdog import Watchdog
 
 _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 1.0
 _MAX_TIMEOUT_SECONDS = 1e8  # three years. A far later deadline overflows in gRPC
-_MERGEABLE_IDS = 256
 
 
 class Call(NamedTuple):
@@ -46,21 +45,7 @@ class Call(NamedTuple):
         return time.monotonic() - self.started
 
 
-class Rpc(NamedTuple):
-    address: str
-    method: str
-    request: Any
-    deadline: float
-    request_id: str
-    num_ids: int = 0  # if it is one that PredictMany can carry
-
-    @property
-    def mergeable(self) -> bool:
-        return 0 < self.num_ids <= _MERGEABLE_IDS
-
-
 T = TypeVar("T")
-Flow: TypeAlias = Generator[Rpc | float, Any, T]
 
 
 class Caller:
@@ -70,6 +55,7 @@ class Caller:
         self, address: str | Sequence[str], timeout: float, retries: int, registry: Any
     ) -> None:
         self.router = Router(address)
+        self._watchdog = Watchdog(self.router) if self.router.may_reach_several else None
         if not isinstance(retries, int) or retries < 0:
             raise InvalidRequestError(f"retries must be 0 or more, not {retries!r}")
         self._timeout, self._retries = _checked(timeout), retries
@@ -113,7 +99,8 @@ class Caller:
         while True:
             address = call.route[0]
             try:
-                reply = yield Rpc(address, method, request, call.deadline, call.request_id, num_ids)
+                rpc = Rpc(address, method, request, call.deadline, call.request_id, num_ids)
+                reply = (yield from self._watchdog.watch(rpc)) if self._watchdog else (yield rpc)
                 if check:
                     check(reply)
                 return reply

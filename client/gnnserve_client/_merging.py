@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from gnnserve_client._errors import translate
-from gnnserve_client._flows import Rpc
+from gnnserve_client._steps import Rpc
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.reasons import REASON_TRAILER, Reason
 

@@ -43,6 +43,10 @@ class Router:
         self._turns = itertools.count(random.SystemRandom().randrange(len(self.addresses)))
         self._resting_until = dict.fromkeys(self.addresses, 0.0)
 
+    @property
+    def may_reach_several(self) -> bool:
+        return len(self.addresses) > 1 or may_be_several(self.addresses[0])
+
     def next(self, besides: Collection[str] = ()) -> str:
         """One that is not among those, nor resting, as far as there is one."""
         if len(self.addresses) == 1:
@@ -55,7 +59,11 @@ class Router:
     def failed(self, address: str, error: GnnServeError) -> None:
         """One that is behind, busy or unable to write is still good for other calls."""
         if error.reason in (None, Reason.NOT_SERVING):
-            self._resting_until[address] = time.monotonic() + _REST_SECONDS.get(type(error), 0)
+            self.rest(address, _REST_SECONDS.get(type(error), 0))
+
+    def rest(self, address: str, seconds: float) -> None:
+        """Prefer the other addresses for a while."""
+        self._resting_until[address] = time.monotonic() + seconds
 
     def require_one_server(self, action: str) -> None:
         """It may look a name up, which blocks. Raises InvalidRequestError."""

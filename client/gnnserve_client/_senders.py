@@ -1,4 +1,4 @@
-"""Sends a client's RPCs, alone or merged: once with threads, and once with asyncio."""
+"""Does the I/O that a flow asks for, and merges its RPCs: with threads, and with asyncio."""
 
 import asyncio
 import threading
@@ -6,16 +6,18 @@ import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import grpc
 
 from gnnserve_client._channels import Channels
 from gnnserve_client._errors import UnavailableError
-from gnnserve_client._flows import Rpc
 from gnnserve_client._merging import SEND_ALONE, Failure, Waiter, deliver, expired, groups, merge
 from gnnserve_client._security import Security
+from gnnserve_client._steps import Background, Flow, Reconnect, Rpc
 from gnnserve_client.wire import REQUEST_ID_HEADER, pb
+
+T = TypeVar("T")
 
 
 class _Sender(ABC):
@@ -50,9 +52,48 @@ class ThreadSender(_Sender):
         super().__init__(grpc, security, merging)
         self._lock = threading.Lock()  # guards the count and the waiters
 
-    def send(self, rpc: Rpc) -> Any:
-        if not (self._merging and rpc.mergeable):
+    def run(self, flow: Flow[T]) -> T:
+        try:
+            step = next(flow)
+            while True:
+                try:
+                    reply = self._send(step) if isinstance(step, Rpc) else self._take(step)
+                except grpc.RpcError as failure:
+                    step = flow.throw(failure)
+                else:
+                    step = flow.send(reply)
+        except StopIteration as finished:
+            return cast(T, finished.value)
+        finally:
+            flow.close()
+
+    def close(self) -> None:
+        for channel in self.channels.release():
+            channel.close()
+
+    def _take(self, step: Reconnect | Background | float) -> Any:
+        if isinstance(step, Reconnect):
+            for channel in self.channels.release_one(step.address):
+                channel.close()
+        elif isinstance(step, Background):
+            self.channels.require_this_process()
+            threading.Thread(target=self._run_until_closed, args=[step.flow], daemon=True).start()
+        else:
+            time.sleep(step)
+
+    def _run_until_closed(self, flow: Flow[None]) -> None:
+        with suppress(UnavailableError):
+            self.run(flow)
+
+    def _call(self, rpc: Rpc) -> Any:
+        try:
             return self._start(rpc)
+        except ValueError:  # gRPC raises this if another thread has just closed the channel.
+            raise _closed() from None
+
+    def _send(self, rpc: Rpc) -> Any:
+        if not (self._merging and rpc.mergeable):
+            return self._call(rpc)
         self.channels.require_this_process()  # a fork may have copied the lock while it was held
         with self._lock:
             self._calls += 1
@@ -66,7 +107,7 @@ class ThreadSender(_Sender):
             outcome = (
                 waiter.future.result(rpc.deadline - time.monotonic()) if waiter else SEND_ALONE
             )
-            return self._start(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
+            return self._call(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
         except TimeoutError:
             raise expired() from None
         finally:
@@ -97,8 +138,44 @@ class TaskSender(_Sender):
     def __init__(self, security: Security, merging: bool) -> None:
         super().__init__(grpc.aio, security, merging)
         self._tasks: set[asyncio.Task[None]] = set()  # the loop itself holds them only weakly
+        self._background: asyncio.Task[None] | None = None
 
-    async def send(self, rpc: Rpc) -> Any:
+    async def run(self, flow: Flow[T]) -> T:
+        try:
+            step = next(flow)
+            while True:
+                try:
+                    reply = await (self._send(step) if isinstance(step, Rpc) else self._take(step))
+                except grpc.RpcError as failure:
+                    step = flow.throw(failure)
+                else:
+                    step = flow.send(reply)
+        except StopIteration as finished:
+            return cast(T, finished.value)
+        finally:
+            flow.close()
+
+    async def close(self) -> None:
+        channels = self.channels.release()
+        if self._background:
+            self._background.cancel()
+        for channel in channels:
+            await channel.close()
+
+    async def _take(self, step: Reconnect | Background | float) -> Any:
+        if isinstance(step, Reconnect):
+            for channel in self.channels.release_one(step.address):
+                await channel.close()
+        elif isinstance(step, Background):
+            self._background = asyncio.create_task(self._run_until_closed(step.flow))
+        else:
+            await asyncio.sleep(step)
+
+    async def _run_until_closed(self, flow: Flow[None]) -> None:
+        with suppress(UnavailableError):
+            await self.run(flow)
+
+    async def _send(self, rpc: Rpc) -> Any:
         if not (self._merging and rpc.mergeable):
             return await self._call(rpc)
         self._calls += 1
@@ -116,7 +193,7 @@ class TaskSender(_Sender):
             if task and task.cancelling():
                 raise
             # Nobody cancelled the caller: gRPC did this because the channel was closed.
-            raise Failure(grpc.StatusCode.CANCELLED, "this client is closed") from None
+            raise _closed() from None
 
     async def _wait(self, rpc: Rpc) -> object:
         loop = asyncio.get_running_loop()
@@ -147,6 +224,10 @@ class TaskSender(_Sender):
         self._tasks.add(task := asyncio.create_task(run()))
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _closed() -> Failure:
+    return Failure(grpc.StatusCode.CANCELLED, "the connection was closed")
 
 
 def _unwrap(outcome: object) -> object:

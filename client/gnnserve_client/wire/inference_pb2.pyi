@@ -452,16 +452,18 @@ class Timing(_message.Message):
     def __init__(self, total_seconds: _Optional[float] = ..., lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ..., gather_seconds: _Optional[float] = ..., forward_seconds: _Optional[float] = ..., score_seconds: _Optional[float] = ...) -> None: ...
 
 class OutputSpec(_message.Message):
-    __slots__ = ("shape", "classes", "activation", "dtype")
+    __slots__ = ("shape", "classes", "activation", "dtype", "probabilities")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     classes: _containers.RepeatedScalarFieldContainer[str]
     activation: Activation
     dtype: DataType
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Activation, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ...) -> None: ...
+    probabilities: bool
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Activation, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., probabilities: bool = ...) -> None: ...
 
 class NodeTypeSpec(_message.Message):
     __slots__ = ("name", "num_nodes", "id_kind", "attributes", "output", "accepts", "transformed")

@@ -16,6 +16,13 @@ _DTYPES: dict[pb.DataType, np.dtype[Any]] = {
 DATA_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
+def sendable(array: NDArray[Any]) -> NDArray[Any]:
+    """Copy an array of numbers into the narrowest of the message's types that holds them."""
+    if np.can_cast(array.dtype, np.int64):
+        return array.astype("<i8")
+    return array.astype("<f4" if array.dtype.itemsize <= 4 else "<f8")
+
+
 def encode_tensor(array: NDArray[Any], into: pb.Tensor, *, raw: bool) -> None:
     into.dtype = DATA_TYPES[array.dtype]
     into.shape.extend(array.shape)
