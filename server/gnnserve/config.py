@@ -146,6 +146,19 @@ class Config:
     max_queue_seconds: float = setting(
         2.0, seconds, "SECONDS", "The longest expected wait in the queue. More is refused."
     )
+    max_connections: int | None = setting(
+        None,
+        integer(1, 2**31 - 1),
+        "N",
+        "The most gRPC connections. More are closed at once. Default: what the limit on open files"
+        " leaves room for, up to 16,384.",
+    )
+    max_concurrent_rpcs: int = setting(
+        16_384,
+        integer(2, 2**31 - 1),
+        "N",
+        "The most RPCs in progress. More are refused. One connection may have half of them.",
+    )
     shutdown_grace_seconds: float = setting(
         20.0, seconds, "SECONDS", "How long calls in flight may take to finish at shutdown."
     )

@@ -1,8 +1,9 @@
-"""The CPU and memory that this process may use, which in a container is less than the host's."""
+"""The cores, memory and files that this process may use: in a container, less than the host has."""
 
 import ctypes
 import math
 import os
+import resource
 from pathlib import Path
 
 import psutil
@@ -29,6 +30,12 @@ def free_host_bytes(cgroup: Path = CGROUP) -> int:
             used = psutil.Process().memory_info()
             free = min(free, limit - used.rss + getattr(used, "shared", 0))
     return max(free, 0)
+
+
+def max_open_files() -> float:
+    """Every socket counts as a file."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
 def release_free_memory() -> None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import grpc
 
@@ -53,9 +54,16 @@ class Dispatcher(grpc.GenericRpcHandler):
         self._auth, self._health, self._reporter = auth, health, reporter
         self._checks = {path: self._check(check) for path, check in _HEALTH_CHECKS.items()}
         self._answers = {path: self._answer(path, it) for path, it in (_METHODS | _WRITES).items()}
+        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # gRPC has one for each call.
+
+    def calls_in_flight(self) -> list[asyncio.Task[Any]]:
+        """A call is in flight from its headers until its response has been sent."""
+        return [task for task in self._tasks if not task.done()]
 
     def service(self, call: grpc.HandlerCallDetails) -> "Handler | None":
         """gRPC asks this once it has a call's headers, and before it reads the request."""
+        if task := asyncio.current_task():
+            self._tasks.add(task)
         if not (answer := self._answers.get(path := call.method)):
             return self._checks.get(path)
         refusal = self._auth.refusal(call.invocation_metadata, writes=path in _WRITES)

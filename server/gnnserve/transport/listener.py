@@ -15,6 +15,7 @@ from gnnserve.config import Config
 from gnnserve.engine.steward import Steward
 from gnnserve.errors import ConfigError
 from gnnserve.metrics import Metrics
+from gnnserve.resources import max_open_files
 from gnnserve.transport import kserve
 from gnnserve.transport.auth import Auth
 from gnnserve.transport.dispatch import Dispatcher
@@ -30,6 +31,12 @@ T = TypeVar("T")
 
 _LOOP_PATIENCE_SECONDS = 5
 _NEVER_MS = 2**31 - 1  # to gRPC
+
+_MAX_DEFAULT_CONNECTIONS = 16_384
+_RESERVED_FILES = 384  # These are left for the metrics port, the log and the mapped arrays.
+_HANDSHAKE_MS = 10_000  # A peer that connects and says nothing loses its place after this.
+_PING_MS = 300_000  # A peer whose machine has gone is found by a ping, and loses its place too.
+_FAREWELL_SECONDS = 1  # After the last call, peers have this long to read it and to hang up.
 
 
 class Listener:
@@ -80,7 +87,13 @@ class Listener:
     async def _listen(self) -> int:
         config = self._config
         self._server = server = grpc.aio.server(
+            maximum_concurrent_rpcs=config.max_concurrent_rpcs,
             options=[
+                # One connection cannot take every place, so health checks still find room.
+                ("grpc.max_concurrent_streams", config.max_concurrent_rpcs // 2),
+                ("grpc.max_allowed_incoming_connections", _connection_limit(config)),
+                ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),
+                ("grpc.keepalive_time_ms", _PING_MS),
                 ("grpc.enable_channelz", 0),
                 ("grpc.so_reuseport", 0),  # or a second server would take half of the traffic
                 ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
@@ -90,7 +103,7 @@ class Listener:
                     "grpc.max_connection_age_ms",
                     min(int(1000 * config.max_connection_seconds), _NEVER_MS) or _NEVER_MS,
                 ),
-            ]
+            ],
         )
         await self._health.publish()
         server.add_generic_rpc_handlers([self._dispatcher])
@@ -112,7 +125,17 @@ class Listener:
 
     async def _drain(self, grace_seconds: float) -> None:
         await self._health.close()
-        await self._server.stop(grace_seconds)
+        # gRPC would wait for every connection to close, and a silent peer never closes its own.
+        stopping = asyncio.create_task(self._server.stop(grace_seconds))
+        while not stopping.done():
+            if calls := self._dispatcher.calls_in_flight():
+                await asyncio.wait(calls, timeout=_FAREWELL_SECONDS)
+                continue
+            await asyncio.wait([stopping], timeout=_FAREWELL_SECONDS)
+            if not self._dispatcher.calls_in_flight():
+                await self._server.stop(0)
+                break
+        await stopping
 
     def _answers(self) -> bool:
         """Whether a gRPC health check would pass: a stuck event loop fails this one too."""
@@ -128,3 +151,10 @@ class Listener:
         return ConfigError(
             f"cannot listen on {self._address(port)}: {cause}. Change {flag} or --host"
         )
+
+
+def _connection_limit(config: Config) -> int:
+    """By default, connections cannot use up the files that the rest of the server needs."""
+    files = max_open_files()
+    room = max(files - _RESERVED_FILES, files / 4)
+    return config.max_connections or int(min(room, _MAX_DEFAULT_CONNECTIONS))

@@ -10,9 +10,15 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
+_MAX_CONNECTIONS = 64  # Each takes a thread and an open file.
+
 
 class Monitor(socketserver.ThreadingTCPServer):
-    """Serves from the moment it is made. Raises OSError if it cannot listen."""
+    """Serves from the moment it is made. Raises OSError if it cannot listen.
+
+    A new connection that finds no room takes the oldest one's place. A scrape is over in
+    milliseconds, so idle connections cannot keep it out.
+    """
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
@@ -21,11 +27,28 @@ class Monitor(socketserver.ThreadingTCPServer):
         self, host: str, port: int, registry: CollectorRegistry, is_serving: Callable[[], bool]
     ) -> None:
         self.registry, self.is_serving = registry, is_serving
+        self._connections: list[socket.socket] = []  # The oldest is first.
+        self._connection_closed = threading.Condition()  # This guards the list.
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         self.address_family, *_, address = found[0]
         super().__init__(address, _Handler)  # type: ignore[arg-type]
         self.port: int = self.server_address[1]
         threading.Thread(target=self.serve_forever, name="gnnserve-http", daemon=True).start()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        with self._connection_closed:
+            if len(self._connections) == _MAX_CONNECTIONS:
+                with suppress(OSError):  # Its thread then wakes up, and closes it.
+                    self._connections[0].shutdown(socket.SHUT_RDWR)
+                self._connection_closed.wait()
+            self._connections.append(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        with self._connection_closed:
+            self._connections.remove(request)
+            super().close_request(request)
+            self._connection_closed.notify()
 
     def close(self) -> None:
         with suppress(OSError):  # wakes its thread, which would otherwise poll for half a second
