@@ -37,6 +37,7 @@ def pack(
     expect: Any = None,
     classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     activation: str | Mapping[str, str] = "softmax",
+    probabilities: bool | Mapping[str, bool] | None = None,
     links: str | Mapping[tuple[str, str, str], str] | None = None,
     transform: Named | Mapping[str, Named] | None = None,
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None,
@@ -64,6 +65,8 @@ def pack(
         expect: Your own evaluation output for every node, which the bundle must reproduce.
         classes: Class names in column order, for the SDK's `.labels` and `.top_k`.
         activation: "softmax" or "sigmoid", for the same. `.outputs` is always raw.
+        probabilities: Whether the model ends in that activation itself, so that the SDK must not
+            apply it again. Default: `pack` finds out, and warns if it does.
         links: How to score pairs from their outputs: "dot", "cosine", or a dotted path on the model
             that takes (z_src, z_dst), (z, index), (z_dict, index) or (z_src, z_dst, index). A dict
             by edge type limits scoring to those types.
@@ -72,8 +75,8 @@ def pack(
         reverse: An edge type's reverse, for `undirected=True`. `rev_*` types need not be given.
         weights_key: Where the weights lie in a checkpoint that has several sets, as a dotted path.
 
-    For a `HeteroData`, `ids`, `expect`, `classes`, `activation` and `transform` may each be a dict
-    by node type.
+    For a `HeteroData`, `ids`, `expect`, `classes`, `activation`, `probabilities` and `transform`
+    may each be a dict by node type.
 
     Raises:
         ModelError: The model cannot be rebuilt, or does not give the same answers.

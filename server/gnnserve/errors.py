@@ -7,8 +7,10 @@ __all__ = [
     "BundleError",
     "ConfigError",
     "DataError",
+    "DeviceFailedError",
     "GnnServeError",
     "ModelError",
+    "NoRoomError",
     "RequestError",
     "StateError",
     "TooLargeError",
@@ -18,6 +20,14 @@ __all__ = [
 
 class ConfigError(GnnServeError, ValueError):
     """A setting is not valid, or cannot be honoured for this model on this machine."""
+
+
+class NoRoomError(ConfigError):
+    """An array cannot be allocated, as when the disk that holds the mapped files is full."""
+
+
+class DeviceFailedError(GnnServeError):
+    """The GPU can compute nothing more until the process is restarted."""
 
 
 class DataError(GnnServeError, ValueError):

@@ -90,6 +90,11 @@ class Metrics:
             "gnnserve_batch_nodes", "Distinct nodes in a batch.", buckets=_NODES, registry=registry
         )
         self.nodes = Counter("gnnserve_nodes", "Rows returned to callers.", registry=registry)
+        self.non_finite_rows = Counter(
+            "gnnserve_non_finite_rows",
+            "Rows returned to callers in which the model gave a NaN or an infinity.",
+            registry=registry,
+        )
         self.links = Counter("gnnserve_links", "Scores returned to callers.", registry=registry)
         self.queue_nodes = Gauge(
             "gnnserve_queue_nodes", "Nodes waiting to be computed.", registry=registry

@@ -17,9 +17,10 @@ from gnnserve.graph.store import Graph
 from gnnserve.model.copying import private_copy
 from gnnserve.model.fitting import Calling, fit
 from gnnserve.model.intake import Transform, find_reverses, require_row_wise, transforms_by_type
+from gnnserve.model.labelling import label_types
 from gnnserve.model.lifting import Lifter
 from gnnserve.model.recipe import Recipe
-from gnnserve.model.servable import Code, Servable, label_types, model_version
+from gnnserve.model.servable import Code, Servable, model_version
 from gnnserve.model.source import Source
 from gnnserve.plans.expecting import check_expected
 from gnnserve.progress import phase
@@ -50,6 +51,7 @@ class Options:
     transform: Named | Mapping[str, Named] | None = None
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None
     weights_key: str | None = None
+    probabilities: bool | Mapping[str, bool] | None = None
 
 
 def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Options) -> None:
@@ -162,7 +164,7 @@ def _prepare(model: Module | StrPath, data: AnyData, options: Options, code: _Li
         )
     else:
         fitted = fit(private_copy(model), data, options.ids, calling)
-    labellings = label_types(options.classes, options.activation, fitted)
+    labellings = label_types(options.classes, options.activation, options.probabilities, fitted)
     made_by = [code.recipe.build, code.recipe.args] if code.recipe else repr(fitted.model.module)
     version = model_version(fitted.model, labellings, [code.source.digest, made_by])
     graph, transforms = fitted.graph, transforms_by_type(options.transform, fitted.graph)

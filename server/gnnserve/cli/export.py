@@ -52,9 +52,9 @@ def _table(page: Prediction, with_labels: bool, flat: bool) -> Any:
     """A CSV is `flat`: it has no lists, so it gets a column for each output."""
     columns = {"id": pa.array(page.ids)}
     if with_labels:
-        labels, several = page.labels, isinstance(page.labels[0], list)
+        labels, several = page.labels, page._spec._gives_lists
         if several and flat:
-            labels, several = [";".join(each) for each in labels], False
+            labels, several = [None if each is None else ";".join(each) for each in labels], False
         columns["label"] = pa.array(labels, pa.list_(pa.string()) if several else pa.string())
     outputs = page.outputs.reshape(len(page), math.prod(page.outputs.shape[1:]))
     if flat:

@@ -12,7 +12,7 @@ import typer
 
 from gnnserve.cli.flags import expand, flags_for
 from gnnserve.errors import ConfigError, GnnServeError
-from gnnserve.settings import flag, settings_of
+from gnnserve.settings import flag, settings_of, switch
 from gnnserve.storage.importing.options import EdgeOptions, NodeOptions
 from gnnserve.storage.importing.sources import describe
 from gnnserve.storage.tables.options import TableOptions, Wording
@@ -68,6 +68,10 @@ def pack(
     activation: Annotated[
         str, _model("softmax, sigmoid, or JSON by node type.", "NAME")
     ] = "softmax",
+    probabilities: Annotated[
+        str | None,
+        _model("Whether the model ends in its activation. Default: found out.", "true|false|JSON"),
+    ] = None,
     links: Annotated[str | None, _model("dot, cosine, or the model's decoder.", "NAME")] = None,
     transform: Annotated[
         str | None, _model("For the x of each change. The graph's is left as it is.", "FILE:NAME")
@@ -88,6 +92,7 @@ def pack(
         "classes": classes
         and _perhaps_json("classes", classes, list(map(str.strip, classes.split(",")))),
         "activation": _perhaps_json("activation", activation, activation),
+        "probabilities": _probabilities(probabilities),
         "transform": transform and _perhaps_json("transform", transform, transform),
         "output": int(output) if output and output.removeprefix("-").isdecimal() else output,
     }
@@ -129,6 +134,17 @@ def _json(name: str, text: str, kind: Any = dict) -> Any:
             if isinstance(value := parse(text), kind):
                 return value
     raise ConfigError(f"""{flag(name)} must be JSON, such as '{{"name": ...}}', not {text!r}""")
+
+
+def _probabilities(text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        return switch(text)
+    except ValueError:
+        if text.lstrip().startswith("{"):
+            return _json("probabilities", text)
+    raise ConfigError(f"--probabilities is {text!r}, but must be true, false or JSON by node type")
 
 
 def _perhaps_json(name: str, text: str, otherwise: Any) -> Any:

@@ -117,13 +117,17 @@ def show(prediction: Prediction, with_labels: bool) -> None:
         outputs = " ".join(f"{value:7.3f}" for value in row[:_OUTPUTS_SHOWN])
         cells = [str(node), outputs + " ..." * (len(row) > _OUTPUTS_SHOWN)]
         if with_labels:
-            label = prediction.labels[at]
-            cells[1:1] = (
-                ", ".join(label) if isinstance(label, list) else label,
-                f"{best[at][0][1]:.3f}",
-            )
+            cells[1:1] = _label_cells(prediction.labels[at], best[at])
         table.add_row(*map(as_text, cells))
     Console().print(table)
+
+
+def _label_cells(label: Any, best: list[tuple[Any, float]]) -> tuple[str, str]:
+    """A node whose outputs are not finite has neither a label nor a probability."""
+    if label is None:
+        return "", ""
+    [(_, probability)] = best
+    return ", ".join(label) if isinstance(label, list) else label, f"{probability:.3f}"
 
 
 def _as_json(prediction: Prediction, with_labels: bool) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from gnnserve.device import select_device
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType
-from gnnserve.model.servable import Labelling, Servable
+from gnnserve.model.labelling import Labelling
+from gnnserve.model.servable import Servable
 from gnnserve.model.signature import Signature
 from gnnserve.plans.choose import choose_plan
 from gnnserve.plans.layered import LayeredPlan
@@ -64,7 +65,8 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
 def _labels(labelling: Labelling) -> str:
     classes = ", ".join(labelling.classes[:_CLASSES_SHOWN])
     classes += ", ..." * (len(labelling.classes) > _CLASSES_SHOWN)
-    return labelling.activation + (classes and f" over {classes}")
+    kind = "probabilities" if labelling.probabilities else labelling.activation
+    return kind + (classes and f" over {classes}")
 
 
 def _attributes(arrays: dict[str, Array]) -> str:

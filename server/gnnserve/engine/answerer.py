@@ -7,7 +7,7 @@ import numpy as np
 from gnnserve.device import is_out_of_memory
 from gnnserve.engine.table import AnswerTable, AssumedTable
 from gnnserve.errors import TooLargeError
-from gnnserve.graph.kernels import Array, Indices, brief_kernel, relabel
+from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for, relabel
 from gnnserve.graph.overlay import Overlay, alive
 from gnnserve.graph.subgraph import Targets, halves
 from gnnserve.metrics import Metrics, Tally
@@ -99,6 +99,7 @@ class Answerer:
         return {name: np.concatenate([a[name] for a in done if name in a]) for name in targets}
 
 
+@compiled_for("i8[::1], f8, f8", "f4[::1], f8, f8", "f8[::1], f8, f8")
 @brief_kernel
 def _shares(costs: Array, batch_edges: float, least: float) -> Array:
     shares: Array = np.maximum(costs.astype(np.float64) / batch_edges, least)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -14,9 +14,10 @@ from gnnserve.engine.table import AnswerTable
 from gnnserve.engine.worker import StaleRows, Task, Turns, Waiter, Worker, at_once
 from gnnserve.errors import RequestError
 from gnnserve.graph.changes import make_change
+from gnnserve.graph.columns import Column
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.naming import find_edge_type, find_node_type, invalid
-from gnnserve.graph.overlay import Gaps, Overlay
+from gnnserve.graph.overlay import Overlay
 from gnnserve.graph.rules import Rules
 from gnnserve.graph.store import Of
 from gnnserve.metrics import Metrics, Tally
@@ -136,9 +137,19 @@ class Engine:
         work = partial(self._drafted, steps, few)
         return await self.run(lambda _: at_once(work), _DRAFT_SIZE, deadline, tally)
 
+    def reserve(self, draft: Overlay) -> None:
+        """Allocate the room that `apply` will need for a draft's new nodes and edges.
+
+        Calls may go on meanwhile. The caller must have the turn. Raises NoRoomError.
+        """
+        for count, column in self._growing_to(draft):
+            column.reserve(count)
+
     def apply(self, draft: Overlay) -> None:
         """Make a draft's edits for good. It costs what they reach, and computes nothing."""
         graph, edits = self.graph, draft.edits
+        for count, column in self._growing_to(draft):
+            column.grow(count)
         for edit in edits:
             graph.apply(edit)
         graph.version = draft.version
@@ -148,8 +159,6 @@ class Engine:
         self.plan.follow(edits)
         stale = self.plan.mark_stale(edits)
         for name, table in self.tables.items():
-            for column in table.columns():
-                column.reserve(graph.nodes[name].count)
             table.mark_stale(stale[name], all_due=self.plan.eager)
         for edit in edits:
             if edit.kind is Kind.REMOVE_NODES and edit.of in self.tables:
@@ -158,18 +167,28 @@ class Engine:
     def rebase(self, folded: Overlay, dead: dict[Of, Indices]) -> None:
         """Take the same graph on a new base, which lacks the `dead` rows."""
         assert folded.version == self.graph.version
-        gaps: Gaps = {of: (dead[of], each.count) for of, each in self.graph.stores.items()}
+        gaps = {of: (dead[of], each.count) for of, each in self.graph.stores.items()}
         self.graph.become(folded)
         self.servable = self.servable.on(folded.base)
-        self.plan.rebase(gaps)
-        for name, table in self.tables.items():
-            for column in table.columns():
-                column.drop(*gaps[name])
+        for of, column in self._columns:
+            column.drop(*gaps[of])
+        self.plan.rebase()
 
     def too_large(self, what: str, error: Exception) -> str:
         limit = format_size(self.plan.forward.memory_bytes)
         advice = ", or sample neighbours with --fanout" if self.plan.reach else ""
         return f"{what} is too large for one pass: {error}. Raise --batch-memory ({limit}){advice}"
+
+    @cached_property
+    def _columns(self) -> list[tuple[Of, Column]]:
+        """Everything that has a row for each node or edge. It is complete after the warm-up."""
+        answers = [(name, each) for name, table in self.tables.items() for each in table.columns()]
+        return [*self.plan.columns(), *answers]
+
+    def _growing_to(self, draft: Overlay) -> list[tuple[int, Column]]:
+        """The columns of the types that a draft adds to, each with the rows that it will need."""
+        now, then = self.graph.stores, draft.stores
+        return [(then[of].count, it) for of, it in self._columns if then[of].count > now[of].count]
 
     def _drafted(self, steps: Sequence[Step], few: bool) -> "Engine":
         make_change(draft := Overlay(self.graph), steps, self.rules)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from gnnserve.engine.runtime import Runtime
+from gnnserve.errors import NoRoomError
 from gnnserve.graph.overlay import Overlay
 from gnnserve.metrics import Tally
 from gnnserve.storage.logs.log import LogUnavailableError
@@ -60,7 +61,7 @@ class Follower:
             self._wanted.clear()
             try:
                 await self._round()
-            except LogUnavailableError as error:
+            except (LogUnavailableError, NoRoomError) as error:
                 if not self._failing:
                     log.error("This replica cannot follow the log, while reads go on: %s", error)
                 self._failing, self._looked_at = True, time.monotonic()
@@ -109,4 +110,5 @@ class Follower:
         engine, head = self._runtime.engine, self._history.log.extent().head
         draft = Overlay(engine.graph)
         self._history.replay(draft, engine.rules, min(head, draft.version + _MAX_ROUND_CHANGES))
+        engine.reserve(draft)
         return draft, head

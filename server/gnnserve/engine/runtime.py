@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from gnnserve.config import Config
-from gnnserve.device import allocated_bytes
+from gnnserve.device import allocated_bytes, require_working
 from gnnserve.engine.engine import Engine
 from gnnserve.engine.paging import Pages
 from gnnserve.engine.warming import warm_engine
 from gnnserve.engine.worker import Worker
-from gnnserve.errors import ModelError, RequestError
+from gnnserve.errors import DeviceFailedError, ModelError, RequestError
 from gnnserve.graph.overlay import Overlay
 from gnnserve.graph.store import Graph
 from gnnserve.metrics import Metrics, Tally
@@ -47,7 +47,7 @@ class Runtime:
     ) -> None:
         """Raises ConfigError, ModelError, StateError or BundleError."""
         self.history, self.config, self.device, self.metrics = history, config, device, metrics
-        self.worker, self._on_fatal = Worker(metrics, config, on_fatal), on_fatal
+        self.worker, self._on_fatal = Worker(metrics, config, device, on_fatal), on_fatal
         self.gate, self.pages = self.worker.gate, Pages()
         # Whoever holds this may change the graph or the engine, and knows that nobody else does.
         self.turn = asyncio.Lock()
@@ -110,6 +110,13 @@ class Runtime:
 
     async def in_background(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._background, work, *arguments)
+
+    async def check_device(self) -> None:
+        """Stop the server if work outside the engine thread has ruined the device."""
+        try:
+            await self.in_background(require_working, self.device)
+        except DeviceFailedError as error:
+            self._on_fatal(error)
 
     async def on_engine(self, work: Callable[[], T]) -> T:
         """Between batches, and inside the gate like a call."""

@@ -79,8 +79,12 @@ class Steward:
         async def run() -> T:
             async with self._chore_lock:
                 del self._queued[work]
-                with self.runtime.metrics.counting(work.__name__):
-                    result = await work(self.runtime)
+                try:
+                    with self.runtime.metrics.counting(work.__name__):
+                        result = await work(self.runtime)
+                except Exception:
+                    await self.runtime.check_device()  # A reload runs a new model on the device.
+                    raise
                 await self.runtime.in_background(release_free_memory)
                 return result
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gnnserve.graph.adjacency import among
 from gnnserve.graph.columns import Column
-from gnnserve.graph.kernels import Array, Indices, brief_kernel
+from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for
 
 
 class Lookup(NamedTuple):
@@ -106,6 +106,15 @@ class AssumedTable(AnswerTable):
         return rows >= 0 if self._stale is None else among(rows, self._stale)
 
 
+def count_non_finite(outputs: Array) -> int:
+    """Count the rows that hold a NaN or an infinity."""
+    finite = np.isfinite(outputs)
+    if np.count_nonzero(finite) == finite.size:  # This is the usual case, and the quickest test.
+        return 0
+    return int(np.count_nonzero(~finite.reshape(len(outputs), -1).all(axis=1)))
+
+
+@compiled_for("f4[:, ::1], b1[::1], i8[::1]", "f8[:, ::1], b1[::1], i8[::1]")
 @brief_kernel
 def _read(values: Array, fresh: Array, rows: Indices) -> tuple[Array, Indices, Indices]:
     outputs = np.empty((len(rows), values.shape[1]), values.dtype)

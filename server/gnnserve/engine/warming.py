@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from gnnserve.config import Config
@@ -11,7 +10,7 @@ from gnnserve.device import allow_tf32, is_out_of_memory, make_current
 from gnnserve.engine.engine import Engine
 from gnnserve.engine.worker import Worker
 from gnnserve.errors import ConfigError, ModelError, summary
-from gnnserve.graph.adjacency import compile_kernels
+from gnnserve.graph.kernels import compile_kernels
 from gnnserve.graph.store import Direction, Graph
 from gnnserve.metrics import Metrics, Tally
 from gnnserve.model.acceptance import find_rules
@@ -70,10 +69,6 @@ def _warm_up(engine: Engine) -> None:
     compile_kernels()
     if engine.config.writable:  # so that the first change costs no more than any other
         engine.graph.settle()
-    for name, table in engine.tables.items():  # compiles the kernels that the event loop runs
-        ids = nodes[name].ids
-        table.read(rows := ids.rows(ids.of(np.zeros(1, np.int64))))
-        engine.answerer.sizes(name, rows)
     kept = {k: each.values[: nodes[k].count] for k, each in engine.tables.items() if each.enabled}
     try:
         if engine.plan.warm_up(kept, tally):

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+import torch
 
 from gnnserve.config import Config
-from gnnserve.device import is_fatal
+from gnnserve.device import require_working
 from gnnserve.engine.answerer import Answerer
 from gnnserve.engine.batcher import Batcher, Job, Part
 from gnnserve.engine.gate import Gate
@@ -65,9 +66,12 @@ class Worker:
         self,
         metrics: Metrics,
         config: Config,
+        device: torch.device,
         on_fatal: Callable[[BaseException], None],
     ) -> None:
-        self._metrics, self._on_fatal = metrics, on_fatal
+        self._metrics = metrics
+        self._device = device
+        self._on_fatal = on_fatal
         self.gate = Gate()
         self.asked_at = 0.0  # when a caller last needed this thread
         # Guards the batcher and `_stopping`. No batch starts while another thread holds it.
@@ -164,8 +168,7 @@ class Worker:
         try:
             answers = answerer.get(targets, tally)  # an earlier batch may have filled some
         except Exception as error:
-            if is_fatal(error):
-                raise
+            require_working(self._device)
             if len(parts) == 1:
                 self._withdraw(parts[0].job)
                 return [(parts[0].job.owner, error)]
@@ -189,8 +192,7 @@ class Worker:
             task.batches.append(task.tally)
             return [(task, finished.value)]
         except Exception as error:
-            if is_fatal(error):
-                raise
+            require_working(self._device)
             return [(task, error)]
         with self.queue_lock:
             if not task.done.cancelled():

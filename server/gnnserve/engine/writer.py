@@ -1,5 +1,6 @@
 """The path of an update: checked on a draft, committed to the log, and only then applied.
 
+A change that is in the log must be applied, so its room in the arrays is reserved before that.
 Whatever arrives while one group is being written is the next group, with one sync for all of it.
 In a shared log, the draft first takes what other replicas have appended, with the head locked.
 """
@@ -14,7 +15,7 @@ from typing import NamedTuple
 
 from gnnserve.engine.runtime import Runtime
 from gnnserve.engine.worker import settle
-from gnnserve.errors import RequestError
+from gnnserve.errors import NoRoomError, RequestError
 from gnnserve.graph.changes import as_steps, make_change
 from gnnserve.graph.naming import invalid
 from gnnserve.graph.overlay import Overlay
@@ -107,18 +108,24 @@ class Writer:
             with history.log.at_head() as head:
                 history.replay(draft := Overlay(engine.graph), engine.rules, head)
                 assert draft.version == head  # the log has refused a head that is behind us
+                engine.reserve(draft)
                 draft, outcomes = self._check_and_append(group, draft)
-        except LogUnavailableError as error:
-            if not self._failing:
-                log.error("Changes are failing, while reads go on: %s", error)
-            self._failing = True
-            fate = "may not have been" if history.log.shared else "was not"
-            told = RequestError(f"the change {fate} stored: {error}", Reason.STORAGE_FAILED)
-            return Overlay(engine.graph), dict.fromkeys(group, told)
+        except (LogUnavailableError, NoRoomError) as error:
+            return Overlay(engine.graph), dict.fromkeys(group, self._not_stored(error))
         if self._failing and draft.version > head:
             log.info("Changes are being stored again")
             self._failing = False
         return draft, outcomes
+
+    def _not_stored(self, error: LogUnavailableError | NoRoomError) -> RequestError:
+        """Log the first of a run of such failures, and word it for the caller."""
+        if not self._failing:
+            log.error("Changes are failing, while reads go on: %s", error)
+        self._failing = True
+        # A database can commit a change and then fail to say so.
+        unsure = self._runtime.require_history().log.shared and not isinstance(error, NoRoomError)
+        fate = "may not have been" if unsure else "was not"
+        return RequestError(f"the change {fate} stored: {error}", Reason.STORAGE_FAILED)
 
     def _check_and_append(self, group: list[Update], draft: Overlay) -> tuple[Overlay, Outcomes]:
         engine, update_log = self._runtime.engine, self._runtime.require_history().log
@@ -132,8 +139,11 @@ class Writer:
             sound = len(draft.edits)
             try:
                 steps = list(as_steps(draft, make_change(draft, update.steps, engine.rules)))
+                engine.reserve(draft)
             except Exception as error:
                 outcomes[update] = error
+                if isinstance(error, NoRoomError):
+                    outcomes[update] = self._not_stored(error)
                 draft = _rolled_back(draft, sound, engine.graph)
                 continue
             draft.version += 1

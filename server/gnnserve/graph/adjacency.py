@@ -18,6 +18,7 @@ from gnnserve.graph.kernels import (
     add_slots,
     are_spans,
     brief_kernel,
+    compiled_for,
     find_spans,
     group_by,
     mix,
@@ -135,14 +136,6 @@ class Rewired(Adjacency):
         _fill(self._neighbours, self._edge_ids, begins, owners, ends, edge_ids)
 
 
-def compile_kernels() -> None:
-    """So that the first change does not wait for them."""
-    rows = np.zeros(1, np.int64)
-    rewired = Rewired(Compressed.build(rows, rows, 1))
-    rewired.add(rows, rows, rows + 1)
-    rewired.remove(rows, rows)
-
-
 def among(keys: Indices, known: Indices) -> Array:
     """As `np.isin`, in a tenth of its time for a few keys."""
     places, distinct = relabel(known, keys, False)
@@ -170,6 +163,7 @@ def _cell(table: Indices, row: int) -> int:
     return cell
 
 
+@compiled_for("i8[:, ::1], i8, i8[::1], i8[::1], i8[::1]")
 @brief_kernel
 def _override(table: Indices, first: int, keys: Indices, begins: Indices, degrees: Indices) -> None:
     for i, row in enumerate(keys & ROW_MASK):
@@ -178,6 +172,7 @@ def _override(table: Indices, first: int, keys: Indices, begins: Indices, degree
             begins[i], degrees[i] = first + table[cell, _BEGIN], table[cell, _DEGREE]
 
 
+@compiled_for("i8[:, ::1], i8, i8, i8[::1], i8[::1]")
 @brief_kernel
 def _allot(
     table: Indices, num_rows: int, used: int, rows: Indices, owners: Indices
@@ -207,6 +202,7 @@ def _allot(
     return table, begins, num_rows, used
 
 
+@compiled_for("i4[::1], i8[::1], i8[::1], i8[::1], i8[::1], i8[::1]")
 @brief_kernel
 def _fill(
     neighbours: Array,

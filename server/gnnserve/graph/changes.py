@@ -15,6 +15,7 @@ from gnnserve.graph.store import MAX_NODES, Direction, EdgeType
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind, Step
 from gnnserve_client.wire.ids import NodeIds, as_list, pick, preview
 from gnnserve_client.wire.reasons import UNKNOWN_STEP_TRAILER
+from gnnserve_client.wire.tensors import sendable
 
 
 def make_change(draft: Overlay, steps: Sequence[Step], rules: Rules) -> list[Edit]:
@@ -43,10 +44,7 @@ def as_steps(draft: Overlay, edits: Sequence[Edit]) -> Iterator[Step]:
             else [(edit.of, edit.rows)]
         )
         ids = tuple(draft.nodes[name].ids.of(rows) for name, rows in lists)
-        attributes = {
-            name: values if values.dtype.kind == "f" else values.astype(np.int64)
-            for name, values in edit.attributes.items()
-        }
+        attributes = {name: sendable(values) for name, values in edit.attributes.items()}
         yield Step(edit.kind, edit.of, ids, attributes)
 
 

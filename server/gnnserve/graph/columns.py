@@ -31,8 +31,9 @@ class Column:
     array: Array  # the same memory, if that is on the host
 
     def __init__(self, values: Tensor, zeros: Callable[[int], Tensor] | None = None) -> None:
-        """`zeros` gives more rows in the same home."""
+        """`zeros` allocates a tensor of more rows, for the column to move to when it is full."""
         self._zeros = zeros
+        self._larger: Tensor | None = None  # What `reserve` has allocated, until `grow` uses it.
         self._hold(values)
 
     @classmethod
@@ -63,12 +64,23 @@ class Column:
             table.index_copy_(0, index.to(table.device), values.to(table.device, table.dtype))
 
     def reserve(self, count: int) -> None:
-        """New rows are zero."""
-        if count > len(old := self.tensor):
-            size = with_spare(count)
-            new = self._zeros(size) if self._zeros else old.new_zeros(size, *old.shape[1:])
-            new[: len(old)] = old
-            self._hold(new)
+        """Allocate what `grow(count)` will need, so that it cannot fail. Raises NoRoomError.
+
+        The column itself does not change, so other threads may go on using it.
+        """
+        largest = self.tensor if self._larger is None else self._larger
+        if count > len(largest):
+            size, shape = with_spare(count), largest.shape[1:]
+            self._larger = self._zeros(size) if self._zeros else largest.new_zeros(size, *shape)
+
+    def grow(self, count: int) -> None:
+        """Make the column at least `count` rows long. The new rows are zero."""
+        if count > len(self.tensor):
+            self.reserve(count)
+            assert self._larger is not None
+            self._larger[: len(self.tensor)] = self.tensor
+            self._hold(self._larger)
+            self._larger = None
 
     def drop(self, dead: Indices, count: int) -> None:
         """Close up, in place, over some of the first `count` rows."""
@@ -119,11 +131,8 @@ class Shadow:
             self._rows, self._own = rows, Column(values.to(self.tensor, copy=True))
             return
         places, self._rows = relabel(self._rows, rows, True)
-        self._own.reserve(len(self._rows))
+        self._own.grow(len(self._rows))
         self._own.put(places, values)
-
-    def reserve(self, count: int) -> None:
-        """A new row needs no room until it is put."""
 
 
 AnyColumn: TypeAlias = Column | Shadow

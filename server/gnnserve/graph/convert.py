@@ -32,6 +32,7 @@ OWN_METHOD = (
 AnyData: TypeAlias = Data | HeteroData
 Owner: TypeAlias = str | EdgeType | None  # of an attribute: a node type, an edge type, or the graph
 
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _OWNER_OF: dict[str, Owner] = {"node": NODE, "edge": EDGE, "graph": None}
 
 
@@ -83,8 +84,8 @@ def has_rows(value: Any, count: int) -> bool:
     return isinstance(value, Tensor | np.ndarray) and tuple(value.shape[:1]) == (count,)
 
 
-def to_graph(data: AnyData, ids: Any, names: Collection[str], dtype: torch.dtype) -> Graph:
-    """Take the structure and the named attributes, with floats cast to `dtype`.
+def to_graph(data: AnyData, ids: Any, names: Collection[str]) -> Graph:
+    """Take the structure and the named attributes, each in its own type.
 
     The graph may share memory with `data`. Raises DataError.
     """
@@ -95,7 +96,7 @@ def to_graph(data: AnyData, ids: Any, names: Collection[str], dtype: torch.dtype
         where, shape = _label(data, edge_type), (counts[edge_type.source], counts[edge_type.target])
         if ADJ_T in store and (ADJ_T in names or EDGE_INDEX not in store):
             indexes[edge_type], values = _from_matrix(where, store[ADJ_T], shape)
-            kept[edge_type][ADJ_T] = _array(f"{where}.{ADJ_T}", values, dtype)
+            kept[edge_type][ADJ_T] = _array(f"{where}.{ADJ_T}", values)
         else:
             indexes[edge_type] = checked_index(where, store.get(EDGE_INDEX), shape)
         sizes[edge_type] = indexes[edge_type].shape[1]
@@ -112,7 +113,7 @@ def to_graph(data: AnyData, ids: Any, names: Collection[str], dtype: torch.dtype
                 unit = "nodes" if owner in counts else "edges"
                 found = getattr(value, "shape", type(value).__name__)
                 raise DataError(f"{where} needs a row for each of {sizes[owner]:,} {unit}: {found}")
-            kept[owner][name] = _value(where, value, dtype)
+            kept[owner][name] = _value(where, value)
     indexed = index_ids(ids, counts)
     graph = Graph(
         {name: Nodes(count, indexed[name], kept[name]) for name, count in counts.items()},
@@ -192,7 +193,7 @@ def _from_matrix(where: str, adj_t: Any, shape: tuple[int, int]) -> tuple[Indice
     return checked_index(where, torch.stack([sources, targets]), shape), values
 
 
-def _value(where: str, value: Any, dtype: torch.dtype) -> Any:
+def _value(where: str, value: Any) -> Any:
     try:
         if not isinstance(value, Tensor | np.ndarray):
             return json.loads(json.dumps(value))
@@ -201,13 +202,13 @@ def _value(where: str, value: Any, dtype: torch.dtype) -> Any:
         raise DataError(
             f"the model reads {where}, which is neither a tensor nor a JSON value"
         ) from None
-    return _array(where, tensor, dtype)
+    return _array(where, tensor)
 
 
-def _array(where: str, tensor: Tensor, dtype: torch.dtype) -> Array:
+def _array(where: str, tensor: Tensor) -> Array:
     tensor = tensor.detach().cpu()
-    if tensor.is_floating_point():
-        tensor = tensor.to(dtype)
+    if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
+        tensor = tensor.float()  # NumPy has no bfloat16, and float32 holds each of its values.
     if tensor.layout != torch.strided:
         needed, free = tensor.numel() * tensor.element_size(), free_host_bytes()
         if needed > free // 2:

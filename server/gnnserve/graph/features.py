@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from gnnserve.device import CPU
 from gnnserve.graph.columns import AnyColumn, Column, Shadow
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.overlay import Edit, Gaps
+from gnnserve.graph.overlay import Edit
 from gnnserve.graph.store import EdgeType, Graph, Of
 from gnnserve.graph.subgraph import Subgraph
 from gnnserve.variants import variant
@@ -96,8 +96,8 @@ class Features:
         }
 
     def apply(self, edits: Sequence[Edit]) -> None:
+        """The columns must have grown already, to hold the rows that the edits add."""
         for (of, name), (rows, values) in _written(edits).items():
-            self.columns[of][name].reserve(int(rows.max()) + 1)
             self.columns[of][name].put(rows, torch.from_numpy(values))
 
     def assuming(self, edits: Sequence[Edit]) -> "Features":
@@ -107,11 +107,6 @@ class Features:
             other.columns[of][name] = shadow = Shadow(self.columns[of][name])
             shadow.put(rows, torch.from_numpy(values))
         return other
-
-    def drop(self, gaps: Gaps) -> None:
-        for of, columns in self.columns.items():
-            for column in columns.values():
-                cast(Column, column).drop(*gaps[of])
 
     def send(self, subgraph: Subgraph) -> Structure:
         """Move a subgraph to a GPU in one pinned transfer, without waiting for it."""

@@ -26,6 +26,8 @@ NO_EDGES = np.empty((2, 0), np.int64)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
+_declared: list[tuple[Any, str]] = []  # Kernels and their signatures, from `compiled_for`.
+
 
 def kernel(function: F, *, nogil: bool = True) -> F:
     try:
@@ -39,6 +41,26 @@ def brief_kernel(function: F) -> F:
     return kernel(function, nogil=False)
 
 
+def compiled_for(*signatures: str) -> Callable[[F], F]:
+    """Declare every list of argument types that a server calls a kernel with, in numba's notation.
+
+    For example, `i8[::1]` is a contiguous array of int64. A kernel that only other kernels call
+    needs no declaration.
+    """
+
+    def declare(function: F) -> F:
+        _declared.extend((function, f"({signature},)") for signature in signatures)
+        return function
+
+    return declare
+
+
+def compile_kernels() -> None:
+    """Compile the declared kernels, or load them from numba's cache, so that no call has to."""
+    for function, signature in _declared:
+        function.compile(signature)
+
+
 def are_spans(starts: Array, count: int, total: int) -> bool:
     """Whether `starts` cuts `total` items into `count` runs. No kernel checks that."""
     if starts.dtype != np.int64 or starts.shape != (count + 1,):
@@ -46,11 +68,13 @@ def are_spans(starts: Array, count: int, total: int) -> bool:
     return bool(starts[0] == 0 and starts[-1] == total and (starts[:-1] <= starts[1:]).all())
 
 
+@compiled_for("i8[::1], i8")
 @brief_kernel
 def find_row_ids(ids: Indices, num_nodes: int) -> Indices:
     return np.where((ids >= 0) & (ids < num_nodes), ids, -1)
 
 
+@compiled_for("i8[::1], i8[::1], i8[::1]")
 @brief_kernel
 def find_integers(sorted_ids: Indices, rows_by_id: Indices, ids: Indices) -> Indices:
     at = np.minimum(np.searchsorted(sorted_ids, ids), len(sorted_ids) - 1)
@@ -66,6 +90,7 @@ def mix(state: Any, value: Any) -> Any:
     return z ^ (z >> np.uint64(31))
 
 
+@compiled_for("u1[::1], i8[::1]")
 @kernel
 def hash_texts(utf8: Array, offsets: Indices) -> Indices:
     hashes = np.empty(len(offsets) - 1, np.int64)
@@ -77,6 +102,7 @@ def hash_texts(utf8: Array, offsets: Indices) -> Indices:
     return hashes
 
 
+@compiled_for("u1[::1], i8[::1], i8[::1], i8[::1], u1[::1], i8[::1]")
 @brief_kernel
 def find_texts(
     utf8: Array,
@@ -100,6 +126,7 @@ def find_texts(
     return rows
 
 
+@compiled_for("i8[::1], i8")
 @kernel
 def group_by(groups: Indices, num_groups: int) -> tuple[Indices, Indices]:
     """A stable counting sort: where each group starts, and the order that sorts the items."""
@@ -132,6 +159,7 @@ def _sample(state: Any, size: int, into: Indices) -> None:
             into[at] = drawn
 
 
+@compiled_for("i8[::1], i8[::1]")
 @brief_kernel
 def find_spans(starts: Indices, keys: Indices) -> tuple[Indices, Indices]:
     """The first slot and the degree of each key's row. A row past the last has no edges."""
@@ -142,6 +170,7 @@ def find_spans(starts: Indices, keys: Indices) -> tuple[Indices, Indices]:
     return begins, degrees
 
 
+@compiled_for("i8[::1], i8[::1], i8[::1], i8[::1], i8[::1], i8, i8")
 @kernel
 def pick_edges(
     begins: Indices,
@@ -170,6 +199,7 @@ def pick_edges(
     return owners, slots, far_keys
 
 
+@compiled_for("i4[::1], i8, i8[::1], i8[::1]", "i8[::1], i8, i8[::1], i8[::1]")
 @kernel
 def add_slots(values: Array, first: int, slots: Indices, into: Indices) -> None:
     """Add to `into` what is in each slot that `values` holds: those from `first` on."""
@@ -178,6 +208,7 @@ def add_slots(values: Array, first: int, slots: Indices, into: Indices) -> None:
             into[at] += values[slot - first]
 
 
+@compiled_for("i8[::1], i8[::1], b1")
 @kernel
 def relabel(known: Indices, keys: Indices, grow: bool) -> tuple[Indices, Indices]:
     """Find each key in `known`, through a hash table. Returns the indices and the known keys.
@@ -204,6 +235,7 @@ def relabel(known: Indices, keys: Indices, grow: bool) -> tuple[Indices, Indices
     return indices, merged[:count]
 
 
+@compiled_for("i8[::1], i4[::1], f4[::1]")
 @kernel
 def sum_neighbours(starts: Indices, neighbours: Array, values: Array) -> Array:
     sums = np.zeros(len(starts) - 1, values.dtype)
@@ -213,6 +245,7 @@ def sum_neighbours(starts: Indices, neighbours: Array, values: Array) -> Array:
     return sums
 
 
+@compiled_for("i8[:, ::1]")
 @kernel
 def interleave(ends: Indices) -> Indices:
     """Where each item goes when parts, each sorted by level, are merged level by level.
@@ -230,6 +263,7 @@ def interleave(ends: Indices) -> Indices:
     return places
 
 
+@compiled_for("i8[::1], i8[::1], i8[::1], i8[::1], i8[::1], i8[::1]")
 @kernel
 def move_edges(
     ends: Indices,

@@ -69,7 +69,7 @@ class CachedLoader:
         """Drop the entries that some edits touch, once the graph has them."""
         graph, rewiring = self.sampler.graph, [edit for edit in edits if edit.kind in EDGE_KINDS]
         for name, held in self._held.items():
-            held.reserve(graph.nodes[name].count)
+            held.grow(graph.nodes[name].count)
         if rewiring and self._entries:
             for name, touched in spread(graph, self.sampler.reach, rewiring).items():
                 for row in touched.rows[self._held[name].array[touched.rows]].tolist():

@@ -16,7 +16,7 @@ import numpy as np
 from gnnserve.graph.adjacency import Adjacency, Rewired
 from gnnserve.graph.ids import ChangedIds, Ids
 from gnnserve.graph.kernels import NO_EDGES, NOTHING, Array, Indices
-from gnnserve.graph.store import Direction, Edges, Graph, Nodes, Of, Typed
+from gnnserve.graph.store import Direction, Edges, Graph, Nodes, Typed
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind
 from gnnserve_client.wire.ids import NodeIds
 
@@ -136,8 +136,6 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
         vars(self).update(vars(other))
 
 
-# What a fold closes up in each type: the dead rows, and how many rows there were in all.
-Gaps: TypeAlias = dict[Of, tuple[Indices, int]]
 AnyGraph: TypeAlias = Graph | Overlay
 AnyStore: TypeAlias = Nodes | Edges | ChangedNodes | ChangedEdges
 

@@ -14,7 +14,10 @@ from gnnserve.graph.store import Graph, Nodes
 
 
 def schema(graph: Graph, *, ids: bool = True) -> dict[str, Any]:
-    """Facts for people to read, each by what it is about."""
+    """Facts for people to read, each by what it is about.
+
+    A float's width is not one of them, because each model gets the width that it was packed with.
+    """
     facts: dict[str, Any] = {
         "the node types": list(graph.nodes),
         "the edge types": list(map(tuple, graph.edges)),
@@ -23,7 +26,8 @@ def schema(graph: Graph, *, ids: bool = True) -> dict[str, Any]:
     for of, store in graph.stores.items():
         name = repr(of if isinstance(of, str) else tuple(of))
         facts[f"the attributes of {name}"] = [
-            f"{key} {array.dtype}{list(array.shape[1:])}" for key, array in _own(store.attributes)
+            f"{key} {'float' if array.dtype.kind == 'f' else array.dtype}{list(array.shape[1:])}"
+            for key, array in _own(store.attributes)
         ]
         if ids and isinstance(store, Nodes):
             facts[f"the ids of {name}"] = store.ids.kind

@@ -1,13 +1,16 @@
 """Fits a model to its graph, by running it: what it reads, and whether a small graph will do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, combinations, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from gnnserve.device import numpy_dtype
 from gnnserve.errors import GnnServeError, ModelError, summary
 from gnnserve.graph.convert import (
     ADJ_T,
@@ -18,6 +21,7 @@ from gnnserve.graph.convert import (
     to_graph,
     with_table_rows,
 )
+from gnnserve.graph.precision import cast_floats, float_types, with_float_types
 from gnnserve.graph.specimen import make_specimen
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
@@ -27,6 +31,8 @@ from gnnserve.model.recipe import load_weights, match_precision
 from gnnserve.model.runner import Model, WrongTypeError, float_dtype
 from gnnserve.model.signature import NUM_NODES, Signature, bind, find_method, parameters_of
 from gnnserve.model.tables import follows_its_nodes, table_choices
+
+_MAX_CAST_TRIALS = 64
 
 
 @dataclass(frozen=True)
@@ -81,9 +87,33 @@ def fit(
 
 
 def _first_run(model: Model, data: AnyData, ids: Any) -> Fit:
-    """Run on a specimen if the model can, so that packing needs no pass over a huge graph."""
+    """Run on a specimen if the model can, so that packing needs no pass over a huge graph.
+
+    Only the attributes that it cannot run with are cast to its float type. A cast can change the
+    answers: for example, float32 rounds a Unix time to the nearest 128 seconds.
+    """
     plain = replace(model.signature, tables={})
-    graph = to_graph(data, ids, plain.attributes, float_dtype(model.module))
+    graph = to_graph(data, ids, plain.attributes)
+    dtype = numpy_dtype(float_dtype(model.module))
+    casts = _casts_to_try(graph, dtype)
+    for names in casts:
+        if fitted := _run_on_specimen(model, plain, cast_floats(graph, dtype, names)):
+            return fitted
+    for names in casts[:-1]:
+        with suppress(ModelError):
+            return _run_on_whole_graph(model, plain, cast_floats(graph, dtype, names))
+    return _run_on_whole_graph(model, plain, cast_floats(graph, dtype))
+
+
+def _casts_to_try(graph: Graph, dtype: Any) -> list[Collection[str]]:
+    """List sets of attributes to cast to `dtype`, from none to all that have another float type."""
+    unlike = sorted({name for (_, name), own in float_types(graph).items() if own != dtype})
+    smaller_sets = chain.from_iterable(combinations(unlike, size) for size in range(len(unlike)))
+    return [*islice(smaller_sets, _MAX_CAST_TRIALS), unlike]
+
+
+def _run_on_specimen(model: Model, plain: Signature, graph: Graph) -> Fit | None:
+    """Find which of the model's tensors are tables. Returns None if no choice of them runs."""
     choices, fits = table_choices(model.module, graph), []
     for tables in choices:
         model.signature = replace(plain, tables=tables)
@@ -101,6 +131,10 @@ def _first_run(model: Model, data: AnyData, ids: Any) -> Fit:
     if fits:
         fitted, model.signature = fits[0]
         return fitted
+    return None
+
+
+def _run_on_whole_graph(model: Model, plain: Signature, graph: Graph) -> Fit:
     model.signature = plain
     try:
         return Fit(model, graph, graph, model.run_on(graph))
@@ -166,7 +200,9 @@ def _refuse_to_guess(fitted: Fit, data: AnyData, calling: Calling) -> None:
     def changes_answers(inputs: dict[str, str | None], added: str) -> bool:
         try:
             names = [*signature.attributes, added]
-            graph = to_graph(data, None, names, float_dtype(model.module))
+            graph = to_graph(data, None, names)
+            types = dict.fromkeys(float_types(graph), numpy_dtype(float_dtype(model.module)))
+            graph = with_float_types(graph, {**types, **float_types(fitted.graph)})
             graph = with_table_rows(graph, signature.tables.values())
             graph = graph if fitted.witness is fitted.graph else make_specimen(graph).graph
             before = model.run_on(graph)

@@ -69,7 +69,10 @@ def as_product(
     source = sides(kwargs.get(lifted[0][:-2]))[0]
     if not isinstance(source, Tensor) or source.dim() != 2 or not torch.is_floating_point(source):
         return None
-    return Product(lifted[0][:-2], per_edge[0] if operations & _SCALING else None, reduction)
+    weight = per_edge[0] if operations & _SCALING else None
+    if weight and torch.promote_types(source.dtype, kwargs[weight].dtype) != source.dtype:
+        return None  # The product would round the weights to the rows' type.
+    return Product(lifted[0][:-2], weight, reduction)
 
 
 def sides(x: Any) -> tuple[Any, Any]:

@@ -156,6 +156,9 @@ class Model:
         The first one settles which node type a single tensor is for.
         """
         outputs = self.run(self.feed(Features(graph, device).gather(whole(graph))))
+        for name, output in outputs.items():
+            if output.is_floating_point():  # A float64 attribute can widen the model's output.
+                outputs[name] = output.to(float_dtype(self.module))
         counts = {name: nodes.count for name, nodes in graph.nodes.items()}
         lengths: dict[Any, str] = {(count,): name for name, count in counts.items()}
         for name, output in list(outputs.items()):
@@ -178,7 +181,7 @@ class Model:
 
 
 def float_dtype(module: Module) -> torch.dtype:
-    """The type that features are cast to, and that answers have."""
+    """The type of the model's weights, which is also that of its answers."""
     found = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()}
     if found - {torch.float32, torch.float64}:
         raise ModelError("the model has half-precision weights: serve model.float() instead")

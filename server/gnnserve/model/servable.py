@@ -2,66 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import TABLE_ROW
+from gnnserve.graph.precision import float_types, with_float_types
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.fitting import Fit
 from gnnserve.model.intake import Transform
+from gnnserve.model.labelling import Labelling
 from gnnserve.model.recipe import Recipe, weights_of
 from gnnserve.model.runner import Model
 from gnnserve_client.wire.ids import preview
-
-
-@dataclass(frozen=True)
-class Labelling:
-    """How clients turn outputs into labels."""
-
-    classes: tuple[str, ...]
-    activation: str
-
-    @classmethod
-    def checked(cls, classes: Sequence[Any] | None, activation: str, shape: Sequence[int]) -> Self:
-        """Raises ModelError if these cannot describe rows of `shape`."""
-        if activation not in ("softmax", "sigmoid"):
-            raise ModelError(f"activation must be 'softmax' or 'sigmoid', not {activation!r}")
-        if classes is None:
-            return cls((), activation)
-        if isinstance(classes, str | dict | set):
-            raise ModelError(
-                "classes must be a list of names, in the order of the output's columns"
-            )
-        names, columns = tuple(map(str, classes)), list(shape) or [1]
-        yes_or_no = columns == [1] and len(names) == 2 and activation == "sigmoid"
-        if columns != [len(names)] and not yes_or_no:
-            raise ModelError(
-                f"there are {len(names)} classes, but a node's output has shape {columns}"
-            )
-        return cls(names, activation)
-
-
-def label_types(classes: Any, activation: Any, fit: Fit) -> dict[str, Labelling]:
-    """For each node type that has an output. Either option may be a dict by type."""
-
-    def by_type(option: str, value: Any, default: Any) -> dict[str, Any]:
-        if not isinstance(value, Mapping) or not fit.model.signature.typed:
-            return dict.fromkeys(fit.answers, value)
-        if unknown := [name for name in value if name not in fit.answers]:
-            raise ModelError(f"{option} has {unknown}, but the model gives {list(fit.answers)}")
-        return dict.fromkeys(fit.answers, default) | dict(value)
-
-    names, kinds = by_type("classes", classes, None), by_type("activation", activation, "softmax")
-    return {
-        name: Labelling.checked(names[name], kinds[name], answers.shape[1:])
-        for name, answers in fit.answers.items()
-    }
 
 
 @dataclass(frozen=True)
@@ -90,8 +48,9 @@ class Servable:
         """The same model on a later version of its graph. Raises ModelError.
 
         Each node keeps its row in the model's tables, wherever it now lies in the graph.
+        Float attributes get the types that this model was packed with.
         """
-        nodes = {}
+        graph, nodes = with_float_types(graph, float_types(self.fit.graph)), {}
         for name, each in graph.nodes.items():
             attributes = {k: array for k, array in each.attributes.items() if k != TABLE_ROW}
             if TABLE_ROW in (own := self.fit.graph.nodes[name]).attributes:
@@ -106,7 +65,11 @@ class Servable:
 
 def model_version(model: Model, labellings: dict[str, Labelling], code: object) -> str:
     """A hash of all that decides a model's answers on a given graph. `code` must be JSON."""
-    facts = [code, asdict(model.signature), {k: asdict(v) for k, v in labellings.items()}]
+    labels = {name: asdict(each) for name, each in labellings.items()}
+    for each in labels.values():
+        if not each["probabilities"]:  # So a model of logits has the version that 0.1.0 gave it.
+            del each["probabilities"]
+    facts = [code, asdict(model.signature), labels]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for key, weight in sorted(weights_of(model.module).items()):
         digest.update(key.encode())

@@ -14,9 +14,10 @@ from gnnserve.graph.columns import Column
 from gnnserve.graph.features import Structure
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
 from gnnserve.graph.loader import CachedLoader
-from gnnserve.graph.overlay import Edit, Gaps, Overlay
+from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.sampler import Reach, Sampler
 from gnnserve.graph.spread import spread
+from gnnserve.graph.store import Of
 from gnnserve.graph.subgraph import Targets
 from gnnserve.metrics import Tally
 from gnnserve.model.shortcuts import Diverged, TrimmedModel
@@ -89,15 +90,8 @@ class LayeredPlan(LocalPlan):
                 return True
         return False
 
-    def follow(self, edits: Sequence[Edit]) -> None:
-        super().follow(edits)
-        for name, column in self.state.columns():
-            column.reserve(self.graph.nodes[name].count)
-
-    def rebase(self, gaps: Gaps) -> None:
-        super().rebase(gaps)
-        for name, column in self.state.columns():
-            column.drop(*gaps[name])
+    def columns(self) -> list[tuple[Of, Column]]:
+        return [*super().columns(), *self.state.columns()]
 
     def assuming(self, draft: Overlay) -> Self:
         other = super().assuming(draft)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gnnserve.config import Config
 from gnnserve.device import CPU, free_bytes, numpy_dtype
-from gnnserve.errors import ConfigError
+from gnnserve.errors import NoRoomError
 from gnnserve.graph.columns import Column, chunks, with_spare
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import Graph
@@ -59,7 +59,7 @@ class Placement:
         return self.device if share.home is Home.DEVICE else CPU
 
     def zeros(self, share: Share, shape: tuple[int, ...], dtype: torch.dtype) -> Column:
-        """Raises ConfigError."""
+        """Raises NoRoomError."""
 
         def make(rows: int) -> Tensor:
             if share.home is Home.DEVICE:
@@ -69,7 +69,7 @@ class Placement:
         return Column(make(with_spare(shape[0]) if self.changing else shape[0]), make)
 
     def hold(self, share: Share, array: Array) -> Column:
-        """An array in its home: where it is, if that will do. Raises ConfigError."""
+        """An array in its home: where it is, if that will do. Raises NoRoomError."""
         values, mapping = torch.from_numpy(array), _mapping(array)
         if not self.changing and share.home is (Home.MAPPED if mapping else Home.HOST):
             return Column(values)
@@ -81,17 +81,19 @@ class Placement:
         return column
 
     def _allocate(self, share: Share, shape: tuple[int, ...], dtype: Any) -> Array:
-        """Zeros on the host, which take memory only once written. Raises ConfigError."""
+        """Zeros on the host, which take memory only once written. Raises NoRoomError."""
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if share.home is not Home.MAPPED or not nbytes:
-            return np.zeros(shape, dtype)
         try:
+            if share.home is not Home.MAPPED or not nbytes:
+                return np.zeros(shape, dtype)
             with tempfile.TemporaryFile(dir=self.scratch) as file:
                 if hasattr(os, "posix_fallocate"):  # or a full disk would be a crash, later
                     os.posix_fallocate(file.fileno(), 0, nbytes)
                 return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+        except MemoryError:
+            raise NoRoomError(f"cannot allocate {format_size(nbytes)} of memory") from None
         except OSError as error:
-            raise ConfigError(
+            raise NoRoomError(
                 f"cannot map {format_size(nbytes)} in {self.scratch}: {error.strerror}."
                 " Raise --memory, or give a --state-dir with room"
             ) from None

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 from gnnserve.errors import TooLargeError
+from gnnserve.graph.columns import Column
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.loader import CachedLoader
-from gnnserve.graph.overlay import Edit, Gaps, Overlay
+from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.sampler import Reach
-from gnnserve.graph.subgraph import Subgraph, Targets, join
+from gnnserve.graph.store import Of
+from gnnserve.graph.subgraph import Subgraph, Targets
 from gnnserve.metrics import Tally
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.shortcuts import Diverged, Shortcuts, TrimmedModel
@@ -130,13 +132,17 @@ class Plan(ABC):
         spent = (self.costs(node_type, rows := rows[:_SLICE_EDGES]) + 1).cumsum()
         return cast(Indices, rows[: spent.searchsorted(_SLICE_EDGES) + 1])
 
+    def columns(self) -> list[tuple[Of, Column]]:
+        """List what the plan keeps for every node or edge, each with the type that it is about."""
+        features = self.forward.features.columns
+        return [(of, cast(Column, each)) for of in features for each in features[of].values()]
+
     def follow(self, edits: Sequence[Edit]) -> None:
         """The graph has been given some edits."""
         self.forward.features.apply(edits)
 
-    def rebase(self, gaps: Gaps) -> None:
-        """The graph has been folded."""
-        self.forward.features.drop(gaps)
+    def rebase(self) -> None:  # noqa: B027
+        """The graph has been folded, and the plan's `columns` have lost their dead rows."""
 
     def assuming(self, draft: Overlay) -> Self:
         """This plan for a draft of its graph, to be marked stale. It writes to nothing shared."""
@@ -172,8 +178,7 @@ class LocalPlan(Plan):
         super().follow(edits)
         self._loader.follow(edits)
 
-    def rebase(self, gaps: Gaps) -> None:
-        super().rebase(gaps)
+    def rebase(self) -> None:
         self._loader.rebase()
 
     def assuming(self, draft: Overlay) -> Self:
@@ -182,7 +187,7 @@ class LocalPlan(Plan):
         return other
 
     def _exercise(self) -> None:
-        """Run real batches through the loader, so that no caller waits for a kernel to compile."""
+        """Run real batches through the loader, so that no caller pays for torch's first runs."""
         rng, loader = np.random.default_rng(0), self._loader
         for name in self.forward.node_types:
             rows = np.unique(
@@ -192,5 +197,4 @@ class LocalPlan(Plan):
             for count in (1, 2, len(cheap)):  # rows that come again pass through the cache
                 with suppress(TooLargeError):  # that is an answer to one call, not a reason to stop
                     self.compute({name: cheap[:count]}, Tally())
-        join([loader.sampler.extract({})] * 2)  # in case none was small enough to keep
         loader.clear()

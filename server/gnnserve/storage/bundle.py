@@ -13,15 +13,16 @@ import torch
 from gnnserve.graph.schema import schema
 from gnnserve.graph.store import NODE, EdgeType
 from gnnserve.model.intake import Transform, find_reverses
+from gnnserve.model.labelling import Labelling
 from gnnserve.model.recipe import Recipe
-from gnnserve.model.servable import Code, Labelling, Servable
+from gnnserve.model.servable import Code, Servable
 from gnnserve.model.signature import Signature
 from gnnserve.model.source import Source
 from gnnserve.storage.arrays import map_array, map_graph, write_array, write_graph
 from gnnserve.storage.folder import Folder, Format
 from gnnserve.storage.packed import Packed
 
-BUNDLE = Format("gnnserve-bundle", 3, "bundle", "Copy or pack the bundle again")
+BUNDLE = Format("gnnserve-bundle", 4, "bundle", "Copy or pack the bundle again")
 
 _WEIGHTS = "weights.safetensors"
 _SOURCE = "source/"
@@ -100,6 +101,10 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         for name, each in manifest.get("transforms", {}).items()
     }
     reverses = {EdgeType(*a): EdgeType(*b) for a, b in manifest.get("reverses", ())}
+    labellings = {  # Before version 4, a bundle did not say whether its outputs are probabilities.
+        name: Labelling(tuple(each["classes"]), each["activation"], each.get("probabilities"))
+        for name, each in outputs.items()
+    }
     return Packed(
         Code(
             Recipe(read_source(_SOURCE), entry["build"], entry["args"]),
@@ -109,7 +114,7 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         signature,
         safetensors.torch.load(folder.file(_WEIGHTS).read_bytes()),
         entry["version"],
-        {k: Labelling(tuple(v["classes"]), v["activation"]) for k, v in outputs.items()},
+        labellings,
         find_reverses(reverses, graph),  # before version 3, none were stored
         graph,
         witness,

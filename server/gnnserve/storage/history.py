@@ -7,15 +7,19 @@ layers/      the layered plan's state, which `state.py` keeps
 """
 
 import fcntl
+import logging
 import os
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from gnnserve.errors import ConfigError, ModelError, RequestError, StateError
 from gnnserve.graph.changes import make_change
 from gnnserve.graph.overlay import Overlay
+from gnnserve.graph.precision import cast_floats, float_types
 from gnnserve.graph.rules import Rules
 from gnnserve.graph.schema import fingerprint
 from gnnserve.graph.store import Graph
@@ -27,6 +31,8 @@ from gnnserve.storage.folder import Folder, Format, clear_litter
 from gnnserve.storage.logs.log import Extent, Log
 from gnnserve.storage.logs.sqlite import SqliteLog
 from gnnserve.storage.packed import Packed
+
+log = logging.getLogger("gnnserve")
 
 _CHECKPOINT = Format(
     "gnnserve-checkpoint",
@@ -72,7 +78,10 @@ class History(ExitStack):
     def base_for(self, packed: Graph) -> Graph:
         """The newest graph to replay from: the packed one, or the checkpoint."""
         self.log.begin_at(digest := fingerprint(packed), packed.version)
-        extent, packed = self.log.extent(), replace(packed, version=self._version_of(digest))
+        extent, packed = (
+            self.log.extent(),
+            replace(packed, version=self._version_of(packed, digest)),
+        )
         # A server trims its own log to its checkpoint. A shared log is not trimmed for one replica.
         shorter = self.log.shared and self._checkpoint.exists()
         if packed.version >= extent.trimmed and not shorter:
@@ -105,7 +114,7 @@ class History(ExitStack):
 
     def placed(self, packed: Graph) -> Graph:
         """A bundle's graph, with the version that it has in this history."""
-        return replace(packed, version=self._version_of(fingerprint(packed)))
+        return replace(packed, version=self._version_of(packed, fingerprint(packed)))
 
     def replay(self, graph: Overlay, rules: Rules, last: int) -> None:
         """Bring an overlay up to a version."""
@@ -155,8 +164,12 @@ class History(ExitStack):
                 raise StateError(f"{folder.root} does not go with the log. {remedy}")
         return graph
 
-    def _version_of(self, digest: str) -> int:
-        if (version := self.log.version_of(digest)) is None:
+    def _version_of(self, packed: Graph, digest: str) -> int:
+        """`digest` is the graph's fingerprint."""
+        version = self.log.version_of(digest)
+        if version is None:
+            version = self._version_once_cast(packed)
+        if version is None:
             raise StateError(
                 f"this graph does not belong to the log in {self.log.name}: it is neither the one"
                 " that the log began with nor one of its snapshots. Pack the model with the data"
@@ -165,6 +178,24 @@ class History(ExitStack):
                 f" with another {self._flag}"
             )
         return version
+
+    def _version_once_cast(self, packed: Graph) -> int | None:
+        """A log that 0.1.0 began knows its graph with every float cast to the model's type."""
+        types = float_types(packed)
+        for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
+            if not (names := sorted({name for (_, name), own in types.items() if own != dtype})):
+                continue
+            version = self.log.version_of(fingerprint(cast_floats(packed, dtype)))
+            if version is not None:
+                log.warning(
+                    "The log in %s began with %s as %s. Values that its checkpoint and its earlier"
+                    " changes hold keep that precision until they are set again",
+                    self.log.name,
+                    ", ".join(names),
+                    dtype,
+                )
+                return version
+        return None
 
 
 def _open_log(file: Path, database: str | None) -> Log:

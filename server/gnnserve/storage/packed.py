@@ -18,10 +18,11 @@ from gnnserve.errors import BundleError, GnnServeError, ModelError, summary
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
 from gnnserve.model.fitting import Fit
+from gnnserve.model.labelling import Labelling, decided
 from gnnserve.model.links import sample_scores
 from gnnserve.model.recipe import load_weights, match_precision, weights_of
 from gnnserve.model.runner import Model
-from gnnserve.model.servable import Code, Labelling, Servable
+from gnnserve.model.servable import Code, Servable
 from gnnserve.model.signature import Signature
 
 
@@ -96,7 +97,7 @@ class Packed:
             transforms = {name: each.resolve() for name, each in code.transforms.items()}
         return Servable(
             fit,
-            self.labellings,
+            decided(self.labellings, fit),
             self.model_version,
             transforms,
             self.reverses,

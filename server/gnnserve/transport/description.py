@@ -29,6 +29,7 @@ class Served:
                 shape=engine.tables[name].shape,
                 classes=labelling.classes,
                 activation=_ACTIVATIONS[labelling.activation],
+                probabilities=bool(labelling.probabilities),
                 dtype=DATA_TYPES[engine.tables[name].dtype],
             )
             for name, labelling in engine.servable.labellings.items()

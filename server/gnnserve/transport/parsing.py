@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 
 from gnnserve.config import Config
 from gnnserve.errors import RequestError
-from gnnserve.graph.kernels import Array, kernel
+from gnnserve.graph.kernels import Array, compiled_for, kernel
 from gnnserve.graph.naming import invalid
 from gnnserve.sizes import MIB, format_size
 from gnnserve_client.wire.reasons import Reason
@@ -74,6 +74,7 @@ def _varint(payload: Array, at: int) -> tuple[int, int]:
     return value, at
 
 
+@compiled_for("Array(u1, 1, 'C', readonly=True), i8[:, ::1], i8")
 @kernel
 def _holds_more(payload: Array, layout: Array, most: int) -> bool:
     """Fields and packed integers count. What is malformed is left for the parser to refuse."""

@@ -9,6 +9,7 @@ import numpy as np
 from gnnserve.engine.engine import Engine
 from gnnserve.engine.ranking import Ranking, rank
 from gnnserve.engine.scoring import Scoring
+from gnnserve.engine.table import count_non_finite
 from gnnserve.errors import RequestError
 from gnnserve.graph.kernels import Indices
 from gnnserve.graph.naming import find_rows, invalid, unknown_ids
@@ -96,7 +97,11 @@ class NodesQuery(Query):
             response.missing_positions.extend(answer.missing.tolist())
         if request.known_model_version != self._served.model_version:
             response.output_spec.CopyFrom(self._served.output_specs[self._node_type])
-        self._engine.metrics.nodes.inc(len(answer.outputs))
+        metrics = self._engine.metrics
+        metrics.nodes.inc(len(answer.outputs))
+        # An unknown id has a row of NaN too, which the model did not give.
+        if (non_finite := count_non_finite(answer.outputs) - len(answer.missing)) > 0:
+            metrics.non_finite_rows.inc(non_finite)
 
 
 class LinksQuery(Query):

@@ -10,7 +10,7 @@ from gnnserve.config import Config
 from gnnserve.device import select_device
 from gnnserve.engine.runtime import Runtime
 from gnnserve.engine.steward import Steward
-from gnnserve.errors import GnnServeError, summary
+from gnnserve.errors import DeviceFailedError, GnnServeError, summary
 from gnnserve.metrics import Metrics
 from gnnserve.model.servable import Servable
 from gnnserve.storage.history import History
@@ -96,7 +96,9 @@ class Server:
                     self._listener.drain(0)
                 self._stopped.set()
 
-        trace = None if isinstance(error, GnnServeError) else error
+        # A device's failure has the model's traceback behind it, which shows where it began.
+        explained = isinstance(error, GnnServeError) and not isinstance(error, DeviceFailedError)
+        trace = None if explained else error
         log.critical("The engine has stopped: %s", error, exc_info=trace)
         self._failure = error
         threading.Thread(target=give_up, name="gnnserve-failure", daemon=True).start()

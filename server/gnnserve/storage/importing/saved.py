@@ -37,6 +37,7 @@ _PYG_CLASSES += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage
 _PYG_CLASSES += [storage.EdgeStorage, EdgeIndex, Index]
 
 _ARRAY_OPTIONS = "features", "source", "target", "weight"
+_FLOAT32_WHOLE_NUMBERS = 2**24  # Above this, float32 cannot hold every whole number.
 _ID_NAMES = "ids", "node_ids"
 _OTHER_NAMES = {"x": ("features", "node_features"), EDGE_INDEX: ("edges",)}
 
@@ -160,9 +161,11 @@ def _from_arrays(
 def _plain(path: Path, key: Any, value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    return (
-        value.tolist() if value.dtype.kind in "US" or not value.ndim else _tensor(path, key, value)
-    )
+    if value.dtype.kind in "US" or not value.ndim:
+        return value.tolist()
+    if value.dtype == np.float64 and (np.abs(value) > _FLOAT32_WHOLE_NUMBERS).any():
+        return torch.from_numpy(value)  # For example, float32 would round Unix times to minutes.
+    return _tensor(path, key, value)
 
 
 def _tensor(path: Path, key: Any, value: Any) -> Any:
