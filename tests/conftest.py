@@ -1,5 +1,7 @@
 import os
+import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -7,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from numba.core.dispatcher import Dispatcher
 from torch_geometric.nn import GraphSAGE
 
 import gnnserve
+from gnnserve.graph.kernels import compile_kernels
 from gnnserve_client import Client
 from tests.graphs import FEATURES, directed_graph, oracle
 from tests.postgres import Postgres, find_programs
@@ -24,19 +28,35 @@ settings.load_profile("seeded")
 
 REAL_GRAPHS = Path(os.environ.get("REAL_GRAPHS", Path(__file__).parents[2] / "shared" / "data"))
 
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """In CI, only a test that needs a GPU may skip."""
+    """In CI, only a test that needs a real GPU may skip."""
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("real_gpu"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(scope="session")
+def kernels():
+    """Every kernel that a server runs, once they have been compiled as they are at its start."""
+    compile_kernels()
+    serving = re.compile(r"gnnserve\.(engine|graph|plans|transport)\.")
+    modules = [module for name, module in sys.modules.items() if serving.match(name)]
+    return {it for each in modules for it in vars(each).values() if isinstance(it, Dispatcher)}
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_is_compiled_late(kernels):
+    """Whatever a test asks of a server, no caller must have to wait for numba."""
+    before = {kernel: len(kernel.signatures) for kernel in kernels}
+    yield
+    late = {it.__name__: it.signatures[n:] for it, n in before.items() if len(it.signatures) > n}
+    assert not late, "declare these with @compiled_for"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
 def device(request):
     return request.param
 
@@ -51,7 +71,8 @@ def real_graphs():
 @pytest.fixture(scope="session")
 def program():
     def find(name):
-        return shutil.which(name) or pytest.skip(f"needs {name} on the PATH")
+        path = os.environ["PATH"] + ":/usr/sbin"
+        return shutil.which(name, path=path) or pytest.skip(f"needs {name} on the PATH")
 
     return find
 

@@ -1,6 +1,9 @@
 """Real servers on free loopback ports: in this process, or as the command."""
 
 import asyncio
+import io
+import itertools
+import logging
 import os
 import re
 import signal
@@ -10,21 +13,26 @@ import sys
 import threading
 import time
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest import mock
 
 import grpc
+import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 import gnnserve
+from gnnserve.cli import main
 from gnnserve.config import Config
 from gnnserve.storage.bundle import load_bundle
 from gnnserve.transport.server import Server
 from gnnserve_client import AsyncClient, Client
+from tests.devices import HAS_REAL_GPU
 
+ROOT = Path(__file__).parents[1]
 GNNSERVE = [sys.executable, "-X", "faulthandler", "-m", "gnnserve"]
-TRITON_PYTHON = Path(__file__).parents[1] / ".tools/tritonclient/bin/python"
+TRITON_PYTHON = ROOT / ".tools/tritonclient/bin/python"
 PATIENCE_SECONDS = 120
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -37,9 +45,9 @@ def fetch(url):
 
 def wait_until(condition):
     """For what announces itself by no event, such as a metric's value."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    tries = rounds()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
+        next(tries)
         time.sleep(0.01)
     return result
 
@@ -54,6 +62,59 @@ def run(*command, **options):
     return subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE_SECONDS, **options
     )
+
+
+def with_gpu(module):
+    """The command and the environment that run a module on the GPU, or else on the stand-in."""
+    runner = [] if HAS_REAL_GPU else ["tests.standin"]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-X", "faulthandler", "-m", *runner, module]
+    return command, os.environ | {"PYTHONPATH": path}
+
+
+def cli(*arguments, env=None, cwd="."):
+    """Run a `gnnserve` command that ends by itself, in this process, to save the imports."""
+    words, stdout, stderr = ["gnnserve", *map(str, arguments)], io.StringIO(), io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", words),
+        mock.patch.dict(os.environ, env or {}, clear=env is not None),
+        _logging_as_it_was(),
+        chdir(cwd),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as exited,
+    ):
+        main()
+    code = exited.value.code or 0
+    if isinstance(code, str):  # Python prints such a code, and exits with 1.
+        print(code, file=stderr)
+        code = 1
+    return subprocess.CompletedProcess(words, code, stdout.getvalue(), stderr.getvalue())
+
+
+@contextmanager
+def _logging_as_it_was():
+    ours = logging.getLogger("gnnserve")
+    level = ours.level
+    try:
+        with mock.patch.object(logging.root, "handlers", []):
+            yield
+    finally:
+        ours.setLevel(level)
+        logging.captureWarnings(False)
+
+
+def rounds(seconds=PATIENCE_SECONDS):
+    """Count for a loop that should end by itself, and fail the loop if it has not in time."""
+    deadline = time.monotonic() + seconds
+    for number in itertools.count():
+        assert time.monotonic() < deadline, "the loop never ended"
+        yield number
+
+
+def until(event, seconds=PATIENCE_SECONDS):
+    """Count for a loop that goes on until an event, and fail the loop if that does not come."""
+    return itertools.takewhile(lambda _: not event.is_set(), rounds(seconds))
 
 
 class Blocking:
@@ -126,12 +187,13 @@ class Command(_Endpoints):
 
     def __init__(self, *arguments, ready=True, env=None, cwd=None):
         super().__init__()
+        command, base = with_gpu("gnnserve") if "cuda" in arguments else (GNNSERVE, os.environ)
         self.process = subprocess.Popen(
-            [*GNNSERVE, *map(str, arguments)],
+            [*command, *map(str, arguments)],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            env={**os.environ, "GNNSERVE_PORT": "0", "GNNSERVE_METRICS_PORT": "0", **(env or {})},
+            env={**base, "GNNSERVE_PORT": "0", "GNNSERVE_METRICS_PORT": "0", **(env or {})},
             cwd=cwd,
         )
         self.callback(self.process.wait)
@@ -158,8 +220,8 @@ class Command(_Endpoints):
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(PATIENCE_SECONDS)
         self.process.send_signal(signal.SIGABRT)  # if it hangs, this prints where
-        self._reader.join()
-        assert self.process.wait() != -signal.SIGABRT, self.output
+        self._reader.join(PATIENCE_SECONDS)
+        assert self.process.wait(PATIENCE_SECONDS) != -signal.SIGABRT, self.output
         return self.process.returncode
 
     def _read(self):

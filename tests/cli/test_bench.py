@@ -10,18 +10,16 @@ import pytest
 
 from gnnserve.bench.load import Load, Result, draw, drive
 from tests.gate import GatedServer
-from tests.servers import GNNSERVE, Served, free_ports, run
+from tests.servers import Served, cli, free_ports
 
 
 def test_it_reports_what_the_server_counted_and_plots_it(sage, tmp_path):
     loads = ["--callers=1,3", "--rate=40", "--seconds=0.5", "--ids-per-call=5", "--skewed"]
     with Served(*sage[:2], ids=[f"n{row}" for row in range(400)]) as served:
-        finished = run(
-            *GNNSERVE, "bench", served.address, *loads, "--json", "--plot", tmp_path / "p.png"
-        )
+        finished = cli("bench", served.address, *loads, "--json", "--plot", tmp_path / "p.png")
         runs = json.loads(finished.stdout)["runs"]
         assert served.metric("gnnserve_nodes_total") == 5 * sum(each["answered"] for each in runs)
-        table = run(*GNNSERVE, "bench", served.address, *loads).stdout
+        table = cli("bench", served.address, *loads).stdout
     assert [(each["callers"], each["rate"]) for each in runs] == [(1, 0), (3, 0), (0, 40)]
     assert runs[2]["answered"] == 20
     assert all(0 < each["latency_ms"]["p50"] <= each["latency_ms"]["max"] for each in runs)
@@ -34,8 +32,8 @@ def test_refusals_are_counted_and_health_and_scrapes_go_on(pool):
     with GatedServer(max_queue_nodes=8) as served:
         served.hold(pool)
         load = ["--rate=100", "--seconds=0.5", "--ids-per-call=4", "--timeout=3", "--no-merge"]
-        finished = run(*GNNSERVE, "bench", served.address, *load, "--json")
-        assert run(*GNNSERVE, "health", served.address).returncode == 0
+        finished = cli("bench", served.address, *load, "--json")
+        assert cli("health", served.address).returncode == 0
         refused = served.metric(
             "gnnserve_request_duration_seconds_count", code="RESOURCE_EXHAUSTED"
         )
@@ -65,14 +63,14 @@ def test_ids_are_uniform_or_skewed(skewed, low, high):
 
 @pytest.mark.parametrize("flag", ["--callers=0", "--rate=fast", "--seconds=0", "--plot=p.gif"])
 def test_a_bad_flag_is_refused_before_any_load(flag):
-    finished = run(*GNNSERVE, "bench", f"127.0.0.1:{free_ports(1)[0]}", flag)
+    finished = cli("bench", f"127.0.0.1:{free_ports(1)[0]}", flag)
     assert finished.stderr.startswith(f"error: {flag.partition('=')[0]} ")
 
 
 def test_health_finds_the_server_by_its_own_variables_or_says_that_none_is_there(sage_server):
     def health(port):
         env = os.environ | {"GNNSERVE_HOST": "0.0.0.0", "GNNSERVE_PORT": str(port)}
-        finished = run(*GNNSERVE, "health", env=env)
+        finished = cli("health", env=env)
         return finished.returncode, (finished.stdout + finished.stderr)[:16]
 
     assert health(sage_server.address.split(":")[1]) == (0, "SERVING\n")

@@ -13,12 +13,12 @@ import pytest
 from gnnserve.progress import phase
 from gnnserve_client import Change
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Command, run, wait_until
+from tests.servers import GNNSERVE, Command, cli, run, wait_until
 
 
 def test_predict_prints_a_table_or_json(sage, sage_server):
     labels = ["abc"[best] for best in sage[2][[7, 3]].argmax(axis=1)]
-    table = run(*GNNSERVE, "predict", 7, 3, "--address", sage_server.address).stdout
+    table = cli("predict", 7, 3, "--address", sage_server.address).stdout
     assert [line.split()[:2] for line in table.splitlines()] == [
         ["id", "label"],
         ["7", labels[0]],
@@ -26,7 +26,7 @@ def test_predict_prints_a_table_or_json(sage, sage_server):
     ]
 
     env = os.environ | {"GNNSERVE_ADDRESS": sage_server.address}
-    answer = json.loads(run(*GNNSERVE, "predict", 7, 3, "--json", env=env).stdout)
+    answer = json.loads(cli("predict", 7, 3, "--json", env=env).stdout)
     assert (answer["ids"], answer["labels"]) == ([7, 3], labels)
     assert_exact(np.array(answer["outputs"]), sage[2][[7, 3]])
 
@@ -62,15 +62,15 @@ def test_help_and_client_commands_need_no_torch(sage_server, arguments):
     ],
 )
 def test_a_mistake_prints_one_line(sage_server, arguments, env, message):
-    finished = run(*GNNSERVE, *arguments.format(sage_server.address).split(), env=os.environ | env)
+    finished = cli(*arguments.format(sage_server.address).split(), env=os.environ | env)
     assert finished.returncode == 1
     [line] = finished.stderr.splitlines()
     assert message in line
 
 
 def test_inspect_shows_schema_inputs_reach_plan_and_memory(sage_bundle):
-    shown = run(
-        *GNNSERVE, "inspect", sage_bundle, "--memory", "6KiB", env=os.environ | {"COLUMNS": "200"}
+    shown = cli(
+        "inspect", sage_bundle, "--memory", "6KiB", env=os.environ | {"COLUMNS": "200"}
     ).stdout
     for expected in (
         "400 with integer ids; x float32[6]",
@@ -118,7 +118,7 @@ def test_the_recommendation_example_offers_what_users_like(tmp_path):
     finished = run(sys.executable, example, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     assert int(re.search(r"(\d+)% of users", finished.stdout)[1]) > 90
-    inspected = " ".join(run(*GNNSERVE, "inspect", tmp_path / "shop.bundle").stdout.split())
+    inspected = " ".join(cli("inspect", tmp_path / "shop.bundle").stdout.split())
     for fact in ("book: 200 with text ids", "user, buys, book: decode(z_dict, index)", "layered"):
         assert fact in inspected
 

@@ -8,7 +8,7 @@ import pytest
 from gnnserve_client import AsyncClient
 from tests.gate import GatedServer
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Served, run
+from tests.servers import Served, cli
 
 IDS = [f'{row}, "é"' * (1 + row % 9) for row in range(400)]
 
@@ -20,9 +20,7 @@ def paging(sage):
 
 
 def export(served, path, *which):
-    return run(
-        *GNNSERVE, "predict", *(which or ["--all"]), "--output", path, "--address", served.address
-    )
+    return cli("predict", *(which or ["--all"]), "--output", path, "--address", served.address)
 
 
 def test_every_node_goes_to_parquet(sage, paging, tmp_path):

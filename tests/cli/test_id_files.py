@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Served, run
+from tests.servers import Served, cli
 
 FORMULAS = ["=1+1", "+x", "-2+3", "@SUM(A1)", "\t=1", "'=1+1", "\uff1d1"]
 MARKUP = ["[bold]x[/bold]", "[/oops]", ":smile:", "\x1b[2Jgone"]
@@ -21,7 +21,7 @@ def named(sage):
 
 
 def predict(served, *arguments, **options):
-    return run(*GNNSERVE, "predict", *arguments, "--address", served.address, **options)
+    return cli("predict", *arguments, "--address", served.address, **options)
 
 
 @pytest.mark.parametrize(

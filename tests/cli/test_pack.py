@@ -9,7 +9,7 @@ from torch_geometric.nn import GCN
 import gnnserve
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle, with_edge_data
 from tests.importing.forms import Graph, Text
-from tests.servers import GNNSERVE, ServedBundle, run
+from tests.servers import ServedBundle, cli
 
 SCRIPT = """
 import torch
@@ -31,7 +31,7 @@ IDS = [f"n{row:03}é" for row in range(400)]
 @pytest.fixture
 def pack(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    return lambda arguments: run(*GNNSERVE, "pack", "out", *arguments.split(), cwd=tmp_path)
+    return lambda arguments: cli("pack", "out", *arguments.split(), cwd=tmp_path)
 
 
 @pytest.fixture

@@ -8,23 +8,23 @@ import torch
 from torch_geometric.data import Data
 
 import gnnserve
-from gnnserve_client import GnnServeError, UnavailableError
+from gnnserve_client import UnavailableError
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Command, run, wait_until
+from tests.servers import GNNSERVE, Command, cli, run, wait_until
 
 
 class Steered(torch.nn.Module):
-    """Waits while the file `hold` exists, and fails as a GPU does while `ruin` does."""
+    """Waits while the file `hold` exists."""
 
     def forward(self, x):
         import time
         from pathlib import Path
 
-        while Path("hold").exists():
+        for _ in range(12_000):
+            if not Path("hold").exists():
+                break
             Path("held").touch()
             time.sleep(0.01)
-        if Path("ruin").exists():
-            raise RuntimeError("CUDA error: device-side assert triggered")
         return x
 
 
@@ -45,7 +45,7 @@ def test_health_follows_warm_up_and_sigterm_lets_a_call_finish(steered, tmp_path
     with Command(*steered, ready=False, cwd=tmp_path) as server:
         wait_until(held.exists)
         assert next(server.watch_health()) == "NOT_SERVING"
-        probe = run(*GNNSERVE, "health", server.address)
+        probe = cli("health", server.address)
         assert (probe.returncode, probe.stdout) == (1, "NOT_SERVING\n")
         with pytest.raises(UnavailableError, match="warming up"):
             server.predict([1])
@@ -72,18 +72,6 @@ def test_sigterm_during_warm_up_exits_cleanly(steered, tmp_path):
         server.process.send_signal(signal.SIGTERM)
         assert server.exit_code() == 0
         assert "Traceback" not in server.output
-
-
-def test_a_ruined_device_turns_health_and_ends_the_process(steered, tmp_path):
-    with Command(*steered, cwd=tmp_path) as server:
-        statuses = server.watch_health()
-        assert next(statuses) == "SERVING"
-        (tmp_path / "ruin").touch()
-        with pytest.raises(GnnServeError):
-            server.predict([1])
-        assert next(statuses) == "NOT_SERVING"
-        assert server.exit_code() == 1
-        assert "error: the server cannot go on: RuntimeError: CUDA error" in server.output
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from gnnserve_client import (
     OverloadedError,
 )
 from tests.gate import BROKEN, GREEDY, HELD, GatedServer
-from tests.servers import wait_until
+from tests.servers import PATIENCE_SECONDS, wait_until
 
 
 def queue_up(served, pool, *calls):
@@ -94,7 +94,7 @@ def test_cancelled_calls_are_dropped_and_the_others_are_answered():
                 return await client.predict(ids)
 
         running = asyncio.create_task(call([HELD]))
-        await asyncio.to_thread(served.gate.entered.wait)
+        await asyncio.to_thread(served.gate.entered.wait, PATIENCE_SECONDS)
         waiting, staying = asyncio.create_task(call([1])), asyncio.create_task(call([2]))
         await asyncio.to_thread(wait_until, lambda: served.queued() == 2)
         running.cancel()

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import gnnserve
 from gnnserve.storage.tables import text
 from tests.importing.forms import HEADINGS, Graph, Parquet, Text
+from tests.servers import rounds
 
 EXAMPLES = int(os.environ.get("ROUNDS", 1)) * 300
 
@@ -73,9 +74,10 @@ def test_text_in_any_form(tmp_path_factory, graph, form):
         "decimal": "," if form.decimal_commas else ".",
     }
     options = {"id": 1} if "1,5" in graph.ids else {}  # which looks like a feature
-    while True:
+    for _ in rounds():
         try:
-            return assert_same(read_back(folder, **options), graph)
+            assert_same(read_back(folder, **options), graph)
+            return
         except gnnserve.DataError as error:
             named = re.findall(rf"((?:nodes|edges)_({'|'.join(truths)}))=", str(error))
             asked = {option: truths[name] for option, name in named if option not in options}

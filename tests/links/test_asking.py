@@ -17,7 +17,7 @@ from tests.links.recommender import (
     named,
     serve,
 )
-from tests.servers import GNNSERVE, run
+from tests.servers import cli
 from tests.typed import BUYS, KNOWS
 
 
@@ -77,7 +77,7 @@ def test_unknown_ends_are_listed_or_score_nan(shop, decoder):
 
 def test_the_commands_take_types(shop, dot, tmp_path):
     def command(*arguments):
-        finished = run(*GNNSERVE, *arguments, "--address", dot.address)
+        finished = cli(*arguments, "--address", dot.address)
         return finished.stdout + finished.stderr
 
     answer = json.loads(command("predict", "item-3", "--node-type", "item", "--json"))

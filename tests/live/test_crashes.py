@@ -12,15 +12,19 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import pytest
+
 import gnnserve
 from gnnserve_client import Client, UnavailableError
 from tests.live.ledger import Ledger
-from tests.servers import Command, wait_until
+from tests.servers import Command, rounds, until, wait_until
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 WRITERS = 4
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(200 + 100 * ROUNDS)
 def test_no_acknowledged_change_is_lost_and_none_is_applied_by_half(tmp_path, log, pool):
     ledger, state = Ledger(tmp_path / "bundle", 20_000), log.state
     rng, serial, acknowledged, unsure = random.Random(0), itertools.count(), {}, set()
@@ -34,15 +38,16 @@ def test_no_acknowledged_change_is_lost_and_none_is_applied_by_half(tmp_path, lo
 
     def write(client):
         with suppress(UnavailableError):
-            while True:
+            for _ in rounds():
                 unsure.add(number := next(serial))
                 acknowledged[number] = client.update(ledger.change(number), f"change-{number}")
                 unsure.remove(number)
 
     def take_snapshots(client, killed):
         with suppress(UnavailableError):
-            while not killed.wait(0.05):
+            for _ in until(killed):
                 client.snapshot()
+                killed.wait(0.05)
 
     def check(client):
         numbers = ledger.changes_in(client)

@@ -19,7 +19,8 @@ from gnnserve_client import (
 )
 from tests.gate import HELD, GatedServer
 from tests.graphs import FEATURES
-from tests.servers import PATIENCE_SECONDS, Served, wait_until
+from tests.live.logs import Log
+from tests.servers import PATIENCE_SECONDS, Served, until, wait_until
 
 REQUESTS, SHED = "gnnserve_request_duration_seconds_count", "RESOURCE_EXHAUSTED"
 X = np.ones((1, FEATURES), np.float32)
@@ -88,7 +89,7 @@ def test_a_change_waits_for_a_call_in_hand_while_look_ups_pass(state, pool):
         served.predict([5])
         held = served.hold(pool)
         update = pool.submit(other.update, Change().set_features([5, HELD], [[50], [60]]))
-        wait_until(lambda: any(path.stat().st_size for path in state.glob("*-wal")))
+        wait_until(lambda: Log(state).execute("SELECT version FROM {changes}") == [(1,)])
         for _ in range(100):
             passing = other.predict([5])
             assert (passing.outputs[0, 0], passing.graph_version) == (10, 0)
@@ -103,7 +104,7 @@ def test_writers_who_never_pause_do_not_keep_a_computed_call_out(sage, state, po
 
     def write():
         with Client(served.address) as client:
-            while not finished.is_set():
+            for _ in until(finished):
                 client.update(Change().set_features([1], X))
 
     with Served(*sage[:2], state_dir=state, answer_cache=False) as served:

@@ -19,7 +19,7 @@ from tests import typed
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import Log, compacted
 from tests.live.mirror import KINDS, Mirror
-from tests.servers import Command, Served, ServedBundle, wait_until
+from tests.servers import Command, Served, ServedBundle, rounds, wait_until
 from tests.zoo import HIDDEN, NODES, OUT, ZOO, OnMatrix, Stack
 
 ARGS = {"in_channels": FEATURES, "hidden_channels": 8, "num_layers": 2, "out_channels": 3}
@@ -260,7 +260,9 @@ def test_sighup_reloads_with_no_failed_call(sage, bundle, state):
         data, ids = gnnserve.load_graph(client.snapshot())
         model, old = repack(bundle, data, ids), client.describe().model_version
         served.process.send_signal(signal.SIGHUP)
-        while (answer := client.predict(ids)).model_version == old:
+        for _ in rounds():
+            if (answer := client.predict(ids)).model_version != old:
+                break
             assert_exact(answer.outputs, sage[2][:399])
         assert_exact(answer.outputs, oracle(model, data.x, data.edge_index))
         served.process.terminate()

@@ -1,15 +1,20 @@
 """The state folder: who may use it, and what happens when it fails."""
 
+import errno
+import os
 import resource
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 from torch_geometric.nn import GraphSAGE
 
 import gnnserve
-from gnnserve_client import Client, UnavailableError
-from tests.graphs import FEATURES, assert_exact, directed_graph
+from gnnserve_client import Change, Client, UnavailableError
+from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import compacted, new_node
 from tests.servers import Command, Served, ServedBundle, wait_until
 
@@ -100,3 +105,58 @@ def test_a_compaction_that_fails_is_tried_again_and_stops_nothing(bundle, state,
         compacted(served)
     with ServedBundle(bundle, state_dir=state) as served:
         assert served.client.ids()[-2:] == [500, 501]
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Set `disk.full`, and no mapped file can be made. The log has room of its own."""
+    disk, allocate = SimpleNamespace(full=False), os.posix_fallocate
+
+    def allocate_if_room(*arguments):
+        if disk.full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        allocate(*arguments)
+
+    monkeypatch.setattr(os, "posix_fallocate", allocate_if_room)
+    return disk
+
+
+def many_new_nodes():
+    return Change().add_nodes(range(1000, 3000), np.ones((2000, FEATURES)))
+
+
+@pytest.mark.parametrize("memory", ["1", "5KiB", "18KiB"])  # Each maps one array fewer.
+def test_a_change_that_mapped_arrays_have_no_room_for_is_not_committed(
+    sage, bundle, log, disk, memory
+):
+    with ServedBundle(bundle, memory=memory, **log.flags) as served:
+        disk.full = True
+        with pytest.raises(UnavailableError, match=r"was not stored.*No space left") as caught:
+            served.enter_context(Client(served.address, retries=0)).update(many_new_nodes(), "many")
+        assert caught.value.reason == "STORAGE_FAILED"
+        assert log.execute("SELECT * FROM {changes}") == []
+        assert served.client.update(new_node(500)) == 1  # This one fits in the spare rows.
+        assert_exact(served.predict(range(400)), sage[2])
+
+        disk.full = False
+        assert served.client.update(many_new_nodes(), "many") == 2
+        lone = oracle(sage[0], torch.ones(1, FEATURES), torch.empty(2, 0, dtype=torch.int64))
+        assert_exact(served.predict([*range(400), 2999]), np.concatenate([sage[2], lone]))
+
+
+def test_a_replica_with_no_room_for_anothers_change_stays_behind_and_serves(
+    sage, bundle, database, disk, caplog
+):
+    with (
+        ServedBundle(bundle, database=database) as roomy,
+        ServedBundle(bundle, database=database, memory=1, client={"retries": 0}) as cramped,
+    ):
+        disk.full = True
+        assert roomy.client.update(many_new_nodes()) == 1
+        wait_until(lambda: "cannot follow the log" in caplog.text)
+        with pytest.raises(UnavailableError, match="No space left"):
+            cramped.client.update(new_node(500))
+        assert_exact(cramped.predict(range(400)), sage[2])
+        disk.full = False
+        wait_until(lambda: cramped.metric("gnnserve_graph_version") == 1)
+        assert_exact(cramped.predict([2999]), roomy.predict([2999]))

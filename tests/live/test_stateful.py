@@ -17,7 +17,7 @@ from gnnserve_client import Change, InvalidRequestError, Links, Nodes, UnknownNo
 from tests import typed
 from tests.graphs import EDGE_FEATURES, FEATURES, assert_exact, directed_graph, with_edge_data
 from tests.live.mirror import KINDS, Mirror
-from tests.servers import ServedBundle, wait_until
+from tests.servers import ServedBundle, until, wait_until
 
 SEEDS = range(int(os.environ.get("ROUNDS", 1)))
 COUNTS = {"user": 50, "item": 40, "shop": 6}
@@ -227,7 +227,7 @@ def test_with_concurrent_writers_each_response_is_exact_for_its_version(name, tm
 
     def read(seed):
         rng, seen = np.random.default_rng(seed), []
-        while not finished.is_set():
+        for _ in until(finished):
             rows, assumed = rng.integers(60, size=rng.choice([1, 4, 300])), None
             if seed == 0:
                 assumed = make(int(rng.integers(5000, 6000)))

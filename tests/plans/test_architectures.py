@@ -1,6 +1,7 @@
 """Every architecture is exact: alone, in a batch, and as its graph changes."""
 
 import copy
+import itertools
 from functools import partial
 
 import numpy as np
@@ -36,12 +37,19 @@ def expected_plan(name):
     return "whole" if ZOO[name].hops is None else "subgraph" if name == "by-hand" else "layered"
 
 
-@pytest.mark.parametrize(
-    ("name", "plan"),
-    [(name, "auto") for name in ZOO]
-    + [(name, "subgraph") for name in ZOO if expected_plan(name) == "layered"],
-)
-def test_answers_equal_the_whole_graphs(name, plan, device, tmp_path):
+# With the output cache, a change must find all that it touches. Without, every batch is computed.
+SET_UPS = {"default": {}, "uncached": {"answer_cache": False}, "subgraph": {"plan": "subgraph"}}
+QUICK = {"gcn", "gat", "by-hand"}
+
+
+def cases():
+    for name, set_up in itertools.product(ZOO, SET_UPS):
+        if set_up != "subgraph" or expected_plan(name) == "layered":
+            yield pytest.param(name, set_up, marks=[] if name in QUICK else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "set_up"), list(cases()))
+def test_answers_equal_the_whole_graphs(name, set_up, device, tmp_path):
     case = ZOO[name]
     model, data = case.make()
     reference = whole_graph_outputs(case, model, data)
@@ -50,12 +58,11 @@ def test_answers_equal_the_whole_graphs(name, plan, device, tmp_path):
     # Drawn from few nodes, so that later batches mix cached neighbourhoods with new ones.
     batches = [rng.integers(60, size=size) for size in (2, 9, 30, 30, 30)]
 
-    # With no answers kept, every batch is computed. With them, a change must find all it touches.
-    options = {"method": case.method, "plan": plan, "device": device, "state_dir": tmp_path}
-    with Served(model, data, answer_cache=plan == "subgraph", **options) as served:
+    options = {"method": case.method, "device": device, "state_dir": tmp_path}
+    with Served(model, data, **options, **SET_UPS[set_up]) as served:
         description = served.client.describe()
         assert description.hops == case.hops, description.plan_reason
-        assert description.plan == (expected_plan(name) if plan == "auto" else plan)
+        assert description.plan == SET_UPS[set_up].get("plan", expected_plan(name))
         for ids in [*singles, *batches, np.arange(NODES)]:
             assert_exact(served.predict(ids), reference[ids])
         assert_follows_changes(served, data, partial(outputs_after_changes, case, model))

@@ -12,7 +12,6 @@ from torch_geometric.utils import scatter
 
 import gnnserve
 from gnnserve_client import InvalidRequestError
-from tests.conftest import needs_gpu
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.servers import Served
 from tests.zoo import ZOO, Stack
@@ -144,11 +143,11 @@ def test_any_small_graph_is_exact(draws, kind, num_nodes, plan):
             assert_exact(served.predict(ids), reference[ids])
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.gpu
 @pytest.mark.parametrize("plan", ["layered", "subgraph"])
-def test_what_does_not_fit_the_gpu_comes_through_pinned_memory(sage, device, plan):
+def test_what_does_not_fit_the_gpu_comes_through_pinned_memory(sage, plan):
     model, data, reference = sage
-    with Served(model, data, plan=plan, device=device, memory=1, answer_cache=False) as served:
+    with Served(model, data, plan=plan, device="cuda", memory=1, answer_cache=False) as served:
         assert_exact(served.predict(range(len(reference))), reference)
 
 

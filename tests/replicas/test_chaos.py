@@ -6,21 +6,25 @@ import threading
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 
 from gnnserve_client import Client, UnavailableError
 from tests.graphs import assert_exact
 from tests.live.ledger import Ledger
-from tests.servers import Command, free_ports, wait_until
+from tests.servers import Command, free_ports, rounds, until, wait_until
 
 ROUNDS = int(os.environ.get("ROUNDS", 1))
 WRITERS, READERS = 4, 3
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(400 * ROUNDS)
 def test_no_read_fails_no_change_is_lost_or_doubled_and_all_end_exact(
     postgres, database, tmp_path, pool
 ):
     ledger, ports, serial = Ledger(tmp_path / "bundle", 2000), free_ports(3), itertools.count()
-    acknowledged, reads, refusals, finished = {}, [], [], threading.Event()
+    acknowledged, reads, refusals = {}, [], []
+    finished, abandoned = threading.Event(), threading.Event()
 
     def start(at):
         flags = ["--port", ports[at], "--compact-after", 50 + 15 * at, "--database", database]
@@ -28,19 +32,23 @@ def test_no_read_fails_no_change_is_lost_or_doubled_and_all_end_exact(
         return stack.enter_context(Command("serve", ledger.bundle, *flags, ready=False))
 
     def write():
-        while not finished.is_set():
+        for _ in until(finished, 400 * ROUNDS):
             number = next(serial)
-            while number not in acknowledged:
+            for _ in rounds():
                 try:
                     acknowledged[number] = client.update(ledger.change(number), f"change-{number}")
+                    break
                 except UnavailableError as error:
-                    refusals.append(error)
+                    refusals.append(error.reason)
+                    if abandoned.is_set():
+                        raise
             reads.append(client.predict(ledger.pair(number)))
 
     def read(seed):
         rng = np.random.default_rng(seed)
-        while not finished.wait(0.005):
+        for _ in until(finished, 400 * ROUNDS):
             reads.append(client.predict([2, *rng.integers(2000, size=8)]))
+            finished.wait(0.005)
 
     def goes_on(done, more=60):
         enough = len(done) + more
@@ -53,6 +61,7 @@ def test_no_read_fails_no_change_is_lost_or_doubled_and_all_end_exact(
         for each in replicas:
             each.client.wait_ready(120)
         client = stack.enter_context(Client([each.address for each in replicas]))
+        stack.callback(abandoned.set)  # If the test fails, no writer must go on retrying.
         work = [pool.submit(write) for _ in range(WRITERS)]
         work += [pool.submit(read, seed) for seed in range(READERS)]
         try:
@@ -85,5 +94,5 @@ def test_no_read_fails_no_change_is_lost_or_doubled_and_all_end_exact(
         outputs, rows = ledger.reference(order[:version]), ledger.rows(order[:version])
         for answer in answers:
             assert_exact(answer.outputs, outputs[[rows.get(id, id) for id in answer.ids]])
-    assert {error.reason for error in refusals} >= {"STORAGE_FAILED"}
+    assert set(refusals) >= {"STORAGE_FAILED"}
     print(f"\n{len(order):,} changes, {len(reads):,} reads, {len(refusals):,} refused writes")

@@ -11,7 +11,7 @@ from gnnserve_client import InvalidRequestError, UnavailableError
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import compacted, new_node
 from tests.postgres import execute
-from tests.servers import GNNSERVE, Served, ServedBundle, run
+from tests.servers import Served, ServedBundle, cli
 
 
 def grow(served, ids):
@@ -56,7 +56,7 @@ def test_a_trimmed_log_refuses_an_older_graph_and_says_what_it_needs(
     deaf, replica, database, tmp_path
 ):
     def trim(version):
-        return run(*GNNSERVE, "trim", version, "--database", database)
+        return cli("trim", version, "--database", database)
 
     assert "has no log" in trim(1).stderr
     first, behind = replica(state_dir=tmp_path / "a"), replica()

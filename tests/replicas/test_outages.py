@@ -13,7 +13,7 @@ from gnnserve_client import Client, UnavailableError
 from tests.graphs import assert_exact
 from tests.live.logs import Log, new_node
 from tests.postgres import PASSWORD
-from tests.servers import GNNSERVE, Command, fetch, run, wait_until
+from tests.servers import Command, cli, fetch, run, wait_until
 
 SECRET = PASSWORD.partition("/")[0]
 
@@ -158,11 +158,11 @@ def test_a_bad_url_says_why_and_does_not_show_the_password(replica, postgres, ur
 def test_the_password_may_come_from_the_environment_and_help_hides_the_url(postgres, database):
     url = f"postgresql://gnnserve@{database.partition('@')[2]}"
     env = os.environ | {"PGPASSWORD": PASSWORD, "GNNSERVE_DATABASE": url + "\n"}
-    assert "has no log" in run(*GNNSERVE, "trim", 0, env=env).stderr
-    helped = run(*GNNSERVE, "serve", "--help", env=env | {"GNNSERVE_DATABASE": database})
+    assert "has no log" in cli("trim", 0, env=env).stderr
+    helped = cli("serve", "--help", env=env | {"GNNSERVE_DATABASE": database})
     assert "--database" in helped.stdout
     assert SECRET not in helped.stdout
-    assert run(*GNNSERVE, "serve", database).stderr.endswith("URL must follow --database\n")
+    assert cli("serve", database).stderr.endswith("URL must follow --database\n")
 
 
 def test_without_psycopg_it_names_the_extra():

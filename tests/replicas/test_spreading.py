@@ -10,7 +10,8 @@ import pytest
 from gnnserve.storage.bundle import load_bundle
 from gnnserve_client import Client, InvalidRequestError, UnavailableError
 from tests.live.logs import new_node
-from tests.servers import ServedBundle, free_ports, wait_until
+from tests.replicas.relay import Relay
+from tests.servers import PATIENCE_SECONDS, ServedBundle, free_ports, rounds, until, wait_until
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
 
@@ -21,6 +22,7 @@ class Dns(ExitStack):
     def __init__(self, hosts):
         super().__init__()
         self.hosts, [self.port], closed = hosts, free_ports(1), threading.Event()
+        self.lookups = 0
         self._socket = self.enter_context(socket.socket(type=socket.SOCK_DGRAM))
         self._socket.bind(("127.0.0.1", 0))
         self._socket.settimeout(0.05)
@@ -30,11 +32,13 @@ class Dns(ExitStack):
         self.callback(closed.set)
 
     def _answer(self, closed):
-        while not closed.is_set():
+        for _ in until(closed, 400):
             with suppress(TimeoutError):
                 query, asker = self._socket.recvfrom(512)
                 question = query[12 : query.index(0, 12) + 5]
-                hosts = self.hosts if question[-4:-2] == b"\0\1" else []
+                wants_ipv4 = question[-4:-2] == b"\0\1"
+                hosts = self.hosts if wants_ipv4 else []
+                self.lookups += wants_ipv4
                 head = query[:2] + struct.pack("!5H", 0x8180, 1, len(hosts), 0, 0) + question
                 record = struct.pack("!3HIH", 0xC00C, 1, 1, 0, 4)
                 records = (record + socket.inet_aton(host) for host in hosts)
@@ -108,7 +112,7 @@ def test_behind_a_dns_name_no_call_goes_to_a_replica_that_is_warming_up(
 ):
     def held(path):
         entered.set()
-        go.wait()
+        assert go.wait(PATIENCE_SECONDS)
         return load_bundle(path)
 
     entered, go = threading.Event(), threading.Event()
@@ -116,7 +120,7 @@ def test_behind_a_dns_name_no_call_goes_to_a_replica_that_is_warming_up(
     monkeypatch.setattr("tests.servers.load_bundle", held)
     cold = pool.submit(replica, host=HOSTS[1], port=dns.port)
     try:
-        entered.wait()
+        assert entered.wait(PATIENCE_SECONDS)
         with Client(dns.address, retries=0) as client:
             assert shares(client, [warm]) == [12]
             warm.close()
@@ -151,7 +155,31 @@ def test_an_order_for_one_server_never_goes_to_one_by_chance(
     assert served.metric("gnnserve_chores_total") == 1
 
 
-def test_is_serving_looks_past_an_address_that_hangs(connect, replica):
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        client = connect([f"127.0.0.1:{mute.getsockname()[1]}", replica().address])
-        assert client.is_serving(timeout=4)
+@pytest.mark.slow
+@pytest.mark.parametrize("had_a_server", [False, True])
+def test_a_name_that_has_had_no_address_is_found_once_it_is_back(
+    connect, replica, dns, had_a_server
+):
+    dns.hosts, client = HOSTS[:1], connect(dns.address)
+    if had_a_server:
+        with replica(host=HOSTS[0], port=dns.port):
+            client.wait_ready()
+    dns.hosts, dns.lookups = [], 0
+    for _ in rounds():  # After so many failures, gRPC would leave the name alone for 20 s or more.
+        with pytest.raises(UnavailableError):
+            client.predict([0])
+        if dns.lookups >= 8:
+            break
+    served, dns.hosts = replica(host=HOSTS[1], port=dns.port), HOSTS[1:2]
+    client.wait_ready(10)
+    assert shares(client, [served]) == [12]
+
+
+@pytest.mark.slow
+def test_behind_a_dns_name_calls_leave_a_replica_that_has_frozen(connect, replica, dns):
+    working, hung = replica(host=HOSTS[0], port=dns.port), replica()
+    with Relay(hung.address, HOSTS[1], dns.port) as relay:
+        client = connect(dns.address, timeout=15)
+        wait_until(lambda: shares(client, [working, hung]) == [6, 6])
+        relay.freeze()
+        assert shares(client, [working, hung]) == [12, 0]

@@ -22,7 +22,7 @@ from gnnserve_client import (
 )
 from gnnserve_client.wire import SERVICE
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Command, Served, fetch, run
+from tests.servers import Command, Served, cli, fetch, run
 
 READ, WRITE = "read-0f3a", "write-77c1"
 
@@ -224,7 +224,7 @@ def test_the_commands_speak_mutual_tls_with_a_token(sage, sage_bundle, pems, pro
     flags = ["--tls-ca", "ca.pem", "--tls-cert", "client.pem", "--tls-key", "client.key"]
 
     def command(*arguments, **env):
-        return run(*GNNSERVE, *arguments, cwd=pems, env=os.environ | env)
+        return cli(*arguments, cwd=pems, env=os.environ | env)
 
     with Command("serve", sage_bundle, env=settings, cwd=pems) as server:
         asking = ["predict", 7, "--json", "--address", server.address, *flags]
