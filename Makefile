@@ -7,19 +7,23 @@ TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 BUILD := $(firstword $(subst :, ,$(DEVICE)))
 BENCH := .tools/bench-$(BUILD)
 PROTOS := $(shell find proto -name '*.proto')
 # An old generator, as stubs from a new one refuse to load on an older protobuf.
 PROTOC_VERSION := grpcio-tools==1.62.3
 
-.PHONY: demo test test-crashes soak lint release-fixtures stubs check-proto check-install check-image bench
+.PHONY: demo test test-all test-crashes soak lint release-fixtures stubs check-proto check-install check-image bench
 
 demo: $(INSTALLED)
 	$(BIN)/gnnserve demo $(ARGS)
 
-test: $(INSTALLED) .tools/tritonclient/installed
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+test: $(INSTALLED)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(INSTALLED) .tools/tritonclient/installed
+	$(PYTEST) $(ARGS)
 
 test-crashes: $(INSTALLED)
 	ROUNDS=100 $(BIN)/pytest --capture no tests/live/test_crashes.py

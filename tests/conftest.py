@@ -29,6 +29,17 @@ settings.load_profile("seeded")
 REAL_GRAPHS = Path(os.environ.get("REAL_GRAPHS", Path(__file__).parents[2] / "shared" / "data"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the later cases of each `slow_after_first` test as slow, before `-m` chooses."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("slow_after_first"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """In CI, only a test that needs a real GPU may skip."""

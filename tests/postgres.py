@@ -33,6 +33,8 @@ def execute(url, statement, *values):
 class _Service:
     """A program with a folder and a port of its own, which a test starts and stops."""
 
+    _crash_signal = signal.SIGKILL
+
     def __init__(self):
         [self.port] = free_ports(1)
         self._folder = Path(tempfile.mkdtemp(prefix="gnnserve-postgres-"))
@@ -41,14 +43,8 @@ class _Service:
             # subprocess's own `user=` makes it fork, and gRPC's fork handler aborts the child if
             # another thread is inside gRPC. Without it, subprocess runs no fork handler.
             nobody = pwd.getpwnam("nobody")
-            self._as_user = [
-                "setpriv",
-                "--reuid",
-                str(nobody.pw_uid),
-                "--regid",
-                str(nobody.pw_gid),
-            ]
-            self._as_user.append("--clear-groups")
+            ids = f"--reuid={nobody.pw_uid}", f"--regid={nobody.pw_gid}"
+            self._as_user = ["setpriv", *ids, "--clear-groups"]
             shutil.chown(self._folder, "nobody")
 
     def url(self, name):
@@ -72,7 +68,7 @@ class _Service:
 
     def stop(self):
         """As in a crash: nothing is rolled back or flushed, and the next start recovers."""
-        self._process.send_signal(signal.SIGQUIT)
+        self._process.send_signal(self._crash_signal)
         self._process.wait(PATIENCE_SECONDS)
 
     def close(self):
@@ -96,6 +92,8 @@ class PgBouncer(_Service):
 
 
 class Postgres(_Service):
+    _crash_signal = signal.SIGQUIT  # SIGKILL would leave its child processes behind.
+
     def __init__(self, programs, primary=None):
         """With a `primary`, it is a standby of that server."""
         super().__init__()

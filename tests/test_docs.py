@@ -171,6 +171,7 @@ def types_and_links(reader):
 PAGES = [each for each in ["README.md", *ROOT.glob("docs/*.md")] if blocks_of(each)]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("page", sorted(map(Path, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

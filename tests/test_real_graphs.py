@@ -28,6 +28,7 @@ def planetoid(real_graphs, scratch, name):
     return Planetoid(scratch, name, transform=NormalizeFeatures())[0]
 
 
+@pytest.mark.slow
 def test_a_gcn_on_cora_scores_its_whole_graph_accuracy(real_graphs, tmp_path, device):
     data = planetoid(real_graphs, tmp_path, "Cora")
     args = {
@@ -66,6 +67,7 @@ def check(model, data, batches, device):
                 assert_exact(served.predict(ids), reference[ids])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [GCN, GAT])
 def test_pubmed_is_exact(real_graphs, tmp_path, kind, device):
     data = planetoid(real_graphs, tmp_path, "PubMed")
@@ -74,6 +76,7 @@ def test_pubmed_is_exact(real_graphs, tmp_path, kind, device):
     check(kind(500, 16, 3, 3), data, np.array_split(np.arange(data.num_nodes), 20), device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [GCN, GraphSAGE])
 def test_github_is_exact_at_its_hub(real_graphs, kind, device):
     edges = np.loadtxt(
@@ -113,6 +116,7 @@ def imdb(real_graphs):
     return ToUndirected()(data), ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["to-hetero", "hetero-conv", "hgt", "han"])
 def test_imdb_is_exact_for_every_type_on_every_plan_that_is_accepted(imdb, family, device):
     (data, ids), case = imdb, typed.TYPED[family]
@@ -140,6 +144,7 @@ def auc(scores, labels):
     return (scores[labels == 1][:, None] > scores[labels == 0]).mean()
 
 
+@pytest.mark.slow
 def test_a_link_model_on_cora_has_its_offline_auc_and_ranks_as_brute_force_does(
     real_graphs, tmp_path, device
 ):

@@ -13,6 +13,7 @@ from tests.gate import GatedServer
 from tests.servers import Served, cli, free_ports
 
 
+@pytest.mark.slow
 def test_it_reports_what_the_server_counted_and_plots_it(sage, tmp_path):
     loads = ["--callers=1,3", "--rate=40", "--seconds=0.5", "--ids-per-call=5", "--skewed"]
     with Served(*sage[:2], ids=[f"n{row}" for row in range(400)]) as served:
@@ -28,6 +29,7 @@ def test_it_reports_what_the_server_counted_and_plots_it(sage, tmp_path):
     assert names == ["1 caller", "3 callers", "40 calls/s"]
 
 
+@pytest.mark.slow
 def test_refusals_are_counted_and_health_and_scrapes_go_on(pool):
     with GatedServer(max_queue_nodes=8) as served:
         served.hold(pool)

@@ -31,6 +31,7 @@ def test_predict_prints_a_table_or_json(sage, sage_server):
     assert_exact(np.array(answer["outputs"]), sage[2][[7, 3]])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "arguments", ["--help", "serve --help", "demo --help", "predict 1 --address {}"]
 )
@@ -64,7 +65,8 @@ def test_help_and_client_commands_need_no_torch(sage_server, arguments):
 def test_a_mistake_prints_one_line(sage_server, arguments, env, message):
     finished = cli(*arguments.format(sage_server.address).split(), env=os.environ | env)
     assert finished.returncode == 1
-    [line] = finished.stderr.splitlines()
+    # The server runs in this process too, and logs the request that it refuses.
+    [line] = (each for each in finished.stderr.splitlines() if "Failed request" not in each)
     assert message in line
 
 
@@ -84,6 +86,7 @@ def test_inspect_shows_schema_inputs_reach_plan_and_memory(sage_bundle):
         assert expected in shown
 
 
+@pytest.mark.slow
 def test_the_demo_trains_serves_calls_and_keeps_serving(tmp_path):
     with Command("demo", "--state-dir", tmp_path) as demo:
         demo.wait_for("Serving until")
@@ -97,6 +100,7 @@ def test_the_demo_trains_serves_calls_and_keeps_serving(tmp_path):
         assert again.exit_code() == 0, again.output
 
 
+@pytest.mark.slow
 def test_the_demo_runs_once_on_a_real_graph(real_graphs):
     with Command(
         "demo", "--once", "--dataset", "cora", "--data-root", real_graphs / "planetoid"
@@ -105,6 +109,7 @@ def test_the_demo_runs_once_on_a_real_graph(real_graphs):
         assert float(demo.wait_for(r"accuracy over gRPC: ([\d.]+)% on 1,000 nodes")[1]) > 79
 
 
+@pytest.mark.slow
 def test_the_example_trains_packs_serves_and_calls(tmp_path):
     finished = run(
         sys.executable, Path(__file__).parents[2] / "examples" / "karate.py", cwd=tmp_path
@@ -113,6 +118,7 @@ def test_the_example_trains_packs_serves_and_calls(tmp_path):
     assert "34 of 34 labels match" in finished.stdout
 
 
+@pytest.mark.slow
 def test_the_recommendation_example_offers_what_users_like(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "recommend.py"
     finished = run(sys.executable, example, cwd=tmp_path)
@@ -123,6 +129,7 @@ def test_the_recommendation_example_offers_what_users_like(tmp_path):
         assert fact in inspected
 
 
+@pytest.mark.slow
 def test_the_fraud_example_replays_bitcoin_otc_exactly(real_graphs):
     example = Path(__file__).parents[2] / "examples" / "fraud.py"
     finished = run(sys.executable, example, real_graphs / "bitcoin-otc" / "soc-sign-bitcoinotc.csv")
@@ -132,6 +139,7 @@ def test_the_fraud_example_replays_bitcoin_otc_exactly(real_graphs):
     assert float(finished.stdout.split()[-1]) > 0.7  # the AUC
 
 
+@pytest.mark.slow
 def test_long_steps_show_a_bar_on_a_terminal():
     ours, terminal = os.openpty()
     flags = ["--once", "--port", "0", "--metrics-port", "0"]

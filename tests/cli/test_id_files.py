@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.graphs import assert_exact
-from tests.servers import Served, cli
+from tests.servers import GNNSERVE, Served, cli, run
 
 FORMULAS = ["=1+1", "+x", "-2+3", "@SUM(A1)", "\t=1", "'=1+1", "\uff1d1"]
 MARKUP = ["[bold]x[/bold]", "[/oops]", ":smile:", "\x1b[2Jgone"]
@@ -39,10 +39,12 @@ def test_ids_are_read_as_pack_reads_them(sage, named, tmp_path, content, flags):
     assert_exact(np.array(answer["outputs"]), sage[2][[IDS.index(each) for each in answer["ids"]]])
 
 
+@pytest.mark.slow
 def test_integer_ids_come_from_parquet_or_a_pipe(sage_server, tmp_path):
     pa.parquet.write_table(pa.table({"user": [7.0, 3.0]}), tmp_path / "ids")
+    command = *GNNSERVE, "predict", "--address", sage_server.address, "--json", "--ids-from"
     for path in (tmp_path / "ids", "/dev/stdin"):
-        finished = predict(sage_server, "--ids-from", path, "--json", input="user\n7\n3.0\n")
+        finished = run(*command, path, input="user\n7\n3.0\n")
         assert json.loads(finished.stdout)["ids"] == [7, 3]
 
 

@@ -69,6 +69,7 @@ def test_a_model_that_does_not_fit_is_shown_with_what_was_read(pack, tables, tmp
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_typed_model_is_packed_as_it_was_trained(pack, tmp_path):
     (tmp_path / "users.csv").write_text("id,age\nann,0.3\nbob,0.4\ncy,0.9\n")
     (tmp_path / "items.csv").write_text("id,price,size\n7,0.5,1\n9,1.5,2\n")

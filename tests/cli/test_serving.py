@@ -65,6 +65,7 @@ def test_health_follows_warm_up_and_sigterm_lets_a_call_finish(steered, tmp_path
         assert server.exit_code() == 0
 
 
+@pytest.mark.slow
 def test_sigterm_during_warm_up_exits_cleanly(steered, tmp_path):
     (tmp_path / "hold").touch()
     with Command(*steered, ready=False, cwd=tmp_path) as server:
@@ -83,12 +84,14 @@ def test_a_port_in_use_is_refused_by_number(sage, sage_server, flag, taken):
         gnnserve.serve(*sage[:2], **{"port": 0, "metrics_port": 0, flag: port})
 
 
+@pytest.mark.slow
 def test_a_second_server_on_a_port_exits_non_zero(sage_bundle, sage_server):
     finished = run(*GNNSERVE, "serve", sage_bundle, "--port", sage_server.address.split(":")[1])
     assert finished.returncode == 1
     assert finished.stderr.startswith(f"error: cannot listen on {sage_server.address}")
 
 
+@pytest.mark.slow
 def test_it_starts_with_nowhere_to_cache_kernels_and_flags_beat_the_environment(sage, sage_bundle):
     env = {
         "HOME": "/dev/null",

@@ -144,6 +144,7 @@ def test_timings_nest_and_add_up_to_percentiles(connect, sage):
     assert latency.calls == 5
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "limit", [{"max_ids_per_call": 7}, {"max_message_size": "1KiB"}, {"max_queue_nodes": 9}]
 )

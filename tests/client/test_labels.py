@@ -77,6 +77,7 @@ def head(width, end):
     return Head(width, end)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("end", "width", "activation"),
     [

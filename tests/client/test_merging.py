@@ -106,6 +106,7 @@ def test_each_caller_keeps_its_deadline_and_cancellation_and_later_calls_pass(me
     assert merged[0][1] > 90
 
 
+@pytest.mark.slow
 def test_an_rpc_that_every_caller_has_left_is_cancelled(merged, pool):
     async def scenario(client):
         tasks = [asyncio.create_task(client.predict([row])) for row in (1, 2, 3)]
@@ -147,6 +148,7 @@ def test_a_server_without_predict_many_is_still_served(monkeypatch):
         assert [each.outputs.item() for each in together(served, [[1], [2], [3]])] == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_threads_are_merged_too_and_a_held_call_stops_none_of_them(merged, pool):
     def call(row):
         try:

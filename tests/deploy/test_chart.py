@@ -60,6 +60,7 @@ def pod_of(objects):
     return pod, container
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["default", "everything"])
 def test_it_passes_lint_and_the_schemas_of_kubernetes(helm, render, tmp_path, values):
     linted = helm("lint", "--strict", CHART, values=values)
@@ -118,6 +119,7 @@ def test_a_wrong_value_is_refused(helm, values, message):
     assert message in helm("template", CHART, values=values).stderr
 
 
+@pytest.mark.slow
 def test_a_server_runs_as_its_pod_would(render, sage_bundle, database, tmp_path):
     authority, _, container = trustme.CA(), *pod_of(render(REPLICATED))
     (tls := tmp_path / "tls").mkdir()

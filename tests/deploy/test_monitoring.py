@@ -8,6 +8,8 @@ import subprocess
 import urllib.parse
 from pathlib import Path
 
+import pytest
+
 from tests.servers import GNNSERVE, Served, fetch, free_ports, run, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -27,6 +29,7 @@ def test_each_alert_fires_when_it_should(program):
     assert tested.returncode == 0, tested.stdout + tested.stderr
 
 
+@pytest.mark.slow
 def test_prometheus_scrapes_a_loaded_server_and_every_panel_has_data(program, sage, tmp_path):
     dashboard = json.loads((DEPLOY / "grafana/dashboards/gnnserve.json").read_text())
     queries = [

@@ -50,8 +50,9 @@ def test_a_launch_that_is_refused_fails_only_its_own_call(tmp_path, monkeypatch)
         assert served.predict([1]).tolist() == [[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
-@pytest.mark.parametrize("during", ["a call", pytest.param("a reload", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("during", ["a call", "a reload"])
 def test_a_ruined_device_turns_health_and_ends_the_process(fragile, during, tmp_path):
     with Command(*fragile, cwd=tmp_path) as server:
         statuses = server.watch_health()

@@ -58,6 +58,7 @@ def test_many_waiting_jobs_stretch_a_batch_and_one_huge_job_does_not():
     assert [len(take(batcher)) for _ in range(5)] == [3, 3, 2, 1, 1]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(("rows", "timeout"), [(1, 30), (30, 30), (30, 0.5), (1, 0.1)])
 def test_under_overload_the_model_works_only_for_callers_who_get_their_answer(rows, timeout):
     """A batch is 10 rows and takes 10 ms, and five times as many arrive."""

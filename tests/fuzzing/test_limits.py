@@ -52,6 +52,7 @@ REQUESTS = [
 ]
 
 
+@pytest.mark.slow
 def test_requests(sage, sage_bundle, tmp_path):
     with Command("serve", sage_bundle, "--state-dir", tmp_path) as served:
         cap = psutil.Process(served.process.pid).memory_info().data + CAP_BYTES
@@ -76,6 +77,7 @@ for options in eval(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_files(tmp_path):
     def write_gzip(name, start, repeated):  # of 2 GB, as members may follow each other
         (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(repeated * 2**23) * 250)

@@ -38,6 +38,7 @@ def damaged_and_sealed_again(manifest, rng):
     return json.dumps(changed | {"sha256": seal}).encode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [damaged_bytes, damaged_and_sealed_again])
 def test_every_outcome_is_right_or_a_refusal(packed, tmp_path, damage):
     file = shutil.copytree(packed[0], tmp_path / "bundle") / "manifest.json"

@@ -155,6 +155,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("check", "sound"), CASES.values(), ids=CASES)
 def test_every_outcome_is_right_or_a_refusal(shop, check, sound):
     method, outcomes = type(sound).__name__.removesuffix("Request"), Counter()

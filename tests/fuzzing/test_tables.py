@@ -53,6 +53,7 @@ def tables(folder):
     return {"nodes": folder / "nodes", "edges": folder / "edges", "weight": 3}
 
 
+@pytest.mark.slow
 def test_with_its_form_given_a_table_is_read_as_pythons_csv_module_reads_it(tmp_path):
     def rows(name):
         lines = io.StringIO((tmp_path / name).read_bytes().decode(), newline="")
@@ -79,6 +80,7 @@ def test_with_its_form_given_a_table_is_read_as_pythons_csv_module_reads_it(tmp_
         assert data.edge_weight.equal(torch.tensor([float(row[2]) for row in edges]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
@@ -98,6 +100,7 @@ def test_whatever_is_read_of_any_form_is_a_sound_graph(tmp_path, form):
         assert all(each.isfinite().all() for key, each in data if key in ("x", "edge_weight"))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["graph.toml", "graph.npz", "graph.pt"])
 def test_so_is_whatever_is_read_of_a_whole_graphs_file(tmp_path, name):
     Text().write(GRAPH, tmp_path)

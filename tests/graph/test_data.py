@@ -37,6 +37,7 @@ def test_ids_that_look_alike_stay_distinct(sage, awkward, rest, near_misses):
             served.predict([7] if isinstance(ids[0], str) else ["7"])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "change",
     [

@@ -21,6 +21,7 @@ def test_one_off_traffic_is_not_kept(sage):
         assert served.metric("gnnserve_cache_bytes", cache="subgraph") == 0
 
 
+@pytest.mark.slow
 def test_the_cache_stays_within_its_size_and_keeps_what_is_recent(sage):
     model, data, reference = sage
     with Served(model, data, cache_size="16KiB", **COMPUTE_ALL) as served:

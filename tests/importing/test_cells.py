@@ -169,6 +169,7 @@ def test_features_take_the_type_that_is_asked_for(read):
         read("id,a\n1,1.5\n", dtype="int64")
 
 
+@pytest.mark.slow
 def test_a_fault_far_down_is_found_by_its_line(read):
     rows = [f'{row},"{row % 7}"' for row in range(200_000)]
     rows[3] = '3,"\n4"'

@@ -62,6 +62,7 @@ def assert_same(read, graph):
     assert torch.equal(data.edge_weight, torch.tensor([weight for *_, weight in graph.edges]))
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES)
 @given(graphs(), texts)
 def test_text_in_any_form(tmp_path_factory, graph, form):
@@ -87,6 +88,7 @@ def test_text_in_any_form(tmp_path_factory, graph, form):
             options |= asked
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "form",
     [
@@ -108,6 +110,7 @@ def test_everyday_forms_need_no_option(tmp_path, form, ids):
     assert_same(read_back(tmp_path), graph)
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES // 3)
 @given(graphs(), texts, st.integers(1, 80))
 def test_blocks_may_end_anywhere(tmp_path_factory, graph, form, size):

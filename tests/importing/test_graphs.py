@@ -13,6 +13,7 @@ import gnnserve
 from tests.importing.test_cells import ends, refusal
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(*[st.integers(0, 3)] * 2, st.sampled_from("pq")), min_size=1))
 def test_mirroring_adds_only_the_reverses_that_are_lacking(tmp_path_factory, edges):
     path = tmp_path_factory.getbasetemp() / "mirrored.csv"

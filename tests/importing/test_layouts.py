@@ -8,6 +8,7 @@ from gnnserve import ConfigError
 from tests.importing.test_cells import ends, refusal
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "edges",
     [

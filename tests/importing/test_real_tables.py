@@ -35,6 +35,7 @@ def counts(data):
     return data.num_nodes, data.num_edges, int(degree(distinct[0]).max())
 
 
+@pytest.mark.slow
 def test_cora_from_linqs(real):
     files = {"nodes": "cora-linqs/cora.content", "edges": "cora-linqs/cora.cites"}
     data, ids = real(**files, label=-1)

@@ -74,6 +74,7 @@ class Molecule(Data):
     pass
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("save", "message"),
     [

@@ -21,6 +21,7 @@ from tests.servers import cli
 from tests.typed import BUYS, KNOWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edge_type", [BUYS, list(BUYS), "buys", ("user", "item")])
 def test_an_edge_type_may_be_named_by_what_sets_it_apart(shop, dot, edge_type):
     assert_exact(dot.client.score_links(named([(1, 2)]), edge_type).scores, shop[3]["dot"][1, 2:3])
@@ -58,6 +59,7 @@ def test_a_model_without_links_says_how_to_get_them(sage_server):
         sage_server.client.score_links([(1, 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoder", ["dot", "pairwise"])
 def test_unknown_ends_are_listed_or_score_nan(shop, decoder):
     pairs = [(1, "item-2"), (-1, "item-2"), (1, "gone")]

@@ -24,6 +24,7 @@ from tests.servers import Served, ServedBundle
 from tests.typed import BOUGHT, BUYS, COUNTS
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("decoder", "options"),
     [
@@ -50,6 +51,7 @@ def test_each_decoder_scores_and_ranks_as_it_does_offline(shop, decoder, options
         assert served.metric("gnnserve_links_total") == 4 * 7 + 9001 + 3 * COUNTS["user"]
 
 
+@pytest.mark.slow
 def test_a_decoder_may_give_several_numbers_but_then_cannot_rank(shop):
     with serve(shop, {BUYS: "ratings"}) as served:
         assert served.client.describe().link_types[BUYS].shape == (6,)
@@ -62,11 +64,13 @@ def test_a_decoder_may_give_several_numbers_but_then_cannot_rank(shop):
             served.client.top_links([1], 3)
 
 
+@pytest.mark.slow
 def test_a_decoder_that_names_its_types_scores_no_others(shop):
     with serve(shop, "by_type") as served:
         assert list(served.client.describe().link_types) == [BUYS]
 
 
+@pytest.mark.slow
 def test_a_models_own_decoder_is_not_given_reversed_pairs(shop):
     with serve(shop, "pairwise") as served:
         assert set(shop[1].edge_types) - set(served.client.describe().link_types) == {BOUGHT}
@@ -107,6 +111,7 @@ def test_a_variational_autoencoder_is_served_by_its_encode_and_its_decoder():
     assert_exact(scores, model.decoder(z, data.edge_index).numpy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_checkpoint", [False, True])
 def test_a_bundle_keeps_the_weights_of_a_lazy_decoder(shop, tmp_path, from_checkpoint):
     model, data, _, scores = shop

@@ -42,6 +42,7 @@ def test_questions_of_any_length_share_one_batch_and_an_endpoint_is_computed_onc
     assert len({each.request_id for each in (users, links, shops, items)}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"max_ids_per_call": 30}, {"max_message_size": "2KiB"}])
 def test_questions_past_the_limits_are_spread_over_rpcs(shop, limit):
     asked = [Nodes(range(n), "user") for n in (200, 1, 2, 3, 4, 5)] + [Links(named([(1, 2)] * 70))]
@@ -53,6 +54,7 @@ def test_questions_past_the_limits_are_spread_over_rpcs(shop, limit):
     assert_exact(links.scores, shop[3]["dot"][1, [2] * 70])
 
 
+@pytest.mark.slow
 def test_the_async_client_merges_scores_with_predictions(shop, dot):
     async def ask():
         async with AsyncClient(dot.address) as client:

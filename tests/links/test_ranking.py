@@ -46,6 +46,7 @@ def test_a_source_is_its_own_candidate_unless_told_not_to_be(dot):
     assert set(ranked[0]) - set(ranked[1]) == {9}
 
 
+@pytest.mark.slow
 def test_pairs_of_a_type_that_the_graph_has_no_edges_of(shop):
     with serve(shop, {("user", "wants", "item"): "dot"}) as served:
         assert_ranks(served.client.top_links([0], 170), shop[3]["dot"][:1], 170)
@@ -69,6 +70,7 @@ class Slow(GCN):
         return (z_src * z_dst).sum(dim=-1)
 
 
+@pytest.mark.slow
 def test_small_calls_pass_between_the_tiles_of_a_ranking_which_ends_with_its_caller(pool):
     model = Slow(FEATURES, 4, 2)
     model.turnstile = turnstile = Turnstile()

@@ -194,6 +194,7 @@ def test_a_transform_that_is_not_of_rows_is_refused(sage):
         Served(*sage[:2], transform=NormalizeFeatures())
 
 
+@pytest.mark.slow
 def test_a_type_with_a_reverse_must_be_told_either_way(state):
     model, data, _ = typed.TYPED["to-hetero"].make()
     stocks = ("item", "sold_by", "shop")
@@ -223,6 +224,7 @@ def test_a_type_with_a_reverse_must_be_told_either_way(state):
 EVERY = ("add_nodes", "set_features", "remove_nodes")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("name", "accepts", "change", "message"),
     [

@@ -20,6 +20,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow_after_first
 def test_a_restart_replays_only_what_came_after_the_checkpoint(bundle, log):
     packed = files_of(bundle)
     with ServedBundle(bundle, compact_after=5, **log.flags) as served:
@@ -37,6 +38,7 @@ def test_a_restart_replays_only_what_came_after_the_checkpoint(bundle, log):
     assert files_of(bundle) == packed
 
 
+@pytest.mark.slow_after_first
 def test_a_request_is_applied_once_whatever_is_compacted_for_24_hours(bundle, log, pool):
     with ServedBundle(bundle, compact_after=2, **log.flags) as served:
         client = served.client
@@ -56,6 +58,7 @@ def test_a_request_is_applied_once_whatever_is_compacted_for_24_hours(bundle, lo
             served.client.update(new_node(501), "second")
 
 
+@pytest.mark.slow
 def test_the_sdks_own_retry_does_not_apply_twice(sage, log, monkeypatch):
     write, lost = Writer.write, []
 
@@ -73,6 +76,7 @@ def test_the_sdks_own_retry_does_not_apply_twice(sage, log, monkeypatch):
     assert edges.num_edges == sage[1].num_edges + 1
 
 
+@pytest.mark.slow_after_first
 def test_another_graph_is_refused_whatever_the_model(sage, log):
     other = GraphSAGE(FEATURES, 4, 1), directed_graph(seed=1)
     with Served(*sage[:2], **log.flags) as served:
@@ -84,6 +88,7 @@ def test_another_graph_is_refused_whatever_the_model(sage, log):
         assert served.client.ids()[-1] == 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "harm", ["UPDATE {changes} SET change = substr(change, 2)", "DELETE FROM {changes}"]
 )
@@ -108,6 +113,7 @@ def test_a_log_of_a_newer_format_is_refused(bundle, log):
         ServedBundle(bundle, **log.flags)
 
 
+@pytest.mark.slow
 def test_any_text_is_a_request_id_and_a_large_change_comes_back(bundle, log):
     ids = range(1000, 1000 + (6 << 20) // (4 * FEATURES))  # more than one read of the log takes
     large = Change().add_nodes(ids, np.ones((len(ids), FEATURES), np.float32))
@@ -118,6 +124,7 @@ def test_any_text_is_a_request_id_and_a_large_change_comes_back(bundle, log):
             assert served.client.predict([500, ids[-1], 501]).graph_version == 3
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("request_id", [None, "plain", "no header may hold \N{SNOWMAN}"])
 def test_an_error_names_the_id_to_send_again_with_however_often(sage, request_id):
     named = []

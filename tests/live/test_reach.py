@@ -34,6 +34,7 @@ def never_idle(monkeypatch):
     monkeypatch.setattr("gnnserve.engine.steward._IDLE_SECONDS", 3600)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("plan", ["layered", "subgraph"])
 @pytest.mark.parametrize(
     ("kind", "change", "stale"),
@@ -99,6 +100,7 @@ def test_a_change_waits_for_a_call_in_hand_while_look_ups_pass(state, pool):
         assert served.predict([5, HELD])[:, 0].tolist() == [100, 120]
 
 
+@pytest.mark.slow
 def test_writers_who_never_pause_do_not_keep_a_computed_call_out(sage, state, pool):
     finished = threading.Event()
 
@@ -117,6 +119,7 @@ def test_writers_who_never_pause_do_not_keep_a_computed_call_out(sage, state, po
     assert versions == sorted(versions) and versions[0] < versions[-1]
 
 
+@pytest.mark.slow
 def test_an_export_meets_each_lasting_node_once_through_changes_and_compactions(sage, state):
     with Served(*sage[:2], state_dir=state, compact_after=1, max_ids_per_call=80) as served:
         client, met, pages = served.client, [], served.client.predict_all()
@@ -140,6 +143,7 @@ def test_an_export_meets_each_lasting_node_once_through_changes_and_compactions(
             next(lost)
 
 
+@pytest.mark.slow
 def test_too_many_what_ifs_are_shed_although_each_is_small(pool):
     async def flood():
         async with AsyncClient(served.address, retries=0) as client:

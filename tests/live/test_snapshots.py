@@ -37,6 +37,7 @@ def both_ways():
     return Stack(DirGNNConv(SAGEConv(FEATURES, HIDDEN)), DirGNNConv(SAGEConv(HIDDEN, OUT)))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("fanout", [None, "3,2"])
 def test_a_snapshot_gives_the_same_answers_sampled_ones_too(fanout, state):
     (model, data), ids = ZOO["both-directions"].make(), [f"n{row}" for row in range(NODES)]
@@ -99,6 +100,7 @@ def awkward_cases():
     yield by_amount(), data, by_amount, Change().add_edges([1], [2], amount=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(4), ids=["matrix", "sorted", "featureless", "equal-counts"])
 def test_what_load_graph_gives_packs_into_a_bundle_that_belongs(case, tmp_path, state):
     model, data, build, change = next(islice(awkward_cases(), case, None))
@@ -111,6 +113,7 @@ def test_what_load_graph_gives_packs_into_a_bundle_that_belongs(case, tmp_path, 
         assert served.metric("gnnserve_uncompacted_changes") == 0  # so replay began there
 
 
+@pytest.mark.slow
 def test_table_rows_follow_ids_through_compaction_reload_and_restart(tmp_path, state):
     def pack(data, ids):
         args = {"num_nodes": data.num_nodes, "embedding_dim": 4, "num_layers": 2}
@@ -140,6 +143,7 @@ def test_table_rows_follow_ids_through_compaction_reload_and_restart(tmp_path, s
         remove_and_check()
 
 
+@pytest.mark.slow
 def test_frequent_reloads_do_not_keep_the_log_from_being_trimmed(bundle, state):
     with ServedBundle(bundle, state_dir=state, compact_after=2) as served:
         served.client.update(Change().add_nodes([400], X))
@@ -171,11 +175,12 @@ def swap_the_graph(bundle, data):
     repack(bundle, directed_graph(seed=1))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (damage, "is damaged"),
-        (widen, r"another schema: the attributes of 'node' are \['x float32\[12\]'\]"),
+        (widen, r"another schema: the attributes of 'node' are \['x float\[12\]'\]"),
         (rename, "another schema: the ids"),
         (add_a_transform, "another transform"),
         (swap_the_graph, "does not belong to the log"),
@@ -221,6 +226,7 @@ def test_a_restart_holds_to_the_transform_too_and_a_snapshot_gives_it_back(sage,
     assert_exact(outputs, oracle(model, data.x, data.edge_index)[399:])
 
 
+@pytest.mark.slow
 def test_a_read_only_server_takes_the_new_graph_under_a_new_version(bundle, device):
     data = directed_graph(300, seed=1)
     with ServedBundle(bundle, device=device) as served:
@@ -253,6 +259,7 @@ def test_a_replaced_model_gives_back_its_memory_without_a_collection(bundle, sta
         gc.enable()
 
 
+@pytest.mark.slow
 def test_sighup_reloads_with_no_failed_call(sage, bundle, state):
     with Command("serve", bundle, "--state-dir", state) as served:
         client = Client(served.address, retries=0)
@@ -278,6 +285,7 @@ def test_a_model_in_memory_is_held_to_the_transform_too(sage, bundle, state):
             Served(*sage[:2], build=GraphSAGE, args=ARGS, transform=transform, state_dir=state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moved", [False, True])
 def test_a_model_that_is_tied_to_its_edges_takes_a_checkpoint_only_with_those(sage, state, moved):
     class Frozen(torch.nn.Module):

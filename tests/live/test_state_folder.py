@@ -50,6 +50,7 @@ def cut_the_checkpoint(state):
     next((state / "graph").rglob("*.npy")).write_bytes(b"")
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
@@ -74,6 +75,7 @@ def test_a_harmed_state_folder_is_refused_and_a_snapshot_gets_past_it(bundle, st
             assert served.client.ids()[-5:] == list(range(500, 505))
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_writes_and_snapshots_while_reads_go_on(sage, bundle, state):
     """A limit on file size fails the same system calls as a full disk does."""
     with Command("serve", bundle, "--state-dir", state) as served:
@@ -125,6 +127,7 @@ def many_new_nodes():
     return Change().add_nodes(range(1000, 3000), np.ones((2000, FEATURES)))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("memory", ["1", "5KiB", "18KiB"])  # Each maps one array fewer.
 def test_a_change_that_mapped_arrays_have_no_room_for_is_not_committed(
     sage, bundle, log, disk, memory
@@ -144,6 +147,7 @@ def test_a_change_that_mapped_arrays_have_no_room_for_is_not_committed(
         assert_exact(served.predict([*range(400), 2999]), np.concatenate([sage[2], lone]))
 
 
+@pytest.mark.slow
 def test_a_replica_with_no_room_for_anothers_change_stays_behind_and_serves(
     sage, bundle, database, disk, caplog
 ):

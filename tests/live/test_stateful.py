@@ -6,6 +6,7 @@ ROUNDS=20 tries that many seeds for each architecture.
 import os
 import threading
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import pytest
@@ -168,6 +169,7 @@ EVENTS = {"update": 18, "read": 14, "what_if": 6, "read_all": 5, "refused_update
 EVENTS |= {"idle": 3, "retrain": 2, "restart": 2, "bulk_update": 1}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_answer_equals_pyg_on_a_graph_built_anew(name, seed, device, tmp_path, log):
@@ -182,6 +184,7 @@ def test_every_answer_equals_pyg_on_a_graph_built_anew(name, seed, device, tmp_p
         scenario.served.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gcn", "gcn-subgraph", "graph-norm"])
 def test_with_concurrent_writers_each_response_is_exact_for_its_version(name, tmp_path, log, pool):
     """Through compactions and a reload too. No call fails but the changes that are not valid."""
@@ -257,11 +260,16 @@ def test_with_concurrent_writers_each_response_is_exact_for_its_version(name, tm
     for version in sorted(written):
         graphs.append(graphs[-1].clone())
         written[version](graphs[-1])
+
+    @cache
+    def reference(graph_version, model_version, apply_assumed):
+        graph = graphs[graph_version].clone()
+        if apply_assumed:
+            apply_assumed(graph)
+        return case.outputs(models[model_version], graph)["node"].numpy()
+
     for rows, assumed, nodes, links in seen:
-        graph = graphs[nodes.graph_version].clone()
-        if assumed:
-            assumed[1](graph)
-        z = case.outputs(models[nodes.model_version], graph)["node"].numpy()
+        z = reference(nodes.graph_version, nodes.model_version, assumed and assumed[1])
         assert_exact(nodes.outputs, z[rows])
         assert_exact(links.scores, z[rows[:1]] @ z[0])
     assert len({nodes.graph_version for _, _, nodes, _ in seen}) > 10

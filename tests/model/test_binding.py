@@ -35,6 +35,7 @@ def answers(model, data, **options):
         return served.predict(range(data.num_nodes))
 
 
+@pytest.mark.slow
 def test_inputs_method_and_output_pick_what_is_served():
     model, data = Net(), directed_graph().update({"scale": 2, "notes": object()})
     autoencoder = GAE(model.conv)
@@ -67,6 +68,7 @@ def test_a_wrong_binding_is_explained(options, message):
         Served(Net(), directed_graph(), **options)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["edge_attr", "distance"])
 def test_an_unused_edge_attribute_is_asked_about_and_not_guessed(name):
     data = directed_graph()

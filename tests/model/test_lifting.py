@@ -44,6 +44,7 @@ def check(project, *command, runs=1):
         assert_exact(served.predict(range(50)), np.load(project.parent / "expect.npy"))
 
 
+@pytest.mark.slow
 def test_a_flat_script_that_reads_its_globals(tmp_path):
     script = """
         import argparse, logging
@@ -94,6 +95,7 @@ def test_a_flat_script_that_reads_its_globals(tmp_path):
     check(tmp_path / "project", "01-train.py", "--hidden", "7")
 
 
+@pytest.mark.slow
 def test_a_forward_that_takes_nothing_and_reads_the_scripts_data(tmp_path):
     script = """
         from torch_geometric.nn import AGNNConv
@@ -121,6 +123,7 @@ def test_a_forward_that_takes_nothing_and_reads_the_scripts_data(tmp_path):
     check(tmp_path / "project", "train.py")
 
 
+@pytest.mark.slow
 def test_a_script_that_makes_a_sequential_is_not_run_again_by_us(tmp_path):
     script = """
         import sys
@@ -139,6 +142,7 @@ def test_a_script_that_makes_a_sequential_is_not_run_again_by_us(tmp_path):
     check(tmp_path / "project", "train.py")
 
 
+@pytest.mark.slow
 def test_a_model_in_several_files(tmp_path):
     files = {
         "train.py": DATA
@@ -194,6 +198,7 @@ class Net(torch.nn.Module):
 ]
 
 
+@pytest.mark.slow
 def test_a_live_notebook(tmp_path):
     driver = f"""
         from IPython.core.interactiveshell import InteractiveShell
@@ -298,6 +303,7 @@ def test_a_class_inside_a_function_brings_its_closure(tmp_path):
         assert_exact(served.predict(range(400)), model(data.x).detach().numpy())
 
 
+@pytest.mark.slow
 def test_a_typed_script_that_asks_its_global_data_for_sizes_and_types(tmp_path):
     script = """
         import gnnserve, numpy, torch

@@ -55,6 +55,7 @@ def dtypes(served):
     return {k: v.dtype for k, v in served.client.describe().node_types["node"].attributes.items()}
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("plan", ["layered", "subgraph", "whole"])
 def test_float64_times_are_exact_in_a_bundle_its_changes_and_its_log(plan, device, tmp_path):
     model, data = Recent(), timed_graph()
@@ -126,6 +127,7 @@ def rounded(data):
     return data.clone().apply(lambda each: each.float() if each.is_floating_point() else each)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("with_checkpoint", [False, True])
 @pytest.mark.parametrize("by", ["a restart", "a reload"])
 def test_a_log_that_began_in_float32_takes_the_same_graph_in_float64(

@@ -39,16 +39,22 @@ def expected_plan(name):
 
 # With the output cache, a change must find all that it touches. Without, every batch is computed.
 SET_UPS = {"default": {}, "uncached": {"answer_cache": False}, "subgraph": {"plan": "subgraph"}}
-QUICK = {"gcn", "gat", "by-hand"}
+QUICK = {"gcn", "by-hand", "graph-norm"}  # These get one plan each, and run in `make test`.
 
 
 def cases():
-    for name, set_up in itertools.product(ZOO, SET_UPS):
-        if set_up != "subgraph" or expected_plan(name) == "layered":
-            yield pytest.param(name, set_up, marks=[] if name in QUICK else pytest.mark.slow)
+    for name, set_up, device in itertools.product(ZOO, SET_UPS, ("cpu", "cuda")):
+        if set_up == "subgraph" and expected_plan(name) != "layered":
+            continue
+        if set_up == "uncached" and device == "cuda":  # The output cache is always on the host.
+            continue
+        marks = [pytest.mark.gpu] if device == "cuda" else []
+        if name not in QUICK:
+            marks.append(pytest.mark.slow)
+        yield pytest.param(name, set_up, device, marks=marks)
 
 
-@pytest.mark.parametrize(("name", "set_up"), list(cases()))
+@pytest.mark.parametrize(("name", "set_up", "device"), list(cases()))
 def test_answers_equal_the_whole_graphs(name, set_up, device, tmp_path):
     case = ZOO[name]
     model, data = case.make()

@@ -10,6 +10,7 @@ from tests.servers import Served
 from tests.zoo import NODES, ZOO, Stack
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["sage", "gcn", "gat", "both-directions", "shared-residual"])
 def test_a_sampled_answer_is_the_same_alone_batched_cached_and_restarted(name, device):
     case = ZOO[name]

@@ -42,6 +42,7 @@ def test_a_stale_row_costs_one_hop_a_layer(passes, tmp_path, monkeypatch):
     assert passes == [(1, 1), (2, 1), (3, 1)]  # rows 101, 102 and 103
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["sage-batchnorm-jk", "gcn", "sgc-cached"])
 def test_warm_up_extracts_each_block_once_and_makes_every_answer_a_look_up(name, device, passes):
     case = ZOO[name]
@@ -110,6 +111,7 @@ def test_the_budget_decides_where_arrays_live(sage, sage_bundle, caplog, memory,
     )
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("options", [{}, {"memory": 1}, {"answer_cache": False}])
 def test_a_restart_reuses_the_state(sage, sage_bundle, tmp_path, device, options):
     for blocks_read in (NODES, 0):
@@ -136,6 +138,7 @@ def other_edges(model, data):
     data.edge_index[0, 7] = 399
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("change", [other_weights, other_code, other_features, other_edges])
 def test_the_state_of_another_model_or_graph_is_not_reused(tmp_path, change):
     model, data = GraphSAGE(FEATURES, 8, 2, 3, act=torch.relu), directed_graph()
@@ -145,6 +148,7 @@ def test_the_state_of_another_model_or_graph_is_not_reused(tmp_path, change):
         assert_exact(served.predict(range(NODES)), oracle(model, data.x, data.edge_index))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["manifest.json", "stage-0.npy", "answers-0.npy"])
 def test_damaged_state_is_rebuilt_and_saved_again(sage, sage_bundle, tmp_path, caplog, name):
     ServedBundle(sage_bundle, state_dir=tmp_path).close()

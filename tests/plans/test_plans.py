@@ -77,6 +77,7 @@ class FillsGaps(Stack):
         return self.run(torch.where(x.isnan(), x.nanmean(dim=0), x), edge_index)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", [RareBackwards, RareByHand, FillsGaps])
 def test_what_only_a_few_rows_trigger_is_found(kind):
     torch.manual_seed(0)
@@ -123,6 +124,7 @@ def test_whole_that_cannot_fit_is_refused_at_the_start():
         Served(*ZOO["pooled"].make(), batch_memory="10KiB")
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.data(),

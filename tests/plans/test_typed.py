@@ -31,6 +31,7 @@ def assert_serves(served, reference):
             assert_exact(answer.outputs, outputs[rows])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TYPED)
 def test_each_family_is_exact_on_the_plan_that_it_should_get(name, device, capfd):
     case = TYPED[name]
@@ -49,6 +50,7 @@ def test_each_family_is_exact_on_the_plan_that_it_should_get(name, device, capfd
         assert served.lookups("subgraph", "hit") > 0
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", [name for name in TYPED if name != "tables-of-equal-types"])
 def test_each_family_stays_exact_as_its_graph_changes(name, device, tmp_path):
     case = TYPED[name]
@@ -64,6 +66,7 @@ def test_each_family_stays_exact_as_its_graph_changes(name, device, tmp_path):
         assert_follows_changes(served, data, outputs_on)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hetero-conv", "hgt"])
 def test_a_relation_with_no_edges_is_passed_empty_and_not_left_out(name):
     """Its layer still adds a bias and a root term, and counts in the mean."""
@@ -74,6 +77,7 @@ def test_a_relation_with_no_edges_is_passed_empty_and_not_left_out(name):
         assert_serves(served, reference)
 
 
+@pytest.mark.slow
 def test_a_restart_reuses_every_types_state(tmp_path):
     model, data, reference = TYPED["to-hetero"].make()
     for computes in (True, False):
@@ -83,6 +87,7 @@ def test_a_restart_reuses_every_types_state(tmp_path):
             assert served.lookups("answer", "miss") == 0
 
 
+@pytest.mark.slow
 def test_sampled_answers_do_not_depend_on_the_types_asked_with_them():
     model, data, reference = TYPED["to-hetero"].make()
     asked = {"user": [0, 4, 9], "item": [0, 4]}
@@ -97,6 +102,7 @@ def test_sampled_answers_do_not_depend_on_the_types_asked_with_them():
         assert_serves(served, reference)
 
 
+@pytest.mark.slow
 def test_each_type_has_its_own_ids_and_labels():
     model, data, reference = TYPED["to-hetero"].make()
     ids = {

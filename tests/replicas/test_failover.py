@@ -11,6 +11,7 @@ from tests.postgres import PgBouncer, Postgres, execute, find_programs
 from tests.servers import wait_until
 
 
+@pytest.mark.slow
 def test_behind_a_pooler_reads_outlast_an_outage(
     sage, replica, postgres, database, program, monkeypatch
 ):

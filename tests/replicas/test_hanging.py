@@ -21,6 +21,7 @@ def silent():
         yield f"127.0.0.1:{listener.getsockname()[1]}"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("method", ["is_serving", "wait_ready"])
 def test_a_wait_for_a_server_looks_past_one_that_hangs(connect, sage_server, silent, method):
     client = connect([silent, sage_server.address])
@@ -33,6 +34,7 @@ def test_wait_ready_looks_past_an_address_that_refuses(connect, sage_server):
     assert [client.wait_ready(4), client.wait_ready(4)] == [None, None]
 
 
+@pytest.mark.slow
 def test_a_read_looks_past_an_address_that_never_answers(connect, sage, sage_server, silent):
     client = connect([silent, sage_server.address], timeout=4)
     for node in range(4):
@@ -65,6 +67,7 @@ def test_merged_calls_leave_a_replica_that_freezes(sage, sage_server, pool):
             assert_exact(answer.outputs, sage[2][[node]])
 
 
+@pytest.mark.slow
 def test_a_slow_call_is_neither_cut_short_nor_sent_twice(pool, monkeypatch):
     def counted(address, seconds):
         checks.append(address)

@@ -29,6 +29,7 @@ def test_a_replica_has_caught_up_by_the_time_that_it_is_ready(deaf, replica, tmp
         assert_exact(late.predict([0, 504]), first.predict([0, 504]))
 
 
+@pytest.mark.slow
 def test_a_new_model_joins_beside_the_old_one(replica, tmp_path):
     grow(old := replica(state_dir=tmp_path / "state"), [500])
     data, ids = gnnserve.load_graph(old.client.snapshot())
@@ -41,6 +42,7 @@ def test_a_new_model_joins_beside_the_old_one(replica, tmp_path):
     assert_exact(new.predict(ids), oracle(model, data.x, data.edge_index))
 
 
+@pytest.mark.slow
 def test_replicas_that_start_together_on_an_empty_database_share_one_log(replica, pool):
     replicas = [*pool.map(lambda _: replica(), range(3))]
     assert [each.client.update(new_node(500 + at)) for at, each in enumerate(replicas)] == [1, 2, 3]
@@ -52,6 +54,7 @@ def test_the_first_replica_binds_the_log_to_its_graph(sage, replica, database):
         Served(sage[0], directed_graph(seed=1), database=database)
 
 
+@pytest.mark.slow
 def test_a_trimmed_log_refuses_an_older_graph_and_says_what_it_needs(
     deaf, replica, database, tmp_path
 ):
@@ -83,6 +86,7 @@ def test_a_trimmed_log_refuses_an_older_graph_and_says_what_it_needs(
         behind.server.wait()
 
 
+@pytest.mark.slow
 def test_a_lone_server_becomes_replicas_through_a_snapshot(sage_bundle, replica, tmp_path):
     with ServedBundle(sage_bundle, state_dir=tmp_path / "state") as lone:
         grow(lone, [500, 501])

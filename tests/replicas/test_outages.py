@@ -18,6 +18,7 @@ from tests.servers import Command, cli, fetch, run, wait_until
 SECRET = PASSWORD.partition("/")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outage", ["away", "frozen"])
 def test_reads_go_on_writes_fail_and_all_resumes(sage, replica, postgres, outage, monkeypatch):
     monkeypatch.setattr("gnnserve.storage.logs.database.PATIENCE_SECONDS", 2)
@@ -53,6 +54,7 @@ def test_a_commit_whose_answer_is_lost_is_found_by_the_retry(replica, monkeypatc
     assert served.client.update(new_node(501)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("written_since", [0, 2])
 def test_a_replica_stops_if_the_database_has_lost_its_changes(
     deaf, replica, database, tmp_path, written_since
@@ -78,6 +80,7 @@ def test_a_replica_stops_if_the_database_has_lost_its_changes(
     assert replica().client.ids()[400:] == [500, 600, 601][: 1 + written_since]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("written_since", [0, 2])
 def test_so_does_one_that_started_from_a_snapshot(deaf, replica, database, tmp_path, written_since):
     first = replica(state_dir=tmp_path)
@@ -94,6 +97,7 @@ def test_so_does_one_that_started_from_a_snapshot(deaf, replica, database, tmp_p
     assert log.execute("SELECT head FROM {log}") == [(1 + written_since,)]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("request_id", [None, "its own"])
 def test_a_client_follows_a_log_that_has_gone_back_once_it_writes(replica, postgres, request_id):
     old = replica()
@@ -105,6 +109,7 @@ def test_a_client_follows_a_log_that_has_gone_back_once_it_writes(replica, postg
         assert client.update(new_node(600), request_id) == client.predict([600]).graph_version == 1
 
 
+@pytest.mark.slow
 def test_a_restart_of_the_database_between_two_writes_goes_unseen(deaf, replica, postgres):
     with Client(replica().address, retries=0) as client:
         client.update(new_node(500))
@@ -123,6 +128,7 @@ def test_a_log_that_is_being_restored_is_only_away(deaf, replica, database, tmp_
         assert client.update(new_node(500)) == 1
 
 
+@pytest.mark.slow
 def test_the_password_reaches_no_log_error_or_metric(sage_bundle, postgres, database):
     with Command("serve", sage_bundle, env={"GNNSERVE_DATABASE": database}) as served:
         with postgres.away():
@@ -165,6 +171,7 @@ def test_the_password_may_come_from_the_environment_and_help_hides_the_url(postg
     assert cli("serve", database).stderr.endswith("URL must follow --database\n")
 
 
+@pytest.mark.slow
 def test_without_psycopg_it_names_the_extra():
     script = "import sys; sys.modules['psycopg'] = None; from gnnserve.cli import main; main()"
     finished = run(sys.executable, "-c", script, "trim", 0, "--database", "postgresql:///absent")

@@ -20,6 +20,7 @@ from tests.live.mirror import KINDS, Mirror
 from tests.servers import Served, wait_until
 
 
+@pytest.mark.slow
 def test_any_replica_takes_any_change_and_all_stay_exact(sage, replica):
     """Each compacts at other moments, so their rows differ while their ids agree."""
     replicas = [replica(compact_after=3), replica(compact_after=7), replica(plan="subgraph")]
@@ -43,6 +44,7 @@ def test_a_replica_with_no_state_folder_leaves_the_callers_data_alone(sage, data
     assert data.x.equal(sage[1].x)
 
 
+@pytest.mark.slow
 def test_a_large_change_reaches_the_others(deaf, replica):
     a, b = replica().client, replica().client
     ends = np.arange(400).repeat(1000)  # 6 MB
@@ -64,6 +66,7 @@ def test_a_change_is_checked_against_the_version_that_it_follows(deaf, replica):
     assert b.update(Change().add_edges([502], [0])) == 4
 
 
+@pytest.mark.slow
 def test_of_racing_changes_one_wins_and_a_request_is_applied_once(replica, pool):
     clients = [replica().client for _ in range(3)]
     for turn, id in enumerate(range(500, 540, 2)):
@@ -116,6 +119,7 @@ def test_merged_calls_read_their_own_writes_too(deaf, replica):
     assert {answer.graph_version for answer in answers} == {1}
 
 
+@pytest.mark.slow
 def test_an_export_goes_on_from_another_replica_whose_rows_differ(replica):
     a, b = replica(max_ids_per_call=80, compact_after=1), replica(max_ids_per_call=80)
     a.client.update(Change().remove_nodes([3, 100]))

@@ -66,6 +66,7 @@ def shares(client, servers):
     return [answered(each) - count for each, count in zip(servers, before, strict=True)]
 
 
+@pytest.mark.slow
 def test_a_list_is_taken_in_turn_without_one_that_has_gone_until_it_is_back(connect, replica):
     a, b, c = replica(), replica(), replica()
     client = connect([a.address, b.address, c.address])
@@ -77,6 +78,7 @@ def test_a_list_is_taken_in_turn_without_one_that_has_gone_until_it_is_back(conn
     wait_until(lambda: shares(client, [a, b, c]) == [4, 4, 4])
 
 
+@pytest.mark.slow
 def test_a_replica_that_cannot_catch_up_is_passed_over(connect, sage_bundle, replica):
     with ServedBundle(sage_bundle) as stuck:
         good = replica()
@@ -85,6 +87,7 @@ def test_a_replica_that_cannot_catch_up_is_passed_over(connect, sage_bundle, rep
         assert stuck.metric("gnnserve_request_duration_seconds_count", code="UNAVAILABLE")
 
 
+@pytest.mark.slow
 def test_a_dns_name_is_taken_in_turn_and_looked_up_again(connect, replica, dns):
     a, b = (replica(host=host, port=dns.port, max_connection_seconds=1) for host in HOSTS[:2])
     client = connect(dns.address)
@@ -97,6 +100,7 @@ def test_a_dns_name_is_taken_in_turn_and_looked_up_again(connect, replica, dns):
         assert client.predict([id]).found.all()
 
 
+@pytest.mark.slow
 def test_the_chunks_of_a_call_stay_with_one_replica(connect, replica, dns):
     a, b = (replica(host=host, port=dns.port, max_ids_per_call=40) for host in HOSTS[:2])
     client = connect(dns.address)
@@ -107,6 +111,7 @@ def test_the_chunks_of_a_call_stay_with_one_replica(connect, replica, dns):
     assert answered(a) - before in (0, 10)
 
 
+@pytest.mark.slow
 def test_behind_a_dns_name_no_call_goes_to_a_replica_that_is_warming_up(
     replica, dns, pool, monkeypatch
 ):
@@ -137,6 +142,7 @@ def _is_serving(client):
         return client.is_serving()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["reload", "snapshot"])
 def test_an_order_for_one_server_never_goes_to_one_by_chance(
     connect, replica, dns, order, tmp_path, monkeypatch

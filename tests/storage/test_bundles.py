@@ -35,6 +35,7 @@ def from_the_zoo(name):
     return ZOO[name].build()
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "name",
     [
@@ -172,8 +173,8 @@ def test_damage_to_any_file_is_refused_by_name(sage, tmp_path, damage):
 
 def test_a_newer_format_is_refused(sage_bundle, tmp_path):
     manifest = shutil.copytree(sage_bundle, tmp_path / "bundle") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 4}))
-    with pytest.raises(gnnserve.BundleError, match=r"manifest.json has format version 4.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 5}))
+    with pytest.raises(gnnserve.BundleError, match=r"manifest.json has format version 5.*Upgrade"):
         ServedBundle(manifest.parent)
 
 
@@ -203,6 +204,7 @@ class Holder(nn.Module):
         return self.model(x, edge_index)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "save",
     [

@@ -14,6 +14,7 @@ def assert_serves(bundle, reference):
             assert_exact(served.predict(range(len(outputs)), node_type=name), outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["to-hetero", "hetero-conv-one-type", "hgt", "tables"])
 @pytest.mark.parametrize("from_checkpoint", [False, True])
 def test_a_typed_model_is_rebuilt_from_its_graphs_metadata(name, from_checkpoint, tmp_path):
@@ -25,6 +26,7 @@ def test_a_typed_model_is_rebuilt_from_its_graphs_metadata(name, from_checkpoint
     assert_serves(gnnserve.pack(tmp_path / "bundle", model=model, data=data, **options), reference)
 
 
+@pytest.mark.slow
 def test_hgts_relations_keep_their_training_order(tmp_path):
     """It binds weights to relations by position, and strict loading notices no reordering."""
     model, data, reference = typed.TYPED["hgt"].make()

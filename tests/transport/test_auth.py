@@ -82,6 +82,7 @@ def test_tls_against_a_plain_server_says_so(sage_server):
         predict(sage_server.address, tls=True)
 
 
+@pytest.mark.slow
 def test_mutual_tls_takes_only_clients_that_its_authority_signed(sage, pems, tls):
     def identity(name):
         return Tls(pems / "ca.pem", pems / f"{name}.pem", pems / f"{name}.key")
@@ -154,6 +155,7 @@ def test_a_token_leaves_the_machine_only_under_tls_or_when_told_to():
         Client("gnn.invalid:50051", token=READ, **permission).close()  # which never connects
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
 def test_a_token_file_is_read_as_editors_save_it(sage, tmp_path, encoding):
     (tmp_path / "token").write_bytes(f"{READ}\r\n".encode(encoding))
@@ -188,6 +190,7 @@ def test_a_bad_setting_stops_the_server_and_shows_no_secret(
     assert "hush" not in str(caught.value) + repr(Config.parse({"read_token": "hush"}))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("kind", ["rsa:2048", "P-256", "P-384", "P-521", "ed25519"])
 def test_a_kind_of_key_either_works_or_is_refused_at_the_start(sage, program, tmp_path, kind):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
@@ -214,6 +217,7 @@ def test_a_client_checks_its_secrets_without_showing_them(pems):
         assert "hush" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_commands_speak_mutual_tls_with_a_token(sage, sage_bundle, pems, program):
     settings = {
         "GNNSERVE_TLS_CERT": "server.pem",
@@ -244,6 +248,7 @@ def test_the_commands_speak_mutual_tls_with_a_token(sage, sage_bundle, pems, pro
     assert "No such option" in command("serve", sage_bundle, "--read-token", READ).stderr
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("settings", "token", "refusal"),
     [

@@ -16,6 +16,7 @@ def connection_to(address):
     return socket.create_connection((host, int(port)), PATIENCE_SECONDS)
 
 
+@pytest.mark.slow
 def test_idle_connections_give_way_to_a_scrape(sage):
     with Served(*sage[:2]) as served, ExitStack() as stack:
         threads = threading.active_count()
@@ -27,6 +28,7 @@ def test_idle_connections_give_way_to_a_scrape(sage):
             assert each.recv(1) == b""  # The server has closed it.
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("limited_by", ["the flag", "the open files"])
 def test_connections_past_the_limit_are_closed_while_the_others_work(sage, limited_by, monkeypatch):
     options = {"max_connections": 3}
@@ -62,6 +64,7 @@ def test_rpcs_past_the_limit_are_refused_and_one_connection_cannot_take_them_all
         assert [call.result().outputs.item() / 2 for call in calls] == [HELD, 0, 1, 2, 3, 4, 0, 1]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("greeting", [b"", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"])
 def test_a_silent_peer_does_not_hold_up_a_stop_but_a_call_does(greeting, pool):
     with GatedServer(shutdown_grace_seconds=3600) as served, connection_to(served.address) as peer:

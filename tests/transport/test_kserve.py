@@ -25,6 +25,7 @@ def infer(served, tensor=None, **fields):
         return oip.ModelInferResponse.FromString(call(request.SerializeToString(), timeout=10))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [list(range(400)), [f"né-{row}" for row in range(400)]])
 def test_tritonclient_gets_right_answers_behind_the_same_token_and_metrics(sage, names):
     if not TRITON_PYTHON.exists():
@@ -100,6 +101,7 @@ def test_a_bad_request_is_told_its_cause(sage_server, request_, code, words):
     assert len(caught.value.details()) < 300
 
 
+@pytest.mark.slow
 def test_a_parameter_names_the_node_type():
     model, data, reference = TYPED["to-hetero"].make()
     with Served(model, data) as served:

@@ -78,6 +78,7 @@ def test_another_clients_id_is_echoed_or_else_one_is_made(sage_server, lines, gi
     assert echoed in lines()
 
 
+@pytest.mark.slow
 def test_with_the_flag_every_line_is_json(sage_bundle):
     with Command("serve", sage_bundle, "--log-format", "json") as server:
         with pytest.raises(UnknownNodeError) as caught:

@@ -69,6 +69,7 @@ def test_messages_over_4_mib_work_both_ways():
         assert served.metric("gnnserve_request_duration_seconds_count", method="Predict") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [3_000, 100_000])
 def test_past_our_message_limit_the_error_names_the_setting(sage, length):
     with Served(*sage[:2], ids=list(map(str, range(400))), max_message_size="2KiB") as served:
@@ -77,6 +78,7 @@ def test_past_our_message_limit_the_error_names_the_setting(sage, length):
         assert len(served.predict(["7"])) == 1
 
 
+@pytest.mark.slow
 def test_keepalive_pings_at_the_sdks_rate_are_tolerated(sage, monkeypatch):
     """With both intervals scaled down. gRPC drops a connection at the third early ping."""
     interval_ms = KEEPALIVE_MS // 100
