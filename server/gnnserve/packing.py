@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from torch.nn import Module
 
 from gnnserve.errors import ModelError
@@ -137,6 +138,8 @@ def _json(args: Mapping[str, Any] | None) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
+        if isinstance(value, torch.device):
+            return str(value)
         raise ModelError(
             f"args must be JSON values, and one is a {type(value).__name__}. Pass a list or a"
             " name instead, and convert it in a build function"

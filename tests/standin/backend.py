@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests.standin.kernels import Kernel
@@ -39,6 +40,7 @@ def register():
         setattr(module, name, getattr(gpu, name))
     module.memory_reserved = gpu.memory_allocated  # The stand-in caches no memory.
     _pretend_to_pin()
+    _let_cuda_mean_the_stand_in()
     _copy_storages_by_hand()
 
 
@@ -114,6 +116,15 @@ def _pretend_to_pin():
         return tensor
 
     torch.empty = unpinned_empty
+
+
+def _let_cuda_mean_the_stand_in():
+    def cuda(tensor, *args, **kwargs):
+        if has_torch_function_unary(tensor):  # A mode must see this call, as it would see torch's.
+            return handle_torch_function(cuda, [tensor], tensor, *args, **kwargs)
+        return tensor.to(NAME)
+
+    torch.Tensor.cuda = cuda
 
 
 def _copy_storages_by_hand():

@@ -13,6 +13,7 @@ from gnnserve.errors import ModelError
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, deviation
+from gnnserve.model.redirection import Redirection
 from gnnserve.model.source import Source
 
 _ROWS_TRIED = 8
@@ -58,7 +59,7 @@ def require_same(new: dict[str, Transform], old: dict[str, Transform]) -> None:
 
 
 def on_arrays(transform: Callable[..., Any], rows: Array) -> Array:
-    with torch.no_grad():
+    with torch.no_grad(), Redirection():
         return torch.as_tensor(transform(torch.from_numpy(rows))).detach().cpu().numpy()
 
 

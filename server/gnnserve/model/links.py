@@ -41,11 +41,11 @@ def score(model: Model, link: Link, z_src: Tensor, z_dst: Tensor, index: Tensor)
     if link.form is None:
         return (_scaled(link, z_src)[index[0]] * _scaled(link, z_dst)[index[1]]).sum(dim=1)
     decoder = find_method(model.module, link.decoder, "links")
-    with model.evaluating():
+    with model.evaluating(link.decoder):
         scores: Tensor = decoder(*FORMS[link.form](link.edge_type, z_src, z_dst, index))
     # A decoder that ends in squeeze() gives a lone pair no dimension of its own.
     scores = scores.reshape(1, -1) if index.size(1) == 1 and scores.dim() < 2 else scores
-    return (scores.squeeze(1) if scores.dim() == 2 else scores).to(z_src.dtype)
+    return (scores.squeeze(1) if scores.dim() == 2 else scores).to(z_src)
 
 
 def score_all(model: Model, link: Link, z_src: Tensor, z_dst: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from gnnserve.errors import ModelError, summary
 from gnnserve.graph.store import EdgeType
+from gnnserve.model.redirection import Redirection
 from gnnserve.model.sequential import contained, give_own_forward
 from gnnserve.model.source import Source
 
@@ -26,7 +27,7 @@ class Recipe:
     args: dict[str, Any]
 
     def construct(self, node_types: Iterable[str], edge_types: Iterable[EdgeType]) -> Module:
-        """A new module with untrained weights. Raises ModelError."""
+        """A new module on the CPU, with untrained weights. Raises ModelError."""
         builder, args = self.source.resolve(self.build), dict(self.args)
         try:
             if "metadata" in inspect.signature(builder).parameters:
@@ -34,7 +35,7 @@ class Recipe:
             match args.get("metadata"):
                 case [[*nodes], [*edges]]:  # JSON has no tuples, and PyG keys dicts by these
                     args["metadata"] = nodes, list(map(tuple, edges))
-            with contained(), torch.random.fork_rng(devices=[]):
+            with contained(), torch.random.fork_rng(devices=[]), Redirection():
                 module = builder(**args)
         except Exception as error:
             raise ModelError(

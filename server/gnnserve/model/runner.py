@@ -1,8 +1,7 @@
 """Runs the user's module on a batch."""
 
-import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,8 +22,9 @@ from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.caches import Caches
 from gnnserve.model.graph_global import taking_data
+from gnnserve.model.moving import move
+from gnnserve.model.redirection import Redirection
 from gnnserve.model.signature import NUM_NODES, Signature, find_method
-from gnnserve.model.source import PACKAGE_PREFIX
 
 
 class WrongTypeError(ModelError):
@@ -59,6 +59,9 @@ class Model:
             if isinstance(traced, torch.fx.GraphModule):
                 # Its own call prints every error, and the probe causes many on purpose.
                 type(traced).__call__ = Module.__call__  # type: ignore[method-assign]
+        self._function = function
+        # Whether a method names other devices than the one that it runs on. Its first run tells.
+        self._needs_redirection: dict[tuple[str, torch.device], bool] = {}
         self._caches = Caches(module)
         self.to(CPU)
 
@@ -76,17 +79,8 @@ class Model:
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors().values())
 
     def to(self, device: torch.device) -> None:
-        self.module.to(device)
-        for layer in self.module.modules():
-            scopes = [vars(layer)]
-            if type(layer).__module__.startswith(PACKAGE_PREFIX):  # a script's global `device`
-                scopes.append(vars(sys.modules[type(layer).__module__]))
-            for scope in scopes:
-                for name, value in scope.items():
-                    if isinstance(value, torch.device):
-                        scope[name] = device
-                    elif isinstance(value, Tensor):
-                        scope[name] = value.to(device)
+        move(self.module, device, [self._function])
+        self.device = device
 
     def altered(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
         """Within the block, each of the model's tensors has the contents that `change` gives it."""
@@ -123,7 +117,7 @@ class Model:
         signature, values, nodes = self.signature, feed.values, feed.batch.nodes
         tensors = self.tensors() if signature.tables else {}
         with (
-            self.evaluating(),
+            self.evaluating(signature.method),
             _swapped(
                 [
                     (tensors[k], tensors[k][nodes[of][TABLE_ROW]])
@@ -139,14 +133,19 @@ class Model:
             else:
                 result = self._call(**values)
             # Detached in here, as one may be a table itself.
-            return {name: each.detach() for name, each in _select(result, signature, nodes).items()}
+            outputs = _select(result, signature, nodes)
+            return {name: each.detach().to(self.device) for name, each in outputs.items()}
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Around any use of the module. It remembers nothing of it afterwards."""
+    def evaluating(self, method: str) -> Iterator[None]:
+        """Surround any call of one of the module's methods. The module remembers nothing of it."""
+        needed = self._needs_redirection.get(key := (method, self.device))
+        redirection = Redirection(self.device)  # It slows every operation down.
         try:
-            with torch.no_grad():
+            with torch.no_grad(), nullcontext() if needed is False else redirection:
                 yield
+            if needed is None:
+                self._needs_redirection[key] = redirection.was_needed
         finally:
             self._caches.clear()
 

@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from gnnserve.errors import ModelError, summary
+from gnnserve.model.redirection import Redirection
 
 PACKAGE_PREFIX = "gnnserve_model_"
 
@@ -71,7 +72,8 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": self._import}
         code = compile(self.get_source(module.__name__), f"{module.__name__}.py", "exec")
-        exec(code, vars(module))
+        with Redirection():  # A constant at the top of a file may be made on a GPU.
+            exec(code, vars(module))
 
     def get_source(self, name: str) -> str:
         """For tracebacks, and for PyG, which reads a layer's source."""

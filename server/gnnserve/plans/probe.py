@@ -152,7 +152,8 @@ class Probe:
             self._model.to(device)
             yield Judge(self._model, float64=False)
         except Exception as error:
-            raise ModelError(f"the model fails on {device}: {summary(error)}") from error
+            advice = "" if device == CPU else ". It runs on the CPU, so --device cpu would serve it"
+            raise ModelError(f"the model fails on {device}: {summary(error)}{advice}") from error
 
     def _reference(self, judge: Judge, graph: Graph, device: torch.device) -> tuple[Graph, Outputs]:
         return graph, judge.plain(Features(graph, device), whole(graph))

@@ -5,7 +5,6 @@ import ast
 import dis
 import inspect
 import math
-import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -14,6 +13,8 @@ import numpy as np
 import torch
 from torch_geometric.data import HeteroData
 from torch_geometric.data.data import BaseData
+
+from gnnserve.model.moving import names_a_device
 
 # A global and the steps taken from it: attributes, constant keys, and calls of `_QUESTIONS`.
 # For example ("args", "hidden"), or ("data", "['user']", "x", "size", "(1,)").
@@ -116,9 +117,7 @@ def literal(value: Any, name: str = "") -> str | None:
     It may name `torch` and `SimpleNamespace`. A device is always written as the CPU:
     `Model.to` points it at the device that serves.
     """
-    if isinstance(value, torch.device) or (
-        "device" in name.lower() and re.fullmatch(r"cpu|mps|cuda(:\d+)?", str(value))
-    ):
+    if names_a_device(name, value):
         return "torch.device('cpu')"
     if isinstance(value, np.generic):
         value = value.item()
