@@ -1,5 +1,8 @@
 """The device that runs the model: choosing it, its memory, and what its failures mean."""
 
+import logging
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,28 +10,57 @@ import torch
 from gnnserve.errors import ConfigError, DeviceFailedError, TooLargeError, summary
 from gnnserve.resources import free_host_bytes
 
+log = logging.getLogger("gnnserve")
+
 CPU = torch.device("cpu")
+DEVICE_FILES = Path("/dev")
 
 
 def select_device(name: str) -> torch.device:
     """Resolve a --device value. Raises ConfigError if this machine has no such device."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if name == "cpu" or (name == "auto" and not count):
+    if name == "cpu":
         return CPU
-    if not count:
-        cause = "no GPU is visible" if torch.version.cuda else "this torch has no CUDA support"
-        raise ConfigError(f"--device {name} was asked for, but {cause}. Use --device cpu or auto")
-    _, _, number = name.partition(":")
-    index = int(number) if number else torch.cuda.current_device()
+    try:
+        return _working_gpu(name.partition(":")[2])
+    except (AssertionError, RuntimeError) as error:  # torch raises the first if it has no CUDA.
+        cause = summary(error) if torch.version.cuda else "this torch has no CUDA support"
+    if name != "auto":
+        raise ConfigError(
+            f"--device {name} was asked for, but it cannot be used: {cause}."
+            " Use --device cpu or auto"
+        )
+    if _has_visible_gpu():
+        log.warning("This machine has a GPU that cannot be used, so the CPU serves: %s", cause)
+    return CPU
+
+
+def _working_gpu(number: str) -> torch.device:
+    """Return a GPU that has run a kernel. Otherwise torch's error gives the cause."""
+    torch.cuda.init()  # For example, this fails if the driver is too old.
+    index, count = int(number) if number else torch.cuda.current_device(), torch.cuda.device_count()
     if index >= count:
-        raise ConfigError(f"--device {name} was asked for, but the last GPU is cuda:{count - 1}")
-    return torch.device("cuda", index)
+        raise RuntimeError(f"the last GPU is cuda:{count - 1}")
+    device = torch.device("cuda", index)
+    torch.ones(1, device=device).item()  # This fails if torch has no code for so old a GPU.
+    return device
+
+
+def _has_visible_gpu() -> bool:
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden_on_purpose and any(DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def allow_tf32(device: torch.device, allowed: bool) -> None:
-    """TF32 keeps 10 bits of mantissa, too few for exact answers. torch has one switch a process."""
-    if device != CPU:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    """TF32 keeps 10 bits of mantissa, too few for exact answers. The switches are the process's."""
+    if device == CPU:
+        return
+    backends: Any = torch.backends
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    backends.cudnn.allow_tf32 = allowed
+    # From torch 2.9, an operation with no precision of its own takes this general setting.
+    if hasattr(backends, "fp32_precision"):
+        for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
+            operation.fp32_precision = "tf32" if allowed else "ieee"
 
 
 def make_current(device: torch.device) -> None:

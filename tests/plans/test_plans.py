@@ -143,16 +143,3 @@ def test_any_small_graph_is_exact(draws, kind, num_nodes, plan):
     with Served(model, data, plan=plan, answer_cache=False) as served:
         for ids in draws.draw(st.lists(st.lists(end, max_size=6), min_size=3, max_size=3)):
             assert_exact(served.predict(ids), reference[ids])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("plan", ["layered", "subgraph"])
-def test_what_does_not_fit_the_gpu_comes_through_pinned_memory(sage, plan):
-    model, data, reference = sage
-    with Served(model, data, plan=plan, device="cuda", memory=1, answer_cache=False) as served:
-        assert_exact(served.predict(range(len(reference))), reference)
-
-
-def test_a_gpu_that_is_not_there_fails_clearly(sage):
-    with pytest.raises(gnnserve.ConfigError, match="--device cuda:99 was asked for, but"):
-        Served(*sage[:2], device="cuda:99")

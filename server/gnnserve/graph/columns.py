@@ -10,7 +10,8 @@ from torch import Tensor
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
 from gnnserve.sizes import MIB
 
-_COPY_BYTES = 16 * MIB
+# This also bounds a pinned buffer. torch never frees those, and the host cannot page them out.
+CHUNK_BYTES = 16 * MIB
 _FEW_ROWS = 1024
 
 
@@ -21,7 +22,7 @@ def with_spare(count: int) -> int:
 
 def chunks(values: Any) -> list[slice]:
     """Runs of rows that are each small enough to copy."""
-    step = max(_COPY_BYTES // max(values[:1].nbytes, 1), 1)
+    step = max(CHUNK_BYTES // max(values[:1].nbytes, 1), 1)
     return [slice(start, start + step) for start in range(0, len(values), step)]
 
 
@@ -46,11 +47,7 @@ class Column:
             return torch.from_numpy(self.array.take(rows, axis=0))
         if not self.tensor.is_cpu:
             return self.tensor.index_select(0, index)
-        pinned = torch.empty(
-            (len(rows), *self.tensor.shape[1:]), dtype=self.tensor.dtype, pin_memory=True
-        )
-        torch.index_select(self.tensor, 0, torch.from_numpy(rows), out=pinned)
-        return pinned.to(index.device, non_blocking=True)
+        return self._send(rows, index.device)
 
     def put(self, rows: Indices, values: Tensor | bool, index: Tensor | None = None) -> None:
         """Write distinct rows. An `index` that is on the column's device saves a transfer."""
@@ -92,6 +89,19 @@ class Column:
         for chunk in chunks(moved):
             moved[chunk] = table[kept[chunk]]
         table[first + len(kept) : count] = 0
+
+    def _send(self, rows: Indices, device: torch.device) -> Tensor:
+        """Copy rows from the host to a GPU, a chunk at a time through one pinned buffer."""
+        table, index = self.tensor, torch.from_numpy(rows)
+        sent = torch.empty((len(rows), *table.shape[1:]), dtype=table.dtype, device=device)
+        if not (parts := chunks(sent)):
+            return sent
+        pinned = torch.empty(sent[parts[0]].shape, dtype=table.dtype, pin_memory=True)
+        for part in parts:
+            gathered = torch.index_select(table, 0, index[part], out=pinned[: len(index[part])])
+            # Each copy but the last must end before the buffer is filled again.
+            sent[part].copy_(gathered, non_blocking=part is parts[-1])
+        return sent
 
     def _hold(self, values: Tensor) -> None:
         self.tensor = values

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gnnserve.device import CPU
-from gnnserve.graph.columns import AnyColumn, Column, Shadow
+from gnnserve.graph.columns import CHUNK_BYTES, AnyColumn, Column, Shadow
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import Edit
 from gnnserve.graph.store import EdgeType, Graph, Of
@@ -95,6 +95,16 @@ class Features:
             for name, value in graph.constants.items()
         }
 
+    @property
+    def can_be_read_in_place(self) -> bool:
+        """Whether each node attribute is one tensor, with every row, on the model's device."""
+        return all(
+            isinstance(column, Column) and column.tensor.device == self._device
+            for of, columns in self.columns.items()
+            if not isinstance(of, EdgeType)
+            for column in columns.values()
+        )
+
     def apply(self, edits: Sequence[Edit]) -> None:
         """The columns must have grown already, to hold the rows that the edits add."""
         for (of, name), (rows, values) in _written(edits).items():
@@ -109,17 +119,19 @@ class Features:
         return other
 
     def send(self, subgraph: Subgraph) -> Structure:
-        """Move a subgraph to a GPU in one pinned transfer, without waiting for it."""
+        """Move a subgraph to a GPU in one transfer, which is pinned unless it is large."""
         if self._device == CPU:
             return Structure(subgraph, None)
         arrays = _arrays(subgraph)
+        if sum(array.nbytes for array in arrays) > CHUNK_BYTES:
+            return Structure(subgraph, torch.from_numpy(np.concatenate(arrays)).to(self._device))
         # torch keeps pinned blocks for reuse, and waits for the copy before it reuses one.
         pinned = torch.empty(sum(map(len, arrays)), dtype=torch.int64, pin_memory=True)
         np.concatenate(arrays, out=pinned.numpy())
         return Structure(subgraph, pinned.to(self._device, non_blocking=True))
 
     def gather(self, structure: Subgraph | Structure, *, outermost: bool = True) -> Batch:
-        """Leaving the `outermost` nodes out needs unshadowed features on the model's device."""
+        """Leaving the `outermost` nodes out needs features that `can_be_read_in_place`."""
         subgraph, words = self.send(structure) if isinstance(structure, Subgraph) else structure
         arrays = _arrays(subgraph)
         sent = iter(

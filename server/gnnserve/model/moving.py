@@ -72,9 +72,8 @@ class _Mover:
             return
         self._visited[id(holder)] = holder
         if isinstance(holder, list | dict):
-            for key, item in list(
-                holder.items() if isinstance(holder, dict) else enumerate(holder)
-            ):
+            entries = holder.items() if isinstance(holder, dict) else enumerate(holder)
+            for key, item in list(entries):
                 if (moved := self.moved(item, key)) is not item:
                     holder[key] = moved
         elif isinstance(holder, Module):

@@ -19,6 +19,8 @@ _REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean", aggr.Ma
 _SCALING = {"mul", "__mul__", "__rmul__", "view", "reshape", "unsqueeze", "__getitem__"}
 _SHAPE = {"size", "dim", "__get__", "__len__"}
 
+_EDGES_PER_SPARE_ROW = 32
+
 
 @dataclass(frozen=True)
 class Product:
@@ -73,6 +75,19 @@ def as_product(
     if weight and torch.promote_types(source.dtype, kwargs[weight].dtype) != source.dtype:
         return None  # The product would round the weights to the rows' type.
     return Product(lifted[0][:-2], weight, reduction)
+
+
+def set_aside(edge_index: Tensor, needed: int) -> tuple[Tensor, int]:
+    """Lead each edge whose target is not among the first `needed` rows into a spare row after them.
+
+    Returns the new edges and the number of spare rows. Each spare row gets only a few edges,
+    because a GPU adds up one row's edges in turn.
+    """
+    sources, targets = edge_index.unbind()
+    is_needed = targets < needed
+    spare = needed + torch.arange(len(targets), device=targets.device) // _EDGES_PER_SPARE_ROW
+    led = torch.stack([sources.where(is_needed, 0), targets.where(is_needed, spare)])
+    return led, len(targets) // _EDGES_PER_SPARE_ROW + 1
 
 
 def sides(x: Any) -> tuple[Any, Any]:

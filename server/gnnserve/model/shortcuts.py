@@ -22,9 +22,11 @@ from gnnserve.graph.subgraph import Subgraph
 from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.hooks import Arguments, Given, Hooks
-from gnnserve.model.products import sides
+from gnnserve.model.products import set_aside, sides
 from gnnserve.model.runner import Feed, Model
 from gnnserve.model.trace import LayerCall, Propagation, Trace
+
+_MAX_UNFILTERED_EDGES = 1 << 18  # Past this, a wait is a small part of a propagation's time.
 
 
 class Inputs(Enum):
@@ -53,6 +55,9 @@ class Shortcuts:
     # Whether the outermost nodes, which are most of a subgraph, are never gathered: the first
     # layer's product reads their features from the store.
     direct: bool = False
+    # Whether a small propagation keeps the unneeded edges that a layer has mixed with the others.
+    # On a GPU, the host would have to wait to learn how many there are.
+    unfiltered: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.inputs or self.messages or self.shrink)
@@ -65,6 +70,7 @@ class Shortcuts:
         ]
         parts += ["outputs shrink"] * self.shrink
         parts += ["outermost features are read in place"] * self.direct
+        parts += ["the device is not waited for"] * self.unfiltered
         return "; ".join(parts) or "none"
 
 
@@ -184,18 +190,24 @@ class Pass(Hooks):
             return propagate(edge_index, size=size, **kwargs)
         product = None if mode is Messages.NEEDED else call.product
         needed = self._nodes_to(call.rows.node_type, self.level(call))
+        spare_rows = 0
         if edge_type := next((of for each, of in self._handed if each is edge_index), None):
             # The needed edges are a prefix, so a GPU need not be waited for.
             if (count := self._edges_to(edge_type, self.level(call))) < edge_index.size(1):
                 edge_index = edge_index[:, :count]
                 kwargs |= {name: kwargs[name][:count] for name in call.per_edge}
+        elif self._shortcuts.unfiltered and edge_index.size(1) <= _MAX_UNFILTERED_EDGES:
+            if product:
+                edge_index, spare_rows = set_aside(edge_index, needed)
+                edge_index, kwargs = _picked(
+                    edge_index[1].argsort(stable=True), edge_index, kwargs, call
+                )
         else:
             targets = edge_index[1 if layer.flow == "source_to_target" else 0]
             keep = (targets < needed).nonzero().squeeze(1)
             if product:
                 keep = keep[targets[keep].argsort(stable=True)]
-            edge_index = edge_index.index_select(1, keep)
-            kwargs |= {name: kwargs[name].index_select(0, keep) for name in call.per_edge}
+            edge_index, kwargs = _picked(keep, edge_index, kwargs, call)
         if product is None:
             return propagate(edge_index, size=size, **kwargs)
 
@@ -205,7 +217,12 @@ class Pass(Hooks):
             raise Diverged
         if stored := self._feed.batch.stored(x):
             x, sources = stored.table, stored.rows.index_select(0, sources)
-        return product(x, sources, targets, product.weight and kwargs[product.weight], rows)
+        weights = product.weight and kwargs[product.weight]
+        if spare_rows:
+            return resized(
+                product(x, sources, targets, weights, needed + spare_rows)[:needed], rows
+            )
+        return product(x, sources, targets, weights, rows)
 
     def _block(
         self, layer_call: LayerCall, given: Arguments, mode: Inputs, levels: list[int]
@@ -259,6 +276,14 @@ class Pass(Hooks):
 
     def _edges_to(self, edge_type: EdgeType, level: int) -> int:
         return self._feed.batch.subgraph.edges[edge_type].ends[: level + 1][-1]
+
+
+def _picked(
+    edges: Tensor, edge_index: Tensor, kwargs: dict[str, Any], call: Propagation
+) -> tuple[Tensor, dict[str, Any]]:
+    """Return a propagation's arguments with only some of its edges, in the order given."""
+    per_edge = {name: kwargs[name].index_select(0, edges) for name in call.per_edge}
+    return edge_index.index_select(1, edges), kwargs | per_edge
 
 
 def of_targets(outputs: Outputs, subgraph: Subgraph) -> Outputs:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from gnnserve.config import Config
+from gnnserve.device import CPU
 from gnnserve.errors import ConfigError, TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.loader import CachedLoader
@@ -49,7 +50,7 @@ class _Chooser:
     def choose(self) -> Plan:
         config, probe = self._config, None
         try:
-            probe = Probe(self._model, self._graph, free_host_bytes() // 2)
+            probe = Probe(self._model, self._graph, free_host_bytes() // 2, self._device != CPU)
             reach = probe.find_reach()
         except Unsuitable as obstacle:
             reason = f"layered and subgraph would be inexact, because {obstacle}"
@@ -109,7 +110,6 @@ class _Chooser:
             trimmed = probe.confirm(probe.find_shortcuts(None, None), None, None, self._device)
             footprint = probe.footprint(trimmed, self._device)
         else:
-            self._model.to(self._device)
             trimmed = TrimmedModel(self._model, Trace([], []), Reach(0), Shortcuts())
             footprint = Footprint()
         forward = self._forward(trimmed, footprint, self._place(0))
@@ -118,6 +118,7 @@ class _Chooser:
         return WholePlan(forward, self._live, reach, reason, by_target)
 
     def _place(self, state_bytes: int) -> Placement:
+        self._model.to(self._device)  # The memory that its weights take is not free.
         answer_bytes = self._config.answer_cache * sum(
             self._graph.nodes[name].count * math.prod(each.shape[1:]) * self._dtype.itemsize
             for name, each in self._servable.fit.answers.items()

@@ -1,5 +1,6 @@
 """Where the arrays that a server keeps will live, within its memory budget."""
 
+import logging
 import math
 import mmap
 import os
@@ -14,13 +15,15 @@ import torch
 from torch import Tensor
 
 from gnnserve.config import Config
-from gnnserve.device import CPU, free_bytes, numpy_dtype
+from gnnserve.device import CPU, allocated_bytes, free_bytes, numpy_dtype
 from gnnserve.errors import NoRoomError
 from gnnserve.graph.columns import Column, chunks, with_spare
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import Graph
 from gnnserve.resources import free_host_bytes
 from gnnserve.sizes import MIB, format_size
+
+log = logging.getLogger("gnnserve")
 
 
 class Home(StrEnum):
@@ -41,6 +44,7 @@ class Placement:
     state: Share
     features: Share
     budget_bytes: int  # on the host
+    device_limit_bytes: int  # the budget on a GPU, plus what was allocated there beforehand
     batch_bytes: int  # the most that one pass may use, on the device
     device: torch.device
     scratch: Path  # the folder for mapped files of our own
@@ -59,14 +63,32 @@ class Placement:
         return self.device if share.home is Home.DEVICE else CPU
 
     def zeros(self, share: Share, shape: tuple[int, ...], dtype: torch.dtype) -> Column:
-        """Raises NoRoomError."""
+        """Make a column in its share's home. Raises NoRoomError.
 
-        def make(rows: int) -> Tensor:
-            if share.home is Home.DEVICE:
-                return torch.zeros(rows, *shape[1:], dtype=dtype, device=self.device)
-            return torch.from_numpy(self._allocate(share, (rows, *shape[1:]), numpy_dtype(dtype)))
+        A column grows by being copied, so for a moment it needs over twice its size. One that has
+        no room for that on the device moves to the host, and stays there.
+        """
+        home, row_shape = share.home, shape[1:]
 
-        return Column(make(with_spare(shape[0]) if self.changing else shape[0]), make)
+        def larger(rows: int) -> Tensor:
+            nonlocal home
+            if home is Home.DEVICE:
+                if (on_device := self._zeros_on_device((rows, *row_shape), dtype)) is not None:
+                    return on_device
+                nbytes = _bytes_of((rows, *row_shape), dtype)
+                home = self._home_on_host(nbytes)
+                log.warning(
+                    "An array has outgrown its room on %s, so its %s now lie %s",
+                    self.device,
+                    format_size(nbytes),
+                    home,
+                )
+            return self._allocate(home, (rows, *row_shape), dtype)
+
+        first_shape = (with_spare(shape[0]) if self.changing else shape[0], *row_shape)
+        if home is Home.DEVICE:
+            return Column(torch.zeros(first_shape, dtype=dtype, device=self.device), larger)
+        return Column(self._allocate(home, first_shape, dtype), larger)
 
     def hold(self, share: Share, array: Array) -> Column:
         """An array in its home: where it is, if that will do. Raises NoRoomError."""
@@ -80,16 +102,30 @@ class Placement:
                 mapping.madvise(mmap.MADV_DONTNEED)
         return column
 
-    def _allocate(self, share: Share, shape: tuple[int, ...], dtype: Any) -> Array:
-        """Zeros on the host, which take memory only once written. Raises NoRoomError."""
-        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    def _zeros_on_device(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+        """Return None if the budget, or the device itself, has no room beside what is there."""
+        if allocated_bytes(self.device) + _bytes_of(shape, dtype) > self.device_limit_bytes:
+            return None
         try:
-            if share.home is not Home.MAPPED or not nbytes:
-                return np.zeros(shape, dtype)
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+        except torch.OutOfMemoryError:  # Another process has taken the room.
+            return None
+
+    def _home_on_host(self, nbytes: int) -> Home:
+        used = sum(share.nbytes for share in self.shares.values() if share.home is Home.HOST)
+        room = min(self.budget_bytes - used, free_host_bytes() // 2)
+        return Home.HOST if nbytes <= room else Home.MAPPED
+
+    def _allocate(self, home: Home, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Zeros on the host, which take memory only once written. Raises NoRoomError."""
+        nbytes = _bytes_of(shape, dtype)
+        try:
+            if home is not Home.MAPPED or not nbytes:
+                return torch.from_numpy(np.zeros(shape, numpy_dtype(dtype)))
             with tempfile.TemporaryFile(dir=self.scratch) as file:
                 if hasattr(os, "posix_fallocate"):  # or a full disk would be a crash, later
                     os.posix_fallocate(file.fileno(), 0, nbytes)
-                return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+                return torch.from_numpy(np.memmap(file, numpy_dtype(dtype), "w+", shape=shape))
         except MemoryError:
             raise NoRoomError(f"cannot allocate {format_size(nbytes)} of memory") from None
         except OSError as error:
@@ -127,11 +163,16 @@ def place(
         state,
         features,
         budgets[Home.HOST],
+        budgets[Home.DEVICE] + allocated_bytes(device),
         batch_bytes,
         device,
         scratch,
         config.writable,
     )
+
+
+def _bytes_of(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    return math.prod(shape) * dtype.itemsize
 
 
 def _mapping(array: Any) -> mmap.mmap | None:

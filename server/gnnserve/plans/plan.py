@@ -61,7 +61,8 @@ class Forward:
 
     def __call__(self, subgraph: Subgraph, tally: Tally) -> Answers:
         """The targets' outputs. Raises TooLargeError before it would use too much memory."""
-        trimmed = self.trimmed
+        # A what-if shadows the features, and an array that has grown may have left the device.
+        trimmed = self.trimmed if self.features.can_be_read_in_place else self.trimmed.gathering()
         try:
             return self._run(trimmed, subgraph, tally)
         except Diverged:
@@ -147,13 +148,7 @@ class Plan(ABC):
     def assuming(self, draft: Overlay) -> Self:
         """This plan for a draft of its graph, to be marked stale. It writes to nothing shared."""
         features = self.forward.features.assuming(draft.edits)
-        return variant(
-            self,
-            graph=draft,
-            forward=variant(
-                self.forward, features=features, trimmed=self.forward.trimmed.gathering()
-            ),
-        )
+        return variant(self, graph=draft, forward=variant(self.forward, features=features))
 
     def briefly_assuming(self, draft: Overlay) -> "Plan":
         """The same, for a few targets whose kept answers go unused. It needs no marking."""

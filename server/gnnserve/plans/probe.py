@@ -38,9 +38,10 @@ _SPECIMEN_FANOUT = 2  # few enough to sample even a specimen's nodes
 class Probe:
     """Call `find_reach` first. A `find_` puts the model on the CPU, and a `confirm` moves it."""
 
-    def __init__(self, model: Model, graph: Graph, memory_bytes: int) -> None:
+    def __init__(self, model: Model, graph: Graph, memory_bytes: int, for_gpu: bool) -> None:
         """Raises Unsuitable if the model runs on no graph but its own."""
         self._model, self._graph = model, graph
+        self._for_gpu = for_gpu
         self._spot_check_bytes = min(memory_bytes, _SPOT_CHECK_BYTES)
         self._real_trials: list[Trial] = []
         self._tolerance: float | None = None
@@ -86,7 +87,10 @@ class Probe:
             trials = self._trials(judge, reach, sampling, CPU)
             tolerance = self._tolerance or judge.tolerances[0]
             found = find_shortcuts(
-                plain, lambda s: judge.passes(plain.using(s), trials, tolerance), trim=bool(reach)
+                plain,
+                lambda shortcuts: judge.passes(plain.using(shortcuts), trials, tolerance),
+                trim=bool(reach),
+                for_gpu=self._for_gpu,
             )
             real = self._real_trials if reach and not sampling else []
             return _first_exact(judge, plain.using(found), real, self._real_tolerance(judge))

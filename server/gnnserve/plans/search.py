@@ -15,7 +15,7 @@ from gnnserve.model.shortcuts import (
 Test = Callable[[Shortcuts], bool]
 
 
-def find_shortcuts(plain: TrimmedModel, is_exact: Test, *, trim: bool) -> Shortcuts:
+def find_shortcuts(plain: TrimmedModel, is_exact: Test, *, trim: bool, for_gpu: bool) -> Shortcuts:
     """Add one shortcut at a time, for each class of layer, keeping the first that stays exact.
 
     Without `trim`, every node is a target, and only sparse products can help.
@@ -46,10 +46,12 @@ def find_shortcuts(plain: TrimmedModel, is_exact: Test, *, trim: bool) -> Shortc
         best = first_exact([replace(best, shrink=True)])
         if reach == Reach(trace.depth) and trace.propagations and trace.propagations[0].product:
             best = first_exact([replace(best, direct=True)])
+    if for_gpu and best.messages:
+        best = first_exact([replace(best, unfiltered=True)])
     return best
 
 
 def fallbacks(shortcuts: Shortcuts) -> list[Shortcuts]:
     """These shortcuts, and then the same without sparse products."""
     messages = dict.fromkeys(shortcuts.messages, Messages.NEEDED)
-    return [shortcuts, replace(shortcuts, messages=messages, direct=False)]
+    return [shortcuts, replace(shortcuts, messages=messages, direct=False, unfiltered=False)]
