@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,24 +31,26 @@ Step = Callable[[AsyncClient, np.ndarray], Awaitable[None]]
 class Changing:
     """One writable server, and plain PyG on the graph as it should be."""
 
-    def __init__(self, server: Running) -> None:
+    def __init__(self, server: Running, scale: float = 1) -> None:
         self._server = server
-        self._data, self._model = workload.make_graph(), workload.make_model("sage")
+        self._data, self._model = workload.make_graph(scale=scale), workload.make_model("sage")
         self._rng = np.random.default_rng(1)
         self._features = itertools.cycle(self._rng.standard_normal((4096, 1, 128), np.float32))
         self._seeds = itertools.count(1)
 
-    def write_and_read(self, result: Result, seconds: float) -> None:
+    def write_and_read(
+        self, result: Result, seconds: float, lead_in: float = _LEAD_IN_SECONDS
+    ) -> None:
         writes, reads = {}, []
 
         async def step(client: AsyncClient, ids: np.ndarray) -> None:
-            node, x = self._rng.integers(workload.NODES, size=1), next(self._features)
+            node, x = self._rng.integers(self._data.num_nodes, size=1), next(self._features)
             version = await client.update(Change().set_features(node, x))
             writes[version] = node, x
             reads.append(await client.predict(ids, min_version=version))
 
-        self._play(step, result, seconds, _LEAD_IN_SECONDS)
-        stale = self._server.metric("gnnserve_stale_nodes") / workload.NODES
+        self._play(step, result, seconds, lead_in)
+        stale = self._server.metric("gnnserve_stale_nodes") / self._data.num_nodes
         _note("Stale answers", f"{stale:.0%}")
         checked = {read.graph_version: read for read in _some(reads[-len(result.latencies) :])}
         for version, (node, x) in sorted(writes.items()):
@@ -59,7 +62,10 @@ class Changing:
         asked = []
 
         async def step(client: AsyncClient, _: np.ndarray) -> None:
-            friends, x = self._rng.integers(workload.NODES, size=_NEW_EDGES), next(self._features)
+            friends, x = (
+                self._rng.integers(self._data.num_nodes, size=_NEW_EDGES),
+                next(self._features),
+            )
             change = Change().add_nodes([_NEW_NODE], x)
             change.add_edges([_NEW_NODE] * _NEW_EDGES, friends, undirected=True)
             asked.append((friends, x, await client.predict([_NEW_NODE], assuming=change)))
@@ -75,7 +81,7 @@ class Changing:
         added, answers = [], []
 
         async def step(client: AsyncClient, targets: np.ndarray) -> None:
-            sources = self._rng.integers(workload.NODES, size=len(targets))
+            sources = self._rng.integers(self._data.num_nodes, size=len(targets))
             await client.update(Change().add_edges(sources, targets))
             added.append(torch.from_numpy(np.stack([sources, targets])))
 
@@ -93,7 +99,7 @@ class Changing:
             time.sleep(0.2)
 
     def _play(self, step: Step, result: Result, seconds: float, lead_in: float = 0) -> None:
-        calls = draw(np.arange(workload.NODES), result.load, next(self._seeds))
+        calls = draw(np.arange(self._data.num_nodes), result.load, next(self._seeds))
 
         async def main() -> None:
             async with AsyncClient(self._server.address, retries=0) as client:
@@ -113,13 +119,14 @@ class Changing:
 
 
 @contextmanager
-def changing(contest: Contest) -> Iterator[Changing]:
+def changing(contest: Contest, flags: str = "", scale: float = 1) -> Iterator[Changing]:
     # Not in the temp folder, which may be in memory, where a sync costs nothing.
+    Path(".tools").mkdir(exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=".tools") as state,
-        contest.serving(Entrant("gnnserve", arguments=f"--state-dir {state}")) as server,
+        contest.serving(Entrant("gnnserve", arguments=f"--state-dir {state} {flags}")) as server,
     ):
-        yield Changing(server)
+        yield Changing(server, scale)
 
 
 def against(

@@ -136,7 +136,7 @@ class Contest:
         env = os.environ | (
             {"LD_LIBRARY_PATH": f"{sys.prefix}/lib"} if entrant.kind == "triton" else {}
         )
-        arguments = [sys.executable, "-m", *map(str, command), *entrant.arguments.split()]
+        arguments = [*_python_dash_m(), *map(str, command), *entrant.arguments.split()]
         started = time.perf_counter()
         with (
             tempfile.TemporaryFile("w+") as log,
@@ -156,6 +156,12 @@ class Contest:
                 raise
             finally:
                 server.terminate()
+
+
+def _python_dash_m() -> list[str]:
+    """Return the words that ran this benchmark's module, so that a server gets the same wrapper."""
+    words = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv)]
+    return [sys.executable, *words[1:]]
 
 
 def _hits(server: Running) -> str:

@@ -53,7 +53,7 @@ def draw_edges(rng: np.random.Generator, count: int, sources: int, targets: int)
     return np.stack([rng.integers(sources, size=count), popular])
 
 
-def make_graph(name: str = "sage", scale: int = 1) -> Data | HeteroData:
+def make_graph(name: str = "sage", scale: float = 1) -> Data | HeteroData:
     """Only a graph of one type has a `scale`."""
     rng = np.random.default_rng(0)
 
@@ -64,8 +64,8 @@ def make_graph(name: str = "sage", scale: int = 1) -> Data | HeteroData:
         return torch.from_numpy(rng.standard_normal((count, FEATURES), dtype=np.float32))
 
     if name != "shop":
-        nodes = scale * NODES
-        edges = to_undirected(draw(scale * DRAWN_EDGES, nodes, nodes), num_nodes=nodes)
+        nodes = round(scale * NODES)
+        edges = to_undirected(draw(round(scale * DRAWN_EDGES), nodes, nodes), num_nodes=nodes)
         return Data(x=features(nodes), edge_index=edges)
     data = HeteroData()
     data["user"].x, data["item"].x = features(USERS), features(NODES - USERS)
@@ -87,9 +87,9 @@ def text_ids(rows: np.ndarray) -> list[str]:
     return [f"user-{row}" for row in rows.tolist()]
 
 
-def prepare(name: str, bundle: Path) -> np.ndarray:
+def prepare(name: str, bundle: Path, scale: float = 1) -> np.ndarray:
     """Pack one model, and return plain PyG's outputs on the whole graph."""
-    data, model = make_graph(name), make_model(name)
+    data, model = make_graph(name, scale), make_model(name)
     gnnserve.pack(bundle, model=model, data=data, build=make_model, args={"name": name})
     inputs = (data.x_dict, data.edge_index_dict) if name == "shop" else (data.x, data.edge_index)
     with torch.no_grad():

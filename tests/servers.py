@@ -58,9 +58,9 @@ def free_ports(count):
         return [each.getsockname()[1] for each in held]
 
 
-def run(*command, **options):
+def run(*command, timeout=PATIENCE_SECONDS, **options):
     return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE_SECONDS, **options
+        list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options
     )
 
 
