@@ -223,6 +223,8 @@ class Client(BaseClient):
     def reload(self, *, timeout: float = LONG_SECONDS) -> str:
         """Have the server read its bundle again. Returns the model version that has taken over.
 
+        The server also reads its token files and its certificates again.
+
         Raises:
             InvalidRequestError: The bundle was refused, and the old model is still serving, or
                 the address may be of several servers.

@@ -172,9 +172,9 @@ class Config:
     tls_key: Path | None = _file("The private key of --tls-cert.")
     tls_client_ca: Path | None = _file("Take only clients with a certificate that this signed.")
     read_token: str | None = _secret()
-    read_token_file: Path | None = _file("Holds the token for reads, as GNNSERVE_READ_TOKEN can.")
+    read_token_file: Path | None = _file("Holds the tokens for reads, one on each line.")
     write_token: str | None = _secret()
-    write_token_file: Path | None = _file("Holds the write token, as GNNSERVE_WRITE_TOKEN can.")
+    write_token_file: Path | None = _file("Holds the tokens for writes, one on each line.")
     allow_anonymous_writes: bool = setting(
         False, switch, "", "With no write token, let all who may read write too, on any address."
     )

@@ -33,13 +33,20 @@ def checked_token(token: Any) -> str:
     return token.strip()
 
 
-def read_token(path: StrPath) -> str:
+def read_tokens(path: StrPath) -> list[str]:
+    """The tokens in a file, which has one on each line. A client sends the first."""
     saved = _read(path, "the token file")  # its name may be a token, given by mistake
     encoding = "utf-16" if saved[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    try:
-        return checked_token(saved.decode(encoding, "replace"))
-    except ValueError as wanted:
-        raise ValueError(f"{path} must hold one token: {wanted}") from None
+    tokens = []
+    for number, line in enumerate(saved.decode(encoding, "replace").splitlines(), 1):
+        try:
+            if line.strip():
+                tokens.append(checked_token(line))
+        except ValueError as wanted:
+            raise ValueError(f"line {number} of {path} must hold one token: {wanted}") from None
+    if not tokens:
+        raise ValueError(f"{path} must hold one token or more, and is empty")
+    return tokens
 
 
 def read_authorities(path: StrPath) -> bytes:

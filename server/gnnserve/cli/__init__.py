@@ -12,6 +12,7 @@ from gnnserve.cli.demo import demo
 from gnnserve.cli.health import health
 from gnnserve.cli.inspect import inspect
 from gnnserve.cli.links import links
+from gnnserve.cli.manage import describe, reload, snapshot
 from gnnserve.cli.pack import pack
 from gnnserve.cli.predict import predict
 from gnnserve.cli.serve import serve
@@ -28,6 +29,9 @@ app.command()(predict)
 app.command()(links)
 app.command()(bench)
 app.command()(health)
+app.command()(describe)
+app.command()(reload)
+app.command()(snapshot)
 app.command()(trim)
 
 

@@ -12,7 +12,7 @@ from gnnserve.cli.flags import Command, expand
 from gnnserve.config import ADDRESS_VARIABLE, CLIENT_VARIABLES
 from gnnserve.errors import ConfigError
 from gnnserve_client import Tls
-from gnnserve_client.wire.security import read_token
+from gnnserve_client.wire.security import read_tokens
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -31,25 +31,26 @@ class Connection:
     token_file: Path | None = None
     allow_insecure_token: bool = False
 
-    def client_options(self, address: str | None = None) -> dict[str, Any]:
+    def client_options(self, address: str | None = None, *, writes: bool = False) -> dict[str, Any]:
         """For `Client` or `AsyncClient`. Raises ConfigError."""
         return {
             "address": address or self.address or DEFAULT_ADDRESS,
             "tls": self.tls,
-            "token": self.token(),
+            "token": self.token(writes=writes),
             "allow_insecure_token": self.allow_insecure_token,
         }
 
-    def token(self) -> str | None:
+    def token(self, *, writes: bool = False) -> str | None:
         """From where a server would take it, so that one environment suits both."""
+        variables = ["GNNSERVE_READ_TOKEN", "GNNSERVE_WRITE_TOKEN"]
         try:
             if self.token_file:
-                return read_token(self.token_file)
-            for variable in ("GNNSERVE_READ_TOKEN", "GNNSERVE_WRITE_TOKEN"):
+                return read_tokens(self.token_file)[0]
+            for variable in reversed(variables) if writes else variables:
                 if token := os.environ.get(variable):
                     return token
                 if file := os.environ.get(f"{variable}_FILE"):
-                    return read_token(file)
+                    return read_tokens(file)[0]
         except ValueError as error:
             raise ConfigError(str(error)) from None
         return None
@@ -78,7 +79,10 @@ def _connection(
     ] = None,
     token_file: Annotated[
         Path | None,
-        _option("token_file", "Holds the token. Default: GNNSERVE_READ_TOKEN, as for a server."),
+        _option(
+            "token_file",
+            "Holds the token. Default: a server's own variables, such as GNNSERVE_READ_TOKEN.",
+        ),
     ] = None,
     allow_insecure_token: Annotated[
         bool, _option("allow_insecure_token", "Send the token beyond loopback without TLS.")

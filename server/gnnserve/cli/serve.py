@@ -22,7 +22,7 @@ Bundle = Annotated[Path, typer.Argument(help="A folder made by gnnserve pack or 
 
 @with_config()
 def serve(bundle: Bundle, config: Config) -> None:
-    """Serve a bundle until SIGTERM or Ctrl-C. SIGHUP reloads it."""
+    """Serve a bundle until SIGTERM or Ctrl-C. SIGHUP reloads it, the tokens and the TLS files."""
     if sys.platform == "linux":
         # LLVM's OpenMP threads spin for 200 ms after each operation, on cores that the event loop
         # needs. This still spans the gaps within one pass. It must be set before torch loads.

@@ -8,7 +8,14 @@ from typing import NamedTuple
 
 from gnnserve.engine.engine import Engine
 from gnnserve.engine.runtime import Runtime
-from gnnserve.errors import BundleError, GnnServeError, ModelError, RequestError, StateError
+from gnnserve.errors import (
+    BundleError,
+    ConfigError,
+    GnnServeError,
+    ModelError,
+    RequestError,
+    StateError,
+)
 from gnnserve.graph.folding import fold
 from gnnserve.graph.kernels import Indices
 from gnnserve.graph.overlay import Edit, Overlay
@@ -76,9 +83,11 @@ async def snapshot(runtime: Runtime) -> tuple[Path, Versions]:
 
 async def reload(runtime: Runtime) -> Versions:
     """Warm the bundle's model beside the one in service, and swap them. Raises RequestError."""
+    await _reload_secrets(runtime)
     old = runtime.engine
     if not (path := old.servable.path):
-        raise RequestError("this server did not start from a bundle", Reason.NO_BUNDLE)
+        message = "this server did not start from a bundle, so it has no model to reload"
+        raise RequestError(message, Reason.NO_BUNDLE)
     log.info("Reloading %s", path)
     try:
         source = old.servable.code().recipe.source
@@ -106,6 +115,16 @@ async def reload(runtime: Runtime) -> Versions:
         raise RequestError(message, Reason.RELOAD_FAILED) from None
     log.info("Model %s has taken over", new.servable.model_version)
     return Versions(new.graph.version, new.servable.model_version)
+
+
+async def _reload_secrets(runtime: Runtime) -> None:
+    """They come before the model, so that a token is revoked even if the bundle is damaged."""
+    try:
+        await runtime.in_background(runtime.reload_secrets)
+    except ConfigError as error:
+        message = f"the old tokens, certificates and model are still in use: {_brief(error)}"
+        log.error("The reload failed, and %s", message)
+        raise RequestError(message, Reason.RELOAD_FAILED) from None
 
 
 async def _frozen(runtime: Runtime) -> tuple[Graph, list[Edit], int]:

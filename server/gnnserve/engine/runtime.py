@@ -54,6 +54,7 @@ class Runtime:
         self.changed = asyncio.Event()  # since the last look at what that left stale
         self.grown = asyncio.Event()  # since the last look at whether to compact
         self.on_takeover: Callable[[Engine], None] = lambda engine: None
+        self.reload_secrets: Callable[[], None] = lambda: None  # Raises ConfigError.
         self._background = ThreadPoolExecutor(1, "gnnserve-background")
 
         def start() -> Engine:

@@ -71,6 +71,7 @@ class Listener:
         self._auth.warn_if_exposed(self.address)
 
     def open(self, steward: Steward) -> None:
+        steward.runtime.reload_secrets = self._auth.reload
         self._dispatcher.target = Service(steward, self._reporter)
         self.on_loop(self._health.open())
 

@@ -1,0 +1,79 @@
+"""`gnnserve describe`, `reload` and `snapshot`, which look after a server that is running."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from gnnserve.cli.connection import Address, Connection, with_connection
+from gnnserve.sizes import format_size
+from gnnserve_client import Attribute, Client, Description
+
+Timeout = Annotated[
+    float, typer.Option(min=0.001, help="Seconds to wait. The server finishes its work regardless.")
+]
+
+
+@with_connection
+def describe(
+    connection: Connection,
+    server: Address = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every field, as JSON.")] = False,
+) -> None:
+    """Show what a running server serves: its model, its graph, its plan and its limits."""
+    with Client(**connection.client_options(server)) as client:
+        description = client.describe()
+    if as_json:
+        print(json.dumps(_as_json(description), indent=2))
+        return
+    for heading, text in _lines(description):
+        print(f"{heading:8}{text}")
+
+
+@with_connection
+def reload(connection: Connection, server: Address = None, timeout: Timeout = 600) -> None:
+    """Have a server read its bundle, tokens and certificates again. It serves on meanwhile."""
+    with Client(**connection.client_options(server, writes=True)) as client:
+        print(f"Model {client.reload(timeout=timeout)} is serving")
+
+
+@with_connection
+def snapshot(connection: Connection, server: Address = None, timeout: Timeout = 600) -> None:
+    """Have a server write its graph and model as a bundle, and print that bundle's path there."""
+    with Client(**connection.client_options(server, writes=True)) as client:
+        print(client.snapshot(timeout=timeout))
+
+
+def _as_json(description: Description) -> dict[str, Any]:
+    """JSON has no tuples for keys, so the edge types and the link types become lists."""
+    fields = asdict(description)
+    for name in ("edge_types", "link_types"):
+        fields[name] = [{"type": triple, **facts} for triple, facts in fields[name].items()]
+    return fields
+
+
+def _lines(description: Description) -> list[tuple[str, str]]:
+    changes = "takes changes" if description.writable else "is read-only"
+    limits = description.limits
+    lines = [
+        ("server", f"gnnserve {description.server_version}"),
+        ("model", description.model_version),
+        ("plan", f"{description.plan} on {description.device}: {description.plan_reason}"),
+        ("graph", f"version {description.graph_version}, which {changes}"),
+    ]
+    for name, nodes in description.node_types.items():
+        facts = f"{nodes.num_nodes:,} with {nodes.id_kind} ids{_attributes(nodes.attributes)}"
+        output = f"; outputs {list(nodes.output.shape)}" if nodes.output else ""
+        lines.append(("nodes", f"{name}: {facts}{output}"))
+    for triple, edges in description.edge_types.items():
+        facts = f"{edges.num_edges:,}{_attributes(edges.attributes)}"
+        lines.append(("edges", f"{', '.join(triple)}: {facts}"))
+    for triple, links in description.link_types.items():
+        lines.append(("links", f"{', '.join(triple)}: {links.decoder}"))
+    facts = f"{limits.max_ids_per_call:,} ids and {format_size(limits.max_message_bytes)} an RPC"
+    return [*lines, ("limits", facts)]
+
+
+def _attributes(attributes: dict[str, Attribute]) -> str:
+    return "".join(f"; {name} {each.dtype}{list(each.shape)}" for name, each in attributes.items())
