@@ -16,16 +16,9 @@ services:
 
   gnnserve-2:
     <<: *replica
-    extends:
-      file: docker-compose.yml
-      service: gnnserve
-    build: !reset null # the first one builds the image
-    pull_policy: never
+    profiles: !reset []
     volumes:
       - replica-2:/state
-    ports: !override
-      - 127.0.0.1:50052:50051
-      - 127.0.0.1:9552:9551
 
   postgres:
     image: postgres:17.6-bookworm

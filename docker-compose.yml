@@ -10,42 +10,65 @@ x-confined: &confined
   security_opt: ["no-new-privileges:true"]
   tmpfs: ["/tmp:mode=1777"]
 
+x-server: &server
+  <<: *confined
+  image: gnnserve:0.1.0-cpu
+  # The demo and each bundle, by its folder's name, have a state folder of their own.
+  entrypoint:
+    - sh
+    - -c
+    - |
+      if [ -z "$$BUNDLE" ]; then exec gnnserve demo --state-dir /state/demo; fi
+      exec gnnserve serve /bundle --state-dir "/state/bundles/$$(basename "$$BUNDLE")"
+  # Your own settings go in this file, which reaches every server whatever files -f names.
+  env_file:
+    - path: .env
+      required: false
+  environment:
+    BUNDLE: ${BUNDLE:-}
+    # These are also passed on from the shell, if they are set there.
+    GNNSERVE_READ_TOKEN:
+    GNNSERVE_WRITE_TOKEN:
+    GNNSERVE_LOG_FORMAT:
+  stop_grace_period: 30s # This is longer than --shutdown-grace-seconds.
+
+# A repack changes the folder in place, so this mount sees it. The demo does not read it.
+x-bundle: &bundle
+  type: bind
+  source: ${BUNDLE:-./examples}
+  target: /bundle
+  read_only: true
+  bind:
+    create_host_path: false
+
+x-secrets: &secrets
+  <<: *bundle
+  source: ${SECRETS:-./deploy/secrets}
+  target: /secrets
+
 services:
   gnnserve:
-    <<: *confined
-    image: gnnserve:0.1.0-cpu
+    <<: *server
     pull_policy: build
     build:
       context: .
       args:
         VARIANT: cpu
-    # The demo and each bundle, by its folder's name, have a state folder of their own.
-    entrypoint:
-      - sh
-      - -c
-      - |
-        if [ -z "$$BUNDLE" ]; then exec gnnserve demo --state-dir /state/demo; fi
-        exec gnnserve serve /bundle --state-dir "/state/bundles/$$(basename "$$BUNDLE")"
-    environment:
-      BUNDLE: ${BUNDLE:-}
-      NUMBA_CACHE_DIR: /state/kernels
-      # Passed on if they are set.
-      GNNSERVE_READ_TOKEN:
-      GNNSERVE_WRITE_TOKEN:
-      GNNSERVE_LOG_FORMAT:
-    volumes:
-      # A repack changes the folder in place, so this mount sees it. The demo does not read it.
-      - type: bind
-        source: ${BUNDLE:-./examples}
-        target: /bundle
-        read_only: true
-        bind:
-          create_host_path: false
-      - state:/state
+    volumes: [*bundle, *secrets, "state:/state"]
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:9551:9551
-    stop_grace_period: 30s # longer than --shutdown-grace-seconds
+
+  # Only docker-compose.replicas.yml turns this one on. It stands here so that other files, such as
+  # the GPU's, can give both servers their settings with or without that file.
+  gnnserve-2:
+    <<: *server
+    profiles: [turned-on-by-the-replicas-file]
+    pull_policy: never # The first server builds the image.
+    volumes: [*bundle, *secrets]
+    ports:
+      - 127.0.0.1:50052:50051
+      - 127.0.0.1:9552:9551
 
   prometheus:
     <<: *confined

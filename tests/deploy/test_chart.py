@@ -30,6 +30,8 @@ EVERYTHING = REPLICATED | {
     "warmUpMinutes": 90,
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "resources": {"limits": {"memory": "8Gi"}},
+    "env": [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+    "runtimeClassName": "nvidia",
     "initContainers": [{"name": "fetch", "image": "fetcher:1"}],
     "serviceAccountName": "reader",
     "podAnnotations": {"team": "fraud"},
@@ -106,6 +108,23 @@ def test_a_gpu_and_a_state_folder_come_only_when_asked_for(render):
     assert {"name": "GNNSERVE_DEVICE", "value": "cuda"} in full["env"]
 
 
+def test_variables_and_a_runtime_class_reach_the_pod(render):
+    pod, container = pod_of(render(EVERYTHING))
+    assert container["env"][-1] == EVERYTHING["env"][0]
+    assert pod["runtimeClassName"] == "nvidia"
+    assert "runtimeClassName" not in pod_of(render({}))[0]
+
+
+def test_a_pod_serves_through_the_pause_and_then_still_has_its_time_to_drain(render):
+    pod, container = pod_of(render({"settings": {"shutdown-grace-seconds": 5}}))
+    assert container["lifecycle"]["preStop"]["exec"]["command"] == ["sleep", "70"]
+    assert pod["terminationGracePeriodSeconds"] == 70 + 5 + 10
+
+    pod, container = pod_of(render({"minReadySeconds": 0}))
+    assert "lifecycle" not in container
+    assert pod["terminationGracePeriodSeconds"] == 20 + 10
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -121,7 +140,7 @@ def test_a_wrong_value_is_refused(helm, values, message):
 
 @pytest.mark.slow
 def test_a_server_runs_as_its_pod_would(render, sage_bundle, database, tmp_path):
-    authority, _, container = trustme.CA(), *pod_of(render(REPLICATED))
+    authority, pod, container = trustme.CA(), *pod_of(render(REPLICATED))
     (tls := tmp_path / "tls").mkdir()
     own = authority.issue_cert("127.0.0.1")
     authority.cert_pem.write_to_path(tls / "ca.crt")
@@ -130,6 +149,10 @@ def test_a_server_runs_as_its_pod_would(render, sage_bundle, database, tmp_path)
     (tmp_path / "bundle").mkdir()
     (tmp_path / "bundle/model.bundle").symlink_to(sage_bundle)
     secrets = {("log", "url"): database, ("tokens", "read"): "r", ("tokens", "write"): "w"}
+    [tokens] = (each["secret"] for each in pod["volumes"] if each["name"] == "tokens")
+    (tmp_path / "tokens").mkdir()
+    for item in tokens["items"]:
+        (tmp_path / "tokens" / item["path"]).write_text(secrets[tokens["secretName"], item["key"]])
     mounts = tuple(each["mountPath"] + "/" for each in container["volumeMounts"])
 
     def mounted(text):

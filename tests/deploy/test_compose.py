@@ -1,8 +1,9 @@
-"""The compose files, as docker-compose itself reads them. No engine runs."""
+"""The compose files, as docker-compose itself reads them. No engine runs here: see tests/stack/."""
 
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,22 +15,35 @@ from gnnserve.config import Config
 from tests.servers import run
 
 ROOT = Path(__file__).parents[2]
+GPU = "docker-compose.gpu.yml"
 REPLICAS = "docker-compose.replicas.yml"
+COMBINATIONS = [[], [GPU], [REPLICAS], [GPU, REPLICAS], [REPLICAS, GPU]]
 
 
 @pytest.fixture
-def compose(program):
+def project(tmp_path):
+    """A copy of the compose files, without whatever `.env` a developer keeps beside them."""
+    folder = tmp_path / "project"
+    for name in ("deploy", "examples"):
+        shutil.copytree(ROOT / name, folder / name)
+    for file in ("docker-compose.yml", GPU, REPLICAS):
+        shutil.copy(ROOT / file, folder)
+    return folder
+
+
+@pytest.fixture
+def compose(program, project):
     def services(*overrides, **env):
         files = [f"--file={name}" for name in ("docker-compose.yml", *overrides)]
         command = [program("docker-compose"), *files, "config", "--format=json"]
-        finished = run(*command, cwd=ROOT, env={"PATH": os.environ["PATH"], **env})
+        finished = run(*command, cwd=project, env={"PATH": os.environ["PATH"], **env})
         assert (finished.returncode, finished.stderr) == (0, "")
         return json.loads(finished.stdout)["services"]
 
     return services
 
 
-@pytest.mark.parametrize("overrides", [[], ["docker-compose.gpu.yml"], [REPLICAS]])
+@pytest.mark.parametrize("overrides", COMBINATIONS)
 def test_images_are_pinned_ports_are_local_and_every_mount_exists(compose, overrides):
     services = compose(*overrides, POSTGRES_PASSWORD="chosen")
     assert set(services) >= {"gnnserve", "prometheus", "grafana"}
@@ -46,16 +60,48 @@ def test_images_are_pinned_ports_are_local_and_every_mount_exists(compose, overr
             assert mount["read_only"]
 
 
-def test_only_the_gpu_file_asks_for_a_gpu(compose):
-    plain, gpu = compose()["gnnserve"], compose("docker-compose.gpu.yml")["gnnserve"]
-    assert (plain["build"]["args"], plain.get("deploy")) == ({"VARIANT": "cpu"}, None)
-    assert gpu["build"]["args"] == {"VARIANT": "cuda"}
-    assert gpu["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+def servers_of(services):
+    return {name: each for name, each in services.items() if name.startswith("gnnserve")}
+
+
+@pytest.mark.parametrize("overrides", COMBINATIONS)
+def test_every_server_gets_a_gpu_if_the_gpu_file_is_named(compose, overrides):
+    servers = servers_of(compose(*overrides, POSTGRES_PASSWORD="chosen"))
+    assert len(servers) == (2 if REPLICAS in overrides else 1)
+    variant = "cuda" if GPU in overrides else "cpu"
+    assert servers["gnnserve"]["build"]["args"]["VARIANT"] == variant
+    for server in servers.values():
+        assert server["image"].endswith(variant)
+        if GPU in overrides:
+            [device] = server["deploy"]["resources"]["reservations"]["devices"]
+            assert device["capabilities"] == ["gpu"]
+            assert server["environment"]["GNNSERVE_DEVICE"] == "cuda"
+        else:
+            assert "deploy" not in server
+
+
+def test_another_cuda_version_is_built_under_a_tag_of_its_own(compose):
+    server = compose(GPU, IMAGE_CUDA="12.6")["gnnserve"]
+    assert server["build"]["args"] == {"VARIANT": "cuda", "CUDA": "12.6"}
+    assert server["image"].endswith("-cuda12.6")
+
+
+@pytest.mark.parametrize("overrides", COMBINATIONS)
+def test_settings_and_secrets_reach_every_server_whatever_files_are_named(
+    compose, project, overrides
+):
+    settings = {"GNNSERVE_TLS_CERT": "/secrets/server.pem", "GNNSERVE_WRITE_TOKEN": "w"}
+    lines = [f"{name}={value}\n" for name, value in settings.items()]
+    (project / ".env").write_text("".join([*lines, "POSTGRES_PASSWORD=chosen\n"]))
+    for server in servers_of(compose(*overrides)).values():
+        assert settings.items() <= server["environment"].items()
+        mounts = {each["target"]: each["source"] for each in server["volumes"]}
+        assert Path(mounts["/secrets"]) == project / "deploy/secrets"
 
 
 def test_two_replicas_share_a_database_and_nothing_else_and_both_are_scraped(compose):
     services = compose(REPLICAS, POSTGRES_PASSWORD="a/b@c")
-    replicas = {name: each for name, each in services.items() if name.startswith("gnnserve")}
+    replicas = servers_of(services)
     first, second = replicas.values()
     for key in ("image", "entrypoint", "environment"):
         assert first[key] == second[key]
@@ -77,10 +123,12 @@ def test_two_replicas_share_a_database_and_nothing_else_and_both_are_scraped(com
         ({"BUNDLE": "m/a b/"}, ["serve", "/bundle", "--state-dir", "/state/bundles/a b"]),
     ],
 )
-def test_one_variable_serves_a_bundle_with_state_of_its_own(compose, tmp_path, env, arguments):
+def test_one_variable_serves_a_bundle_with_state_of_its_own(
+    compose, project, tmp_path, env, arguments
+):
     service = compose(**env)["gnnserve"]
     [mounted] = (each["source"] for each in service["volumes"] if each["target"] == "/bundle")
-    assert Path(mounted) == ROOT / env.get("BUNDLE", "examples")
+    assert Path(mounted) == project / env.get("BUNDLE", "examples")
 
     echo = tmp_path / "gnnserve"
     echo.write_text(f"#!{sys.executable}\nimport sys; print(sys.argv[1:])")

@@ -19,7 +19,7 @@ database:
   secret: ""
   key: url
 
-# A Secret that holds tokens. Leave a key empty to go without that token.
+# A Secret that holds tokens, one on each line of a key. Leave a key empty to go without that token.
 tokens:
   secret: ""
   readKey: ""
@@ -45,8 +45,8 @@ settings:
 
 # How long a replica may take to load, warm up and catch up, before it is started again.
 warmUpMinutes: 30
-# A rollout's pause after each pod. It outlasts a cached DNS answer (30 s) and a connection, so that
-# clients have found the new pod before the next one goes.
+# A pod that is told to stop leaves DNS at once, and serves on for this long. That outlasts a cached
+# DNS answer (30 s) and a connection, so in a rollout clients find each new pod before the next goes.
 minReadySeconds: 70
 
 disruptionBudget:
@@ -61,6 +61,8 @@ serviceMonitor:
 
 # As in a pod's spec. docs/capacity.md says how much memory to ask for.
 resources: {}
+env: [] # more variables for the server, such as {name: OMP_NUM_THREADS, value: "4"}
+runtimeClassName: "" # such as nvidia, where that is not the nodes' default runtime
 initContainers: [] # which may mount the volume `bundle`
 serviceAccountName: ""
 podAnnotations: {}

@@ -1,11 +1,6 @@
-{{/* The server's variables: the settings, what the other values imply, and the secrets. */}}
+{{/* The server's variables: the settings, what the other values imply, the database, and `env`. */}}
 {{- define "gnnserve.environment" -}}
-{{- $secrets := dict
-  "database" (list .Values.database.secret .Values.database.key)
-  "read-token" (list .Values.tokens.secret .Values.tokens.readKey)
-  "write-token" (list .Values.tokens.secret .Values.tokens.writeKey)
-}}
-{{- range concat (keys $secrets) (list "port" "metrics-port" "state-dir") }}
+{{- range list "database" "read-token" "write-token" "port" "metrics-port" "state-dir" }}
   {{- if hasKey $.Values.settings . }}
     {{- fail (printf "settings.%s is set by the chart, which takes secrets by name: see values.yaml" .) }}
   {{- end }}
@@ -22,19 +17,23 @@
   {{- $_ := merge $settings (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key") }}
 {{- end }}
 {{- if .Values.tls.mutual }}{{ $_ := set $settings "tls-client-ca" "/tls/ca.crt" }}{{ end }}
+{{- range $flag, $key := dict "read-token-file" .Values.tokens.readKey "write-token-file" .Values.tokens.writeKey }}
+  {{- if and $.Values.tokens.secret $key }}{{ $_ := set $settings $flag (print "/tokens/" $key) }}{{ end }}
+{{- end }}
 
 {{- range $flag, $value := mergeOverwrite $settings .Values.settings }}
 - name: GNNSERVE_{{ $flag | replace "-" "_" | upper }}
   {{- /* As JSON, or a million would be spelled 1e+06. */}}
   value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
 {{- end }}
-{{- range $flag, $place := $secrets }}
-{{- if and (first $place) (last $place) }}
-- name: GNNSERVE_{{ $flag | replace "-" "_" | upper }}
+{{- with .Values.database.secret }}
+- name: GNNSERVE_DATABASE
   valueFrom:
     secretKeyRef:
-      name: {{ first $place | quote }}
-      key: {{ last $place | quote }}
+      name: {{ quote . }}
+      key: {{ quote $.Values.database.key }}
 {{- end }}
+{{- with .Values.env }}
+{{ toYaml . }}
 {{- end }}
 {{- end }}

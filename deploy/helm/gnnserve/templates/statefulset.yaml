@@ -5,6 +5,10 @@
 {{- end }}
 {{- $claimsState := and .Values.database.secret .Values.state.size }}
 {{- $graceSeconds := get .Values.settings "shutdown-grace-seconds" | default 20 }}
+{{- $tokenKeys := list }}
+{{- if .Values.tokens.secret }}
+  {{- $tokenKeys = list .Values.tokens.readKey .Values.tokens.writeKey | compact | uniq }}
+{{- end }}
 # Not a Deployment, so that a replica has a name to ask for a snapshot by, and a volume of its own.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -13,7 +17,6 @@ spec:
   replicas: {{ .Values.replicas }}
   serviceName: {{ include "gnnserve.name" . }}
   podManagementPolicy: Parallel # they warm up together, and are still replaced one at a time
-  minReadySeconds: {{ .Values.minReadySeconds }}
   selector:
     matchLabels: {{- include "gnnserve.selector" . | nindent 6 }}
   template:
@@ -25,7 +28,7 @@ spec:
     spec:
       enableServiceLinks: false # or a service called gnnserve would set GNNSERVE_PORT to a URL
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ addf $graceSeconds 10 | ceil | int }}
+      terminationGracePeriodSeconds: {{ addf .Values.minReadySeconds $graceSeconds 10 | ceil | int }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -60,6 +63,12 @@ spec:
             timeoutSeconds: 10
             periodSeconds: 15
             failureThreshold: 8
+          {{- with .Values.minReadySeconds }}
+          # This is a rollout's pause. Kubernetes ignores spec.minReadySeconds for parallel pods.
+          lifecycle:
+            preStop:
+              exec: { command: [sleep, {{ int . | quote }}] }
+          {{- end }}
           resources: {{- toYaml $resources | nindent 12 }}
           securityContext:
             readOnlyRootFilesystem: true
@@ -72,6 +81,9 @@ spec:
             {{- if .Values.tls.secret }}
             - { name: tls, mountPath: /tls, readOnly: true }
             {{- end }}
+            {{- if $tokenKeys }}
+            - { name: tokens, mountPath: /tokens, readOnly: true }
+            {{- end }}
       volumes:
         - name: bundle
           {{- $claim := dict "claimName" .Values.bundle.claim "readOnly" true }}
@@ -83,13 +95,23 @@ spec:
         {{- with .Values.tls.secret }}
         - { name: tls, secret: { secretName: {{ quote . }} } }
         {{- end }}
+        {{- if $tokenKeys }}
+        # Tokens are files and not variables, so that a reload sees the Secret's new contents.
+        - name: tokens
+          secret:
+            secretName: {{ quote .Values.tokens.secret }}
+            items:
+              {{- range $tokenKeys }}
+              - { key: {{ quote . }}, path: {{ quote . }} }
+              {{- end }}
+        {{- end }}
       {{- with .Values.image.pullSecrets }}
       imagePullSecrets:
         {{- range . }}
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
-      {{- range $key, $value := pick .Values "initContainers" "serviceAccountName" "nodeSelector" "tolerations" "affinity" }}
+      {{- range $key, $value := pick .Values "initContainers" "runtimeClassName" "serviceAccountName" "nodeSelector" "tolerations" "affinity" }}
       {{- if $value }}
       {{- dict $key $value | toYaml | nindent 6 }}
       {{- end }}
