@@ -107,10 +107,10 @@ class Postgres(_Service):
             self._run(programs / "initdb", "--no-locale", "-Eutf8", "--no-sync", *options, "data")
         self.start()
 
-    def create(self, template="template1"):
+    def create(self, template="template1", options=""):
         """A new database's URL."""
         name = f"test_{next(self._serial)}"
-        execute(self.url("postgres"), f"CREATE DATABASE {name} TEMPLATE {template}")
+        execute(self.url("postgres"), f"CREATE DATABASE {name} TEMPLATE {template} {options}")
         return self.url(name)
 
     def start(self):

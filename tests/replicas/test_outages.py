@@ -177,3 +177,14 @@ def test_without_psycopg_it_names_the_extra():
     finished = run(sys.executable, "-c", script, "trim", 0, "--database", "postgresql:///absent")
     assert finished.returncode
     assert "pip install 'gnnserve[postgres]'" in finished.stderr
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_the_databases_encoding_does_not_matter(replica, postgres, encoding):
+    """initdb chooses SQL_ASCII wherever the locale is C, as in many containers."""
+    database = postgres.create("template0", f"ENCODING '{encoding}' LOCALE 'C'")
+    first, second = replica(database=database), replica(database=database)
+    for each in (first, second):
+        assert each.client.update(new_node(500), "Łódź") == 1
+    assert second.client.ids()[-1] == 500

@@ -56,6 +56,8 @@ class Database:
             raise ConfigError(
                 "--database has a parameter or a %-escape that is not valid"
             ) from None
+        # From a database whose encoding is SQL_ASCII, psycopg would otherwise give text as bytes.
+        self._parameters["client_encoding"] = "UTF8"
         host, port, name = (self._parameters.get(key, "") for key in ("host", "port", "dbname"))
         self.name = f"postgresql://{host}{f':{port}' * bool(port)}/{name}"
         self._lock = threading.RLock()  # held for a statement, or for a whole transaction
