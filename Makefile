@@ -8,13 +8,14 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+WITH_DOCKER := PATH=$(CURDIR)/.tools/programs/bin:$$PATH TORCH=$(TORCH) .ci/docker/with-engine
 BUILD := $(firstword $(subst :, ,$(DEVICE)))
 BENCH := .tools/bench-$(BUILD)
 PROTOS := $(shell find proto -name '*.proto')
 # An old generator, as stubs from a new one refuse to load on an older protobuf.
 PROTOC_VERSION := grpcio-tools==1.62.3
 
-.PHONY: demo test test-all test-crashes soak lint release-fixtures stubs check-proto check-install check-image bench
+.PHONY: demo test test-all test-crashes soak lint release-fixtures stubs check-proto check-install check-compose bench
 
 demo: $(INSTALLED)
 	$(BIN)/gnnserve demo $(ARGS)
@@ -57,8 +58,8 @@ check-proto: .tools/stubs .tools/programs/installed
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/check-install
 
-check-image: $(INSTALLED)
-	.ci/check-image
+check-compose: $(INSTALLED) .tools/programs/installed
+	$(WITH_DOCKER) $(BIN)/pytest --timeout 1200 -o faulthandler_timeout=1300 tests/stack $(ARGS)
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks --device $(DEVICE) $(ARGS)

@@ -104,12 +104,13 @@ def _logging_as_it_was():
         logging.captureWarnings(False)
 
 
-def rounds(seconds=PATIENCE_SECONDS):
+def rounds(seconds=PATIENCE_SECONDS, pause=0):
     """Count for a loop that should end by itself, and fail the loop if it has not in time."""
     deadline = time.monotonic() + seconds
     for number in itertools.count():
         assert time.monotonic() < deadline, "the loop never ended"
         yield number
+        time.sleep(pause)
 
 
 def until(event, seconds=PATIENCE_SECONDS):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 
@@ -12,23 +11,16 @@ import yaml
 
 import gnnserve
 from gnnserve.config import Config
-from tests.servers import run
+from tests.servers import ROOT, run
+from tests.stack.compose import REPLICAS, copy_project
 
-ROOT = Path(__file__).parents[2]
 GPU = "docker-compose.gpu.yml"
-REPLICAS = "docker-compose.replicas.yml"
 COMBINATIONS = [[], [GPU], [REPLICAS], [GPU, REPLICAS], [REPLICAS, GPU]]
 
 
 @pytest.fixture
 def project(tmp_path):
-    """A copy of the compose files, without whatever `.env` a developer keeps beside them."""
-    folder = tmp_path / "project"
-    for name in ("deploy", "examples"):
-        shutil.copytree(ROOT / name, folder / name)
-    for file in ("docker-compose.yml", GPU, REPLICAS):
-        shutil.copy(ROOT / file, folder)
-    return folder
+    return copy_project(tmp_path / "project")
 
 
 @pytest.fixture

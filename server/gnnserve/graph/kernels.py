@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.sigutils import normalize_signature
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -58,7 +59,9 @@ def compiled_for(*signatures: str) -> Callable[[F], F]:
 def compile_kernels() -> None:
     """Compile the declared kernels, or load them from numba's cache, so that no call has to."""
     for function, signature in _declared:
-        function.compile(signature)
+        # A call looks a kernel up in the cache by its types, and would miss one stored by its text.
+        argument_types, _ = normalize_signature(signature)
+        function.compile(argument_types)
 
 
 def are_spans(starts: Array, count: int, total: int) -> bool:
