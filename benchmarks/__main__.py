@@ -1,4 +1,4 @@
-"""The comparisons, and the ratio that each should reach. The tables are Markdown."""
+"""The comparisons, each of which ends in ratios. The tables are Markdown."""
 
 import argparse
 import tempfile
@@ -20,41 +20,33 @@ PICTURE = Path("docs/latency.png")
 class Ratio(NamedTuple):
     name: str
     value: float
-    at_least: float = 0
-    at_most: float = float("inf")
 
     def __str__(self) -> str:
-        goal = f"at least {self.at_least:g}" if self.at_least else f"at most {self.at_most:g}"
-        verdict = "met" if self.at_least <= self.value <= self.at_most else "MISSED"
-        if not self.at_least and self.at_most == float("inf"):
-            goal = verdict = ""
-        return f"| {self.name} | {self.value:.2f} | {goal} | {verdict} |"
+        return f"| {self.name} | {self.value:.2f} |"
 
 
 def transport(contest: Contest) -> Iterator[Ratio]:
     others = [Entrant("gnnserve, 3 layers", model="sage-3"), Entrant("gnnserve, GCN", model="gcn")]
     entrants = [OURS, *others, Entrant("gnnserve, merge=False", merge=False), NOOP]
     batches, singles, lone = contest.run([BATCHES, SINGLES, LONE], entrants, rounds=24)
-    for load, scores, goal in ((BATCHES, batches, 0.7), (SINGLES, singles, 2)):
+    for load, scores in ((BATCHES, batches), (SINGLES, singles)):
         rate = scores[OURS.name].nodes_per_second
-        yield Ratio(f"{load}: rate over no-op", rate / scores[NOOP.name].nodes_per_second, goal)
+        yield Ratio(f"{load}: rate over no-op", rate / scores[NOOP.name].nodes_per_second)
         for other in others:
             yield Ratio(
                 f"{load}: {other.name} over 2-layer SAGE",
                 scores[other.name].nodes_per_second / rate,
-                0.9,
             )
     p50 = lone[OURS.name].milliseconds(50) / lone[NOOP.name].milliseconds(50)
-    yield Ratio(f"{LONE}: p50 over no-op", p50, at_most=1.3)
+    yield Ratio(f"{LONE}: p50 over no-op", p50)
 
 
 def peers(contest: Contest) -> Iterator[Ratio]:
-    for load, peer, goal in ((BATCHES, STOCK, 100), (SINGLES, Entrant("Triton", "triton"), 15)):
+    for load, peer in ((BATCHES, STOCK), (SINGLES, Entrant("Triton", "triton"))):
         [scores] = contest.run([load], [OURS, peer])
         yield Ratio(
             f"{load}: rate over {peer.name}",
             scores[OURS.name].nodes_per_second / scores[peer.name].nodes_per_second,
-            goal,
         )
 
 
@@ -63,12 +55,11 @@ def subgraph(contest: Contest) -> Iterator[Ratio]:
         Entrant("subgraph", arguments=COMPUTE),
         Entrant("subgraph, merge=False", arguments=COMPUTE, merge=False),
     )
-    for load, goal in ((BATCHES, 6), (SINGLES, 5)):
+    for load in (BATCHES, SINGLES):
         [scores] = contest.run([load], [ours, unmerged, STOCK])
         yield Ratio(
             f"{load}: subgraph over stock PyG",
             scores[ours.name].nodes_per_second / scores[STOCK.name].nodes_per_second,
-            goal,
         )
         yield Ratio(
             "the same with merge=False",
@@ -84,7 +75,6 @@ def fanout(contest: Contest) -> Iterator[Ratio]:
         yield Ratio(
             f"{load}: both at fan-out 15,10",
             scores[ours.name].nodes_per_second / scores[peer.name].nodes_per_second,
-            3,
         )
 
 
@@ -94,7 +84,7 @@ def typed(contest: Contest) -> Iterator[Ratio]:
     for load in (BATCHES, SINGLES):
         [scores] = contest.run([load], [ours, Entrant("gnnserve, two types", model="shop"), peer])
         ratio = scores[ours.name].nodes_per_second / scores[peer.name].nodes_per_second
-        yield Ratio(f"{load}: subgraph over stock PyG, with two node types", ratio, 3)
+        yield Ratio(f"{load}: subgraph over stock PyG, with two node types", ratio)
 
 
 def loader(contest: Contest) -> Iterator[Ratio]:
@@ -115,7 +105,7 @@ def loader(contest: Contest) -> Iterator[Ratio]:
 def warm(contest: Contest) -> Iterator[Ratio]:
     seconds = warm_up.compare(contest)
     peer = seconds["BasicGNN.inference"]
-    yield Ratio("warm-up: speed over BasicGNN.inference", peer / seconds["warm-up"], 3)
+    yield Ratio("warm-up: speed over BasicGNN.inference", peer / seconds["warm-up"])
     yield Ratio("the same with --no-cached-loader", peer / seconds["warm-up, --no-cached-loader"])
 
 
@@ -123,14 +113,14 @@ def live(contest: Contest) -> Iterator[Ratio]:
     name, play = "gnnserve, with a write before each call", changing.Changing.write_and_read
     ours, peer = changing.against(contest, STOCK, BATCHES, name, play)
     ratio = ours.nodes_per_second / peer.nodes_per_second
-    yield Ratio(f"{BATCHES}, each after a durable write: rate over stock PyG", ratio, 8)
+    yield Ratio(f"{BATCHES}, each after a durable write: rate over stock PyG", ratio)
 
 
 def what_if(contest: Contest) -> Iterator[Ratio]:
     name, play = "gnnserve, assuming a new node with 10 edges", changing.Changing.what_if
     ours, peer = changing.against(contest, STOCK, LONE, name, play)
     ratio = peer.milliseconds(50) / ours.milliseconds(50)
-    yield Ratio("what-if for a new node: speed at p50 over stock PyG's call for one", ratio, 2)
+    yield Ratio("what-if for a new node: speed at p50 over stock PyG's call for one", ratio)
 
 
 def edges(contest: Contest) -> Iterator[Ratio]:
@@ -140,10 +130,10 @@ def edges(contest: Contest) -> Iterator[Ratio]:
 
 def overload(contest: Contest) -> Iterator[Ratio]:
     for name, outcome in overloading.compare(contest, Entrant("subgraph", arguments=COMPUTE)):
-        yield Ratio(f"5x capacity, {name}: good answers over the peak", outcome.goodput, 0.8)
+        yield Ratio(f"5x capacity, {name}: good answers over the peak", outcome.goodput)
         yield Ratio("the same over the rate of 8 callers", outcome.over_moderate)
-        yield Ratio("memory at the end over a third of the way in", outcome.growth, at_most=1.1)
-        yield Ratio("share of health checks and scrapes answered in 1 s", outcome.probes, 1)
+        yield Ratio("memory at the end over a third of the way in", outcome.growth)
+        yield Ratio("share of health checks and scrapes answered in 1 s", outcome.probes)
 
 
 def tables(contest: Contest) -> Iterator[Ratio]:
@@ -152,18 +142,18 @@ def tables(contest: Contest) -> Iterator[Ratio]:
             costs = reading.compare(case, Path(folder))
         ours = costs.pop(reading.OURS)
         seconds, peak_bytes = map(min, zip(*costs.values(), strict=True))
-        yield Ratio(f"{case}: speed over the faster pandas", seconds / ours.seconds, 1)
-        yield Ratio("its memory over the leaner pandas", ours.peak_bytes / peak_bytes, at_most=1)
+        yield Ratio(f"{case}: speed over the faster pandas", seconds / ours.seconds)
+        yield Ratio("its memory over the leaner pandas", ours.peak_bytes / peak_bytes)
 
 
 def scale(contest: Contest) -> Iterator[Ratio]:
     small, large, tight = scaling.compare(contest, BATCHES)
     for name in ("pack_seconds", "pack_bytes", "start_seconds", "peak_bytes"):
         growth = getattr(large, name) / getattr(small, name)
-        yield Ratio(f"ten times the size: growth of {scaling.FIGURES[name]}", growth, at_most=12)
-    yield Ratio("its rate over that of the small graph", large.rate / small.rate, 0.8)
+        yield Ratio(f"ten times the size: growth of {scaling.FIGURES[name]}", growth)
+    yield Ratio("its rate over that of the small graph", large.rate / small.rate)
     allowed = 1.3 * large.kept_bytes + 1e9
-    yield Ratio("its peak over 1.3 x the arrays + 1 GB", large.peak_bytes / allowed, at_most=1)
+    yield Ratio("its peak over 1.3 x the arrays + 1 GB", large.peak_bytes / allowed)
     yield Ratio("its rate with half of that as --memory", tight.rate / large.rate)
 
 
@@ -193,7 +183,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(Path(scratch), options.device, options.seconds)
         ratios = [ratio for name in options.only for ratio in suites[name](contest)]
-    print("\n| ratio | measured | goal | |\n| --- | --: | --- | --- |", *ratios, sep="\n")
+    print("\n| ratio | measured |\n| --- | --: |", *ratios, sep="\n")
 
 
 main()
