@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -48,7 +50,7 @@ def train(data: Data, num_classes: int) -> tuple[GCN, Tensor]:
     torch.manual_seed(0)
     model = GCN(data.num_features, 16, 2, num_classes, dropout=0.5, cached=True)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
-    with phase("Training a GCN", _EPOCHS) as advance:
+    with _one_thread(), phase("Training a GCN", _EPOCHS) as advance:
         for _ in range(_EPOCHS):
             optimizer.zero_grad()
             outputs = model(data.x, data.edge_index)
@@ -57,6 +59,17 @@ def train(data: Data, num_classes: int) -> tuple[GCN, Tensor]:
             advance(1)
     with torch.no_grad():
         return model, model.eval()(data.x, data.edge_index)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """torch's threads spin as they wait for each other, which on a busy machine takes minutes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _citations(num_nodes: int = 3000, num_citations: int = 9000, num_features: int = 32) -> Data:
