@@ -15,7 +15,7 @@ PROTOS := $(shell find proto -name '*.proto')
 # An old generator, as stubs from a new one refuse to load on an older protobuf.
 PROTOC_VERSION := grpcio-tools==1.62.3
 
-.PHONY: demo test test-all test-crashes soak lint release-fixtures stubs check-proto check-install check-compose bench
+.PHONY: demo test test-all test-crashes soak lint release-fixtures stubs check-proto check-install check-compose bench bench-limited
 
 demo: $(INSTALLED)
 	$(BIN)/gnnserve demo $(ARGS)
@@ -63,6 +63,9 @@ check-compose: $(INSTALLED) .tools/programs/installed
 
 bench: $(BENCH)/installed
 	$(BENCH)/bin/python -m benchmarks --device $(DEVICE) $(ARGS)
+
+bench-limited: $(INSTALLED) .tools/programs/installed
+	$(WITH_DOCKER) $(BIN)/python -m benchmarks.limited
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gnnserve needs Python 3.11 or later: set PYTHON=")'

@@ -1,12 +1,14 @@
 """The layered plan: its warm-up, stale rows, its memory budget and its saved state."""
 
 import logging
+from unittest import mock
 
 import pytest
 import torch
 from torch_geometric.nn import GAT, GraphSAGE
 
 import gnnserve
+from gnnserve.graph import paging
 from gnnserve.model.stages import StagedModel
 from gnnserve_client import Change
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
@@ -109,6 +111,26 @@ def test_the_budget_decides_where_arrays_live(sage, sage_bundle, caplog, memory,
         "features 9.4 KiB {}, layer state 12.5 KiB {}, answer table 4.7 KiB {}".format(*homes)
         in caplog.text
     )
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("plan", ["layered", "subgraph"])
+def test_arrays_that_the_host_cannot_cache_are_fetched_by_row(
+    sage, sage_bundle, tmp_path, monkeypatch, plan, device
+):
+    """tests/stack/ does this within a real limit."""
+    fetched = mock.Mock(wraps=paging._prefetch)
+    monkeypatch.setattr(paging, "_prefetch", fetched)
+    monkeypatch.setattr("gnnserve.plans.placement.free_host_bytes", lambda: 1000)
+    model, data, _ = sage
+    options = {"plan": plan, "memory": 1, "state_dir": tmp_path, "device": device}
+    with ServedBundle(sage_bundle, **options) as served:
+        x = data.x.clone()
+        x[[1, NODES - 1]] = 3
+        served.client.update(Change().set_features([1, NODES - 1], x[[1, NODES - 1]]))
+        fetched.reset_mock()
+        assert_exact(served.predict(range(NODES)), oracle(model, x, data.edge_index))
+    assert fetched.called
 
 
 @pytest.mark.slow_after_first

@@ -75,12 +75,12 @@ class _Chooser:
                 reason += f"; layered will not do, because {obstacle}"
 
         placement = self._place(0)
-        if placement.device_of(placement.features) != self._device:
+        if placement.paged or placement.device_of(placement.features) != self._device:
             trimmed = trimmed.gathering()
         trimmed = probe.confirm(trimmed, reach, sampling, self._device)
         forward = self._forward(trimmed, probe.footprint(trimmed, self._device), placement)
         sampler = Sampler(self._live, reach, sampling, leaves=trimmed.shortcuts.direct)
-        return SubgraphPlan(forward, self._loader(sampler), reach, reason)
+        return SubgraphPlan(forward, self._loader(sampler, placement), reach, reason)
 
     def _layered(self, probe: Probe, trimmed: TrimmedModel) -> Plan:
         staged = probe.confirm_stages(probe.find_stages(trimmed), self._device)
@@ -103,7 +103,8 @@ class _Chooser:
         reach, unstaged = trimmed.reach, None
         if 1 < reach.hops <= _ONE_PASS_HOPS:
             unstaged = probe.confirm(trimmed.gathering(), reach, None, self._device)
-        return LayeredPlan(forward, staged, self._loader(sampler), reach, saved, unstaged)
+        loader = self._loader(sampler, placement)
+        return LayeredPlan(forward, staged, loader, reach, saved, unstaged)
 
     def _whole(self, probe: Probe | None, reach: Reach | None, reason: str) -> Plan:
         if probe:
@@ -134,8 +135,11 @@ class _Chooser:
             trimmed, features, footprint, placement, self._dtype, list(self._servable.fit.answers)
         )
 
-    def _loader(self, sampler: Sampler) -> CachedLoader:
-        return CachedLoader(sampler, self._config.cache_size * self._config.cached_loader)
+    def _loader(self, sampler: Sampler, placement: Placement) -> CachedLoader:
+        capacity_bytes = self._config.cache_size if self._config.cached_loader else 0
+        if placement.paged:  # The memory does more good as a cache of the mapped files.
+            capacity_bytes = min(capacity_bytes, placement.budget_bytes // 16)
+        return CachedLoader(sampler, capacity_bytes)
 
 
 def _sampling(config: Config, reach: Reach) -> Sampling | None:

@@ -19,6 +19,7 @@ from gnnserve.device import CPU, allocated_bytes, free_bytes, numpy_dtype
 from gnnserve.errors import NoRoomError
 from gnnserve.graph.columns import Column, chunks, with_spare
 from gnnserve.graph.kernels import Array
+from gnnserve.graph.paging import PagedColumn
 from gnnserve.graph.store import Graph
 from gnnserve.resources import free_host_bytes
 from gnnserve.sizes import MIB, format_size
@@ -49,6 +50,7 @@ class Placement:
     device: torch.device
     scratch: Path  # the folder for mapped files of our own
     changing: bool  # whether the graph takes changes, so that columns must be ours, with room
+    paged: bool  # whether the mapped files are more than the host has room to cache
 
     @property
     def shares(self) -> dict[str, Share]:
@@ -88,19 +90,22 @@ class Placement:
         first_shape = (with_spare(shape[0]) if self.changing else shape[0], *row_shape)
         if home is Home.DEVICE:
             return Column(torch.zeros(first_shape, dtype=dtype, device=self.device), larger)
-        return Column(self._allocate(home, first_shape, dtype), larger)
+        return self._column_class(share)(self._allocate(home, first_shape, dtype), larger)
 
     def hold(self, share: Share, array: Array) -> Column:
         """An array in its home: where it is, if that will do. Raises NoRoomError."""
         values, mapping = torch.from_numpy(array), _mapping(array)
         if not self.changing and share.home is (Home.MAPPED if mapping else Home.HOST):
-            return Column(values)
+            return self._column_class(share)(values)
         column = self.zeros(share, array.shape, values.dtype)
         for chunk in chunks(array):
             column.tensor[: len(array)][chunk] = values[chunk]
             if mapping:  # so that the array is never held twice
                 mapping.madvise(mmap.MADV_DONTNEED)
         return column
+
+    def _column_class(self, share: Share) -> type[Column]:
+        return PagedColumn if self.paged and share.home is Home.MAPPED else Column
 
     def _zeros_on_device(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         """Return None if the budget, or the device itself, has no room beside what is there."""
@@ -168,6 +173,7 @@ def place(
         device,
         scratch,
         config.writable,
+        paged=used[Home.HOST] + used[Home.MAPPED] > free[Home.HOST],
     )
 
 
