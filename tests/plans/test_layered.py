@@ -8,7 +8,7 @@ import torch
 from torch_geometric.nn import GAT, GraphSAGE
 
 import gnnserve
-from gnnserve.graph import paging
+from gnnserve.graph import prefetch
 from gnnserve.model.stages import StagedModel
 from gnnserve_client import Change
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
@@ -119,8 +119,8 @@ def test_arrays_that_the_host_cannot_cache_are_fetched_by_row(
     sage, sage_bundle, tmp_path, monkeypatch, plan, device
 ):
     """tests/stack/ does this within a real limit."""
-    fetched = mock.Mock(wraps=paging._prefetch)
-    monkeypatch.setattr(paging, "_prefetch", fetched)
+    fetched = mock.Mock(wraps=prefetch._prefetch)
+    monkeypatch.setattr(prefetch, "_prefetch", fetched)
     monkeypatch.setattr("gnnserve.plans.placement.free_host_bytes", lambda: 1000)
     model, data, _ = sage
     options = {"plan": plan, "memory": 1, "state_dir": tmp_path, "device": device}

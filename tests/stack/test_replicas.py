@@ -23,8 +23,10 @@ def test_no_read_fails_and_no_change_is_lost_while_one_is_killed_and_the_other_p
         GNNSERVE_TLS_CERT="/secrets/server.pem",
         GNNSERVE_TLS_KEY="/secrets/server.key",
         GNNSERVE_WRITE_TOKEN_FILE="/secrets/write",
+        GNNSERVE_CLIENT_TLS_CA="/secrets/ca.pem",
     )
     stack.up(*ADDRESSES)
+    assert "is serving" in stack.inside("gnnserve", "reload", service="gnnserve-2")
 
     options = {"tls": Tls(ca=secrets / "ca.pem"), "token": "w"}
     with Client(list(ADDRESSES.values()), **options) as client, Traffic(client, ledger) as traffic:

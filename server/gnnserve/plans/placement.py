@@ -19,7 +19,7 @@ from gnnserve.device import CPU, allocated_bytes, free_bytes, numpy_dtype
 from gnnserve.errors import NoRoomError
 from gnnserve.graph.columns import Column, chunks, with_spare
 from gnnserve.graph.kernels import Array
-from gnnserve.graph.paging import PagedColumn
+from gnnserve.graph.prefetch import PagedColumn
 from gnnserve.graph.store import Graph
 from gnnserve.resources import free_host_bytes
 from gnnserve.sizes import MIB, format_size
