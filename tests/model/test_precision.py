@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Data
-from torch_geometric.nn import GraphConv, SimpleConv
+from torch_geometric.nn import GCNConv, GraphConv, SimpleConv
 
 import gnnserve
 from gnnserve_client import Change
@@ -122,6 +122,55 @@ def test_an_npz_keeps_its_times(tmp_path):
     assert read.x.dtype == read.y.dtype == torch.float32
 
 
+def test_an_npz_keeps_times_among_its_features_and_its_weights(tmp_path):
+    data = timed_graph()
+    arrays = {"x": data.time[:, None], "edge_index": data.edge_index, "sent": data.edge_time}
+    np.savez(tmp_path / "graph.npz", **{name: each.numpy() for name, each in arrays.items()})
+    read, _ = gnnserve.read_graph(tmp_path / "graph.npz", weight="sent", quiet=True)
+    assert read.x.equal(arrays["x"])
+    assert read.edge_weight.equal(data.edge_time)
+
+
+class KeepsFloat64(torch.nn.Linear):
+    def forward(self, x, edge_index, edge_weight, time):
+        return SimpleConv()(super().forward(x), edge_index, edge_weight.float()) * time.float()
+
+
+class NeedsFloat32(GCNConv):
+    def forward(self, x, edge_index, edge_weight, time):
+        return (super().forward(x, edge_index, edge_weight) @ self.lin.weight) * time.float()
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("builds", [(KeepsFloat64, NeedsFloat32), (NeedsFloat32, KeepsFloat64)])
+@pytest.mark.parametrize("from_snapshot", [False, True])
+@pytest.mark.parametrize("time_type", [torch.float32, torch.float64])
+def test_the_next_model_may_need_other_casts(builds, from_snapshot, time_type, tmp_path):
+    def pack(build, data):
+        model = build(FEATURES, FEATURES)
+        names = "in_features", "out_features"
+        if build is NeedsFloat32:
+            names = "in_channels", "out_channels"
+        args = dict.fromkeys(names, FEATURES)
+        gnnserve.pack(tmp_path / "b", model=model, data=data, build=build, args=args)
+        return model
+
+    data = directed_graph(60, 200)
+    data.edge_weight = torch.rand(data.num_edges, dtype=torch.float64)
+    data.time = torch.rand(60, 1, dtype=time_type)
+    pack(builds[0], data)
+    with ServedBundle(tmp_path / "b", state_dir=tmp_path / "state") as served:
+        served.client.update(Change().set_features([0], np.zeros((1, FEATURES))))
+        saved = gnnserve.load_graph(served.client.snapshot())[0] if from_snapshot else data
+        model = pack(builds[1], saved)
+        data.x[0] = 0
+        reference = oracle(model, data.x, data.edge_index, data.edge_weight.float(), data.time)
+        served.client.reload()
+        assert_exact(served.predict(range(60)), reference)
+    with ServedBundle(tmp_path / "b", state_dir=tmp_path / "state") as served:
+        assert_exact(served.predict(range(60)), reference)
+
+
 def rounded(data):
     """This is the graph as 0.1.0 stored it."""
     return data.clone().apply(lambda each: each.float() if each.is_floating_point() else each)
@@ -147,7 +196,7 @@ def test_a_log_that_began_in_float32_takes_the_same_graph_in_float64(
         else:
             served.close()
             served = stack.enter_context(ServedBundle(bundle, **flags))
-        assert "began with edge_time, now, time as float32" in caplog.text
+        assert "only with edge_time, now, time as float32" in caplog.text
         assert dtypes(served)["time"] == "float64"
 
         data.x[0] = 0

@@ -46,18 +46,21 @@ def same_structure(one: Graph, other: Graph) -> bool:
     return all(map(np.array_equal, arrays(one), arrays(other)))
 
 
-def fingerprint(graph: Graph) -> str:
-    """A hash of a graph's contents, which survives `load_graph` and `pack`.
+def fingerprint(graph: Graph, floats_as: Any = None) -> str:
+    """Hash a graph's contents, in a way that survives `load_graph` and `pack`.
 
-    Logs store it, so what it covers is part of their format.
+    Logs store the hash, so what it covers is part of their format. With `floats_as`, the hash is
+    that of the graph with every float cast to that type.
     """
     constants = sorted(graph.constants.items())
     digest = hashlib.sha256()
 
     def add(array: Array, order: Any = None) -> None:
-        digest.update(json.dumps([array.dtype.str, array.shape]).encode())
+        dtype = np.dtype(floats_as) if floats_as and array.dtype.kind == "f" else array.dtype
+        digest.update(json.dumps([dtype.str, array.shape]).encode())
         for chunk in chunks(array):
-            digest.update(array[chunk if order is None else order[chunk]].tobytes())
+            rows = array[chunk if order is None else order[chunk]]
+            digest.update(rows.astype(dtype, copy=False).tobytes())
 
     values = {k: None if isinstance(v, np.ndarray) else v for k, v in constants}
     names = [(of, [key for key, _ in _own(each.attributes)]) for of, each in graph.stores.items()]

@@ -13,13 +13,14 @@ import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gnnserve.errors import ConfigError, ModelError, RequestError, StateError
 from gnnserve.graph.changes import make_change
 from gnnserve.graph.overlay import Overlay
-from gnnserve.graph.precision import cast_floats, float_types
+from gnnserve.graph.precision import float_types
 from gnnserve.graph.rules import Rules
 from gnnserve.graph.schema import fingerprint
 from gnnserve.graph.store import Graph
@@ -77,11 +78,10 @@ class History(ExitStack):
 
     def base_for(self, packed: Graph) -> Graph:
         """The newest graph to replay from: the packed one, or the checkpoint."""
-        self.log.begin_at(digest := fingerprint(packed), packed.version)
-        extent, packed = (
-            self.log.extent(),
-            replace(packed, version=self._version_of(packed, digest)),
-        )
+        digests = _fingerprints(packed)
+        self.log.begin_at(digests, packed.version)
+        packed = replace(packed, version=self._version_of(packed, digests))
+        extent = self.log.extent()
         # A server trims its own log to its checkpoint. A shared log is not trimmed for one replica.
         shorter = self.log.shared and self._checkpoint.exists()
         if packed.version >= extent.trimmed and not shorter:
@@ -114,7 +114,7 @@ class History(ExitStack):
 
     def placed(self, packed: Graph) -> Graph:
         """A bundle's graph, with the version that it has in this history."""
-        return replace(packed, version=self._version_of(packed, fingerprint(packed)))
+        return replace(packed, version=self._version_of(packed, _fingerprints(packed)))
 
     def replay(self, graph: Overlay, rules: Rules, last: int) -> None:
         """Bring an overlay up to a version."""
@@ -145,7 +145,7 @@ class History(ExitStack):
         with Folder.write(path, BUNDLE) as folder:
             write_bundle(folder, packed)
             graph = map_graph(folder, folder.manifest["graph"])
-            self.log.add_graph(fingerprint(graph), graph.version)
+            self.log.add_graph(_fingerprints(graph), graph.version)
         return path
 
     @property
@@ -164,38 +164,45 @@ class History(ExitStack):
                 raise StateError(f"{folder.root} does not go with the log. {remedy}")
         return graph
 
-    def _version_of(self, packed: Graph, digest: str) -> int:
-        """`digest` is the graph's fingerprint."""
-        version = self.log.version_of(digest)
-        if version is None:
-            version = self._version_once_cast(packed)
-        if version is None:
-            raise StateError(
-                f"this graph does not belong to the log in {self.log.name}: it is neither the one"
-                " that the log began with nor one of its snapshots. Pack the model with the data"
-                " and the ids of gnnserve.load_graph(snapshot), with no edge added or sorted and"
-                " nothing scaled. To drop the log's changes and serve this graph instead, start"
-                f" with another {self._flag}"
-            )
-        return version
-
-    def _version_once_cast(self, packed: Graph) -> int | None:
-        """A log that 0.1.0 began knows its graph with every float cast to the model's type."""
-        types = float_types(packed)
+    def _version_of(self, packed: Graph, digests: list[str]) -> int:
+        """Find the version of a bundle's graph, whatever float types its attributes have."""
+        version = self.log.version_of(digests[0])
+        if version is not None:
+            return version
+        # 0.1.0 cast every float to the model's type, which may have been float64.
         for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
-            if not (names := sorted({name for (_, name), own in types.items() if own != dtype})):
-                continue
-            version = self.log.version_of(fingerprint(cast_floats(packed, dtype)))
+            version = self.log.version_of(fingerprint(packed, dtype))
             if version is not None:
                 log.warning(
-                    "The log in %s began with %s as %s. Values that its checkpoint and its earlier"
-                    " changes hold keep that precision until they are set again",
+                    "The log in %s knows this graph only with %s as %s. Values that its checkpoint"
+                    " and its earlier changes hold keep their precision until they are set again",
                     self.log.name,
-                    ", ".join(names),
+                    ", ".join(_floats_other_than(packed, dtype)),
                     dtype,
                 )
                 return version
-        return None
+        raise StateError(
+            f"this graph does not belong to the log in {self.log.name}: it is neither the one"
+            " that the log began with nor one of its snapshots. Pack the model with the data"
+            " and the ids of gnnserve.load_graph(snapshot), with no edge added or sorted and"
+            " nothing scaled. To drop the log's changes and serve this graph instead, start"
+            f" with another {self._flag}"
+        )
+
+
+def _fingerprints(graph: Graph) -> list[str]:
+    """List a graph's own fingerprint, and then the one that it has in float32, if that differs.
+
+    The next model may need other attributes cast than this one does. The second fingerprint is the
+    same for both.
+    """
+    if _floats_other_than(graph, np.float32):
+        return [fingerprint(graph), fingerprint(graph, np.float32)]
+    return [fingerprint(graph)]
+
+
+def _floats_other_than(graph: Graph, dtype: Any) -> list[str]:
+    return sorted({name for (_, name), own in float_types(graph).items() if own != dtype})
 
 
 def _open_log(file: Path, database: str | None) -> Log:

@@ -163,17 +163,17 @@ def _plain(path: Path, key: Any, value: Any) -> Any:
         return value
     if value.dtype.kind in "US" or not value.ndim:
         return value.tolist()
-    if value.dtype == np.float64 and (np.abs(value) > _FLOAT32_WHOLE_NUMBERS).any():
-        return torch.from_numpy(value)  # For example, float32 would round Unix times to minutes.
     return _tensor(path, key, value)
 
 
 def _tensor(path: Path, key: Any, value: Any) -> Any:
-    """Floats become float32, and integers int64."""
+    """Convert integers to int64, and floats to float32 unless they are too large for it."""
     if isinstance(value, torch.Tensor):
         return value
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
         raise DataError(f"{quoted(key)} in {path} must be an array of numbers")
+    if value.dtype == np.float64 and (np.abs(value) > _FLOAT32_WHOLE_NUMBERS).any():
+        return torch.from_numpy(value)  # For example, float32 would round Unix times to minutes.
     kinds = {"b": np.bool_, "f": np.float32}
     return torch.from_numpy(value.astype(kinds.get(value.dtype.kind, np.int64), copy=False))
 

@@ -57,7 +57,7 @@ class Log(ABC):
     def extent(self) -> Extent: ...
 
     @abstractmethod
-    def begin_at(self, fingerprint: str, version: int) -> None:
+    def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
         """Make a graph the origin, unless the log is bound to another."""
 
     @abstractmethod
@@ -99,14 +99,15 @@ class Log(ABC):
         rows = self._query("SELECT crc FROM {changes} WHERE version = ?", version)
         return int(rows[0][0]) if rows else None
 
-    def add_graph(self, fingerprint: str, version: int) -> None:
-        self._query(
-            "INSERT INTO {graphs} VALUES (?, ?)"
-            " ON CONFLICT (fingerprint) DO UPDATE SET version = excluded.version"
-            " WHERE excluded.version > {graphs}.version",
-            fingerprint,
-            version,
-        )
+    def add_graph(self, fingerprints: Sequence[str], version: int) -> None:
+        for fingerprint in fingerprints:
+            self._query(
+                "INSERT INTO {graphs} VALUES (?, ?)"
+                " ON CONFLICT (fingerprint) DO UPDATE SET version = excluded.version"
+                " WHERE excluded.version > {graphs}.version",
+                fingerprint,
+                version,
+            )
 
     def version_of(self, fingerprint: str) -> int | None:
         rows = self._query("SELECT version FROM {graphs} WHERE fingerprint = ?", fingerprint)

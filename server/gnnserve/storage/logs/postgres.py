@@ -89,11 +89,11 @@ class PostgresLog(Log):
     def extent(self) -> Extent:
         return self._extent("")
 
-    def begin_at(self, fingerprint: str, version: int) -> None:
+    def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
         """The first replica binds it, as that may be serving its graph already."""
         with self._db.transaction():
             if not self._extent("FOR UPDATE").id:
-                self.add_graph(fingerprint, version)
+                self.add_graph(fingerprints, version)
                 self._query(
                     "UPDATE {log} SET id = ?, origin = ?, trimmed = ?, head = ?",
                     secrets.token_hex(16),

@@ -62,14 +62,15 @@ class SqliteLog(Log):
         query = "SELECT *, coalesce((SELECT max(version) FROM changes), trimmed) FROM log"
         return Extent(*self._query(query)[0])
 
-    def begin_at(self, fingerprint: str, version: int) -> None:
+    def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
         """It is bound only by its first change, as until then nothing can be lost."""
         extent = self.extent()
-        if extent.head > extent.origin or self.version_of(fingerprint) is not None:
+        if extent.head > extent.origin or self.version_of(fingerprints[0]) is not None:
             return
         with self._transaction() as db:
             db.execute("DELETE FROM graphs")
-            db.execute("INSERT INTO graphs VALUES (?, ?)", (fingerprint, version))
+            rows = [(fingerprint, version) for fingerprint in fingerprints]
+            db.executemany("INSERT INTO graphs VALUES (?, ?)", rows)
             values = secrets.token_hex(16), version, version
             db.execute("UPDATE log SET id = ?, origin = ?, trimmed = ?", values)
         self.trimmed = self._head = version
