@@ -183,6 +183,36 @@ def test_a_file_that_names_a_gpu_at_its_top_is_served_from_a_checkpoint(serving,
         assert_exact(served.predict(np.arange(60)), weights(2 * data.x).detach().numpy())
 
 
+class NamesItByNumber(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(FEATURES, 2)
+        self.to(0)
+
+    def forward(self, x):
+        ones = torch.ones(FEATURES, device=torch.device(0)) * torch.ones(1).to(x.get_device())
+        return super().forward(x.type(torch.cuda.FloatTensor).type("torch.cuda.FloatTensor") * ones)
+
+
+class NamesItInABranch(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(FEATURES, 2)
+
+    def forward(self, x):
+        return super().forward(x.cuda(7) if (x > 100).any() else x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [NamesItByNumber, NamesItInABranch])
+def test_rarer_ways_to_name_a_gpu_are_served_too(build, serving, tmp_path):
+    weights, data = torch.nn.Linear(FEATURES, 2), directed_graph(60, 150)
+    torch.save(weights.state_dict(), tmp_path / "weights.pt")
+    bundle = gnnserve.pack(tmp_path / "b", model=tmp_path / "weights.pt", data=data, build=build)
+    large = torch.full([1, FEATURES], 101.0)
+    with ServedBundle(bundle, device=serving) as served:
+        answer = served.predict([0], assuming=Change().set_features([0], large))
+    assert_exact(answer, weights(large).detach().numpy())
+
+
 class StaysOnTheHost(Net):
     def prepared(self, x):
         return x + torch.ones(FEATURES)

@@ -47,7 +47,7 @@ class _Mover:
         self._visited: dict[int, Any] = {}  # by id(). Holding each keeps its id from being reused.
 
     def moved(self, value: Any, name: object = "") -> Any:
-        """Return the value on the device. One that can change is changed in place."""
+        """Return the value on the device. A list, a dict or an object is changed in place."""
         if names_a_device(name, value):
             return str(self._device) if isinstance(value, str) else self._device
         if isinstance(value, Tensor | BaseData):
@@ -56,7 +56,7 @@ class _Mover:
             items = [self.moved(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
-            return getattr(type(value), "_make", tuple)(items)  # A named tuple has `_make`.
+            return getattr(type(value), "_make", type(value))(items)  # A named tuple has `_make`.
         if isinstance(value, list | dict) or _has_fields_to_move(value):
             self._move_contents(value)
         return value

@@ -23,7 +23,7 @@ from gnnserve.model.accuracy import Outputs
 from gnnserve.model.caches import Caches
 from gnnserve.model.graph_global import taking_data
 from gnnserve.model.moving import move
-from gnnserve.model.redirection import Redirection
+from gnnserve.model.redirection import Redirection, names_a_gpu
 from gnnserve.model.signature import NUM_NODES, Signature, find_method
 
 
@@ -145,7 +145,7 @@ class Model:
             with torch.no_grad(), nullcontext() if needed is False else redirection:
                 yield
             if needed is None:
-                self._needs_redirection[key] = redirection.was_needed
+                self._needs_redirection[key] = redirection.was_needed or names_a_gpu(self.module)
         finally:
             self._caches.clear()
 
