@@ -1,5 +1,6 @@
 """Tokens and certificates are replaced by a reload, and no call fails meanwhile."""
 
+import os
 import shutil
 import signal
 import threading
@@ -48,7 +49,7 @@ def test_tokens_are_rotated_in_two_reloads(sage_bundle, tmp_path):
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("\n", "is empty"), ("new\nwith space\n", "line 2 of"), (None, "cannot read the token file")],
+    [("\n", "is empty"), ("new\nwith space\n", "line 2 of")],
 )
 def test_a_bad_file_changes_nothing_and_opens_nothing(
     sage_bundle, tmp_path, content, cause, caplog
@@ -56,12 +57,29 @@ def test_a_bad_file_changes_nothing_and_opens_nothing(
     (file := tmp_path / "read").write_text("old")
     flags = {"read_token_file": file, "write_token": "w", "client": {"token": "w"}}
     with ServedBundle(sage_bundle, **flags) as served:
-        file.write_text(content) if content else file.unlink()
+        file.write_text(content)
         with pytest.raises(InvalidRequestError, match=f"old tokens.*still in use.*{cause}"):
             served.client.reload()
         assert [may_read(served, token=each) for each in ("old", "new", None)] == [1, 0, 0]
         assert served.metric("gnnserve_chores_total", chore="reload", result="failed") == 1
     assert "with space" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["a pipe", "a file that is deleted"])
+def test_a_token_that_cannot_be_read_again_stays(sage_bundle, tmp_path, kind, pool, caplog):
+    file = tmp_path / "read"
+    if kind == "a pipe":
+        os.mkfifo(file)
+        pool.submit(file.write_text, "old")
+    else:
+        file.write_text("old")
+    flags = {"read_token_file": file, "write_token": "w", "client": {"token": "w"}}
+    with ServedBundle(sage_bundle, **flags) as served:
+        if kind != "a pipe":
+            file.unlink()
+        served.client.reload()
+        assert [may_read(served, token=each) for each in ("old", None)] == [1, 0]
+    assert f"{file} is gone or is not a plain file" in caplog.text
 
 
 def test_a_token_is_revoked_even_if_the_bundle_is_damaged(sage_bundle, tmp_path):

@@ -11,7 +11,7 @@ import typer
 from gnnserve.cli.connection import Connection
 from gnnserve.cli.flags import with_config
 from gnnserve.cli.predict import show
-from gnnserve.cli.serve import until_signalled
+from gnnserve.cli.serve import HangUps, until_signalled
 from gnnserve.config import Config
 from gnnserve.errors import ConfigError, ModelError
 from gnnserve_client import Client
@@ -46,6 +46,7 @@ def demo(
         raise ConfigError("the demo calls itself without TLS: use --tls-cert with `gnnserve serve`")
     token = Connection(token_file=config.read_token_file).token()
     connect = partial(Client, token=token, allow_insecure_token=True)  # it calls only itself
+    hang_ups = HangUps()
     with until_signalled():
         from gnnserve.cli.demo_model import load, train
         from gnnserve.packing import Options, prepare
@@ -56,6 +57,7 @@ def demo(
         model, reference = train(data, len(classes))
 
         with Server(lambda: prepare(model, data, Options(classes=classes)), config) as server:
+            hang_ups.answer_with(server._reload)
             with connect(server.address) as client:
                 if version := client.describe().graph_version:
                     print(f"\nThe graph has had {version:,} changes since it was trained on")

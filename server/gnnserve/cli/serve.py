@@ -27,25 +27,34 @@ def serve(bundle: Bundle, config: Config) -> None:
         # LLVM's OpenMP threads spin for 200 ms after each operation, on cores that the event loop
         # needs. This still spans the gaps within one pass. It must be set before torch loads.
         os.environ.setdefault("KMP_BLOCKTIME", "400us")
-    hang_ups: SimpleQueue[None] = SimpleQueue()  # whose `put` is safe in a signal handler
-    signal.signal(signal.SIGHUP, lambda number, frame: hang_ups.put(None))
+    hang_ups = HangUps()
     with until_signalled():
         from gnnserve.storage.bundle import load_bundle
         from gnnserve.transport.server import Server
 
         with Server(lambda: load_bundle(bundle), config) as server:
             gc.freeze()  # a full collection would walk all of torch, and stall every call
-            Thread(target=_reload_on, args=(hang_ups, server._reload), daemon=True).start()
+            hang_ups.answer_with(server._reload)
             server.wait()
 
 
-def _reload_on(hang_ups: SimpleQueue[None], reload: Callable[[], None]) -> None:
-    while True:
-        hang_ups.get()
-        while not hang_ups.empty():  # one reload does for all that came before it
-            hang_ups.get()
-        with suppress(Exception):  # the log has it
-            reload()
+class HangUps:
+    """Collects SIGHUPs from the moment that it is made, so that none ends a starting server."""
+
+    def __init__(self) -> None:
+        self._signals: SimpleQueue[None] = SimpleQueue()  # Its `put` is safe in a signal handler.
+        signal.signal(signal.SIGHUP, lambda number, frame: self._signals.put(None))
+
+    def answer_with(self, reload: Callable[[], None]) -> None:
+        Thread(target=self._reload_on_each, args=(reload,), daemon=True).start()
+
+    def _reload_on_each(self, reload: Callable[[], None]) -> None:
+        while True:
+            self._signals.get()
+            while not self._signals.empty():  # One reload answers all the signals before it.
+                self._signals.get()
+            with suppress(Exception):  # The reload has logged its own failure.
+                reload()
 
 
 @contextmanager

@@ -86,7 +86,10 @@ async def reload(runtime: Runtime) -> Versions:
     await _reload_secrets(runtime)
     old = runtime.engine
     if not (path := old.servable.path):
-        message = "this server did not start from a bundle, so it has no model to reload"
+        message = (
+            "this server did not start from a bundle, so it has no model to reload. It has read its"
+            " token files and certificates again"
+        )
         raise RequestError(message, Reason.NO_BUNDLE)
     log.info("Reloading %s", path)
     try:

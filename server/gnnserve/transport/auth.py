@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import logging
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -55,10 +56,13 @@ class Auth:
     def reload(self) -> None:
         """Read the files again, on any thread. Open connections keep their certificates.
 
+        A pipe can be read only once, and a key may be deleted on purpose once it has been read. So
+        a secret whose file is not there to be read again stays as it was.
+
         Raises:
             ConfigError: A file cannot be used. Nothing has then changed.
         """
-        self._secrets = _read_secrets(self._config)
+        self._secrets = _read_secrets(self._config, self._secrets)
 
     def refusal(self, headers: Headers, *, writes: bool) -> RequestError | None:
         """Whoever may write may read. Without a read token, anyone may."""
@@ -96,18 +100,38 @@ class Auth:
         return tls
 
 
-def _read_secrets(config: Config) -> _Secrets:
+def _read_secrets(config: Config, old: _Secrets | None = None) -> _Secrets:
     try:
-        tls = None
-        if config.tls_cert and config.tls_key:
-            identity = read_identity(config.tls_cert, config.tls_key)
-            clients = read_authorities(config.tls_client_ca) if config.tls_client_ca else None
-            tls = grpc.ssl_server_certificate_configuration([identity], clients)
-        readers = _digests_of(config.read_token, config.read_token_file)
-        writers = _digests_of(config.write_token, config.write_token_file)
+        if old and _cannot_be_read_again(config.tls_cert, config.tls_key, config.tls_client_ca):
+            tls = old.tls
+        else:
+            tls = _read_tls(config)
+        if old and _cannot_be_read_again(config.read_token_file):
+            readers = old.readers
+        else:
+            readers = _digests_of(config.read_token, config.read_token_file)
+        if old and _cannot_be_read_again(config.write_token_file):
+            writers = old.writers
+        else:
+            writers = _digests_of(config.write_token, config.write_token_file)
     except ValueError as error:
         raise ConfigError(str(error)) from None
     return _Secrets(readers, writers, tls)
+
+
+def _cannot_be_read_again(*files: Path | None) -> bool:
+    gone = [file for file in files if file and not os.path.isfile(file)]  # noqa: PTH113
+    for file in gone:
+        log.warning("%s is gone or is not a plain file, so what it held stays in use", file)
+    return bool(gone)
+
+
+def _read_tls(config: Config) -> "grpc.ServerCertificateConfiguration | None":
+    if not (config.tls_cert and config.tls_key):
+        return None
+    identity = read_identity(config.tls_cert, config.tls_key)
+    clients = read_authorities(config.tls_client_ca) if config.tls_client_ca else None
+    return grpc.ssl_server_certificate_configuration([identity], clients)
 
 
 def _digests_of(token: str | None, file: Path | None) -> list[bytes]:
