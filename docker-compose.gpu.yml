@@ -4,7 +4,7 @@
 x-gpu: &gpu
   image: gnnserve:0.1.0-cuda${IMAGE_CUDA:-}
   environment:
-    GNNSERVE_DEVICE: cuda # A missing GPU is then an error, and not a slow server.
+    GNNSERVE_DEVICE: ${GNNSERVE_DEVICE:-cuda} # A missing GPU is then an error, not a slow server.
     TRITON_CACHE_DIR: /state/triton # Triton loads libraries from here, which Docker forbids in /tmp.
   deploy:
     resources:

@@ -2,7 +2,7 @@
 # Two replicas, on ports 50051 and 50052, that share a log in PostgreSQL. See docs/replicas.md.
 x-replica: &replica
   environment:
-    GNNSERVE_DATABASE: postgresql://gnnserve@postgres/gnnserve
+    GNNSERVE_DATABASE: ${GNNSERVE_DATABASE:-postgresql://gnnserve@postgres/gnnserve}
     PGPASSWORD: &password ${POSTGRES_PASSWORD:?choose a password for the database}
   depends_on:
     postgres:

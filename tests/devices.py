@@ -18,11 +18,6 @@ if not HAS_REAL_GPU:
     standin.install()
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("real_gpu") and not HAS_REAL_GPU:
-        pytest.skip("needs a real GPU")
-
-
 @pytest.fixture(autouse=True)
 def the_gpu_is_used_rightly():
     """The probe swallows errors, so a test that passes may still have misused the device."""

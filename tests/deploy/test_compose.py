@@ -83,6 +83,7 @@ def test_settings_and_secrets_reach_every_server_whatever_files_are_named(
     compose, project, overrides
 ):
     settings = {"GNNSERVE_TLS_CERT": "/secrets/server.pem", "GNNSERVE_WRITE_TOKEN": "w"}
+    settings |= {"GNNSERVE_DEVICE": "cuda:0", "GNNSERVE_DATABASE": "postgresql://elsewhere/log"}
     lines = [f"{name}={value}\n" for name, value in settings.items()]
     (project / ".env").write_text("".join([*lines, "POSTGRES_PASSWORD=chosen\n"]))
     for server in servers_of(compose(*overrides)).values():

@@ -34,9 +34,10 @@ class PagedColumn(Column):
 
 @contextmanager
 def _fetching(array: Array, rows: Indices) -> Iterator[None]:
-    """Read scattered rows ahead of their use. One that is dropped again too soon is read alone.
+    """Ask for the pages of some rows before the block uses them.
 
-    Afterwards the kernel reads ahead as usual, which a copy of the whole column needs.
+    The kernel may drop such a page again before it is used. So during the block it is also told
+    not to read around a missing page. Afterwards it does so again, which a whole copy needs.
     """
     start = array.ctypes.data
     _advise(start, start + array.nbytes, mmap.MADV_RANDOM)

@@ -93,7 +93,7 @@ class Placement:
         return self._column_class(share)(self._allocate(home, first_shape, dtype), larger)
 
     def hold(self, share: Share, array: Array) -> Column:
-        """An array in its home: where it is, if that will do. Raises NoRoomError."""
+        """Make a column of an array, copied only if it must move or grow. Raises NoRoomError."""
         values, mapping = torch.from_numpy(array), _mapping(array)
         if not self.changing and share.home is (Home.MAPPED if mapping else Home.HOST):
             return self._column_class(share)(values)
