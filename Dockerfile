@@ -23,7 +23,7 @@ COPY server /source/server
 RUN --mount=type=bind,from=wheels,target=/wheels pip install --find-links /wheels '/source[postgres]'
 # The kernels are compiled for any processor of this architecture, and not for the builder's own.
 RUN NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/opt/gnnserve/kernels python -c \
-    'import gnnserve.transport.server, gnnserve.graph.kernels as k; k.compile_kernels()' \
+    'import gnnserve.frontend.server, gnnserve.graph.kernels as k; k.compile_kernels()' \
     && chmod -R a+rX /opt/gnnserve/kernels
 COPY deploy/image/gnnserve /opt/gnnserve/bin/gnnserve
 

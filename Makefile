@@ -76,10 +76,10 @@ $(INSTALLED): pyproject.toml
 
 # The stubs, each at its path in the repository.
 .tools/stubs: $(PROTOS) .tools/protoc/installed
-	rm -rf $@ && mkdir -p $@/client/gnnserve_client $@/server/gnnserve/transport
+	rm -rf $@ && mkdir -p $@/client/gnnserve_client $@/server/gnnserve/frontend
 	.tools/protoc/bin/python -m grpc_tools.protoc -Iproto --python_out=$@ --pyi_out=$@ $(PROTOS)
 	mv $@/gnnserve/v1 $@/client/gnnserve_client/wire
-	mv $@/gnnserve/kserve/v2 $@/server/gnnserve/transport/kserve
+	mv $@/gnnserve/kserve/v2 $@/server/gnnserve/frontend/kserve
 	rm -r $@/gnnserve
 
 .tools/protoc/installed:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from benchmarks import changing, overloading, reading, replicating, scaling, warm_up
 from benchmarks.contest import Contest, Entrant
-from gnnserve.bench.load import Load
-from gnnserve.bench.results import plot
+from gnnserve.cli.load import Load
+from gnnserve.cli.load_results import plot
 
 BATCHES, SINGLES, LONE = Load(32, 4), Load(1, 32), Load(1, 1)
 COMPUTE = "--plan subgraph --no-answer-cache"

@@ -16,8 +16,8 @@ from torch_geometric.utils import k_hop_subgraph
 
 from benchmarks import workload
 from benchmarks.contest import Contest, Entrant, Running
-from gnnserve.bench.load import Load, Result, draw, drive
-from gnnserve.bench.results import as_table
+from gnnserve.cli.load import Load, Result, draw, drive
+from gnnserve.cli.load_results import as_table
 from gnnserve_client import AsyncClient, Change, Timing
 
 _ROUNDS = 4

@@ -20,8 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import workload
 from benchmarks.clients import through_sdk, through_tritonclient
-from gnnserve.bench.load import Load, Result, draw, drive
-from gnnserve.bench.results import as_table
+from gnnserve.cli.load import Load, Result, draw, drive
+from gnnserve.cli.load_results import as_table
 
 Prepare = Callable[[str, Path], np.ndarray]  # packs a model, and gives plain PyG's outputs
 

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.contest import Contest, Entrant, Running
-from gnnserve.bench.load import Load, Result
+from gnnserve.cli.load import Load, Result
 from tests.stack import large
 from tests.stack.compose import ADDRESSES, Stack
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from benchmarks.contest import Contest, Entrant, Running
-from gnnserve.bench.load import Load, Result
-from gnnserve.bench.results import as_table
+from gnnserve.cli.load import Load, Result
+from gnnserve.cli.load_results import as_table
 from gnnserve_client import Client, GnnServeError
 
 _IDS_PER_CALL = 256

@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks import workload
 from benchmarks.changing import Changing, changing
 from benchmarks.contest import Contest, Entrant, Running
-from gnnserve.bench.load import Load, Result
-from gnnserve.bench.results import as_table
+from gnnserve.cli.load import Load, Result
+from gnnserve.cli.load_results import as_table
 from gnnserve_client import Change, Client
 
 _ROUNDS = 4

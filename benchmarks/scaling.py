@@ -17,7 +17,7 @@ from torch_geometric.utils import to_torch_csr_tensor
 import gnnserve
 from benchmarks import memory, workload
 from benchmarks.contest import Contest, Entrant
-from gnnserve.bench.load import Load, Result
+from gnnserve.cli.load import Load, Result
 
 FIGURES = {
     "pack_seconds": "pack time",

@@ -9,10 +9,10 @@ from torch_geometric.loader import NeighborLoader
 
 from benchmarks import workload
 from benchmarks.contest import Contest
+from gnnserve.analysis.choose import choose_plan
 from gnnserve.config import Config
 from gnnserve.device import select_device
-from gnnserve.metrics import Tally
-from gnnserve.plans.choose import choose_plan
+from gnnserve.metrics import Timings
 from gnnserve.storage.bundle import load_bundle
 
 _REPEATS = 3
@@ -37,7 +37,7 @@ def compare(contest: Contest) -> dict[str, float]:
         start = time.perf_counter()
         plan = choose_plan(servable, Config.parse(settings), device)
         probed = time.perf_counter()
-        plan.warm_up({"node": answers}, Tally())
+        plan.warm_up({"node": answers}, Timings())
         seconds = time.perf_counter() - probed
         workload.check(answers, reference)
         return seconds, probed - start

@@ -13,7 +13,7 @@ from numba.core.dispatcher import Dispatcher
 from torch_geometric.nn import GraphSAGE
 
 import gnnserve
-from gnnserve.graph.kernels import compile_kernels
+from gnnserve.graph.kernels import compile_kernels, mix
 from gnnserve_client import Client
 from tests.devices import HAS_REAL_GPU
 from tests.graphs import FEATURES, directed_graph, oracle
@@ -54,9 +54,10 @@ def pytest_runtest_makereport(item):
 def kernels():
     """Every kernel that a server runs, once they have been compiled as they are at its start."""
     compile_kernels()
-    serving = re.compile(r"gnnserve\.(engine|graph|plans|transport)\.")
+    serving = re.compile(r"gnnserve\.(engine|frontend|graph|live|plans|sampling)\.")
     modules = [module for name, module in sys.modules.items() if serving.match(name)]
-    return {it for each in modules for it in vars(each).values() if isinstance(it, Dispatcher)}
+    found = {it for each in modules for it in vars(each).values() if isinstance(it, Dispatcher)}
+    return found - {mix}  # Only kernels call this one, and those that read tables do so too.
 
 
 @pytest.fixture(autouse=True)

@@ -25,8 +25,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import gnnserve
 from gnnserve.cli import main
 from gnnserve.config import Config
+from gnnserve.frontend.server import Server
 from gnnserve.storage.bundle import load_bundle
-from gnnserve.transport.server import Server
 from gnnserve_client import AsyncClient, Client
 from tests.devices import HAS_REAL_GPU
 

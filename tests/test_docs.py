@@ -105,7 +105,7 @@ def readme(reader):
 
 def calling(reader):
     if not TRITON_PYTHON.exists():
-        pytest.skip("needs tritonclient: use `make test`")
+        pytest.skip("needs tritonclient: use `make test-all`")
     reader.serve(plain_bundle())
     reader.run()
     assert run(TRITON_PYTHON, reader.next_script()).stdout == f"{reader.served.predict([7, 3])}\n"

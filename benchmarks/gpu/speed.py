@@ -14,11 +14,11 @@ from torch_geometric.utils import k_hop_subgraph, to_torch_csr_tensor
 from benchmarks import workload
 from benchmarks.changing import changing
 from benchmarks.contest import Contest, Entrant
-from gnnserve.bench.load import Load, Result, draw
+from gnnserve.analysis.choose import choose_plan
+from gnnserve.cli.load import Load, Result, draw
 from gnnserve.config import Config
 from gnnserve.device import CPU, require_working
-from gnnserve.metrics import Tally
-from gnnserve.plans.choose import choose_plan
+from gnnserve.metrics import Timings
 from gnnserve.storage.bundle import load_bundle
 
 _LOADS = [Load(32, 4), Load(1024, 4)]
@@ -64,7 +64,7 @@ def _warm_up(contest: Contest, device: torch.device) -> float:
         answers = np.zeros_like(reference)
         require_working(device)  # This waits for the features to arrive.
         start = time.perf_counter()
-        plan.warm_up({"node": answers}, Tally())
+        plan.warm_up({"node": answers}, Timings())
         seconds.append(time.perf_counter() - start)
         workload.check(answers, reference)
     return len(reference) / statistics.median(seconds)

@@ -52,15 +52,15 @@ class Change:
 
         With `exist_ok`, an id that is in the graph is passed over, and keeps its features.
         """
-        of = checked_node_type(_name(attrs, node_type=node_type))
-        return self._add(Kind.ADD_NODES, of, [ids], {"x": x, **attrs}, lenient=exist_ok)
+        store_key = checked_node_type(_name(attrs, node_type=node_type))
+        return self._add(Kind.ADD_NODES, store_key, [ids], {"x": x, **attrs}, lenient=exist_ok)
 
     def set_features(
         self, ids: Iterable[Any], x: Any = None, *, node_type: Any = None, **attrs: Any
     ) -> Self:
         """Replace `x`, or other attributes, of nodes that exist."""
-        of = checked_node_type(_name(attrs, node_type=node_type))
-        return self._add(Kind.SET_FEATURES, of, [ids], {"x": x, **attrs})
+        store_key = checked_node_type(_name(attrs, node_type=node_type))
+        return self._add(Kind.SET_FEATURES, store_key, [ids], {"x": x, **attrs})
 
     def remove_nodes(self, ids: Iterable[Any], *, node_type: str | None = None) -> Self:
         """Remove nodes, and every edge that touches them."""
@@ -80,8 +80,8 @@ class Change:
         An `undirected` edge also goes the other way: in its type's reverse, or else in its own
         type. For a type that has a reverse, it must be given as True or as False.
         """
-        of = checked_edge_type(_name(attrs, edge_type=edge_type))
-        return self._add(Kind.ADD_EDGES, of, [src, dst], attrs, undirected)
+        store_key = checked_edge_type(_name(attrs, edge_type=edge_type))
+        return self._add(Kind.ADD_EDGES, store_key, [src, dst], attrs, undirected)
 
     def remove_edges(
         self,
@@ -96,13 +96,13 @@ class Change:
 
         With `missing_ok`, a pair that has no edge, or an unknown id, is passed over.
         """
-        of = checked_edge_type(edge_type)
-        return self._add(Kind.REMOVE_EDGES, of, [src, dst], {}, undirected, missing_ok)
+        store_key = checked_edge_type(edge_type)
+        return self._add(Kind.REMOVE_EDGES, store_key, [src, dst], {}, undirected, missing_ok)
 
     def _add(
         self,
         kind: Kind,
-        of: Any,
+        store_key: Any,
         lists: list[Iterable[Any]],
         attrs: dict[str, Any],
         undirected: bool | None = None,
@@ -119,7 +119,7 @@ class Change:
             k: _rows(k, values, len(ids[0])) for k, values in attrs.items() if values is not None
         }
         both_ways = None if undirected is None else bool(undirected)
-        self._steps.append(Step(kind, of, ids, rows, both_ways, bool(lenient)))
+        self._steps.append(Step(kind, store_key, ids, rows, both_ways, bool(lenient)))
         return self
 
 

@@ -10,14 +10,14 @@ from torch.nn import Module
 from torch_geometric.data import Data, HeteroData
 
 from gnnserve.config import Config
+from gnnserve.datasets.sources import describe
+from gnnserve.datasets.tables.options import Wording
+from gnnserve.frontend.server import Server
 from gnnserve.graph.store import NODE
 from gnnserve.logs import show_logs
-from gnnserve.model.exporting import to_data
-from gnnserve.packing import Named, Options, StrPath, pack_bundle, prepare
+from gnnserve.packing.exporting import to_data
+from gnnserve.packing.prepare import Named, Options, StrPath, pack_bundle, prepare
 from gnnserve.storage.bundle import open_bundle
-from gnnserve.storage.importing.sources import describe
-from gnnserve.storage.tables.options import Wording
-from gnnserve.transport.server import Server
 
 __all__ = ["Server", "load_graph", "load_transform", "pack", "read_graph", "serve"]
 
@@ -114,7 +114,7 @@ def read_graph(
         DataError: A file cannot be read, or not in just one way. It names the line and the column.
         ConfigError: An option is unknown or not valid.
     """
-    from gnnserve.storage.importing.reading import read  # pyarrow is slow to import
+    from gnnserve.datasets.reading import read  # pyarrow is slow to import
 
     given = {"graph": graph, "nodes": nodes, "edges": edges, **options}
     reading = read(describe(given, Wording("keyword")), show_progress=not quiet)
@@ -135,7 +135,7 @@ def load_graph(path: StrPath) -> tuple[Data | HeteroData, Any]:
         BundleError: `path` is not a bundle, or is damaged.
     """
     packed = open_bundle(Path(path))
-    return to_data(packed.graph, packed.signature, packed.witness)
+    return to_data(packed.graph, packed.signature, packed.golden_graph)
 
 
 def load_transform(path: StrPath) -> Any:

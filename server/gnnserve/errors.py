@@ -14,6 +14,7 @@ __all__ = [
     "RequestError",
     "StateError",
     "TooLargeError",
+    "Unsuitable",
     "summary",
 ]
 
@@ -48,6 +49,10 @@ class StateError(GnnServeError):
 
 class TooLargeError(GnnServeError):
     """A computation would need more memory than it may use."""
+
+
+class Unsuitable(Exception):
+    """A plan will not do for this model. The message says why, in words that follow "because"."""
 
 
 class RequestError(GnnServeError):

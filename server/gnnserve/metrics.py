@@ -21,12 +21,12 @@ CACHES = ("answer", "subgraph")
 _NODES = tuple(2**e for e in range(14))
 
 
-class Tally:
+class Timings:
     """What one call or batch cost: its stages, on one monotonic clock, and its cache look-ups."""
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._batches: frozenset[Tally] = frozenset()
+        self._batches: frozenset[Timings] = frozenset()
         self.lookups: dict[str, tuple[int, int]] = {}  # hits and misses, by cache
         self.started = self._last = time.perf_counter()
 
@@ -40,7 +40,7 @@ class Tally:
         before = self.lookups.get(cache, (0, 0))
         self.lookups[cache] = before[0] + hits, before[1] + misses
 
-    def waited(self, queue_seconds: float, batches: "list[Tally]") -> None:
+    def waited(self, queue_seconds: float, batches: "list[Timings]") -> None:
         """A call has waited for the engine thread. It may wait again, even for the same batches."""
         self.skip()
         if self._batches.isdisjoint(batches):
@@ -154,10 +154,10 @@ class Metrics:
             yield
         ok.inc()
 
-    def record(self, tally: Tally) -> None:
-        for stage, seconds in tally.seconds.items():
+    def record(self, timings: Timings) -> None:
+        for stage, seconds in timings.seconds.items():
             self.stage_seconds[stage].observe(seconds)
-        for name, counts in tally.lookups.items():
+        for name, counts in timings.lookups.items():
             for counter, count in zip(self._lookups[name], counts, strict=True):
                 if count:
                     counter.inc(count)

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from gnnserve.bench.load import Load, Result, draw, drive
+from gnnserve.cli.load import Load, Result, draw, drive
 from tests.gate import GatedServer
 from tests.servers import Served, cli, free_ports
 

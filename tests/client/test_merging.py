@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 import gnnserve_client as sdk
-from gnnserve.transport import dispatch
+from gnnserve.frontend.grpc import dispatch
 from gnnserve_client.wire import SERVICE, pb
 from tests.gate import BROKEN, HELD, GatedServer
 from tests.servers import wait_until

@@ -119,7 +119,7 @@ def test_a_call_waits_for_the_device_only_where_the_layers_themselves_do(build, 
 @pytest.mark.slow
 @pytest.mark.parametrize("build", [GCN, GAT])
 def test_a_large_propagation_drops_its_unneeded_edges(build, monkeypatch):
-    monkeypatch.setattr("gnnserve.model.shortcuts._MAX_UNFILTERED_EDGES", 100)
+    monkeypatch.setattr("gnnserve.model.optimisations._MAX_UNFILTERED_EDGES", 100)
     model, data = build(FEATURES, 8, 2), directed_graph()
     with Served(model, data, device="cuda", answer_cache=False) as served:
         assert_serves(served, model, data)

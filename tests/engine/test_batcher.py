@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gnnserve.engine.batcher import Batcher, Job
+from gnnserve.engine.scheduler import Job, Scheduler
 
 
 def job(name, costs, deadline=np.inf, batch=4):
@@ -16,7 +16,7 @@ def take(batcher, now=0):
 
 
 def test_a_batch_is_budgeted_by_edges_and_not_by_calls():
-    batcher = Batcher(100, max_queue_seconds=1, max_stretch=1)
+    batcher = Scheduler(100, max_queue_seconds=1, max_stretch=1)
     for name, costs in [("a", [1, 1]), ("b", [2]), ("c", [3, 3]), ("hub", [50]), ("d", [1])]:
         batcher.admit(job(name, costs, batch=10), 0)
     assert take(batcher) == [("a", 0, 2), ("b", 0, 1), ("c", 0, 2)]
@@ -25,7 +25,7 @@ def test_a_batch_is_budgeted_by_edges_and_not_by_calls():
 
 
 def test_small_jobs_pass_between_the_parts_of_a_huge_one():
-    batcher = Batcher(100, max_queue_seconds=1, max_stretch=1)
+    batcher = Scheduler(100, max_queue_seconds=1, max_stretch=1)
     batcher.admit(job("huge", [1] * 12), 0)
     assert take(batcher) == [("huge", 0, 4)]
     batcher.admit(job("small", [1]), 0)
@@ -34,7 +34,7 @@ def test_small_jobs_pass_between_the_parts_of_a_huge_one():
 
 
 def test_an_expired_job_is_dropped():
-    batcher, late = Batcher(100, max_queue_seconds=1, max_stretch=1), job("late", [1], deadline=5)
+    batcher, late = Scheduler(100, max_queue_seconds=1, max_stretch=1), job("late", [1], deadline=5)
     batcher.admit(late, 0)
     batcher.admit(job("patient", [1], deadline=9), 0)
     parts, expired = batcher.take(now=6)
@@ -42,14 +42,14 @@ def test_an_expired_job_is_dropped():
 
 
 def test_long_jobs_of_one_size_finish_in_turn():
-    batcher = Batcher(100, max_queue_seconds=1, max_stretch=1)
+    batcher = Scheduler(100, max_queue_seconds=1, max_stretch=1)
     for name in "ab":
         batcher.admit(job(name, [1] * 12), 0)
     assert [take(batcher)[0][0] for _ in range(6)] == list("aaabbb")
 
 
 def test_many_waiting_jobs_stretch_a_batch_and_one_huge_job_does_not():
-    batcher = Batcher(1000, max_queue_seconds=1, max_stretch=3)
+    batcher = Scheduler(1000, max_queue_seconds=1, max_stretch=3)
     batcher.admit(huge := job("huge", [1] * 400), 0)
     assert take(batcher) == [("huge", 0, 4)]
     batcher.withdraw(huge)
@@ -62,7 +62,7 @@ def test_many_waiting_jobs_stretch_a_batch_and_one_huge_job_does_not():
 @pytest.mark.parametrize(("rows", "timeout"), [(1, 30), (30, 30), (30, 0.5), (1, 0.1)])
 def test_under_overload_the_model_works_only_for_callers_who_get_their_answer(rows, timeout):
     """A batch is 10 rows and takes 10 ms, and five times as many arrive."""
-    batcher = Batcher(10**6, max_queue_seconds=1, max_stretch=1)
+    batcher = Scheduler(10**6, max_queue_seconds=1, max_stretch=1)
     owed, latencies, refusals = 0, [], []
     for now in np.arange(0, 10, 0.01):
         owed += 50
@@ -77,7 +77,7 @@ def test_under_overload_the_model_works_only_for_callers_who_get_their_answer(ro
 
 
 def test_a_huge_job_gets_neither_small_ones_nor_its_like_refused():
-    batcher = Batcher(10**6, max_queue_seconds=1, max_stretch=1)
+    batcher = Scheduler(10**6, max_queue_seconds=1, max_stretch=1)
     batcher.admit(job("huge", [1] * 4000), 0)
     for now in (0, 0.1, 0.2):
         take(batcher, now)
@@ -87,7 +87,10 @@ def test_a_huge_job_gets_neither_small_ones_nor_its_like_refused():
 
 
 def test_idle_time_does_not_count_as_the_models():
-    batcher, cancelled = Batcher(100, max_queue_seconds=1, max_stretch=1), job("cancelled", [4, 4])
+    batcher, cancelled = (
+        Scheduler(100, max_queue_seconds=1, max_stretch=1),
+        job("cancelled", [4, 4]),
+    )
     batcher.admit(cancelled, 0)
     take(batcher)
     batcher.withdraw(cancelled)
@@ -98,7 +101,7 @@ def test_idle_time_does_not_count_as_the_models():
 
 @given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=20), max_size=12))
 def test_every_admitted_row_is_batched_once_and_within_the_limits(all_costs):
-    batcher = Batcher(max_queue_nodes=60, max_queue_seconds=1, max_stretch=1)
+    batcher = Scheduler(max_queue_nodes=60, max_queue_seconds=1, max_stretch=1)
     jobs = [job(name, costs, batch=40) for name, costs in enumerate(all_costs)]
     batched = {each: [] for each in jobs if not batcher.admit(each, 0)}
     assert batcher.queue_nodes == sum(len(each.sizes) for each in batched) <= 60

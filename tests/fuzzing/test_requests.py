@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from gnnserve.transport import kserve
-from gnnserve.transport.kserve import open_inference_pb2 as oip
+from gnnserve.frontend import kserve
+from gnnserve.frontend.kserve import open_inference_pb2 as oip
 from gnnserve_client.wire import SERVICE, pb
 from tests import typed
 from tests.fuzzing import naive

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gnnserve.graph.ids import RowIds
-from gnnserve.graph.sampler import Reach, Sampler
 from gnnserve.graph.store import Direction, Edges, EdgeType, Graph, Nodes
+from gnnserve.sampling.sampler import ReceptiveField, Sampler
 
 COUNTS = {"user": 6, "item": 5}
 TYPES = [
@@ -24,7 +24,7 @@ def pairs(edge_type):
 @given(
     st.fixed_dictionaries({edge_type: pairs(edge_type) for edge_type in TYPES}),
     st.builds(
-        Reach,
+        ReceptiveField,
         st.integers(0, 3),
         *(st.sampled_from(list(Direction.__members__.values())[at:]) for at in (1, 0)),
     ),
@@ -54,14 +54,15 @@ def test_a_subgraph_holds_each_edge_in_reach_once(lists, reach, targets):
 
     nodes, expected = {("user", row) for row in targets}, set()
     for _ in range(reach.hops):
-        expected = touching(nodes, reach.follows)
+        expected = touching(nodes, reach.direction_followed)
         nodes |= {end for key in expected for end in edges[key]}
     if reach.degrees:
-        expected = touching(nodes, reach.follows | reach.degrees)
+        expected = touching(nodes, reach.direction_followed | reach.degrees)
 
     subgraph = Sampler(graph, reach).extract({"user": np.array(targets)})
     names = {
-        name: [(name, row) for row in block.rows[: block.ends[reach.hops]]] + ["outside"]
+        name: [(name, row) for row in block.n_id[: block.cum_sampled_nodes[reach.hops]]]
+        + ["outside"]
         for name, block in subgraph.nodes.items()
     }
     assert names["user"][: len(targets)] == [("user", row) for row in targets]
@@ -70,5 +71,5 @@ def test_a_subgraph_holds_each_edge_in_reach_once(lists, reach, targets):
     assert {
         (t, at): (names[t[0]][source], names[t[2]][target])
         for t, block in subgraph.edges.items()
-        for at, source, target in zip(block.edge_ids, *block.index, strict=True)
+        for at, source, target in zip(block.e_id, *block.edge_index, strict=True)
     } == {key: tuple(end if end in nodes else "outside" for end in edges[key]) for key in expected}

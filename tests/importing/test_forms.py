@@ -9,7 +9,7 @@ from hypothesis import assume, event, given, settings
 from hypothesis import strategies as st
 
 import gnnserve
-from gnnserve.storage.tables import text
+from gnnserve.datasets.tables import text
 from tests.importing.forms import HEADINGS, Graph, Parquet, Text
 from tests.servers import rounds
 

@@ -7,8 +7,8 @@ import pytest
 from torch_geometric.nn import GraphSAGE
 
 import gnnserve
-from gnnserve.engine.writer import Writer
 from gnnserve.errors import RequestError
+from gnnserve.live.writer import Writer
 from gnnserve_client import Change, InvalidRequestError
 from gnnserve_client.wire.reasons import Reason
 from tests.graphs import FEATURES, assert_exact, directed_graph

@@ -31,7 +31,7 @@ PATH = Data(
 
 @pytest.fixture
 def never_idle(monkeypatch):
-    monkeypatch.setattr("gnnserve.engine.steward._IDLE_SECONDS", 3600)
+    monkeypatch.setattr("gnnserve.live.background._IDLE_SECONDS", 3600)
 
 
 @pytest.mark.slow_after_first

@@ -97,7 +97,7 @@ def test_a_full_disk_fails_writes_and_snapshots_while_reads_go_on(sage, bundle, 
 
 
 def test_a_compaction_that_fails_is_tried_again_and_stops_nothing(bundle, state, monkeypatch):
-    monkeypatch.setattr("gnnserve.engine.steward._COMPACTION_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("gnnserve.live.background._COMPACTION_RETRY_SECONDS", 0.01)
     with ServedBundle(bundle, state_dir=state, compact_after=1) as served:
         (state / "graph").write_text("in the way")
         served.client.update(new_node(500))

@@ -9,7 +9,7 @@ from torch_geometric.nn import GAT, GraphSAGE
 
 import gnnserve
 from gnnserve.graph import prefetch
-from gnnserve.model.stages import StagedModel
+from gnnserve.model.layerwise import LayerwiseModel
 from gnnserve_client import Change
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.servers import Served, ServedBundle
@@ -21,20 +21,20 @@ MANY_BLOCKS = {"batch_memory": "160KiB"}
 @pytest.fixture
 def passes(monkeypatch):
     """The number of targets in each pass that the model makes, at its depth."""
-    made, run = [], StagedModel.run
+    made, run = [], LayerwiseModel.run
 
     def counted(self, batch, depth, read):
-        made.append((depth, batch.subgraph.nodes["node"].ends[0]))
+        made.append((depth, batch.subgraph.nodes["node"].cum_sampled_nodes[0]))
         return run(self, batch, depth, read)
 
-    monkeypatch.setattr(StagedModel, "run", counted)
+    monkeypatch.setattr(LayerwiseModel, "run", counted)
     return made
 
 
 def test_a_stale_row_costs_one_hop_a_layer(passes, tmp_path, monkeypatch):
     path = torch.stack([torch.arange(399), torch.arange(1, 400)])
     model, data = GraphSAGE(FEATURES, 8, 3), directed_graph().update({"edge_index": path})
-    monkeypatch.setattr("gnnserve.engine.steward._IDLE_SECONDS", 3600)
+    monkeypatch.setattr("gnnserve.live.background._IDLE_SECONDS", 3600)
     with Served(model, data, plan="layered", state_dir=tmp_path) as served:
         passes.clear()
         served.client.update(Change().set_features([100], data.x[:1]))
@@ -68,14 +68,14 @@ def test_blocks_are_bounded_and_can_go_uncached(sage, passes):
 
 
 def test_a_block_that_runs_out_of_memory_is_halved(sage, monkeypatch):
-    run = StagedModel.run
+    run = LayerwiseModel.run
 
     def cramped(self, batch, depth, read):
-        if batch.subgraph.nodes["node"].ends[0] > 150:
+        if batch.subgraph.nodes["node"].cum_sampled_nodes[0] > 150:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run(self, batch, depth, read)
 
-    monkeypatch.setattr(StagedModel, "run", cramped)
+    monkeypatch.setattr(LayerwiseModel, "run", cramped)
     with Served(*sage[:2], plan="layered") as served:
         assert_exact(served.predict(range(NODES)), sage[2])
 

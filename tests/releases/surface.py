@@ -11,7 +11,7 @@ import gnnserve_client
 from gnnserve.cli import app
 from gnnserve.config import Config
 from gnnserve.metrics import Metrics
-from gnnserve.packing import Options
+from gnnserve.packing.prepare import Options
 from gnnserve_client.wire.reasons import Reason
 
 

@@ -18,4 +18,4 @@ def replica(sage_bundle, database):
 def deaf(monkeypatch):
     """Replicas hear of no change, and so are behind until they are made to look."""
     monkeypatch.setattr("gnnserve.storage.logs.postgres.PostgresLog.watch", lambda *_: None)
-    monkeypatch.setattr("gnnserve.engine.follower.HEARTBEAT_SECONDS", 3600)
+    monkeypatch.setattr("gnnserve.live.follower.HEARTBEAT_SECONDS", 3600)

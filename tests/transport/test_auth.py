@@ -113,7 +113,7 @@ def test_a_wrong_token_is_refused_counted_and_never_logged(guarded, token, caplo
 
 
 def test_every_rpc_but_the_health_checks_needs_the_token(guarded):
-    from gnnserve.transport.kserve.open_inference_pb2 import DESCRIPTOR as KSERVE
+    from gnnserve.frontend.kserve.open_inference_pb2 import DESCRIPTOR as KSERVE
     from gnnserve_client.wire import pb
 
     def is_open(service, method):

@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 import pytest
 
-from gnnserve.transport.kserve import open_inference_pb2 as oip
+from gnnserve.frontend.kserve import open_inference_pb2 as oip
 from tests.graphs import assert_exact
 from tests.servers import TRITON_PYTHON, Served, run
 from tests.typed import TYPED
@@ -29,7 +29,7 @@ def infer(served, tensor=None, **fields):
 @pytest.mark.parametrize("names", [list(range(400)), [f"né-{row}" for row in range(400)]])
 def test_tritonclient_gets_right_answers_behind_the_same_token_and_metrics(sage, names):
     if not TRITON_PYTHON.exists():
-        pytest.skip("needs tritonclient: use `make test`")
+        pytest.skip("needs tritonclient: use `make test-all`")
     caller, rows = Path(__file__).with_name("triton_caller.py"), [7, 3, 7]
     with Served(*sage[:2], ids=names, read_token="t0ken") as served:
         ids = json.dumps([names[row] for row in rows])

@@ -82,7 +82,7 @@ def test_past_our_message_limit_the_error_names_the_setting(sage, length):
 def test_keepalive_pings_at_the_sdks_rate_are_tolerated(sage, monkeypatch):
     """With both intervals scaled down. gRPC drops a connection at the third early ping."""
     interval_ms = KEEPALIVE_MS // 100
-    monkeypatch.setattr("gnnserve.transport.listener.KEEPALIVE_MS", interval_ms)
+    monkeypatch.setattr("gnnserve.frontend.grpc.grpc_server.KEEPALIVE_MS", interval_ms)
     options = [("grpc.keepalive_time_ms", interval_ms), ("grpc.http2.max_pings_without_data", 0)]
     with Served(*sage[:2]) as served, grpc.insecure_channel(served.address, options) as channel:
         watch, dropped = (

@@ -29,7 +29,9 @@ _LENIENCE = {Kind.ADD_NODES: "exist_ok", Kind.REMOVE_EDGES: "missing_ok"}
 
 class Step(NamedTuple):
     kind: Kind
-    of: Any  # a node type, or (source, relation, target). An empty name is left to the server
+    store_key: (
+        Any  # a node type, or (source, relation, target). An empty name is left to the server
+    )
     ids: tuple[NodeIds, ...]  # the nodes, or the sources and the targets
     attributes: dict[str, NDArray[Any]]
     undirected: bool | None = None
@@ -41,11 +43,11 @@ def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
         message = getattr(into.steps.add(), step.kind)
         message.SetInParent()
         if step.kind in NODE_KINDS:
-            message.node_type = step.of
+            message.node_type = step.store_key
             encode_ids(step.ids[0], message.ids)
         else:
             name = message.edge_type
-            name.source, name.relation, name.target = step.of
+            name.source, name.relation, name.target = step.store_key
             encode_ids(step.ids[0], message.sources)
             encode_ids(step.ids[1], message.targets)
         for key, values in step.attributes.items():

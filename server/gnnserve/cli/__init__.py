@@ -11,10 +11,10 @@ from gnnserve.cli.bench import bench
 from gnnserve.cli.demo import demo
 from gnnserve.cli.health import health
 from gnnserve.cli.inspect import inspect
-from gnnserve.cli.links import links
 from gnnserve.cli.manage import describe, reload, snapshot
 from gnnserve.cli.pack import pack
 from gnnserve.cli.predict import predict
+from gnnserve.cli.score_links import links
 from gnnserve.cli.serve import serve
 from gnnserve.cli.trim import trim
 from gnnserve.errors import ConfigError, GnnServeError

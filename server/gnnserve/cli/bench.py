@@ -13,9 +13,9 @@ import numpy as np
 import typer
 import uvloop
 
-from gnnserve.bench.load import Load, Result, draw, drive
-from gnnserve.bench.results import PLOT_SUFFIXES, as_json, as_table, plot
 from gnnserve.cli.connection import Address, Connection, NodeType, with_connection
+from gnnserve.cli.load import Load, Result, draw, drive
+from gnnserve.cli.load_results import PLOT_SUFFIXES, as_json, as_table, plot
 from gnnserve.errors import ConfigError, GnnServeError
 from gnnserve.logs import log
 from gnnserve.progress import phase

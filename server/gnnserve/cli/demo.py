@@ -49,8 +49,8 @@ def demo(
     hang_ups = HangUps()
     with until_signalled():
         from gnnserve.cli.demo_model import load, train
-        from gnnserve.packing import Options, prepare
-        from gnnserve.transport.server import Server
+        from gnnserve.frontend.server import Server
+        from gnnserve.packing.prepare import Options, prepare
 
         data, classes = load(dataset, data_root)
         print(f"Graph: {dataset}, {data.num_nodes:,} nodes, {data.num_edges:,} edges", flush=True)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from gnnserve.cli.spreadsheets import unguarded
+from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.id_columns import are_integers, as_integers, id_column, interner
+from gnnserve.datasets.tables.opening import open_table
+from gnnserve.datasets.tables.options import TableOptions
+from gnnserve.datasets.tables.table import Expected, line_of
 from gnnserve.errors import DataError
-from gnnserve.storage.tables.cells import quoted
-from gnnserve.storage.tables.ids import are_integers, as_integers, id_column, spellings
-from gnnserve.storage.tables.opening import open_table
-from gnnserve.storage.tables.options import TableOptions
-from gnnserve.storage.tables.table import Expected, line_of
 from gnnserve_client import UnknownNodeError
 
 
@@ -28,7 +28,7 @@ class IdFile:
             self._column = table.select_one("id", column) or id_column(table, "id")
             is_export = not table.typed and any(c.heading == "output_0" for c in table.columns)
             for batch in table.batches([self._column]):
-                cells = spellings(table, batch, self._column)
+                cells = interner(table, batch, self._column)
                 self._lines.append(batch.lines)
                 if id_kind == "text":
                     self.ids += (unguarded(cells) if is_export else cells).to_pylist()

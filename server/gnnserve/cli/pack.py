@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from gnnserve.cli.flags import expand, flags_for
+from gnnserve.datasets.graph_options import EdgeOptions, NodeOptions
+from gnnserve.datasets.sources import describe
+from gnnserve.datasets.tables.options import TableOptions, Wording
 from gnnserve.errors import ConfigError, GnnServeError
 from gnnserve.settings import flag, settings_of, switch
-from gnnserve.storage.importing.options import EdgeOptions, NodeOptions
-from gnnserve.storage.importing.sources import describe
-from gnnserve.storage.tables.options import TableOptions, Wording
 
 _SHARED = settings_of(TableOptions)
 _BOTH = "Both tables (for one alone, --nodes-FLAG or --edges-FLAG)"
@@ -99,9 +99,9 @@ def pack(
     if not weights.is_file():  # before a long read of the graph
         raise ConfigError(f"--weights must be a file: {weights}")
 
-    from gnnserve.packing import Options, pack_bundle
-    from gnnserve.storage.importing.features import read_npy
-    from gnnserve.storage.importing.reading import read
+    from gnnserve.datasets.feature_files import read_npy
+    from gnnserve.datasets.reading import read
+    from gnnserve.packing.prepare import Options, pack_bundle
 
     reading = read(sources, show_progress=True)
     try:

@@ -12,11 +12,11 @@ from rich.table import Table
 from gnnserve.cli.connection import Connection, NodeType, with_connection
 from gnnserve.cli.flags import expand, flags_for
 from gnnserve.cli.values import as_text, finite, typed_ids
+from gnnserve.datasets.tables.options import TableOptions, Wording
 from gnnserve.errors import ConfigError
 from gnnserve.logs import log
 from gnnserve.progress import phase
 from gnnserve.settings import flag, parse_setting, settings_of
-from gnnserve.storage.tables.options import TableOptions, Wording
 from gnnserve_client import Client, Prediction, UnknownNodeError
 
 _OUTPUTS_SHOWN = 6

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gnnserve.analysis.choose import choose_plan
 from gnnserve.config import Config
 from gnnserve.device import select_device
 from gnnserve.graph.convert import TABLE_ROW
@@ -13,8 +14,7 @@ from gnnserve.graph.store import EdgeType
 from gnnserve.model.labelling import Labelling
 from gnnserve.model.servable import Servable
 from gnnserve.model.signature import Signature
-from gnnserve.plans.choose import choose_plan
-from gnnserve.plans.layered import LayeredPlan
+from gnnserve.plans.layered_plan import LayeredPlan
 from gnnserve.plans.plan import Plan
 from gnnserve.sizes import format_size
 from gnnserve.storage.bundle import load_bundle
@@ -26,7 +26,7 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
     """Lines of text, by heading."""
     device = select_device(config.device)
     servable = load_bundle(bundle)
-    model, graph = servable.fit.model, servable.fit.graph
+    model, graph = servable.bound.model, servable.bound.graph
     plan = choose_plan(servable, replace(config, state_dir=None, database=None), device)
 
     def about(name: str | EdgeType) -> str:
@@ -45,15 +45,15 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
         "inputs": _inputs(model.signature),
         "output": [
             f"{about(name)}{list(answers.shape[1:])} a node, {_labels(servable.labellings[name])}"
-            for name, answers in servable.fit.answers.items()
+            for name, answers in servable.bound.answers.items()
         ],
         "links": [
             f"{about(link.edge_type)}{link.decoder}{link.form or ''}"
             for link in model.signature.links
         ],
-        "reach": [str(plan.reach or "the whole graph")],
+        "reach": [str(plan.receptive_field or "the whole graph")],
         "plan": [f"{plan.name} on {device}: {plan.reason}"],
-        "shortcuts": str(plan.forward.trimmed.shortcuts).split("; "),
+        "shortcuts": str(plan.forward.trimmed.optimisations).split("; "),
         "memory": [
             f"{format_size(size):>10}  {use}"
             for use, size in _memory(servable, plan, config).items()
@@ -91,12 +91,12 @@ def _inputs(signature: Signature) -> list[str]:
 
 
 def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
-    graph, forward = servable.fit.graph, plan.forward
+    graph, forward = servable.bound.graph, plan.forward
     sizes: dict[str, float] = {
-        "weights": servable.fit.model.nbytes,
+        "weights": servable.bound.model.nbytes,
         "structure and ids, in mapped files": sum(array.nbytes for array in graph.structure_arrays),
         **{
-            f"{name}, {share.home}": share.nbytes
+            f"{name}, {share.tier}": share.nbytes
             for name, share in forward.placement.shares.items()
         },
     }

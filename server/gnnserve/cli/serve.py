@@ -29,8 +29,8 @@ def serve(bundle: Bundle, config: Config) -> None:
         os.environ.setdefault("KMP_BLOCKTIME", "400us")
     hang_ups = HangUps()
     with until_signalled():
+        from gnnserve.frontend.server import Server
         from gnnserve.storage.bundle import load_bundle
-        from gnnserve.transport.server import Server
 
         with Server(lambda: load_bundle(bundle), config) as server:
             gc.freeze()  # a full collection would walk all of torch, and stall every call

@@ -1,1 +1,1 @@
-"""Answers calls: the answer table, admission, batching, and the one thread that computes."""
+"""The read path: the output cache, the scheduler, and the thread that runs the model."""

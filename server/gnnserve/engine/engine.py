@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from gnnserve.config import Config
-from gnnserve.engine.answerer import Answerer, RowTooLargeError
-from gnnserve.engine.table import AnswerTable
+from gnnserve.engine.executor import Answerer, RowTooLargeError
+from gnnserve.engine.output_cache import AnswerTable
 from gnnserve.engine.worker import StaleRows, Task, Turns, Waiter, Worker, at_once
 from gnnserve.errors import RequestError
 from gnnserve.graph.changes import make_change
 from gnnserve.graph.columns import Column
+from gnnserve.graph.constraints import Constraints
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.naming import find_edge_type, find_node_type, invalid
 from gnnserve.graph.overlay import Overlay
-from gnnserve.graph.rules import Rules
-from gnnserve.graph.store import Of
-from gnnserve.metrics import Metrics, Tally
+from gnnserve.graph.store import StoreKey
+from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.servable import Servable
 from gnnserve.model.signature import Link
 from gnnserve.plans.plan import Plan
@@ -50,17 +50,22 @@ class Engine:
     def __init__(
         self,
         servable: Servable,
-        rules: Rules,
+        constraints: Constraints,
         plan: Plan,
         config: Config,
         metrics: Metrics,
         worker: Worker,
     ) -> None:
-        self.servable, self.rules, self.config, self.metrics = servable, rules, config, metrics
+        self.servable, self.constraints, self.config, self.metrics = (
+            servable,
+            constraints,
+            config,
+            metrics,
+        )
         self.plan, self.graph, self._worker = plan, plan.graph, worker
         placement, self.device = plan.forward.placement, plan.forward.placement.device
         self.tables: dict[str, AnswerTable] = {}  # for each node type that has outputs
-        for name, answers in servable.fit.answers.items():
+        for name, answers in servable.bound.answers.items():
             count = self.graph.nodes[name].count
             shape = (count * config.answer_cache, *answers.shape[1:])
             values = placement.zeros(placement.answers, shape, plan.forward.dtype)
@@ -89,7 +94,7 @@ class Engine:
         node_type: str,
         rows: Indices,
         deadline: float,
-        tally: Tally,
+        timings: Timings,
         refuse_missing: Callable[[Indices], RequestError] | None = None,
     ) -> Answer:
         """Answer the fresh rows, with no thread hop, and queue the rest. Raises RequestError."""
@@ -97,16 +102,16 @@ class Engine:
         outputs, stale, missing = table.read(rows)
         if len(missing) and refuse_missing:
             raise refuse_missing(missing)
-        tally.lap("lookup")
+        timings.lap("lookup")
         call = None
         if len(stale):
             call = StaleRows(self.answerer, node_type, rows[stale], outputs, stale)
             self._worker.submit(call, self.answerer.sizes(node_type, call.rows), deadline)
         if table.enabled:
-            tally.count("answer", len(rows) - len(missing) - len(stale), len(stale))
+            timings.count("answer", len(rows) - len(missing) - len(stale), len(stale))
         return Answer(outputs, missing, self.graph.version, call)
 
-    async def finish(self, waiter: Waiter, tally: Tally) -> Any:
+    async def finish(self, waiter: Waiter, timings: Timings) -> Any:
         """Wait for the engine thread. `tally` gets its times even if the wait is cut short."""
         try:
             return await waiter.done
@@ -117,25 +122,27 @@ class Engine:
                 Reason.NEIGHBOURHOOD_TOO_LARGE,
             ) from None
         finally:
-            tally.waited((waiter.started_at or time.monotonic()) - waiter.queued_at, waiter.batches)
+            timings.waited(
+                (waiter.started_at or time.monotonic()) - waiter.queued_at, waiter.batches
+            )
 
     async def run(
-        self, work: Callable[[Tally], Turns[T]], size: float, deadline: float, tally: Tally
+        self, work: Callable[[Timings], Turns[T]], size: float, deadline: float, timings: Timings
     ) -> T:
         """Run work on the engine thread. Each turn is `size` of a batch, and laps its own tally."""
-        own = Tally()
+        own = Timings()
         self._worker.submit(task := Task(work(own), own), np.array([size]), deadline)
-        return cast(T, await self.finish(task, tally))
+        return cast(T, await self.finish(task, timings))
 
     async def assuming(
-        self, steps: Sequence[Step], num_targets: float, deadline: float, tally: Tally
+        self, steps: Sequence[Step], num_targets: float, deadline: float, timings: Timings
     ) -> "Engine":
         """An engine for one call, on which a change has been made. Raises RequestError."""
         few = num_targets <= _FEW
-        if few and not self.rules.transforms and _is_light(steps):  # so it is not worth a hop
+        if few and not self.constraints.transforms and _is_light(steps):  # so it is not worth a hop
             return self._drafted(steps, few)
         work = partial(self._drafted, steps, few)
-        return await self.run(lambda _: at_once(work), _DRAFT_SIZE, deadline, tally)
+        return await self.run(lambda _: at_once(work), _DRAFT_SIZE, deadline, timings)
 
     def reserve(self, draft: Overlay) -> None:
         """Allocate the room that `apply` will need for a draft's new nodes and edges.
@@ -161,26 +168,29 @@ class Engine:
         for name, table in self.tables.items():
             table.mark_stale(stale[name], all_due=self.plan.eager)
         for edit in edits:
-            if edit.kind is Kind.REMOVE_NODES and edit.of in self.tables:
-                self.tables[edit.of].forget(edit.rows)
+            if edit.kind is Kind.REMOVE_NODES and edit.store_key in self.tables:
+                self.tables[edit.store_key].forget(edit.rows)
 
-    def rebase(self, folded: Overlay, dead: dict[Of, Indices]) -> None:
+    def rebase(self, folded: Overlay, dead: dict[StoreKey, Indices]) -> None:
         """Take the same graph on a new base, which lacks the `dead` rows."""
         assert folded.version == self.graph.version
-        gaps = {of: (dead[of], each.count) for of, each in self.graph.stores.items()}
+        gaps = {
+            store_key: (dead[store_key], each.count)
+            for store_key, each in self.graph.stores.items()
+        }
         self.graph.become(folded)
         self.servable = self.servable.on(folded.base)
-        for of, column in self._columns:
-            column.drop(*gaps[of])
+        for store_key, column in self._columns:
+            column.drop(*gaps[store_key])
         self.plan.rebase()
 
     def too_large(self, what: str, error: Exception) -> str:
         limit = format_size(self.plan.forward.memory_bytes)
-        advice = ", or sample neighbours with --fanout" if self.plan.reach else ""
+        advice = ", or sample neighbours with --fanout" if self.plan.receptive_field else ""
         return f"{what} is too large for one pass: {error}. Raise --batch-memory ({limit}){advice}"
 
     @cached_property
-    def _columns(self) -> list[tuple[Of, Column]]:
+    def _columns(self) -> list[tuple[StoreKey, Column]]:
         """Everything that has a row for each node or edge. It is complete after the warm-up."""
         answers = [(name, each) for name, table in self.tables.items() for each in table.columns()]
         return [*self.plan.columns(), *answers]
@@ -188,10 +198,14 @@ class Engine:
     def _growing_to(self, draft: Overlay) -> list[tuple[int, Column]]:
         """The columns of the types that a draft adds to, each with the rows that it will need."""
         now, then = self.graph.stores, draft.stores
-        return [(then[of].count, it) for of, it in self._columns if then[of].count > now[of].count]
+        return [
+            (then[store_key].count, it)
+            for store_key, it in self._columns
+            if then[store_key].count > now[store_key].count
+        ]
 
     def _drafted(self, steps: Sequence[Step], few: bool) -> "Engine":
-        make_change(draft := Overlay(self.graph), steps, self.rules)
+        make_change(draft := Overlay(self.graph), steps, self.constraints)
         answerer = self.answerer.assuming(draft, few=few)
         return variant(
             self, graph=draft, answerer=answerer, plan=answerer.plan, tables=answerer.tables

@@ -14,7 +14,7 @@ from gnnserve.graph.ids import Ids
 from gnnserve.graph.kernels import NOTHING, Indices
 from gnnserve.graph.naming import invalid
 from gnnserve.graph.overlay import Overlay, alive
-from gnnserve.graph.store import Of
+from gnnserve.graph.store import StoreKey
 from gnnserve_client.wire.ids import NodeIds
 
 _MOVES_KEPT = 16
@@ -25,9 +25,9 @@ _FRAMING_BYTES = 10  # the most that protobuf adds to a text id, or takes for an
 class Pages:
     def __init__(self) -> None:
         # The version of each recent base, and the rows of its overlay that the next one left out.
-        self._moves: deque[tuple[int, dict[Of, Indices]]] = deque(maxlen=_MOVES_KEPT)
+        self._moves: deque[tuple[int, dict[StoreKey, Indices]]] = deque(maxlen=_MOVES_KEPT)
 
-    def moved(self, version: int, dropped: dict[Of, Indices] | None) -> None:
+    def moved(self, version: int, dropped: dict[StoreKey, Indices] | None) -> None:
         """The base of that version has been replaced. With None, nobody knows how rows moved."""
         if dropped is None:
             self._moves.clear()

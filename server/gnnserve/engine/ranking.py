@@ -16,13 +16,13 @@ from torch import Tensor
 from gnnserve.device import CPU
 from gnnserve.engine.engine import Engine
 from gnnserve.engine.worker import Turns
-from gnnserve.graph.blocks import split_by_cost
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import alive
 from gnnserve.graph.store import Direction
-from gnnserve.metrics import Tally
+from gnnserve.metrics import Timings
 from gnnserve.model.links import score_all
 from gnnserve.model.signature import Link
+from gnnserve.sampling.blocks import split_by_cost
 
 # A tile's bounds on a CPU, for a few milliseconds of work. A GPU takes this many times more.
 _TILE_PAIRS = 1 << 19
@@ -51,16 +51,16 @@ class Ranked(NamedTuple):
     scores: Array
 
 
-async def rank(engine: Engine, ranking: Ranking, deadline: float, tally: Tally) -> Ranked:
+async def rank(engine: Engine, ranking: Ranking, deadline: float, timings: Timings) -> Ranked:
     """Raises RequestError."""
-    return await engine.run(lambda own: _Ranker(engine, ranking, own).turns(), 1, deadline, tally)
+    return await engine.run(lambda own: _Ranker(engine, ranking, own).turns(), 1, deadline, timings)
 
 
 class _Ranker:
     """All but its construction runs on the engine thread."""
 
-    def __init__(self, engine: Engine, ranking: Ranking, tally: Tally) -> None:
-        self._engine, self._ranking, self._tally = engine, ranking, tally
+    def __init__(self, engine: Engine, ranking: Ranking, timings: Timings) -> None:
+        self._engine, self._ranking, self._tally = engine, ranking, timings
         self._link, self._device = ranking.link, engine.device
 
     def turns(self) -> Turns[Ranked]:
@@ -89,7 +89,7 @@ class _Ranker:
                 for top in range(0, len(sources), height):
                     yield
                     rows = slice(top, top + height)
-                    tile = score_all(engine.servable.fit.model, self._link, z_src[rows], z_dst)
+                    tile = score_all(engine.servable.bound.model, self._link, z_src[rows], z_dst)
                     mine = within[:, (within[0] >= top) & (within[0] < top + height)]
                     best[rows], places[rows] = _merged(
                         best[rows],

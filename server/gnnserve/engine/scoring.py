@@ -8,7 +8,7 @@ import torch
 from gnnserve.engine.engine import Answer, Engine
 from gnnserve.engine.worker import Turns
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.metrics import Tally
+from gnnserve.metrics import Timings
 from gnnserve.model.links import COSINE_EPSILON, score
 from gnnserve.model.signature import Link
 
@@ -24,16 +24,16 @@ class Scoring:
         link: Link,
         rows: tuple[Indices, Indices],
         deadline: float,
-        tally: Tally,
+        timings: Timings,
     ) -> None:
         """Row -1 stands for an unknown id, whose pairs score NaN. Raises RequestError."""
-        self._engine, self._link, self._deadline, self._tally = engine, link, deadline, tally
+        self._engine, self._link, self._deadline, self._tally = engine, link, deadline, timings
         self._found = np.flatnonzero((rows[0] >= 0) & (rows[1] >= 0))
         self._ends: list[Answer] = []
         with engine.together():
             try:
                 for node_type, each in zip(link.edge_type[::2], rows, strict=True):
-                    self._ends.append(engine.begin(node_type, each[self._found], deadline, tally))
+                    self._ends.append(engine.begin(node_type, each[self._found], deadline, timings))
             except BaseException:
                 self._abandon()
                 raise
@@ -43,25 +43,25 @@ class Scoring:
 
     async def scores(self) -> Array:
         """It suspends only if `pending`."""
-        engine, tally = self._engine, self._tally
+        engine, timings = self._engine, self._tally
         try:
             for end in self._ends:
                 if end.pending:
-                    await engine.finish(end.pending, tally)
+                    await engine.finish(end.pending, timings)
         finally:
             self._abandon()
         z_src, z_dst = (end.outputs for end in self._ends)
         scores = np.full((self._count, *engine.score_shapes[self._link]), np.nan, z_src.dtype)
         if len(z_src) and self._link.form:
             size, decode = min(len(z_src) / _TURN_PAIRS, 1), partial(self._decode, z_src, z_dst)
-            scores[self._found] = await engine.run(decode, size, self._deadline, tally)
+            scores[self._found] = await engine.run(decode, size, self._deadline, timings)
         elif len(z_src):
             scores[self._found] = _products(z_src, z_dst, self._link.decoder == "cosine")
-            tally.lap("score")
+            timings.lap("score")
         return scores
 
-    def _decode(self, z_src: Array, z_dst: Array, tally: Tally) -> Turns[Array]:
-        model, device, parts = self._engine.servable.fit.model, self._engine.device, []
+    def _decode(self, z_src: Array, z_dst: Array, timings: Timings) -> Turns[Array]:
+        model, device, parts = self._engine.servable.bound.model, self._engine.device, []
         for start in range(0, len(z_src), _TURN_PAIRS):
             if start:
                 yield
@@ -70,7 +70,7 @@ class Scoring:
             )
             index = torch.arange(len(a), device=device).repeat(2, 1)
             parts.append(score(model, self._link, a, b, index).cpu().numpy())
-            tally.lap("score")
+            timings.lap("score")
         return np.concatenate(parts)
 
     def _abandon(self) -> None:

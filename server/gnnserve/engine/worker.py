@@ -14,12 +14,12 @@ import torch
 
 from gnnserve.config import Config
 from gnnserve.device import require_working
-from gnnserve.engine.answerer import Answerer
-from gnnserve.engine.batcher import Batcher, Job, Part
-from gnnserve.engine.gate import Gate
+from gnnserve.engine.executor import Answerer
+from gnnserve.engine.scheduler import Job, Part, Scheduler
 from gnnserve.errors import RequestError
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
-from gnnserve.metrics import Metrics, Tally
+from gnnserve.live.version_lock import Gate
+from gnnserve.metrics import Metrics, Timings
 from gnnserve_client.wire.reasons import Reason
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Waiter:
     done: asyncio.Future[Any] = field(init=False)
     queued_at: float = field(init=False, default_factory=time.monotonic)
     started_at: float | None = field(init=False, default=None)  # its first batch
-    batches: list[Tally] = field(init=False, default_factory=list)
+    batches: list[Timings] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.done = asyncio.get_running_loop().create_future()
@@ -55,7 +55,7 @@ class Task(Waiter):
     """For other work on the device. It goes back to the queue after each turn."""
 
     turns: Turns[Any]
-    tally: Tally  # what the turns count their time in
+    timings: Timings  # what the turns count their time in
 
 
 Outcome: TypeAlias = tuple[Waiter, Any]  # its result, or an exception
@@ -76,7 +76,7 @@ class Worker:
         self.asked_at = 0.0  # when a caller last needed this thread
         # Guards the batcher and `_stopping`. No batch starts while another thread holds it.
         self.queue_lock = threading.Condition()
-        self.batcher = Batcher[Any](config.max_queue_nodes, config.max_queue_seconds, 1)
+        self.batcher = Scheduler[Any](config.max_queue_nodes, config.max_queue_seconds, 1)
         self._stopping = False
         self._thread: threading.Thread | None = None
         metrics.queue_nodes.set_function(lambda: self.batcher.queue_nodes)
@@ -112,7 +112,7 @@ class Worker:
     async def perform(self, work: Callable[[], T]) -> T:
         """Run work of the server's own, which is never refused, and is done even if cancelled."""
         self.gate.require_entry()
-        task = Task(at_once(work), Tally())
+        task = Task(at_once(work), Timings())
         with self.queue_lock:
             self.batcher.insist(Job(task, np.zeros(1)))
             self.queue_lock.notify()
@@ -158,7 +158,7 @@ class Worker:
 
     def _run(self, answerer: Answerer, parts: list[Part[StaleRows]]) -> list[Outcome]:
         """Run a batch. If it fails, run each half, so that a fault reaches only its own caller."""
-        tally, by_type = Tally(), defaultdict(list)
+        timings, by_type = Timings(), defaultdict(list)
         for part in parts:
             by_type[part.job.owner.node_type].append(part)
         targets, inverses = {}, {}
@@ -166,30 +166,30 @@ class Worker:
             rows = np.concatenate([job.owner.rows[start:stop] for job, start, stop in some])
             inverses[name], targets[name] = relabel(NOTHING, rows, True)
         try:
-            answers = answerer.get(targets, tally)  # an earlier batch may have filled some
+            answers = answerer.get(targets, timings)  # an earlier batch may have filled some
         except Exception as error:
             require_working(self._device)
             if len(parts) == 1:
                 self._withdraw(parts[0].job)
                 return [(parts[0].job.owner, error)]
         else:
-            self._metrics.record(tally)
+            self._metrics.record(timings)
             return [
                 outcome
                 for name, some in by_type.items()
-                for outcome in _deliver(some, answers[name][inverses[name]], tally)
+                for outcome in _deliver(some, answers[name][inverses[name]], timings)
             ]
         middle = len(parts) // 2
         return self._run(answerer, parts[:middle]) + self._run(answerer, parts[middle:])
 
     def _resume(self, job: Job[Task]) -> list[Outcome]:
         task = job.owner
-        task.tally.skip()
+        task.timings.skip()
         try:
             next(task.turns)
         except StopIteration as finished:
-            self._metrics.record(task.tally)
-            task.batches.append(task.tally)
+            self._metrics.record(task.timings)
+            task.batches.append(task.timings)
             return [(task, finished.value)]
         except Exception as error:
             require_working(self._device)
@@ -213,13 +213,13 @@ def _fulfil(work: Callable[[], T], future: Future[T]) -> bool:
     return not future.exception()
 
 
-def _deliver(parts: list[Part[StaleRows]], values: Array, tally: Tally) -> list[Outcome]:
+def _deliver(parts: list[Part[StaleRows]], values: Array, timings: Timings) -> list[Outcome]:
     finished: list[Outcome] = []
     offset = 0
     for job, start, stop in parts:
         call = job.owner
         call.outputs[call.positions[start:stop]] = values[offset : offset + stop - start]
-        call.batches.append(tally)
+        call.batches.append(timings)
         offset += stop - start
         if stop == len(call.rows):
             finished.append((call, None))

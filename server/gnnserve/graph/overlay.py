@@ -27,7 +27,7 @@ class Edit(NamedTuple):
     """A step of a change that has been checked, in rows. It is never empty."""
 
     kind: Kind
-    of: Any  # the node type or the edge type
+    store_key: Any  # the node type or the edge type
     rows: Indices  # of the nodes, or the ids of the edges. They are distinct
     attributes: dict[str, Array]
     ids: NodeIds = NOTHING  # of nodes that are added
@@ -121,7 +121,9 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
         self.nbytes = 0  # of those
 
     def apply(self, edit: Edit) -> None:
-        (self.edges[edit.of] if edit.kind in EDGE_KINDS else self.nodes[edit.of]).apply(edit)
+        (
+            self.edges[edit.store_key] if edit.kind in EDGE_KINDS else self.nodes[edit.store_key]
+        ).apply(edit)
         self.edits.append(edit)
         self.nbytes += edit.nbytes
 

@@ -14,7 +14,7 @@ FloatTypes: TypeAlias = Mapping[tuple[Owner, str], np.dtype[Any]]  # by owner an
 
 def float_types(graph: Graph) -> FloatTypes:
     groups: dict[Owner, dict[str, Any]] = {None: graph.constants}
-    groups.update((of, store.attributes) for of, store in graph.stores.items())
+    groups.update((store_key, store.attributes) for store_key, store in graph.stores.items())
     return {
         (owner, name): value.dtype
         for owner, values in groups.items()

@@ -23,8 +23,8 @@ def schema(graph: Graph, *, ids: bool = True) -> dict[str, Any]:
         "the edge types": list(map(tuple, graph.edges)),
         "the graph-level attributes": sorted(graph.constants),
     }
-    for of, store in graph.stores.items():
-        name = repr(of if isinstance(of, str) else tuple(of))
+    for store_key, store in graph.stores.items():
+        name = repr(store_key if isinstance(store_key, str) else tuple(store_key))
         facts[f"the attributes of {name}"] = [
             f"{key} {'float' if array.dtype.kind == 'f' else array.dtype}{list(array.shape[1:])}"
             for key, array in _own(store.attributes)
@@ -63,7 +63,10 @@ def fingerprint(graph: Graph, floats_as: Any = None) -> str:
             digest.update(rows.astype(dtype, copy=False).tobytes())
 
     values = {k: None if isinstance(v, np.ndarray) else v for k, v in constants}
-    names = [(of, [key for key, _ in _own(each.attributes)]) for of, each in graph.stores.items()]
+    names = [
+        (store_key, [key for key, _ in _own(each.attributes)])
+        for store_key, each in graph.stores.items()
+    ]
     digest.update(json.dumps([values, names, [n.ids.kind for n in graph.nodes.values()]]).encode())
     for value in (value for _, value in constants if isinstance(value, np.ndarray)):
         add(np.atleast_1d(value))

@@ -11,7 +11,7 @@
 
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -29,7 +29,7 @@ class EdgeType(NamedTuple):
     target: str
 
 
-Of: TypeAlias = str | EdgeType  # a node type or an edge type
+StoreKey: TypeAlias = str | EdgeType  # a node type or an edge type
 
 NODE = "node"
 EDGE = EdgeType(NODE, "to", NODE)
@@ -42,6 +42,22 @@ class Direction(Flag):
     IN = auto()
     OUT = auto()
     BOTH = IN | OUT
+
+
+@cache
+def traversals(
+    edge_types: tuple[EdgeType, ...], directions: Direction
+) -> list[tuple[EdgeType, Direction, str, str]]:
+    """Each way to step from a node: (edge type, direction, near node type, far node type)."""
+    return [
+        (edge_type, direction, near, far)
+        for edge_type in edge_types
+        for direction, near, far in (
+            (Direction.IN, edge_type.target, edge_type.source),
+            (Direction.OUT, edge_type.source, edge_type.target),
+        )
+        if direction in directions
+    ]
 
 
 @dataclass(frozen=True)
@@ -115,7 +131,7 @@ class Typed(Generic[N, E]):
         return sum(edges.count for edges in self.edges.values())
 
     @property
-    def stores(self) -> dict[Of, N | E]:
+    def stores(self) -> dict[StoreKey, N | E]:
         return dict([*self.nodes.items(), *self.edges.items()])
 
 

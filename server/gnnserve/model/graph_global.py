@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from gnnserve.model.lifting.values import graph_global
+from gnnserve.model.global_reads import graph_global
 
 
 def taking_data(method: Callable[..., Any]) -> Callable[[Any], Any] | None:

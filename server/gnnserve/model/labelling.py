@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from gnnserve.errors import ModelError
 from gnnserve.model.accuracy import TOLERANCE
-from gnnserve.model.fitting import Fit
+from gnnserve.model.bound import BoundModel
 from gnnserve.model.trace import storage_of
 
 log = logging.getLogger("gnnserve")
@@ -37,31 +37,31 @@ class Labelling:
 
 
 def label_types(
-    classes: Any, activation: Any, probabilities: Any, fit: Fit
+    classes: Any, activation: Any, probabilities: Any, bound: BoundModel
 ) -> dict[str, Labelling]:
     """Check `pack`'s options, each of which may be a dict by node type. Raises ModelError."""
 
     def by_type(option: str, value: Any, default: Any) -> dict[str, Any]:
-        if not isinstance(value, Mapping) or not fit.model.signature.typed:
-            return dict.fromkeys(fit.answers, value)
-        if unknown := [name for name in value if name not in fit.answers]:
-            raise ModelError(f"{option} has {unknown}, but the model gives {list(fit.answers)}")
-        return dict.fromkeys(fit.answers, default) | dict(value)
+        if not isinstance(value, Mapping) or not bound.model.signature.typed:
+            return dict.fromkeys(bound.answers, value)
+        if unknown := [name for name in value if name not in bound.answers]:
+            raise ModelError(f"{option} has {unknown}, but the model gives {list(bound.answers)}")
+        return dict.fromkeys(bound.answers, default) | dict(value)
 
     classes = by_type("classes", classes, None)
     activation = by_type("activation", activation, "softmax")
     probabilities = by_type("probabilities", probabilities, None)
     given = {
         name: _checked(classes[name], activation[name], probabilities[name], answers.shape[1:])
-        for name, answers in fit.answers.items()
+        for name, answers in bound.answers.items()
     }
-    return decided(given, fit)
+    return decided(given, bound)
 
 
-def decided(labellings: dict[str, Labelling], fit: Fit) -> dict[str, Labelling]:
+def decided(labellings: dict[str, Labelling], bound: BoundModel) -> dict[str, Labelling]:
     """Find out which outputs are probabilities, wherever nobody has said."""
     return {
-        name: replace(each, probabilities=_are_probabilities(fit, name, each))
+        name: replace(each, probabilities=_are_probabilities(bound, name, each))
         for name, each in labellings.items()
     }
 
@@ -82,15 +82,15 @@ def _checked(classes: Any, activation: Any, probabilities: Any, shape: Sequence[
     return Labelling(names, activation, probabilities)
 
 
-def _are_probabilities(fit: Fit, node_type: str, labelling: Labelling) -> bool:
+def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) -> bool:
     """Logits can lie between 0 and 1 by chance. Probabilities do so whatever the weights are."""
     if labelling.probabilities is not None:
         return labelling.probabilities
-    answers = fit.answers[node_type]
+    answers = bound.answers[node_type]
     if answers.dim() > 2 or not answers.isfinite().any() or not _lie_in_unit_range(answers):
         return False
-    outputs = f"outputs for {node_type!r}" if fit.model.signature.typed else "outputs"
-    if _sum_to_one(answers) or _stay_in_unit_range(fit, node_type):
+    outputs = f"outputs for {node_type!r}" if bound.model.signature.typed else "outputs"
+    if _sum_to_one(answers) or _stay_in_unit_range(bound, node_type):
         log.warning(
             "The model's %s are already probabilities, so .labels and .top_k apply no %s to them."
             " Pack with probabilities=True to confirm that, or False if they are logits",
@@ -118,10 +118,10 @@ def _sum_to_one(outputs: Tensor) -> bool:
     return not bool(((outputs.sum(dim=1) - 1).abs() > TOLERANCE).any())
 
 
-def _stay_in_unit_range(fit: Fit, node_type: str) -> bool:
+def _stay_in_unit_range(bound: BoundModel, node_type: str) -> bool:
     """Run the model a few times, with loud noise added to its weights."""
     noise = torch.Generator().manual_seed(0)
-    parameters = (each for each in fit.model.tensors().values() if isinstance(each, Parameter))
+    parameters = (each for each in bound.model.tensors().values() if isinstance(each, Parameter))
     weights = {storage_of(each) for each in parameters if each.is_floating_point()}
 
     def shaken(tensor: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ def _stay_in_unit_range(fit: Fit, node_type: str) -> bool:
 
     for _ in range(_SHAKES):
         # A model that refuses such weights has shown nothing either way.
-        with suppress(Exception), fit.model.altered(shaken):
-            if not _lie_in_unit_range(fit.model.run_on(fit.witness)[node_type]):
+        with suppress(Exception), bound.model.altered(shaken):
+            if not _lie_in_unit_range(bound.model.run_on(bound.golden_graph)[node_type]):
                 return False
     return True

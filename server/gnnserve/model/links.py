@@ -20,19 +20,23 @@ def _stacked(z_src: Tensor, z_dst: Tensor, index: Tensor) -> tuple[Tensor, Tenso
     return torch.cat([z_src, z_dst]), torch.stack([index[0], index[1] + len(z_src)])
 
 
-def _by_type(of: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor) -> tuple[Outputs, Tensor]:
-    if of.source != of.target:
-        return {of.source: z_src, of.target: z_dst}, index.clone()
+def _by_type(
+    store_key: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor
+) -> tuple[Outputs, Tensor]:
+    if store_key.source != store_key.target:
+        return {store_key.source: z_src, store_key.target: z_dst}, index.clone()
     z, index = _stacked(z_src, z_dst, index)
-    return {of.source: z}, index
+    return {store_key.source: z}, index
 
 
 # The arguments of each form of decoder. They are copies, so it may write to them.
 FORMS: dict[str, Callable[[EdgeType, Tensor, Tensor, Tensor], tuple[Any, ...]]] = {
-    "(z_dict, index)": lambda of, a, b, index: _by_type(of, a.clone(), b.clone(), index),
-    "(z, index)": lambda of, a, b, index: _stacked(a, b, index),
-    "(z_src, z_dst, index)": lambda of, a, b, index: (a.clone(), b.clone(), index.clone()),
-    "(z_src, z_dst)": lambda of, a, b, index: (a[index[0]], b[index[1]]),
+    "(z_dict, index)": lambda store_key, a, b, index: _by_type(
+        store_key, a.clone(), b.clone(), index
+    ),
+    "(z, index)": lambda store_key, a, b, index: _stacked(a, b, index),
+    "(z_src, z_dst, index)": lambda store_key, a, b, index: (a.clone(), b.clone(), index.clone()),
+    "(z_src, z_dst)": lambda store_key, a, b, index: (a[index[0]], b[index[1]]),
 }
 
 

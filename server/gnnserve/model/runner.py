@@ -15,9 +15,8 @@ from torch_geometric.data import Data, HeteroData
 from gnnserve.device import CPU
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, TABLE_ROW, AnyData
-from gnnserve.graph.features import Batch, Features
+from gnnserve.graph.features import Features
 from gnnserve.graph.store import EDGE, NODE, EdgeType, Graph
-from gnnserve.graph.subgraph import whole
 from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.caches import Caches
@@ -25,6 +24,8 @@ from gnnserve.model.graph_global import taking_data
 from gnnserve.model.moving import move
 from gnnserve.model.redirection import Redirection, names_a_gpu
 from gnnserve.model.signature import NUM_NODES, Signature, find_method
+from gnnserve.sampling.batch import Batch, gather
+from gnnserve.sampling.subgraph import whole
 
 
 class WrongTypeError(ModelError):
@@ -91,7 +92,7 @@ class Model:
 
     def feed(self, batch: Batch) -> Feed:
         signature, edges = self.signature, dict(batch.edge_index)
-        counts = {name: block.ends[-1] for name, block in batch.subgraph.nodes.items()}
+        counts = {name: block.cum_sampled_nodes[-1] for name, block in batch.subgraph.nodes.items()}
         stores: dict[Any, dict[str, Any]] = {
             name: values | {NUM_NODES: counts[name]} for name, values in batch.nodes.items()
         }
@@ -120,8 +121,8 @@ class Model:
             self.evaluating(signature.method),
             _swapped(
                 [
-                    (tensors[k], tensors[k][nodes[of][TABLE_ROW]])
-                    for k, of in signature.tables.items()
+                    (tensors[k], tensors[k][nodes[store_key][TABLE_ROW]])
+                    for k, store_key in signature.tables.items()
                 ]
             ),
         ):
@@ -154,7 +155,7 @@ class Model:
 
         The first one settles which node type a single tensor is for.
         """
-        outputs = self.run(self.feed(Features(graph, device).gather(whole(graph))))
+        outputs = self.run(self.feed(gather(Features(graph, device), whole(graph))))
         for name, output in outputs.items():
             if output.is_floating_point():  # A float64 attribute can widen the model's output.
                 outputs[name] = output.to(float_dtype(self.module))

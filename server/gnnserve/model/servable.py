@@ -14,9 +14,9 @@ from gnnserve.errors import ModelError
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.precision import float_types, with_float_types
 from gnnserve.graph.store import EdgeType, Graph
-from gnnserve.model.fitting import Fit
-from gnnserve.model.intake import Transform
+from gnnserve.model.bound import BoundModel
 from gnnserve.model.labelling import Labelling
+from gnnserve.model.preprocessing import Transform
 from gnnserve.model.recipe import Recipe, weights_of
 from gnnserve.model.runner import Model
 from gnnserve_client.wire.ids import preview
@@ -33,7 +33,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Servable:
-    fit: Fit
+    bound: BoundModel
     labellings: dict[str, Labelling]  # by node type
     model_version: str
     transforms: dict[str, Callable[..., Any]]  # by node type
@@ -42,7 +42,7 @@ class Servable:
     path: Path | None = None  # of its bundle
 
     def on(self, graph: Graph) -> "Servable":
-        return replace(self, fit=replace(self.fit, graph=graph))
+        return replace(self, bound=replace(self.bound, graph=graph))
 
     def following(self, graph: Graph) -> "Servable":
         """The same model on a later version of its graph. Raises ModelError.
@@ -50,10 +50,10 @@ class Servable:
         Each node keeps its row in the model's tables, wherever it now lies in the graph.
         Float attributes get the types that this model was packed with.
         """
-        graph, nodes = with_float_types(graph, float_types(self.fit.graph)), {}
+        graph, nodes = with_float_types(graph, float_types(self.bound.graph)), {}
         for name, each in graph.nodes.items():
             attributes = {k: array for k, array in each.attributes.items() if k != TABLE_ROW}
-            if TABLE_ROW in (own := self.fit.graph.nodes[name]).attributes:
+            if TABLE_ROW in (own := self.bound.graph.nodes[name]).attributes:
                 rows = own.ids.rows(each.ids.of(np.arange(each.count)))
                 if (rows < 0).any():
                     stranger = preview([each.ids.id_of(int(rows.argmin()))])

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import MessagePassing
 
 from gnnserve.graph.store import EdgeType
+from gnnserve.model.aggregation import SparseAggregation, as_product
 from gnnserve.model.hooks import Arguments, Given, Hooks, Slot
-from gnnserve.model.products import Product, as_product
 from gnnserve.model.runner import Feed, Model
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Leaf(NamedTuple, Generic[T]):
 
     slot: Slot
     key: Any  # within a pair or a dict, or None if it is the argument itself
-    of: T
+    store_key: T
 
     def get(self, arguments: Arguments) -> Tensor:
         value: Tensor = arguments[self.slot]
@@ -54,7 +54,7 @@ class Propagation:
     layer: MessagePassing
     listed: bool = False  # whether its edges are an `edge_index`, and not a sparse matrix
     per_edge: list[str] = field(default_factory=list)  # the keywords with a row for each edge
-    product: Product | None = None
+    product: SparseAggregation | None = None
     rows: Rows | None = None
     hops_before: int = 0  # the longest chain of earlier propagations that feeds it
     hops_after: int = 0  # the longest chain of later propagations that its result feeds
@@ -135,8 +135,12 @@ class _Tracer(TorchFunctionMode, Hooks):
         self.propagations: list[Propagation] = []
         self.sources: list[set[int]] = []  # for each propagation, the earlier ones that it read
         subgraph = feed.batch.subgraph
-        self._node_types = {block.ends[-1]: name for name, block in subgraph.nodes.items()}
-        self._edge_types = {block.ends[-1]: name for name, block in subgraph.edges.items()}
+        self._node_types = {
+            block.cum_sampled_nodes[-1]: name for name, block in subgraph.nodes.items()
+        }
+        self._edge_types = {
+            block.cum_sampled_edges[-1]: name for name, block in subgraph.edges.items()
+        }
         self._own_edges = {id(tensor): edge_type for edge_type, tensor in feed.edges.items()}
         self._operations: list[str] = []
         # By storage. The tensor is held so that no other is given its address.

@@ -1,1 +1,1 @@
-"""The ways to compute answers, and the probe that finds which are exact for a model."""
+"""The three ways to compute outputs, and where their arrays are kept."""

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
-from gnnserve.graph.sampler import Sampler
 from gnnserve.graph.store import Edges, Graph
-from gnnserve.model.shortcuts import TrimmedModel
+from gnnserve.model.optimisations import TrimmedModel
 from gnnserve.model.trace import storage_of, tensors_in
+from gnnserve.sampling.sampler import Sampler
 from gnnserve.sizes import format_size
 
 _WALK_BYTES = 96  # for each node and each edge: the sampler's arrays, which torch does not see
@@ -38,20 +38,20 @@ class Footprint:
             )
 
 
-def measure_footprint(trimmed: TrimmedModel, specimen: Graph, device: torch.device) -> Footprint:
-    counts = {name: nodes.count for name, nodes in specimen.nodes.items()}
+def measure_footprint(trimmed: TrimmedModel, probe_graph: Graph, device: torch.device) -> Footprint:
+    counts = {name: nodes.count for name, nodes in probe_graph.nodes.items()}
     dense = {
         edge_type: Edges.build(
             edges.edge_index().repeat(_EDGE_COPIES, axis=1),
             (counts[edge_type.source], counts[edge_type.target]),
             {name: array.repeat(_EDGE_COPIES, axis=0) for name, array in edges.attributes.items()},
         )
-        for edge_type, edges in specimen.edges.items()
+        for edge_type, edges in probe_graph.edges.items()
     }
 
     def peak_bytes(graph: Graph) -> int:
         everyone = {name: np.arange(count) for name, count in counts.items()}
-        subgraph = Sampler(graph, trimmed.reach).extract(everyone)
+        subgraph = Sampler(graph, trimmed.receptive_field).extract(everyone)
         features, meter = Features(graph, device), _Meter()
         with meter:
             trimmed.run(trimmed.gather(features, subgraph))
@@ -61,8 +61,8 @@ def measure_footprint(trimmed: TrimmedModel, specimen: Graph, device: torch.devi
     # Over one type's count, since a real batch may be all of the dearest type.
     num_edges = min((edges.count for edges in dense.values()), default=math.inf)
     return Footprint(
-        _WALK_BYTES + peak_bytes(specimen) / min(counts.values()),
-        _WALK_BYTES + peak_bytes(replace(specimen, edges=dense)) / num_edges,
+        _WALK_BYTES + peak_bytes(probe_graph) / min(counts.values()),
+        _WALK_BYTES + peak_bytes(replace(probe_graph, edges=dense)) / num_edges,
     )
 
 

@@ -27,7 +27,7 @@ from gnnserve.sizes import MIB, format_size
 log = logging.getLogger("gnnserve")
 
 
-class Home(StrEnum):
+class MemoryTier(StrEnum):
     DEVICE = "on the device"
     HOST = "in host memory"
     MAPPED = "in mapped files"
@@ -36,7 +36,7 @@ class Home(StrEnum):
 @dataclass(frozen=True)
 class Share:
     nbytes: int
-    home: Home
+    tier: MemoryTier
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,11 @@ class Placement:
         return {name: share for name, share in named.items() if share.nbytes}
 
     def __str__(self) -> str:
-        shares = [f"{name} {format_size(s.nbytes)} {s.home}" for name, s in self.shares.items()]
+        shares = [f"{name} {format_size(s.nbytes)} {s.tier}" for name, s in self.shares.items()]
         return ", ".join([*shares, f"within a budget of {format_size(self.budget_bytes)}"])
 
     def device_of(self, share: Share) -> torch.device:
-        return self.device if share.home is Home.DEVICE else CPU
+        return self.device if share.tier is MemoryTier.DEVICE else CPU
 
     def zeros(self, share: Share, shape: tuple[int, ...], dtype: torch.dtype) -> Column:
         """Make a column in its share's home. Raises NoRoomError.
@@ -70,32 +70,32 @@ class Placement:
         A column grows by being copied, so for a moment it needs over twice its size. One that has
         no room for that on the device moves to the host, and stays there.
         """
-        home, row_shape = share.home, shape[1:]
+        tier, row_shape = share.tier, shape[1:]
 
         def larger(rows: int) -> Tensor:
-            nonlocal home
-            if home is Home.DEVICE:
+            nonlocal tier
+            if tier is MemoryTier.DEVICE:
                 if (on_device := self._zeros_on_device((rows, *row_shape), dtype)) is not None:
                     return on_device
                 nbytes = _bytes_of((rows, *row_shape), dtype)
-                home = self._home_on_host(nbytes)
+                tier = self._tier_on_host(nbytes)
                 log.warning(
                     "An array has outgrown its room on %s, so its %s now lie %s",
                     self.device,
                     format_size(nbytes),
-                    home,
+                    tier,
                 )
-            return self._allocate(home, (rows, *row_shape), dtype)
+            return self._allocate(tier, (rows, *row_shape), dtype)
 
         first_shape = (with_spare(shape[0]) if self.changing else shape[0], *row_shape)
-        if home is Home.DEVICE:
+        if tier is MemoryTier.DEVICE:
             return Column(torch.zeros(first_shape, dtype=dtype, device=self.device), larger)
-        return self._column_class(share)(self._allocate(home, first_shape, dtype), larger)
+        return self._column_class(share)(self._allocate(tier, first_shape, dtype), larger)
 
     def hold(self, share: Share, array: Array) -> Column:
         """Make a column of an array, copied only if it must move or grow. Raises NoRoomError."""
         values, mapping = torch.from_numpy(array), _mapping(array)
-        if not self.changing and share.home is (Home.MAPPED if mapping else Home.HOST):
+        if not self.changing and share.tier is (MemoryTier.MAPPED if mapping else MemoryTier.HOST):
             return self._column_class(share)(values)
         column = self.zeros(share, array.shape, values.dtype)
         for chunk in chunks(array):
@@ -105,7 +105,7 @@ class Placement:
         return column
 
     def _column_class(self, share: Share) -> type[Column]:
-        return PagedColumn if self.paged and share.home is Home.MAPPED else Column
+        return PagedColumn if self.paged and share.tier is MemoryTier.MAPPED else Column
 
     def _zeros_on_device(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         """Return None if the budget, or the device itself, has no room beside what is there."""
@@ -116,16 +116,16 @@ class Placement:
         except torch.OutOfMemoryError:  # Another process has taken the room.
             return None
 
-    def _home_on_host(self, nbytes: int) -> Home:
-        used = sum(share.nbytes for share in self.shares.values() if share.home is Home.HOST)
+    def _tier_on_host(self, nbytes: int) -> MemoryTier:
+        used = sum(share.nbytes for share in self.shares.values() if share.tier is MemoryTier.HOST)
         room = min(self.budget_bytes - used, free_host_bytes() // 2)
-        return Home.HOST if nbytes <= room else Home.MAPPED
+        return MemoryTier.HOST if nbytes <= room else MemoryTier.MAPPED
 
-    def _allocate(self, home: Home, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _allocate(self, tier: MemoryTier, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Zeros on the host, which take memory only once written. Raises NoRoomError."""
         nbytes = _bytes_of(shape, dtype)
         try:
-            if home is not Home.MAPPED or not nbytes:
+            if tier is not MemoryTier.MAPPED or not nbytes:
                 return torch.from_numpy(np.zeros(shape, numpy_dtype(dtype)))
             with tempfile.TemporaryFile(dir=self.scratch) as file:
                 if hasattr(os, "posix_fallocate"):  # or a full disk would be a crash, later
@@ -144,36 +144,43 @@ def place(
     graph: Graph, answer_bytes: int, state_bytes: int, config: Config, device: torch.device
 ) -> Placement:
     """Give each array the best home that still has room, those read most often first."""
-    free = {Home.HOST: free_host_bytes(), Home.DEVICE: 0 if device == CPU else free_bytes(device)}
-    budgets = {
-        Home.HOST: config.memory or free[Home.HOST] // 2,
-        Home.DEVICE: min(config.memory or free[Home.DEVICE], free[Home.DEVICE] // 2),
+    free = {
+        MemoryTier.HOST: free_host_bytes(),
+        MemoryTier.DEVICE: 0 if device == CPU else free_bytes(device),
     }
-    used = dict.fromkeys(Home, 0)
+    budgets = {
+        MemoryTier.HOST: config.memory or free[MemoryTier.HOST] // 2,
+        MemoryTier.DEVICE: min(
+            config.memory or free[MemoryTier.DEVICE], free[MemoryTier.DEVICE] // 2
+        ),
+    }
+    used = dict.fromkeys(MemoryTier, 0)
 
-    def share(nbytes: int, homes: list[Home], last: Home = Home.MAPPED) -> Share:
-        home = next((h for h in homes if budgets[h] and used[h] + nbytes <= budgets[h]), last)
-        used[home] += nbytes
-        return Share(nbytes, home)
+    def share(nbytes: int, tiers: list[MemoryTier], last: MemoryTier = MemoryTier.MAPPED) -> Share:
+        tier = next((h for h in tiers if budgets[h] and used[h] + nbytes <= budgets[h]), last)
+        used[tier] += nbytes
+        return Share(nbytes, tier)
 
-    anywhere = [Home.DEVICE, Home.HOST]
-    answers, state = share(answer_bytes, [Home.HOST]), share(state_bytes, anywhere)
+    anywhere = [MemoryTier.DEVICE, MemoryTier.HOST]
+    answers, state = share(answer_bytes, [MemoryTier.HOST]), share(state_bytes, anywhere)
     mapped = any(map(_mapping, graph.attribute_arrays))  # if not, they are the caller's own arrays
-    features = share(graph.attribute_bytes, anywhere, Home.MAPPED if mapped else Home.HOST)
-    working = Home.HOST if device == CPU else Home.DEVICE
+    features = share(
+        graph.attribute_bytes, anywhere, MemoryTier.MAPPED if mapped else MemoryTier.HOST
+    )
+    working = MemoryTier.HOST if device == CPU else MemoryTier.DEVICE
     batch_bytes = config.batch_memory or max(free[working] - used[working], MIB) // 2
     scratch = config.state_dir or Path(tempfile.gettempdir())
     return Placement(
         answers,
         state,
         features,
-        budgets[Home.HOST],
-        budgets[Home.DEVICE] + allocated_bytes(device),
+        budgets[MemoryTier.HOST],
+        budgets[MemoryTier.DEVICE] + allocated_bytes(device),
         batch_bytes,
         device,
         scratch,
         config.writable,
-        paged=used[Home.HOST] + used[Home.MAPPED] > free[Home.HOST],
+        paged=used[MemoryTier.HOST] + used[MemoryTier.MAPPED] > free[MemoryTier.HOST],
     )
 
 

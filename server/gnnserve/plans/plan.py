@@ -13,16 +13,16 @@ from gnnserve.errors import TooLargeError
 from gnnserve.graph.columns import Column
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.loader import CachedLoader
 from gnnserve.graph.overlay import Edit, Overlay
-from gnnserve.graph.sampler import Reach
-from gnnserve.graph.store import Of
-from gnnserve.graph.subgraph import Subgraph, Targets
-from gnnserve.metrics import Tally
+from gnnserve.graph.store import StoreKey
+from gnnserve.metrics import Timings
 from gnnserve.model.accuracy import Outputs
-from gnnserve.model.shortcuts import Diverged, Shortcuts, TrimmedModel
+from gnnserve.model.optimisations import Diverged, Optimisations, TrimmedModel
 from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.placement import Placement
+from gnnserve.sampling.loader import CachedLoader
+from gnnserve.sampling.sampler import ReceptiveField
+from gnnserve.sampling.subgraph import Subgraph, Targets
 from gnnserve.sizes import MIB
 from gnnserve.variants import variant
 
@@ -59,26 +59,26 @@ class Forward:
     def max_edges(self) -> float:
         return self.memory_bytes / self.footprint.edge_bytes
 
-    def __call__(self, subgraph: Subgraph, tally: Tally) -> Answers:
+    def __call__(self, subgraph: Subgraph, timings: Timings) -> Answers:
         """The targets' outputs. Raises TooLargeError before it would use too much memory."""
         # A what-if shadows the features, and an array that has grown may have left the device.
         trimmed = self.trimmed if self.features.can_be_read_in_place else self.trimmed.gathering()
         try:
-            return self._run(trimmed, subgraph, tally)
+            return self._run(trimmed, subgraph, timings)
         except Diverged:
-            return self._run(trimmed.using(Shortcuts()), subgraph, tally)
+            return self._run(trimmed.using(Optimisations()), subgraph, timings)
 
     def to_host(self, outputs: Outputs) -> Answers:
         return {k: each.to("cpu", self.dtype, copy=True).numpy() for k, each in outputs.items()}
 
-    def _run(self, trimmed: TrimmedModel, subgraph: Subgraph, tally: Tally) -> Answers:
+    def _run(self, trimmed: TrimmedModel, subgraph: Subgraph, timings: Timings) -> Answers:
         self.footprint.require(
             trimmed.rows_to_gather(subgraph), subgraph.num_edges, self.memory_bytes
         )
         batch = trimmed.gather(self.features, subgraph)
-        tally.lap("gather")
+        timings.lap("gather")
         answers = self.to_host(trimmed.run(batch))
-        tally.lap("forward")
+        timings.lap("forward")
         return answers
 
 
@@ -90,9 +90,11 @@ class Plan(ABC):
     eager: ClassVar[bool]  # whether it has an answer ready for a node that nobody has asked about
     batch_edges: float  # how much of `costs` one batch should hold
 
-    def __init__(self, forward: Forward, graph: Overlay, reach: Reach | None, reason: str) -> None:
+    def __init__(
+        self, forward: Forward, graph: Overlay, receptive_field: ReceptiveField | None, reason: str
+    ) -> None:
         self.forward, self.graph = forward, graph
-        self.reach = reach  # None if the model is not local
+        self.receptive_field = receptive_field  # None if the model is not local
         self.reason = reason
 
     @property
@@ -111,18 +113,18 @@ class Plan(ABC):
         """About how many edges each row adds to a batch. Any thread may ask."""
 
     @abstractmethod
-    def compute(self, targets: Targets, tally: Tally) -> Answers:
+    def compute(self, targets: Targets, timings: Timings) -> Answers:
         """The targets' outputs, in order. Raises TooLargeError, or as the model does."""
 
     @abstractmethod
-    def warm_up(self, answers: Answers, tally: Tally) -> bool:
+    def warm_up(self, answers: Answers, timings: Timings) -> bool:
         """Get ready to compute. Returns whether it has filled in `answers`, which may be empty."""
 
     @abstractmethod
     def mark_stale(self, edits: Sequence[Edit]) -> Targets:
         """Mark what is kept and depends on some edits. Returns the rows whose answers do."""
 
-    def refresh(self, tally: Tally) -> bool:
+    def refresh(self, timings: Timings) -> bool:
         """Compute a slice of what is kept and stale, answers aside. False if there was none."""
         return False
 
@@ -133,10 +135,14 @@ class Plan(ABC):
         spent = (self.costs(node_type, rows := rows[:_SLICE_EDGES]) + 1).cumsum()
         return cast(Indices, rows[: spent.searchsorted(_SLICE_EDGES) + 1])
 
-    def columns(self) -> list[tuple[Of, Column]]:
+    def columns(self) -> list[tuple[StoreKey, Column]]:
         """List what the plan keeps for every node or edge, each with the type that it is about."""
         features = self.forward.features.columns
-        return [(of, cast(Column, each)) for of in features for each in features[of].values()]
+        return [
+            (store_key, cast(Column, each))
+            for store_key in features
+            for each in features[store_key].values()
+        ]
 
     def follow(self, edits: Sequence[Edit]) -> None:
         """The graph has been given some edits."""
@@ -159,10 +165,12 @@ class LocalPlan(Plan):
     """A plan that runs the model on neighbourhoods, from a loader."""
 
     divisible = True
-    reach: Reach
+    receptive_field: ReceptiveField
 
-    def __init__(self, forward: Forward, loader: CachedLoader, reach: Reach, reason: str) -> None:
-        super().__init__(forward, cast(Overlay, loader.sampler.graph), reach, reason)
+    def __init__(
+        self, forward: Forward, loader: CachedLoader, receptive_field: ReceptiveField, reason: str
+    ) -> None:
+        super().__init__(forward, cast(Overlay, loader.sampler.graph), receptive_field, reason)
         self._loader = loader
 
     @property
@@ -191,5 +199,5 @@ class LocalPlan(Plan):
             cheap = rows[self.costs(name, rows).argsort()][: len(rows) // 2 + 1]
             for count in (1, 2, len(cheap)):  # rows that come again pass through the cache
                 with suppress(TooLargeError):  # that is an answer to one call, not a reason to stop
-                    self.compute({name: cheap[:count]}, Tally())
+                    self.compute({name: cheap[:count]}, Timings())
         loader.clear()

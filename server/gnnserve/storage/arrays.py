@@ -78,8 +78,8 @@ def map_graph(folder: Folder, entry: dict[str, Any]) -> Graph:
         ids = restore_ids(read(each["ids"]), count)
         nodes[each["type"]] = Nodes(count, ids, read(each["attributes"], count))
     for each in entry["edges"]:
-        of, csc = EdgeType(*each["type"]), Compressed(**read(each["csc"]))
-        csc.require_sound(nodes[of.target].count, sources := nodes[of.source].count)
-        edges[of] = Edges(csc, sources, read(each["attributes"], len(csc.edge_ids)))
+        store_key, csc = EdgeType(*each["type"]), Compressed(**read(each["csc"]))
+        csc.require_sound(nodes[store_key.target].count, sources := nodes[store_key.source].count)
+        edges[store_key] = Edges(csc, sources, read(each["attributes"], len(csc.edge_ids)))
     constants = read(entry["arrays"]) | entry["values"]
     return Graph(nodes, edges, constants, operator.index(entry["version"]))

@@ -12,8 +12,8 @@ import torch
 
 from gnnserve.graph.schema import schema
 from gnnserve.graph.store import NODE, EdgeType
-from gnnserve.model.intake import Transform, find_reverses
 from gnnserve.model.labelling import Labelling
+from gnnserve.model.preprocessing import Transform, find_reverses
 from gnnserve.model.recipe import Recipe
 from gnnserve.model.servable import Code, Servable
 from gnnserve.model.signature import Signature
@@ -61,8 +61,8 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
         },
         "graph": write_graph(folder, "graph", packed.graph),
         "witness": None
-        if packed.witness is packed.graph
-        else write_graph(folder, "witness", packed.witness),
+        if packed.golden_graph is packed.graph
+        else write_graph(folder, "witness", packed.golden_graph),
         "outputs": {
             name: asdict(packed.labellings[name])
             | {"answers": write_array(folder, f"answers-{number}", answers.numpy())}
@@ -92,8 +92,8 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         return torch.from_numpy(map_array(folder, name))
 
     graph, outputs = map_graph(folder, manifest["graph"]), manifest["outputs"]
-    witness = map_graph(folder, manifest["witness"]) if manifest["witness"] else graph
-    if schema(witness, ids=False) != schema(graph, ids=False):
+    golden_graph = map_graph(folder, manifest["witness"]) if manifest["witness"] else graph
+    if schema(golden_graph, ids=False) != schema(graph, ids=False):
         raise ValueError("the graph and its witness have different schemas")
     signature = Signature.from_json(entry["signature"])
     transforms = {
@@ -117,7 +117,7 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         labellings,
         find_reverses(reverses, graph),  # before version 3, none were stored
         graph,
-        witness,
+        golden_graph,
         {name: read_tensor(each["answers"]) for name, each in outputs.items()},
         dict(enumerate(map(read_tensor, manifest["scores"]))),
         dict(manifest["made_with"]),

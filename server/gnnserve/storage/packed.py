@@ -17,7 +17,7 @@ from gnnserve.device import CPU
 from gnnserve.errors import BundleError, GnnServeError, ModelError, summary
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
-from gnnserve.model.fitting import Fit
+from gnnserve.model.bound import BoundModel
 from gnnserve.model.labelling import Labelling, decided
 from gnnserve.model.links import sample_scores
 from gnnserve.model.recipe import load_weights, match_precision, weights_of
@@ -39,7 +39,7 @@ class Packed:
     labellings: dict[str, Labelling]
     reverses: dict[EdgeType, EdgeType]
     graph: Graph
-    witness: Graph
+    golden_graph: Graph
     answers: Outputs  # the trained model's, on the witness
     scores: dict[int, Tensor]  # of some of the witness's pairs, for each link
     made_with: dict[str, str] = field(default_factory=_versions)
@@ -48,20 +48,22 @@ class Packed:
     @classmethod
     def of(cls, servable: Servable, code: Code, device: torch.device = CPU) -> Self:
         """It runs the model's decoders, which are on `device`."""
-        fit = servable.fit
-        scores = sample_scores(fit.model, {name: z.to(device) for name, z in fit.answers.items()})
-        weights = weights_of(fit.model.module).items()
+        bound = servable.bound
+        scores = sample_scores(
+            bound.model, {name: z.to(device) for name, z in bound.answers.items()}
+        )
+        weights = weights_of(bound.model.module).items()
         return cls(
             code,
-            replace(fit.model.signature, method=code.method),
+            replace(bound.model.signature, method=code.method),
             # Copied also because safetensors refuses tied weights.
             {key: each.to_dense().contiguous().to(CPU, copy=True) for key, each in weights},
             servable.model_version,
             servable.labellings,
             servable.reverses,
-            fit.graph,
-            fit.witness,
-            fit.answers,
+            bound.graph,
+            bound.golden_graph,
+            bound.answers,
             {at: each.cpu() for at, each in scores.items()},
         )
 
@@ -79,16 +81,16 @@ class Packed:
         code = self.code
         with self._blamed():
             function = code.recipe.source.resolve(code.method) if ":" in code.method else None
-            fit = Fit(
-                Model(module, self.signature, function), self.graph, self.witness, self.answers
+            bound = BoundModel(
+                Model(module, self.signature, function), self.graph, self.golden_graph, self.answers
             )
             match_precision(module, self.weights)
             if any(map(is_lazy, module.parameters())):
                 # Build the lazy layers first: building one resets whatever was loaded into it.
                 with torch.random.fork_rng(devices=[]):
-                    self._deviation(fit.model)
+                    self._deviation(bound.model)
             load_weights(module, self.weights)
-            if (error := self._deviation(fit.model)) > TOLERANCE:
+            if (error := self._deviation(bound.model)) > TOLERANCE:
                 raise ModelError(
                     f"the rebuilt model's answers differ from the trained model's by {error:.2g}."
                     " Either build and args make another model, or it has state outside its"
@@ -96,8 +98,8 @@ class Packed:
                 )
             transforms = {name: each.resolve() for name, each in code.transforms.items()}
         return Servable(
-            fit,
-            decided(self.labellings, fit),
+            bound,
+            decided(self.labellings, bound),
             self.model_version,
             transforms,
             self.reverses,
@@ -106,7 +108,7 @@ class Packed:
         )
 
     def _deviation(self, model: Model) -> float:
-        error = worst_deviation(model.run_on(self.witness), self.answers)
+        error = worst_deviation(model.run_on(self.golden_graph), self.answers)
         return max(error, worst_deviation(sample_scores(model, self.answers), self.scores))
 
     @contextmanager

@@ -1,1 +1,0 @@
-"""The load generator behind `gnnserve bench` and `make bench`. It needs no torch."""

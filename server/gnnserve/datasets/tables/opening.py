@@ -1,0 +1,70 @@
+"""Opens a table by what it holds, whatever it is called."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from gnnserve.datasets.tables.options import TableOptions
+from gnnserve.datasets.tables.parquet import ParquetTable
+from gnnserve.datasets.tables.table import Expected, Table
+from gnnserve.datasets.tables.text import TextTable
+from gnnserve.errors import DataError
+
+_CODECS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
+_NO_TABLES = {
+    b"PK\x03\x04": "a zip archive, as a workbook, a .npz and a .pt file are",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x93NUMPY": "a NumPy array",
+    b"\xfd7zXZ": "compressed with xz",
+    b"ARROW1": "an Arrow file",
+    b"SQLite format": "a database",
+    b"%%MatrixMarket": "a Matrix Market file",
+    b"<?xml": "XML",
+    b'{"': "JSON",
+    b"[{": "JSON",
+}
+
+
+@contextmanager
+def open_table(
+    path: Path, options: TableOptions, expected: Expected, advance: Callable[[int], None]
+) -> Iterator[Table]:
+    """`advance` counts the file's bytes as they are read. Raises DataError."""
+    try:
+        with ExitStack() as stack:
+            file = None if path.is_dir() else stack.enter_context(_Counted(path, advance))
+            if file is None or file.peek().startswith(b"PAR1\x15"):
+                yield ParquetTable(path, options, advance)
+            else:
+                yield TextTable(path, options, expected, _unpacked(path, file))
+    except (OSError, pa.ArrowException) as error:
+        cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+        raise DataError(f"cannot read {path}: {cause}") from None
+
+
+class _Counted(io.BufferedReader):
+    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
+        super().__init__(io.FileIO(path))
+        self._advance = advance
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._advance(len(data := super().read(size)))
+        return data
+
+    def read1(self, size: int = -1) -> bytes:
+        self._advance(len(data := super().read1(size)))
+        return data
+
+
+def _unpacked(path: Path, file: Any) -> io.BufferedReader:
+    for magic, codec in _CODECS.items():
+        if file.peek().startswith(magic):
+            file = io.BufferedReader(pa.CompressedInputStream(file, codec))
+    for magic, kind in _NO_TABLES.items():
+        if file.peek().startswith(magic):
+            raise DataError(f"{path} is {kind}. A table must be Parquet, or text such as CSV")
+    return file  # type: ignore[no-any-return]

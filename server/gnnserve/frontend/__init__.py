@@ -1,0 +1,1 @@
+"""The service that answers calls, and the protocols that lead to it."""

@@ -1,1 +1,0 @@
-"""gRPC and the metrics endpoint. Protobuf types go no further in than this package."""
