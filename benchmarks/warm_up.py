@@ -9,7 +9,7 @@ from torch_geometric.loader import NeighborLoader
 
 from benchmarks import workload
 from benchmarks.contest import Contest
-from gnnserve.analysis.choose import choose_plan
+from benchmarks.planning import plan_and_view
 from gnnserve.config import Config
 from gnnserve.device import select_device
 from gnnserve.metrics import Timings
@@ -35,9 +35,9 @@ def compare(contest: Contest) -> dict[str, float]:
     def ours(**settings: object) -> tuple[float, float]:
         servable, answers = load_bundle(contest.bundle("sage")), np.zeros_like(reference)
         start = time.perf_counter()
-        plan = choose_plan(servable, Config.parse(settings), device)
+        plan, view = plan_and_view(servable, Config.parse(settings), device)
         probed = time.perf_counter()
-        plan.warm_up({"node": answers}, Timings())
+        plan.warm_up(view, {"node": answers}, Timings())
         seconds = time.perf_counter() - probed
         workload.check(answers, reference)
         return seconds, probed - start

@@ -14,7 +14,7 @@ from torch_geometric.utils import k_hop_subgraph, to_torch_csr_tensor
 from benchmarks import workload
 from benchmarks.changing import changing
 from benchmarks.contest import Contest, Entrant
-from gnnserve.analysis.choose import choose_plan
+from benchmarks.planning import plan_and_view
 from gnnserve.cli.load import Load, Result, draw
 from gnnserve.config import Config
 from gnnserve.device import CPU, require_working
@@ -60,11 +60,11 @@ def _warm_up(contest: Contest, device: torch.device) -> float:
     """Time the pass that computes every answer. Loading and the probe come before it."""
     reference, seconds = contest.reference("sage"), []
     for _ in range(_WARM_UPS):
-        plan = choose_plan(load_bundle(contest.bundle("sage")), Config(), device)
+        plan, view = plan_and_view(load_bundle(contest.bundle("sage")), Config(), device)
         answers = np.zeros_like(reference)
         require_working(device)  # This waits for the features to arrive.
         start = time.perf_counter()
-        plan.warm_up({"node": answers}, Timings())
+        plan.warm_up(view, {"node": answers}, Timings())
         seconds.append(time.perf_counter() - start)
         workload.check(answers, reference)
     return len(reference) / statistics.median(seconds)

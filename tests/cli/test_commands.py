@@ -80,7 +80,7 @@ def test_inspect_shows_schema_inputs_reach_plan_and_memory(sage_bundle):
         "2 hops along in-edges",
         "layered on ",
         "SAGEConv: bipartite blocks, sparse products",
-        "4.7 KiB  answer table, in host memory",
+        "4.7 KiB  output cache, in host memory",
         "12.5 KiB  layer state, in mapped files",
     ):
         assert expected in shown

@@ -19,18 +19,13 @@ PREDICT_MANY = f"/{SERVICE}/PredictMany"
 @pytest.fixture
 def merged(monkeypatch):
     """For each PredictMany that a server gets: its number of queries, and its seconds to live."""
-    seen, handle = [], dispatch._METHODS[PREDICT_MANY]
+    seen, rpc = [], dispatch._RPCS[PREDICT_MANY]
 
-    async def spy(service, payload, exchange):
-        seen.append(
-            (
-                len(pb.PredictManyRequest.FromString(payload).queries),
-                exchange.deadline - time.monotonic(),
-            )
-        )
-        return await handle(service, payload, exchange)
+    async def spy(service, request, context):
+        seen.append((len(request.queries), context.deadline - time.monotonic()))
+        return await rpc.handle(service, request, context)
 
-    monkeypatch.setitem(dispatch._METHODS, PREDICT_MANY, spy)
+    monkeypatch.setitem(dispatch._RPCS, PREDICT_MANY, rpc._replace(handle=spy))
     return seen
 
 
@@ -143,7 +138,7 @@ def test_calls_that_are_too_large_together_are_sent_apart(merged):
 
 
 def test_a_server_without_predict_many_is_still_served(monkeypatch):
-    monkeypatch.delitem(dispatch._METHODS, PREDICT_MANY)
+    monkeypatch.delitem(dispatch._RPCS, PREDICT_MANY)
     with GatedServer() as served:
         assert [each.outputs.item() for each in together(served, [[1], [2], [3]])] == [2, 4, 6]
 

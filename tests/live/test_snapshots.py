@@ -249,10 +249,10 @@ def test_a_replaced_model_gives_back_its_memory_without_a_collection(bundle, sta
         with ServedBundle(bundle, state_dir=state) as served:
             served.client.update(Change().set_features([1], X))
             served.predict(range(NODES), assuming=Change().set_features([2], X))
-            engine = served.server._steward.runtime.engine
-            kept = [engine.tables["node"], engine.plan.state, engine.plan.forward.features]
-            held = [weakref.ref(each) for each in [*kept, engine.graph.base]]
-            del engine, kept
+            model = served.server._tasks.runtime.model
+            kept = [model.caches["node"], model.plan.state, model.servable.bound.model.module]
+            held = [weakref.ref(each) for each in kept]
+            del model, kept
             served.client.reload()
             wait_until(lambda: not any(each() for each in held))
     finally:

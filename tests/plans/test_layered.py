@@ -108,7 +108,7 @@ def test_the_budget_decides_where_arrays_live(sage, sage_bundle, caplog, memory,
     with ServedBundle(sage_bundle, memory=memory) as served:
         assert_exact(served.predict(range(NODES)), sage[2])
     assert (
-        "features 9.4 KiB {}, layer state 12.5 KiB {}, answer table 4.7 KiB {}".format(*homes)
+        "features 9.4 KiB {}, layer state 12.5 KiB {}, output cache 4.7 KiB {}".format(*homes)
         in caplog.text
     )
 

@@ -1,8 +1,7 @@
-"""Picks the fastest plan that is exact and fits, or refuses a forced one that is not."""
+"""Picks the fastest plan that is exact and fits in memory, or refuses a forced one that is not."""
 
 import math
 import shutil
-from functools import partial
 
 import numpy as np
 import torch
@@ -11,16 +10,16 @@ from gnnserve.analysis.probe import Probe
 from gnnserve.config import Config
 from gnnserve.device import CPU
 from gnnserve.errors import ConfigError, TooLargeError, Unsuitable
-from gnnserve.graph.features import Features
-from gnnserve.graph.overlay import Overlay
+from gnnserve.graph.store import Graph
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.model.runner import float_dtype
 from gnnserve.model.servable import Servable
 from gnnserve.model.trace import Trace
 from gnnserve.plans.footprint import Footprint
+from gnnserve.plans.forward import Forward
 from gnnserve.plans.layered_plan import LayeredPlan
-from gnnserve.plans.placement import MemoryTier, Placement, place
-from gnnserve.plans.plan import Forward, Plan
+from gnnserve.plans.placement import MemoryBudget, MemoryTier, Placement
+from gnnserve.plans.plan import Plan
 from gnnserve.plans.subgraph_plan import SubgraphPlan
 from gnnserve.plans.whole_plan import WholePlan
 from gnnserve.progress import phase
@@ -30,42 +29,74 @@ from gnnserve.sampling.sampler import ReceptiveField, Sampler, Sampling
 from gnnserve.sizes import format_size
 from gnnserve.storage.saved_layers import SavedState
 
-_ONE_PASS_HOPS = 3  # beyond which hardly any neighbourhood is small
+# With more hops than this, hardly any what-if is small enough to be computed in a single pass.
+_ONE_PASS_HOPS = 3
 
 
-def choose_plan(servable: Servable, config: Config, device: torch.device) -> Plan:
-    """Probe the model and move it to `device`. Raises ConfigError or ModelError."""
+def choose_plan(
+    servable: Servable,
+    config: Config,
+    device: torch.device,
+    budget: MemoryBudget | None = None,
+    feature_tier: MemoryTier | None = None,
+    packed_graph: Graph | None = None,
+) -> Plan:
+    """Probe the model, move it to `device`, and return its plan.
+
+    Args:
+        budget: The server's budget. By default, free memory is measured now.
+        feature_tier: Where the features are, if the model will share them with an earlier one.
+        packed_graph: The bundle's own graph, if `servable` is bound to a later version. The probe
+            falls back on it if the later version has rows that the model fails on.
+
+    Raises:
+        ConfigError: The plan that the settings ask for would not be exact, or does not fit.
+        ModelError: The model does not run on the device.
+    """
+    chooser = _Chooser(servable, config, budget or MemoryBudget(config, device), feature_tier)
     with phase("Probing the model"):
-        return _Chooser(servable, config, device).choose()
+        return chooser.choose(packed_graph)
 
 
 class _Chooser:
-    def __init__(self, servable: Servable, config: Config, device: torch.device) -> None:
-        self._servable, self._config, self._device = servable, config, device
-        self._model, self._graph = servable.bound.model, servable.bound.graph
-        self._live = Overlay(self._graph)
+    def __init__(
+        self,
+        servable: Servable,
+        config: Config,
+        budget: MemoryBudget,
+        feature_tier: MemoryTier | None,
+    ) -> None:
+        self._servable = servable
+        self._config = config
+        self._budget = budget
+        self._feature_tier = feature_tier
+        self._device = budget.device
+        self._model = servable.bound.model
+        self._graph = servable.bound.graph
         self._dtype = float_dtype(self._model.module)
+        self._probe: Probe | None = None  # This stays None if the model runs on no probe graph.
 
-    def choose(self) -> Plan:
-        config, probe = self._config, None
+    def choose(self, packed_graph: Graph | None) -> Plan:
+        config = self._config
         try:
-            probe = Probe(self._model, self._graph, free_host_bytes() // 2, self._device != CPU)
-            receptive_field = probe.find_receptive_field()
+            receptive_field = self._find_receptive_field(packed_graph)
         except Unsuitable as obstacle:
             reason = f"layered and subgraph would be inexact, because {obstacle}"
             if config.plan not in ("auto", "whole") or config.fanout:
                 forced = "--fanout" if config.fanout else f"--plan {config.plan}"
                 raise ConfigError(f"{forced} is refused: {reason}. Use --plan whole") from None
-            return self._whole(probe, None, reason)
+            return self._whole(None, reason)
         if config.plan == "whole":
-            return self._whole(probe, receptive_field, "--plan whole was asked for")
+            return self._whole(receptive_field, "--plan whole was asked for")
 
+        probe = self._probe
+        assert probe
         sampling = _sampling(config, receptive_field)
         trimmed = probe.find_optimisations(receptive_field, sampling)
-        reason = f"an answer depends on {receptive_field}" + ", which --fanout samples" * bool(
-            sampling
-        )
-        if config.plan != "subgraph" and not sampling:
+        reason = f"an answer depends on {receptive_field}"
+        if sampling:
+            reason += ", which --fanout samples"
+        elif config.plan != "subgraph":
             try:
                 return self._layered(probe, trimmed)
             except Unsuitable as obstacle:
@@ -74,75 +105,89 @@ class _Chooser:
                         f"--plan layered is refused, because {obstacle}. Use --plan subgraph"
                     ) from None
                 reason += f"; layered will not do, because {obstacle}"
+        return self._subgraph(probe, trimmed, sampling, reason)
 
+    def _find_receptive_field(self, packed_graph: Graph | None) -> ReceptiveField:
+        """Probe the graph that will be served. If the model raises there, probe the packed one."""
+        try:
+            return self._probe_on(self._graph)
+        except Exception as error:
+            is_inexact = isinstance(error, Unsuitable) and self._probe
+            if is_inexact or not packed_graph:
+                raise
+        return self._probe_on(packed_graph)
+
+    def _probe_on(self, graph: Graph) -> ReceptiveField:
+        self._probe = None
+        self._probe = Probe(self._model, graph, free_host_bytes() // 2, self._device != CPU)
+        return self._probe.find_receptive_field()
+
+    def _layered(self, probe: Probe, trimmed: TrimmedModel) -> Plan:
+        layerwise = probe.confirm_layerwise(probe.find_layer_outputs(trimmed), self._device)
+        state_bytes = sum(
+            self._graph.nodes[kept.rows.node_type].count * kept.row_bytes for kept in layerwise.kept
+        )
+        placement = self._place(state_bytes)
+        footprint = probe.footprint(trimmed.using(layerwise.trimmed.optimisations), self._device)
+        sampler = Sampler(self._graph, layerwise.trimmed.receptive_field)
+        _require_room(placement, footprint, sampler)
+
+        saved = None
+        if state_dir := self._config.state_dir:
+            # The layout goes into the saved state's key, so these class names are stored.
+            layout = [
+                (type(kept.call).__name__, kept.depth, kept.rows.node_type, kept.rows.shape)
+                for kept in layerwise.kept
+            ]
+            saved = SavedState(state_dir, self._servable, [layout, self._config.tf32])
+        receptive_field = trimmed.receptive_field
+        all_layers = None
+        if 1 < receptive_field.hops <= _ONE_PASS_HOPS:
+            all_layers = probe.confirm(trimmed.gathering(), receptive_field, None, self._device)
+        forward = self._forward(layerwise.trimmed, footprint, placement)
+        loader = self._loader(sampler, placement)
+        return LayeredPlan(forward, layerwise, loader, receptive_field, saved, all_layers)
+
+    def _subgraph(
+        self, probe: Probe, trimmed: TrimmedModel, sampling: Sampling | None, reason: str
+    ) -> Plan:
+        receptive_field = trimmed.receptive_field
         placement = self._place(0)
         if placement.paged or placement.device_of(placement.features) != self._device:
             trimmed = trimmed.gathering()
         trimmed = probe.confirm(trimmed, receptive_field, sampling, self._device)
         forward = self._forward(trimmed, probe.footprint(trimmed, self._device), placement)
-        sampler = Sampler(
-            self._live, receptive_field, sampling, leaves=trimmed.optimisations.direct
-        )
+        sampler = Sampler(self._graph, receptive_field, sampling, trimmed.optimisations.direct)
         return SubgraphPlan(forward, self._loader(sampler, placement), receptive_field, reason)
 
-    def _layered(self, probe: Probe, trimmed: TrimmedModel) -> Plan:
-        layerwise = probe.confirm_layerwise(probe.find_layer_outputs(trimmed), self._device)
-        nodes = self._graph.nodes
-        placement = self._place(
-            sum(nodes[s.rows.node_type].count * s.row_bytes for s in layerwise.kept)
-        )
-        footprint = probe.footprint(trimmed.using(layerwise.trimmed.optimisations), self._device)
-        sampler = Sampler(self._live, layerwise.trimmed.receptive_field)
-        _require_room(placement, footprint, sampler)
-
-        saved = None  # it reads the mapped features, so it comes before they are copied and let go
-        if state_dir := self._config.state_dir:
-            layer_outputs = [
-                (type(s.call).__name__, s.depth, s.rows.node_type, s.rows.shape)
-                for s in layerwise.kept
-            ]
-            saved = SavedState(state_dir, self._servable, [layer_outputs, self._config.tf32])
-        forward = self._forward(layerwise.trimmed, footprint, placement)
-        receptive_field, unstaged = trimmed.receptive_field, None
-        if 1 < receptive_field.hops <= _ONE_PASS_HOPS:
-            unstaged = probe.confirm(trimmed.gathering(), receptive_field, None, self._device)
-        loader = self._loader(sampler, placement)
-        return LayeredPlan(forward, layerwise, loader, receptive_field, saved, unstaged)
-
-    def _whole(
-        self, probe: Probe | None, receptive_field: ReceptiveField | None, reason: str
-    ) -> Plan:
-        if probe:
+    def _whole(self, receptive_field: ReceptiveField | None, reason: str) -> Plan:
+        if probe := self._probe:
             trimmed = probe.confirm(probe.find_optimisations(None, None), None, None, self._device)
             footprint = probe.footprint(trimmed, self._device)
         else:
             trimmed = TrimmedModel(self._model, Trace([], []), ReceptiveField(0), Optimisations())
             footprint = Footprint()
         forward = self._forward(trimmed, footprint, self._place(0))
-        golden_graph = self._servable.bound.golden_graph
-        by_target = [
-            store_key
-            for store_key, edges in golden_graph.edges.items()
-            if edges.is_sorted_by_target
-        ]
-        return WholePlan(forward, self._live, receptive_field, reason, by_target)
+        golden_edges = self._servable.bound.golden_graph.edges
+        sorted_types = [name for name, edges in golden_edges.items() if edges.is_sorted_by_target]
+        return WholePlan(forward, receptive_field, reason, sorted_types)
 
     def _place(self, state_bytes: int) -> Placement:
-        self._model.to(self._device)  # The memory that its weights take is not free.
-        answer_bytes = self._config.answer_cache * sum(
-            self._graph.nodes[name].count * math.prod(each.shape[1:]) * self._dtype.itemsize
-            for name, each in self._servable.bound.answers.items()
+        self._model.to(self._device)
+        output_bytes = 0
+        if self._config.answer_cache:
+            for name, sample in self._servable.bound.answers.items():
+                row_bytes = math.prod(sample.shape[1:]) * self._dtype.itemsize
+                output_bytes += self._graph.nodes[name].count * row_bytes
+        return self._budget.place(
+            self._graph, self._model.nbytes, output_bytes, state_bytes, self._feature_tier
         )
-        return place(self._graph, answer_bytes, state_bytes, self._config, self._device)
 
     def _forward(
         self, trimmed: TrimmedModel, footprint: Footprint, placement: Placement
     ) -> Forward:
-        hold = partial(placement.hold, placement.features)
-        features = Features(self._graph, self._device, hold)
-        return Forward(
-            trimmed, features, footprint, placement, self._dtype, list(self._servable.bound.answers)
-        )
+        node_types = list(self._servable.bound.answers)
+        return Forward(trimmed, footprint, placement, self._dtype, node_types)
 
     def _loader(self, sampler: Sampler, placement: Placement) -> CachedLoader:
         capacity_bytes = self._config.cache_size if self._config.cached_loader else 0
@@ -152,30 +197,32 @@ class _Chooser:
 
 
 def _sampling(config: Config, receptive_field: ReceptiveField) -> Sampling | None:
-    if config.fanout and len(config.fanout) != receptive_field.hops:
+    if not config.fanout:
+        return None
+    if len(config.fanout) != receptive_field.hops:
         given = ",".join(map(str, config.fanout))
         raise ConfigError(
             f"--fanout {given} needs one count a hop, and the model reaches {receptive_field}"
         )
-    return Sampling(config.fanout, config.seed) if config.fanout else None
+    return Sampling(config.fanout, config.seed)
 
 
 def _require_room(placement: Placement, footprint: Footprint, sampler: Sampler) -> None:
-    """Raises Unsuitable unless the state can be kept, and the largest hubs can be computed."""
+    """Raise Unsuitable unless the layer state can be kept, and the largest hubs can be computed."""
     state = placement.state
     if state.tier is MemoryTier.MAPPED and state.nbytes > shutil.disk_usage(placement.scratch).free:
         raise Unsuitable(
             f"its {format_size(state.nbytes)} of state fit neither in --memory"
             f" nor in {placement.scratch}"
         )
-    hubs = {
-        (name, int(costs(name, np.arange(nodes.count)).argmax()))
-        for name, nodes in sampler.graph.nodes.items()
-        for costs in (sampler.costs, sampler.degrees)
-    }
+    hubs = set()
+    for name, nodes in sampler.graph.nodes.items():
+        rows = np.arange(nodes.count)
+        hubs.add((name, int(sampler.costs(name, rows).argmax())))
+        hubs.add((name, int(sampler.degrees(name, rows).argmax())))
+    max_edges = placement.batch_bytes / footprint.edge_bytes
     try:
         for name, hub in sorted(hubs):
-            max_edges = placement.batch_bytes / footprint.edge_bytes
             subgraph = sampler.extract({name: np.array([hub])}, max_edges)
             footprint.require(subgraph.num_nodes, subgraph.num_edges, placement.batch_bytes)
     except TooLargeError as error:

@@ -103,7 +103,10 @@ def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
     nodes, edges = float(graph.num_nodes), float(graph.num_edges)
     if plan.divisible:
         sizes["cached loader, at most"] = config.cache_size * config.cached_loader
-        hub = max(float(plan.costs(k, np.arange(n.count)).max()) for k, n in graph.nodes.items())
+        hub = max(
+            float(plan.costs(graph, name, np.arange(store.count)).max())
+            for name, store in graph.nodes.items()
+        )
         stretched = plan.batch_edges * max(plan.max_stretch, 1)
         most = plan.block_edges if isinstance(plan, LayeredPlan) else stretched
         edges = min(edges, max(most, hub))

@@ -1,102 +1,178 @@
-"""Gets answers on the engine thread: from the tables where they are fresh, and else by the plan."""
-
-from contextlib import suppress
+"""The executor gets outputs: from the output cache where they are fresh, and else from the plan."""
 
 import numpy as np
 
 from gnnserve.device import is_out_of_memory
-from gnnserve.engine.output_cache import AnswerTable, AssumedTable
+from gnnserve.engine.output_cache import Lookup, OutputCache
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for, relabel
-from gnnserve.graph.overlay import Overlay, alive
+from gnnserve.graph.overlay import alive
+from gnnserve.graph.view import GraphView
+from gnnserve.halving import run_in_halves
 from gnnserve.metrics import Metrics, Timings
-from gnnserve.plans.plan import Answers, Plan
+from gnnserve.plans.forward import HostOutputs
+from gnnserve.plans.plan import Plan
 from gnnserve.sampling.subgraph import Targets, halves
-from gnnserve.variants import variant
 
-_BATCH_NODES = 8192
-_PASS_SIZE = 1 / 32  # of a batch: about what the smallest pass costs
+_MAX_BATCH_NODES = 8192
+
+# Even the smallest pass of the model takes about this share of a full batch's time.
+_SMALLEST_PASS = 1 / 32
 
 
 class RowTooLargeError(TooLargeError):
+    """Memory has run out for a single target, so no smaller batch can help."""
+
     def __init__(self, targets: Targets, cause: BaseException) -> None:
         super().__init__(str(cause) if isinstance(cause, TooLargeError) else "memory ran out")
         self.node_type, rows = next(iter(targets.items()))
         self.row = int(rows[0])
 
 
-class Answerer:
-    def __init__(
-        self, plan: Plan, tables: dict[str, AnswerTable], metrics: Metrics, max_queue_nodes: int
-    ) -> None:
-        self.plan, self.tables, self._metrics = plan, tables, metrics
-        self._batch_edges = float(plan.batch_edges)
-        self._least_size = 1 / (_BATCH_NODES if plan.divisible else max_queue_nodes)
-        self._own_pass = 0.0  # the least that a call takes, if it shares its pass with no other
+class Executor:
+    """Only the engine thread may call `get` and `refresh`. Any thread may call the rest."""
 
-    def sizes(self, node_type: str, rows: Indices) -> Array:
-        """The share of a batch that computing each row takes. Any thread may ask."""
-        sizes = _shares(self.plan.costs(node_type, rows), self._batch_edges, self._least_size)
-        if self._own_pass:
-            sizes = np.maximum(sizes, self._own_pass / len(rows))
+    def __init__(
+        self, plan: Plan, caches: dict[str, OutputCache], metrics: Metrics, max_queue_nodes: int
+    ) -> None:
+        self._plan = plan
+        self._caches = caches
+        self._metrics = metrics
+        self._batch_edges = float(plan.batch_edges)
+        self._least_size = 1 / (_MAX_BATCH_NODES if plan.divisible else max_queue_nodes)
+
+    def look_up(self, view: GraphView, node_type: str, rows: Indices) -> Lookup:
+        """Copy the cached outputs that hold for a view. Row -1 stands for an unknown id."""
+        if view.is_current:
+            return self._caches[node_type].read(rows)
+        return self._caches[node_type].read(rows, self._may_differ(view, node_type, rows))
+
+    def is_fresh(self, view: GraphView, node_type: str, rows: Indices) -> Array:
+        """Return whether each row's cached output holds for a view."""
+        is_fresh = self._caches[node_type].is_fresh(rows)
+        if not view.is_current:
+            is_fresh &= ~self._may_differ(view, node_type, rows)
+        return is_fresh
+
+    def sizes(self, view: GraphView, node_type: str, rows: Indices) -> Array:
+        """Estimate the share of a batch that computing each row takes."""
+        # A what-if is costed on its parent. Its own edges are not indexed yet, and indexing those
+        # of a hub would hold up the event loop.
+        graph = (view.parent or view).structure
+        costs = self._plan.costs(graph, node_type, rows)
+        sizes = _shares(costs, self._batch_edges, self._least_size)
+        if view.parent:  # A what-if shares its pass with no other call.
+            own_pass = _SMALLEST_PASS if self._plan.divisible else 1
+            sizes = np.maximum(sizes, own_pass / len(rows))
         return sizes
 
-    def get(self, targets: Targets, timings: Timings) -> Answers:
-        """Raises RowTooLargeError, or as the model does."""
-        found = {name: self.tables[name].read(rows) for name, rows in targets.items()}
-        stale = {name: targets[name][each.stale] for name, each in found.items() if len(each.stale)}
+    def get(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        """Return the targets' outputs. Raises RowTooLargeError, or what the model raises."""
+        lookups = {name: self.look_up(view, name, rows) for name, rows in targets.items()}
+        stale = {
+            name: targets[name][lookup.stale]
+            for name, lookup in lookups.items()
+            if len(lookup.stale)
+        }
         if stale:
-            for name, values in self._compute(stale, timings).items():
-                found[name].outputs[found[name].stale] = values
+            for name, values in self._compute_in_parts(view, stale, timings).items():
+                lookups[name].outputs[lookups[name].stale] = values
             self._metrics.batch_nodes.observe(sum(map(len, stale.values())))
-        return {name: each.outputs for name, each in found.items()}
+        return {name: lookup.outputs for name, lookup in lookups.items()}
 
-    def refresh(self, timings: Timings) -> bool:
-        """Compute a slice of what changes have left stale. Returns False if there was none."""
-        if self.plan.refresh(timings):
+    def refresh(self, view: GraphView, timings: Timings) -> bool:
+        """Compute a slice of what changes have left stale. Return False if nothing was.
+
+        If the model fails on a row, this raises the model's error, and later calls pass over that
+        row. So a caller may go on until it gets False.
+        """
+        if self._plan.refresh(view, timings):
             return True
-        for name, table in self.tables.items():
-            if len(rows := self.plan.first_slice(name, table.due.array, True)):
-                table.forget(rows)  # so that a row which fails is not tried for ever
-                with suppress(RowTooLargeError):  # as its own caller will be told
-                    self._compute({name: rows}, timings)
+        for name, cache in self._caches.items():
+            rows = self._plan.first_slice(view, name, cache.is_due.array, True)
+            if len(rows):
+                self._refresh_rows(view, {name: rows}, timings)
                 return True
         return False
 
-    def assuming(self, draft: Overlay, *, few: bool) -> "Answerer":
-        """One that answers for a draft of the graph, and writes to nothing that is shared.
-
-        For a `few` targets, computing them all is quicker than finding which are affected.
-        """
-        plan = self.plan.briefly_assuming(draft) if few else self.plan.assuming(draft)
-        stale = {} if few else plan.mark_stale(draft.edits)
-        tables = {name: AssumedTable(each, stale.get(name)) for name, each in self.tables.items()}
-        return variant(
-            self, plan=plan, tables=tables, _own_pass=_PASS_SIZE if plan.divisible else 1
+    def _refresh_rows(self, view: GraphView, targets: Targets, timings: Timings) -> None:
+        plan = self._plan
+        parts = run_in_halves(
+            lambda part: self._compute(view, part, timings),
+            targets,
+            plan.forward.device,
+            halves,
+            lambda error: plan.divisible,
         )
+        for part, outcome in parts:
+            if not isinstance(outcome, Exception):
+                continue
+            for name, rows in (part if plan.divisible else self._every_cached_row(view)).items():
+                self._caches[name].forget(rows)
+            if not is_out_of_memory(outcome):  # A caller who asks for so large a row is told why.
+                raise outcome
 
-    def _compute(self, targets: Targets, timings: Timings) -> Answers:
-        """Compute rows and publish them, in halves if memory is short."""
-        plan, computed = self.plan, targets
-        if not plan.divisible:  # so the other rows come at no cost
-            kept = (name for name, table in self.tables.items() if table.enabled)
-            computed = targets | {name: alive(plan.graph.nodes[name]) for name in kept}
-        try:
-            answers = plan.compute(computed, timings)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if len(parts := halves(targets)) == 1 or not self.plan.divisible:
-                raise RowTooLargeError(targets, error) from None
-        else:
-            for name, values in answers.items():
-                self.tables[name].write(computed[name], values)
-            if computed is targets:
-                return answers
-            return {k: answers[k][relabel(computed[k], v, False)[0]] for k, v in targets.items()}
-        # Out here, the failed attempt's tensors have been freed with its traceback.
-        done = [self._compute(part, timings) for part in parts]
-        return {name: np.concatenate([a[name] for a in done if name in a]) for name in targets}
+    def _compute_in_parts(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        """Compute some targets, in smaller parts if memory runs out."""
+        plan = self._plan
+        parts = run_in_halves(
+            lambda part: self._compute(view, part, timings),
+            targets,
+            plan.forward.device,
+            halves,
+            lambda error: plan.divisible and is_out_of_memory(error),
+        )
+        done = []
+        for part, outcome in parts:
+            if not isinstance(outcome, Exception):
+                done.append(outcome)
+            elif is_out_of_memory(outcome):
+                raise RowTooLargeError(part, outcome)
+            else:
+                raise outcome
+        if len(done) == 1:
+            return done[0]
+        return {
+            name: np.concatenate([outputs[name] for outputs in done if name in outputs])
+            for name in targets
+        }
+
+    def _compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        """Run the plan once, and put its outputs in the cache."""
+        if self._plan.divisible or not view.is_current:
+            outputs = self._plan.compute(view, targets, timings)
+            self._publish(view, targets, outputs)
+            return outputs
+        # A pass over the whole graph gives every other row at no further cost.
+        computed = targets | self._every_cached_row(view)
+        outputs = self._plan.compute(view, computed, timings)
+        self._publish(view, computed, outputs)
+        return {
+            name: outputs[name][relabel(computed[name], rows, False)[0]]
+            for name, rows in targets.items()
+        }
+
+    def _publish(self, view: GraphView, targets: Targets, outputs: HostOutputs) -> None:
+        """Cache the outputs that hold for the current view. A what-if leaves nothing behind."""
+        if view.parent:
+            return
+        for name, rows in targets.items():
+            values = outputs[name]
+            if not view.is_current:
+                still_holds = ~self._plan.differs(view, name, rows)
+                rows = rows[still_holds]
+                values = values[still_holds]
+            self._caches[name].write(rows, values)
+
+    def _every_cached_row(self, view: GraphView) -> Targets:
+        nodes = view.structure.nodes
+        return {name: alive(nodes[name]) for name, cache in self._caches.items() if cache.enabled}
+
+    def _may_differ(self, view: GraphView, node_type: str, rows: Indices) -> Array:
+        """Return a mask of the rows whose cached outputs may be wrong for a view."""
+        if self._plan.knows_differences_of(view):
+            return self._plan.differs(view, node_type, rows)
+        return np.ones(len(rows), np.bool_)
 
 
 @compiled_for("i8[::1], f8, f8", "f4[::1], f8, f8", "f8[::1], f8, f8")

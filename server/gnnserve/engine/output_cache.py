@@ -1,4 +1,4 @@
-"""The answer table of one node type: each node's output, and whether it is fresh."""
+"""The output cache of one node type holds each node's output, and whether that is fresh."""
 
 import math
 import threading
@@ -6,30 +6,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnnserve.graph.adjacency import among
 from gnnserve.graph.columns import Column
 from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for
 
 
 class Lookup(NamedTuple):
-    outputs: Array  # a copy. Stale rows are unset, and unknown ones are NaN
-    stale: Indices  # positions
-    missing: Indices  # the positions of unknown ids
+    """A `Lookup` is what the cache had for some rows.
+
+    Attributes:
+        outputs: A copy of the fresh rows. A stale row is unset, and an unknown id's row is NaN.
+        stale: The positions of the rows that have to be computed.
+        missing: The positions of the unknown ids.
+    """
+
+    outputs: Array
+    stale: Indices
+    missing: Indices
 
 
-class AnswerTable:
-    """The engine thread writes and the event loop reads, each under one short lock.
+class OutputCache:
+    """The engine thread writes to an `OutputCache`, and the event loop reads from it.
 
-    What a change does to it needs no lock, as nobody reads while the gate is shut.
+    Both hold one short lock while they copy values. Marking a row as stale needs no lock, because
+    it leaves the values alone.
+
+    Attributes:
+        is_due: Whether each row is stale and worth computing in the background.
     """
 
     def __init__(self, values: Column, num_nodes: int, *, enabled: bool) -> None:
-        """`values` has a row for each node, unless answers are not to be kept."""
-        self.enabled, self.shape, self.dtype = enabled, values.array.shape[1:], values.array.dtype
-        self._values, self._width = values, math.prod(self.shape)
+        """Start with every row stale. `values` has a row for each node, or none if not enabled."""
+        self.enabled = enabled
+        self.shape = values.array.shape[1:]
+        self.dtype = values.array.dtype
+        self._values = values
+        self._width = math.prod(self.shape)
         self.row_bytes = self._width * self.dtype.itemsize
         self._fresh = Column.of_flags(max(num_nodes, len(values.array)))
-        self.due = Column.of_flags(len(self._fresh.array))  # stale, and worth computing when idle
+        self.is_due = Column.of_flags(len(self._fresh.array))
         self._lock = threading.Lock()
 
     @property
@@ -40,28 +54,38 @@ class AnswerTable:
     def nbytes(self) -> int:
         return int(np.count_nonzero(self._fresh.array)) * self.row_bytes
 
-    def read(self, rows: Indices) -> Lookup:
-        """Row -1 stands for an unknown id."""
-        flat = self._values.array.reshape(len(self._values.array), self._width)
+    def read(self, rows: Indices, ignored: Array | None = None) -> Lookup:
+        """Copy the fresh rows. Row -1 stands for an unknown id.
+
+        The rows that the mask `ignored` selects count as stale, and need not exist here.
+        """
+        if ignored is not None:
+            ignored = ignored & (rows >= 0)
+            outputs, stale, _ = self.read(np.where(ignored, -1, rows))
+            ignored[stale] = True
+            return Lookup(outputs, ignored.nonzero()[0], (rows < 0).nonzero()[0])
+        values = self._values.array
+        flat = values.reshape(len(values), self._width)
         with self._lock:
             outputs, stale, missing = _read(flat, self._fresh.array, rows)
         return Lookup(outputs.reshape(len(rows), *self.shape), stale, missing)
 
     def is_fresh(self, rows: Indices) -> Array:
-        return self._fresh.array[rows]
+        """Return whether each row is fresh. The answer for a row past the end means nothing."""
+        return self._fresh.array.take(rows, mode="clip")
 
-    def peek(self, rows: Indices) -> Array | None:
-        """Distinct, sorted rows if all are fresh, and uncopied if they are a range.
+    def peek(self, rows: Indices) -> Array:
+        """Return fresh, distinct and sorted rows, with no copy if they are consecutive.
 
-        It takes no lock, so it is only for the thread that writes.
+        This takes no lock, so only the engine thread may call it. That thread must be done with
+        the result before it starts other work.
         """
-        if not self.is_fresh(rows).all():
-            return None
-        in_a_row = rows[-1] - rows[0] == len(rows) - 1
-        return self.values[rows[0] : rows[-1] + 1] if in_a_row else self.values.take(rows, axis=0)
+        if rows[-1] - rows[0] == len(rows) - 1:
+            return self.values[rows[0] : rows[-1] + 1]
+        return self.values.take(rows, axis=0)
 
-    def filled(self, count: int) -> None:
-        """Before any reader: a plan has written that many rows of `values`."""
+    def mark_filled(self, count: int) -> None:
+        """Take note that warm-up has written the first `count` rows of `values`."""
         self._fresh.array[:count] = self.enabled
 
     def write(self, rows: Indices, values: Array) -> None:
@@ -69,41 +93,24 @@ class AnswerTable:
             with self._lock:
                 self.values[rows] = values
                 self._fresh.array[rows] = True
-            self.due.array[rows] = False
+            self.is_due.array[rows] = False
 
     def mark_stale(self, rows: Indices, *, all_due: bool) -> None:
-        """Unless `all_due`, only those that somebody has asked for are due."""
+        """Mark rows as stale. Unless `all_due`, only those that were fresh become due."""
         fresh = self._fresh.array
-        self.due.array[rows if all_due else rows[fresh[rows]]] = self.enabled
+        due_rows = rows if all_due else rows[fresh[rows]]
+        self.is_due.array[due_rows] = self.enabled
         fresh[rows] = False
 
     def forget(self, rows: Indices) -> None:
-        self._fresh.array[rows] = self.due.array[rows] = False
+        """Mark rows as stale, and leave them out of background refresh."""
+        self._fresh.array[rows] = False
+        self.is_due.array[rows] = False
 
     def columns(self) -> list[Column]:
-        return [self._fresh, self.due, *[self._values] * self.enabled]
-
-
-class AssumedTable(AnswerTable):
-    """A table as a what-if sees it: with more rows stale, and never written to."""
-
-    def __init__(self, table: AnswerTable, stale: Indices | None) -> None:
-        """`stale` includes the rows that the table does not have. None means every row."""
-        vars(self).update(vars(table), enabled=False)
-        self._stale = stale
-
-    def read(self, rows: Indices) -> Lookup:
-        hidden = self._is_hidden(rows)
-        outputs, stale, _ = super().read(np.where(hidden, -1, rows))
-        hidden[stale] = True
-        return Lookup(outputs, hidden.nonzero()[0], (rows < 0).nonzero()[0])
-
-    def is_fresh(self, rows: Indices) -> Array:
-        fresh: Array = self._fresh.array.take(rows, mode="clip") & ~self._is_hidden(rows)
-        return fresh
-
-    def _is_hidden(self, rows: Indices) -> Array:
-        return rows >= 0 if self._stale is None else among(rows, self._stale)
+        """List the columns that have a row for each node."""
+        flags = [self._fresh, self.is_due]
+        return [*flags, self._values] if self.enabled else flags
 
 
 def count_non_finite(outputs: Array) -> int:
@@ -119,12 +126,12 @@ def count_non_finite(outputs: Array) -> int:
 def _read(values: Array, fresh: Array, rows: Indices) -> tuple[Array, Indices, Indices]:
     outputs = np.empty((len(rows), values.shape[1]), values.dtype)
     is_stale = np.zeros(len(rows), np.bool_)
-    for at, row in enumerate(rows):
+    for position, row in enumerate(rows):
         if row < 0:
-            outputs[at] = np.nan
+            outputs[position] = np.nan
         elif fresh[row]:
             for column in range(values.shape[1]):
-                outputs[at, column] = values[row, column]
+                outputs[position, column] = values[row, column]
         else:
-            is_stale[at] = True
+            is_stale[position] = True
     return outputs, np.flatnonzero(is_stale), np.flatnonzero(rows < 0)

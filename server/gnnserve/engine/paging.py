@@ -1,8 +1,11 @@
-"""Pages of all of a type's nodes, whose tokens hold while the graph changes.
+"""Cuts all of a type's nodes into pages, with tokens that stay valid while the graph changes.
 
-A token starts with a base's version and a row. Rows move only when the base does. Another replica
-has other bases, but its nodes are in the same order. So the token also says how many nodes come
-before the row, and which two it lies between.
+A token is four numbers, which say in two ways where the next page starts:
+
+- A base's version and a row. Rows move only at a compaction, and this server remembers how they
+  moved in its last few.
+- How many nodes come before that row, and a hash of the two nodes that the page's end lies between.
+  Another replica has other bases, but its nodes are in the same order, so it can search for those.
 """
 
 import re
@@ -13,66 +16,98 @@ import numpy as np
 from gnnserve.graph.ids import Ids
 from gnnserve.graph.kernels import NOTHING, Indices
 from gnnserve.graph.naming import invalid
-from gnnserve.graph.overlay import Overlay, alive
+from gnnserve.graph.overlay import ChangedNodes, Overlay, alive
 from gnnserve.graph.store import StoreKey
 from gnnserve_client.wire.ids import NodeIds
 
-_MOVES_KEPT = 16
+_TOKEN = re.compile(r"(\d{1,18})\.(\d{1,18})\.(\d{1,18})\.(\d{1,18})", re.ASCII)
+_REBASES_KEPT = 16
 _SEARCHED_ROWS = 1 << 16
-_FRAMING_BYTES = 10  # the most that protobuf adds to a text id, or takes for an integer one
+
+# Protobuf adds at most this much to a text id, and takes at most this much for an integer one.
+_FRAMING_BYTES = 10
 
 
 class Pages:
     def __init__(self) -> None:
-        # The version of each recent base, and the rows of its overlay that the next one left out.
-        self._moves: deque[tuple[int, dict[StoreKey, Indices]]] = deque(maxlen=_MOVES_KEPT)
+        # Each entry is a past base's version, and the dead rows that the next base left out.
+        self._rebases: deque[tuple[int, dict[str, Indices]]] = deque(maxlen=_REBASES_KEPT)
 
-    def moved(self, version: int, dropped: dict[StoreKey, Indices] | None) -> None:
-        """The base of that version has been replaced. With None, nobody knows how rows moved."""
+    def on_rebase(self, version: int, dropped: dict[StoreKey, Indices] | None) -> None:
+        """Record the rows that a version's base has lost. None means that any may have moved."""
         if dropped is None:
-            self._moves.clear()
+            self._rebases.clear()
         else:
-            self._moves.append((version, {k: v for k, v in dropped.items() if isinstance(k, str)}))
+            node_rows = {key: rows for key, rows in dropped.items() if isinstance(key, str)}
+            self._rebases.append((version, node_rows))
 
     def page(
         self, graph: Overlay, node_type: str, token: str, count: int, max_bytes: int
     ) -> tuple[NodeIds, str]:
-        """Up to `count` ids, or as many as `max_bytes` can send, and the next token."""
-        nodes, start = graph.nodes[node_type], self._row(graph, node_type, token) if token else 0
-        rows = alive(nodes, start, start + count + 1 + nodes.count - nodes.num_alive)
-        ids = nodes.ids.of(rows[:count])
-        sizes = [len(id.encode()) for id in ids] if isinstance(ids, list) else np.zeros(len(ids))
-        sent = np.cumsum(np.add(sizes, _FRAMING_BYTES))
-        ids = ids[: max(int(sent.searchsorted(max_bytes, side="right")), 1)]
+        """Return up to `count` ids that fit in `max_bytes`, and the next token if there is one."""
+        nodes = graph.nodes[node_type]
+        start = self._first_row(graph, node_type, token) if token else 0
+        num_dead = nodes.count - nodes.num_alive
+        rows = alive(nodes, start, start + count + 1 + num_dead)
+        ids = _as_many_as_fit(nodes.ids.of(rows[:count]), max_bytes)
         if len(rows) == len(ids):
             return ids, ""
-        pair = rows[len(ids) - 1 : len(ids) + 1]
-        place = pair[1] - np.count_nonzero(nodes.dead < pair[1])
-        return ids, f"{graph.base.version}.{pair[1]}.{place}.{_seams(nodes.ids, pair)[0]}"
+        next_row = int(rows[len(ids)])
+        [boundary] = _boundary_hashes(nodes.ids, rows[len(ids) - 1 : len(ids) + 1])
+        return ids, f"{graph.base.version}.{next_row}.{_position_of(nodes, next_row)}.{boundary}"
 
-    def _row(self, graph: Overlay, node_type: str, token: str) -> int:
-        if match := re.fullmatch(r"\.".join([r"(\d{1,18})"] * 4), token, re.A):
-            version, row, place, seam = map(int, match.groups())
+    def _first_row(self, graph: Overlay, node_type: str, token: str) -> int:
+        """Return the row at which a token's page starts. Raises RequestError if it is not found."""
+        if match := _TOKEN.fullmatch(token):
+            version, old_row, position, boundary = map(int, match.groups())
             nodes = graph.nodes[node_type]
-            versions = [*(each for each, _ in self._moves), graph.base.version]
-            # Every packed graph is version 0, so on one that has not changed, go by the nodes.
+            versions = [*(past for past, _ in self._rebases), graph.base.version]
+            # Every packed graph has version 0. So if this graph has not changed since the token's
+            # version, the token may be from another graph, and only its boundary can tell.
             if version in versions and version != graph.version:
-                for _, dropped in list(self._moves)[versions.index(version) :]:
-                    row -= int(np.count_nonzero(dropped.get(node_type, NOTHING) < row))
+                row = self._moved(node_type, old_row, versions.index(version))
                 if row <= nodes.count:
                     return row
-            else:  # nodes that come before it can only have been removed
-                rows = alive(nodes, max(place - _SEARCHED_ROWS, 0), place + 1 + len(nodes.dead))
-                for at in np.flatnonzero(_seams(nodes.ids, rows) == seam):
-                    if (row := int(rows[at + 1])) - np.count_nonzero(nodes.dead < row) <= place:
-                        return row
+            elif (found := _search(nodes, position, boundary)) is not None:
+                return found
         raise invalid(
             "page_token is not valid, or the nodes that it lay between have gone or moved."
             " Start again from the first page"
         )
 
+    def _moved(self, node_type: str, row: int, first_rebase: int) -> int:
+        """Return where a row is now, after the remembered rebases from `first_rebase` on."""
+        for _, dropped in list(self._rebases)[first_rebase:]:
+            row -= int(np.count_nonzero(dropped.get(node_type, NOTHING) < row))
+        return row
 
-def _seams(ids: Ids, rows: Indices) -> Indices:
-    """A number of up to 17 digits for each two nodes that follow each other."""
+
+def _as_many_as_fit(ids: NodeIds, max_bytes: int) -> NodeIds:
+    """Return the first ids that a message can hold in `max_bytes`, and at least one."""
+    text_bytes = [len(text.encode()) for text in ids] if isinstance(ids, list) else [0] * len(ids)
+    total_bytes = np.cumsum(np.add(text_bytes, _FRAMING_BYTES))
+    return ids[: max(int(total_bytes.searchsorted(max_bytes, side="right")), 1)]
+
+
+def _search(nodes: ChangedNodes, position: int, boundary: int) -> int | None:
+    """Return the row after a boundary, which had `position` nodes before it, or None.
+
+    Nodes before it can only have been removed since, so it is now at that position or before.
+    """
+    rows = alive(nodes, max(position - _SEARCHED_ROWS, 0), position + 1 + len(nodes.dead))
+    for index in np.flatnonzero(_boundary_hashes(nodes.ids, rows) == boundary):
+        row = int(rows[index + 1])
+        if _position_of(nodes, row) <= position:
+            return row
+    return None
+
+
+def _position_of(nodes: ChangedNodes, row: int) -> int:
+    """Count the nodes that come before a row and have not been removed."""
+    return row - int(np.count_nonzero(nodes.dead < row))
+
+
+def _boundary_hashes(ids: Ids, rows: Indices) -> Indices:
+    """Return a number of up to 17 digits for each two nodes that follow each other in `rows`."""
     identities = ids.identities(rows)
     return (identities[:-1] * 0x2545F4914F6CDD1D + identities[1:]) % 10**17

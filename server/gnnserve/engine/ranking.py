@@ -1,7 +1,7 @@
 """Finds each source's best destinations, by scoring every candidate a tile at a time.
 
-A tile is some sources against some candidates. It is one turn of a task, so other calls pass
-between tiles. Only the best k of each source so far are kept, on the device.
+A *tile* is some sources against some candidates. Each tile is one slice of a task, so other calls
+and changes pass between tiles. Only each source's best k so far are kept, on the model's device.
 """
 
 import math
@@ -14,138 +14,190 @@ import torch
 from torch import Tensor
 
 from gnnserve.device import CPU
-from gnnserve.engine.engine import Engine
-from gnnserve.engine.worker import Turns
+from gnnserve.engine.jobs import Read, Slices
+from gnnserve.engine.served_model import ServedModel
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import alive
 from gnnserve.graph.store import Direction
+from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
 from gnnserve.model.links import score_all
 from gnnserve.model.signature import Link
 from gnnserve.sampling.blocks import split_by_cost
 
-# A tile's bounds on a CPU, for a few milliseconds of work. A GPU takes this many times more.
+# These bound a tile to a few milliseconds of work on a CPU.
 _TILE_PAIRS = 1 << 19
 _TILE_DECODED_PAIRS = 1 << 13
 _TILE_INPUT_BYTES = 8 << 20
 _TILE_SOURCES = 256
+
+# On a GPU, a tile has this many times more candidates.
 _GPU_FACTOR = 32
 
-_SPAN_ROWS = 1 << 18  # that are looked over at once for stale outputs
+# This many rows at a time are searched for stale outputs.
+_SPAN_ROWS = 1 << 18
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """A `Ranking` is what a caller asks for. With no `candidates`, every node is one."""
+
     link: Link
     sources: Indices
     k: int
-    candidates: Indices | None  # None for every node of the type
+    candidates: Indices | None
     exclude_existing: bool
     exclude_self: bool
 
 
 class Ranked(NamedTuple):
-    """[sources, k], best first. Past a source's last destination, rows are -1 and scores NaN."""
+    """Both arrays are [sources, k], best first. An unused place has row -1 and a score of NaN."""
 
     rows: Indices
     scores: Array
 
 
-async def rank(engine: Engine, ranking: Ranking, deadline: float, timings: Timings) -> Ranked:
-    """Raises RequestError."""
-    return await engine.run(lambda own: _Ranker(engine, ranking, own).turns(), 1, deadline, timings)
+async def rank(model: ServedModel, read: Read, ranking: Ranking) -> Ranked:
+    """Return each source's best destinations. Raises RequestError, as under overload."""
+
+    def work(timings: Timings) -> Slices[Ranked]:
+        return _Ranker(model, read.view, ranking, timings).slices()
+
+    return await model.run(read, work, slice_size=1)
 
 
 class _Ranker:
-    """All but its construction runs on the engine thread."""
+    """Every method of a `_Ranker` runs on the engine thread."""
 
-    def __init__(self, engine: Engine, ranking: Ranking, timings: Timings) -> None:
-        self._engine, self._ranking, self._tally = engine, ranking, timings
-        self._link, self._device = ranking.link, engine.device
+    def __init__(
+        self, model: ServedModel, view: GraphView, ranking: Ranking, timings: Timings
+    ) -> None:
+        self._model = model
+        self._view = view
+        self._ranking = ranking
+        self._timings = timings
+        self._link = ranking.link
+        self._device = model.device
 
-    def turns(self) -> Turns[Ranked]:
-        engine, asked = self._engine, self._ranking
+    def slices(self) -> Slices[Ranked]:
+        ranking = self._ranking
         source_type, _, target_type = self._link.edge_type
-        sources, inverse = np.unique(asked.sources, return_inverse=True)
-        everyone = engine.graph.nodes[target_type]
-        candidates = alive(everyone) if asked.candidates is None else np.unique(asked.candidates)
-        shape = len(sources), min(asked.k, len(candidates))
-        if not math.prod(shape):
-            nothing = np.empty((len(inverse), shape[1]), engine.tables[source_type].dtype)
+        sources, as_asked = np.unique(ranking.sources, return_inverse=True)
+        if ranking.candidates is None:
+            candidates = alive(self._view.structure.nodes[target_type])
+        else:
+            candidates = np.unique(ranking.candidates)
+        k = min(ranking.k, len(candidates))
+        if not k or not len(sources):
+            nothing = np.empty((len(as_asked), k), self._model.caches[source_type].dtype)
             return Ranked(nothing.astype(np.int64), nothing)
 
-        parts = []
-        for _, z in self._outputs(source_type, sources):
-            parts.append(torch.from_numpy(z).to(self._device))
+        source_outputs = []
+        for _, z in self._outputs(source_type, sources, _SPAN_ROWS):
+            source_outputs.append(z.clone())
             yield
-        z_src, barred = torch.cat(parts), self._barred(sources, candidates)
-        best = z_src.new_full(shape, -math.inf)
-        places = torch.zeros(shape, dtype=torch.int64, device=self._device)  # among the candidates
-        height, width = self._tile_shape(len(sources))
-        for first, z in self._outputs(target_type, candidates):
-            for start in range(first, first + len(z), width):
-                z_dst = torch.from_numpy(z[start - first : start - first + width]).to(self._device)
-                within = barred[:, slice(*barred[1].searchsorted([start, start + len(z_dst)]))]
-                for top in range(0, len(sources), height):
-                    yield
-                    rows = slice(top, top + height)
-                    tile = score_all(engine.servable.bound.model, self._link, z_src[rows], z_dst)
-                    mine = within[:, (within[0] >= top) & (within[0] < top + height)]
-                    best[rows], places[rows] = _merged(
-                        best[rows],
-                        places[rows],
-                        _without(tile, mine - np.array([[top], [start]])),
-                        start,
-                    )
-                    self._tally.lap("score")
+        z_src = torch.cat(source_outputs)
+        scores, places = yield from self._best_of(z_src, sources, candidates, k)
 
-        scores = best.cpu().numpy()
-        found = np.where(scores == -math.inf, -1, candidates[places.cpu().numpy()])
-        return Ranked(found[inverse], np.where(found < 0, np.nan, scores)[inverse])
+        rows = np.where(scores == -math.inf, -1, candidates[places])
+        return Ranked(rows[as_asked], np.where(rows < 0, np.nan, scores)[as_asked])
+
+    def _best_of(
+        self, z_src: Tensor, sources: Indices, candidates: Indices, k: int
+    ) -> Slices[tuple[Array, Indices]]:
+        """Return each source's best k scores, and their positions among the candidates."""
+        model = self._model.servable.bound.model
+        excluded = self._excluded_pairs(sources, candidates)
+        best = z_src.new_full((len(sources), k), -math.inf)
+        places = torch.zeros(best.shape, dtype=torch.int64, device=self._device)
+        height, width = self._tile_shape(len(sources))
+        for left, z_dst in self._outputs(self._link.edge_type.target, candidates, width):
+            if len(sources) > height:
+                z_dst = z_dst.clone()  # A write may change the cache between this strip's tiles.
+            first, last = excluded[1].searchsorted([left, left + len(z_dst)])
+            in_strip = excluded[:, first:last]
+            for top in range(0, len(sources), height):
+                rows = slice(top, top + height)
+                in_tile = in_strip[:, (in_strip[0] >= top) & (in_strip[0] < top + height)]
+                tile = score_all(model, self._link, z_src[rows], z_dst)
+                tile = _without(tile, in_tile - np.array([[top], [left]]))
+                best[rows], places[rows] = _merged(best[rows], places[rows], tile, left)
+                self._timings.lap("score")
+                yield
+        return best.cpu().numpy(), places.cpu().numpy()
 
     def _tile_shape(self, num_sources: int) -> tuple[int, int]:
-        factor, height = 1 if self._device == CPU else _GPU_FACTOR, min(num_sources, _TILE_SOURCES)
-        pairs = _TILE_DECODED_PAIRS if self._link.form else _TILE_PAIRS
-        row_bytes = max(self._engine.tables[self._link.edge_type.target].row_bytes, 1)
-        return height, factor * max(min(pairs // height, _TILE_INPUT_BYTES // row_bytes), 1)
+        """Return how many sources and how many candidates a tile has."""
+        height = min(num_sources, _TILE_SOURCES)
+        num_pairs = _TILE_DECODED_PAIRS if self._link.form else _TILE_PAIRS
+        row_bytes = max(self._model.caches[self._link.edge_type.target].row_bytes, 1)
+        width = max(min(num_pairs // height, _TILE_INPUT_BYTES // row_bytes), 1)
+        return height, width if self._device == CPU else _GPU_FACTOR * width
 
-    def _outputs(self, node_type: str, rows: Indices) -> Iterator[tuple[int, Array]]:
-        """Runs of sorted rows, each a batch's work at most: where it starts, and its outputs."""
-        answerer, table, first = self._engine.answerer, self._engine.tables[node_type], 0
+    def _outputs(self, node_type: str, rows: Indices, width: int) -> Iterator[tuple[int, Tensor]]:
+        """Yield the outputs of sorted rows, up to `width` at a time, each with its first position.
+
+        Outputs that are fresh may be the cache's own memory, which is good until the slice ends.
+        """
+        executor = self._model.executor
+        position = 0
+        for run in self._runs(node_type, rows):
+            computed = None
+            if not executor.is_fresh(self._view, node_type, run).all():
+                computed = executor.get(self._view, {node_type: run}, self._timings)[node_type]
+            for start in range(0, len(run), width):
+                if computed is None:
+                    z = self._cached_or_computed(node_type, run[start : start + width])
+                else:
+                    z = computed[start : start + width]
+                yield position + start, torch.from_numpy(z).to(self._device)
+            position += len(run)
+
+    def _cached_or_computed(self, node_type: str, rows: Indices) -> Array:
+        """Return outputs that were fresh a few slices ago. A write may since have changed that."""
+        executor = self._model.executor
+        if executor.is_fresh(self._view, node_type, rows).all():
+            return self._model.caches[node_type].peek(rows)
+        return executor.get(self._view, {node_type: rows}, self._timings)[node_type]
+
+    def _runs(self, node_type: str, rows: Indices) -> Iterator[Indices]:
+        """Cut rows into runs whose stale outputs are at most one batch of work."""
+        executor = self._model.executor
         for span in np.split(rows, range(_SPAN_ROWS, len(rows), _SPAN_ROWS)):
-            fresh = table.is_fresh(span)
-            sizes = None if fresh.all() else answerer.sizes(node_type, span) * ~fresh
-            for run in [span] if sizes is None else split_by_cost(span, sizes, 1):
-                z = table.peek(run)
-                yield (
-                    first,
-                    answerer.get({node_type: run}, self._tally)[node_type] if z is None else z,
-                )
-                first += len(run)
+            is_stale = ~executor.is_fresh(self._view, node_type, span)
+            if is_stale.any():
+                sizes = np.where(is_stale, executor.sizes(self._view, node_type, span), 0)
+                yield from split_by_cost(span, sizes, 1)
+            else:
+                yield span
 
-    def _barred(self, sources: Indices, candidates: Indices) -> Indices:
-        """The pairs to leave out, as positions among both, sorted by candidate: [2, pairs]."""
-        asked, edge_type = self._ranking, self._link.edge_type
-        pairs = [np.empty((2, 0), np.int64)]
-        if asked.exclude_existing and (edges := self._engine.graph.edges.get(edge_type)):
-            pairs.append(np.stack(edges.adjacency(Direction.OUT).edges_of(sources)[:2]))
-        if asked.exclude_self and edge_type.source == edge_type.target:
+    def _excluded_pairs(self, sources: Indices, candidates: Indices) -> Indices:
+        """Return the pairs to leave out, as [2, pairs] positions that are sorted by candidate."""
+        edge_type = self._link.edge_type
+        edges = self._view.structure.edges.get(edge_type)
+        pairs = [np.empty((2, 0), np.int64)]  # Each pair is a source's position and a target's row.
+        if self._ranking.exclude_existing and edges:
+            positions, neighbours, _ = edges.adjacency(Direction.OUT).edges_of(sources)
+            pairs.append(np.stack([positions, neighbours]))
+        if self._ranking.exclude_self and edge_type.source == edge_type.target:
             pairs.append(np.stack([np.arange(len(sources)), sources]))
-        owners, ends = np.concatenate(pairs, axis=1)
-        places = candidates.searchsorted(ends).clip(max=len(candidates) - 1)
-        barred: Indices = np.stack([owners, places])[:, candidates[places] == ends]
-        return barred[:, barred[1].argsort()]
+        positions, target_rows = np.concatenate(pairs, axis=1)
+        places = candidates.searchsorted(target_rows).clip(max=len(candidates) - 1)
+        excluded: Indices = np.stack([positions, places])[:, candidates[places] == target_rows]
+        return excluded[:, excluded[1].argsort()]
 
 
 def _without(tile: Tensor, pairs: Indices) -> Tensor:
-    """Neither these pairs nor a NaN, which torch would rank first, can then be among the best."""
+    """Give the lowest score to some pairs, and to each NaN, which torch would rank first."""
     tile = tile.nan_to_num(-math.inf, math.inf, -math.inf)
     sources, candidates = torch.from_numpy(pairs).to(tile.device)
     tile[sources, candidates] = -math.inf
     return tile
 
 
-def _merged(best: Tensor, places: Tensor, tile: Tensor, start: int) -> tuple[Tensor, Tensor]:
-    scores, columns = tile.topk(min(best.size(1), tile.size(1)), sorted=False)
-    best, picked = torch.cat([best, scores], dim=1).topk(best.size(1))
-    return best, torch.cat([places, columns + start], dim=1).gather(1, picked)
+def _merged(best: Tensor, places: Tensor, tile: Tensor, left: int) -> tuple[Tensor, Tensor]:
+    """Return the best scores and their places, once a tile that starts at `left` is counted too."""
+    k = best.size(1)
+    scores, columns = tile.topk(min(k, tile.size(1)), sorted=False)
+    best, picked = torch.cat([best, scores], dim=1).topk(k)
+    return best, torch.cat([places, columns + left], dim=1).gather(1, picked)

@@ -1,14 +1,17 @@
-"""The queue, and the policy that makes batches of it. No torch, no gRPC, no thread and no clock.
+"""The scheduler is the queue, and the policy that makes batches of it.
 
-A batch is whatever is waiting when the model falls idle, in order of arrival, up to a budget of
-work. A job too large for one batch gives up one part at a time, and shorter jobs pass between its
-parts. Work is measured in batches throughout: a row that fills a tenth of one has size 0.1.
+It has no thread and no clock of its own, and it knows nothing of torch or gRPC.
 
-When many jobs wait, a batch is stretched to several times that budget. Targets share more of their
-neighbours in a larger one, so throughput rises just when latency is poor in any case.
+A batch is whatever is waiting when the engine thread falls idle, in order of arrival, up to a
+budget of work. Work is measured in batches throughout: a row that fills a tenth of one has size
+0.1. A job too large for one batch gives up one part at a time, and shorter jobs pass between them.
 
-A job that would wait too long is refused at once. So under overload the queue stays short, and the
-model's time goes to callers who are still there when it has finished.
+When many jobs wait, a batch is *stretched* to several times its budget. Targets share more of their
+neighbours in a larger batch, so throughput rises just when latency is poor in any case. A batch is
+not stretched so far that a job in it would miss its deadline.
+
+A job that would wait too long is refused at once. Under overload the queue thus stays short, and
+the model's time goes to callers who are still there when it has finished.
 """
 
 import math
@@ -22,152 +25,222 @@ from gnnserve.graph.kernels import Array
 
 T = TypeVar("T")
 
-_FULL = 1 + 1e-9  # a batch, with room for rounding
-_ALWAYS_ADMITTED = 2  # of waiting work. So batches stay full, and a wrong pace is soon corrected
-_PATIENCE = 4  # any job may wait this many times its own work
-_PACE_DECAY = 0.9  # a batch
+# This is the size of one batch, with room for rounding.
+_FULL = 1 + 1e-9
+
+# With no more work than this ahead of it, a job is always admitted. That keeps batches full, and
+# gives a wrong estimate of the pace a chance to be corrected.
+_ALWAYS_ADMITTED = 2
+
+# Whatever --max-queue-seconds says, a job may wait for this many times its own work.
+_PATIENCE = 4
+
+# The pace is only an estimate, so a job must have this many times the time that it should need.
+_SAFETY_FACTOR = 2
+
+# In the estimate of the pace, each batch weighs this much less than the one after it.
+_PACE_DECAY = 0.9
 
 
 @dataclass(eq=False)
 class Job(Generic[T]):
-    """The stale rows of one call, or one turn of other work, which counts as a single row."""
+    """A `Job` is the stale rows of one query, or one slice of a task, which counts as one row.
+
+    Attributes:
+        sizes: The size of each row.
+        taken: How many of the rows have gone into batches.
+        cumulative_sizes: The size of the first 0, 1, 2, ... rows.
+        remaining: The size of the rows that have not been taken.
+    """
 
     owner: T
-    sizes: Array  # of each row
+    sizes: Array
     deadline: float = math.inf
-    taken: int = field(default=0, init=False)  # how many rows have gone into batches
-    ends: list[float] = field(init=False)  # the size of its first 0, 1, 2, ... rows
-    remaining: float = field(init=False)  # the size of the rows not yet taken
+    taken: int = field(default=0, init=False)
+    cumulative_sizes: list[float] = field(init=False)
+    remaining: float = field(init=False)
 
 
 class Part(NamedTuple, Generic[T]):
+    """A `Part` is the rows from `start` to `stop` of one job, as they go into a batch."""
+
     job: Job[T]
     start: int
     stop: int
 
 
 class _Pace:
-    """How long a batch has lately taken while others were waiting."""
+    """`_Pace` estimates how long a batch takes, from those after which the next began at once."""
 
     def __init__(self) -> None:
-        self._seconds = self._size = 0.0
-        self.running: tuple[float, float] | None = None  # the start and the size of such a batch
+        self._total_seconds = 0.0
+        self._total_size = 0.0
+        self._running: tuple[float, float] | None = None  # This is a batch's start and its size.
 
-    @property
-    def seconds_a_batch(self) -> float:
-        return self._seconds / max(self._size, 1)
+    def seconds_for(self, size: float) -> float:
+        return size * self._total_seconds / max(self._total_size, 1)
+
+    def size_left(self, now: float) -> float:
+        """Estimate how much of the batch that is being timed is still to be done."""
+        if not self._running or not self._total_seconds:
+            return 0
+        started, size = self._running
+        return max(size - (now - started) / self.seconds_for(1), 0)
+
+    def start(self, now: float, size: float) -> None:
+        self._running = now, size
 
     def finish(self, now: float) -> None:
-        if self.running:
-            (started, size), self.running = self.running, None
-            self._seconds = _PACE_DECAY * self._seconds + now - started
-            self._size = _PACE_DECAY * self._size + size
+        if self._running:
+            started, size = self._running
+            self._total_seconds = _PACE_DECAY * self._total_seconds + now - started
+            self._total_size = _PACE_DECAY * self._total_size + size
+            self._running = None
+
+    def abandon(self) -> None:
+        """Leave the running batch out, because idle time may follow it."""
+        self._running = None
 
 
 class Scheduler(Generic[T]):
-    """Its owner holds a lock around every call."""
+    """The owner of a `Scheduler` must hold a lock around every call.
+
+    Attributes:
+        max_stretch: How many times its budget a batch may hold.
+        queue_nodes: How many rows are waiting.
+    """
 
     def __init__(self, max_queue_nodes: int, max_queue_seconds: float, max_stretch: float) -> None:
-        self._max_queue_nodes, self._max_queue_seconds = max_queue_nodes, max_queue_seconds
         self.max_stretch = max_stretch
-        self._jobs: deque[Job[T]] = deque()
-        self._long: set[Job[T]] = set()  # those that came larger than a batch
-        self._backlog = 0.0  # what remains of them all
-        self._cut: Job[T] | None = None  # the one that gave only a part to the last batch
-        self._pace = _Pace()
         self.queue_nodes = 0
+        self._max_queue_nodes = max_queue_nodes
+        self._max_queue_seconds = max_queue_seconds
+        self._jobs: deque[Job[T]] = deque()
+        self._long_jobs: set[Job[T]] = set()  # These were larger than a batch when they came.
+        self._backlog = 0.0  # This is the size of all that is waiting.
+        self._cut_job: Job[T] | None = None  # This job gave only a part to the last batch.
+        self._pace = _Pace()
 
     def admit(self, job: Job[T], now: float) -> str | None:
-        """Queue a job, or say why not."""
+        """Queue a job, or return the reason why it is refused."""
         if self.queue_nodes + len(job.sizes) > self._max_queue_nodes:
             return (
                 f"{self.queue_nodes:,} nodes are waiting, and {len(job.sizes):,} more would pass"
                 f" --max-queue-nodes ({self._max_queue_nodes:,})"
             )
-        if self._backlog > _ALWAYS_ADMITTED and (refusal := self._refusal(job, now)):
+        if self._jobs and (refusal := self._refusal(job, now)):
             return refusal
         self.insist(job)
         return None
 
     def insist(self, job: Job[T]) -> None:
         """Queue a job, however much is waiting."""
-        job.ends = list(accumulate(job.sizes.tolist(), initial=0.0))
+        job.cumulative_sizes = list(accumulate(job.sizes.tolist(), initial=0.0))
         self.repeat(job)
 
     def repeat(self, job: Job[T]) -> None:
-        """Put a job that was admitted at the back, whole. Work that has begun is never refused."""
-        job.taken, job.remaining = 0, job.ends[-1]
+        """Put an admitted job at the back again, whole. Work that has begun is never refused."""
+        job.taken = 0
+        job.remaining = job.cumulative_sizes[-1]
         self._jobs.append(job)
         if job.remaining > _FULL:
-            self._long.add(job)
+            self._long_jobs.add(job)
         self._backlog += job.remaining
         self.queue_nodes += len(job.sizes)
 
     def withdraw(self, job: Job[T]) -> None:
         """Drop whatever of a job is still waiting."""
         if job.taken < len(job.sizes):
-            self._advance(job, len(job.sizes))
+            self._remove_rows(job, len(job.sizes))
 
     def take(self, now: float) -> tuple[list[Part[T]], list[Job[T]]]:
-        """The next batch, and the jobs that were dropped on the way because they had expired."""
+        """Return the next batch, and the jobs that were dropped because they had expired."""
         self._pace.finish(now)
-        self._let_shorter_pass()
+        self._let_shorter_jobs_pass()
         parts: list[Part[T]] = []
         expired = []
-        room = budget = _FULL * max(1, min(self._work_ahead(1) / 2, self.max_stretch))
+        size = 0.0
+        budget = _FULL * max(1, min(self._work_ahead(1) / 2, self.max_stretch))
         while self._jobs:
             job = self._jobs[0]
             if job.deadline <= now:
                 self.withdraw(job)
                 expired.append(job)
                 continue
+            if budget > _FULL:
+                budget = min(budget, self._stretch_allowed_by(job, now))
+            room = budget - size
             if parts and job.remaining > room:
-                break  # it starts the next batch
+                break  # This job starts the next batch.
             start = job.taken
-            stop = max(bisect_right(job.ends, job.ends[start] + room) - 1, start + 1)
+            fitting = bisect_right(job.cumulative_sizes, job.cumulative_sizes[start] + room) - 1
+            stop = max(fitting, start + 1)
             parts.append(Part(job, start, stop))
-            room -= self._advance(job, stop)
+            size += self._remove_rows(job, stop)
             if stop < len(job.sizes):
-                self._cut = job
+                self._cut_job = job
                 break
         if self._jobs:
-            self._pace.running = now, budget - room
+            self._pace.start(now, size)
         return parts, expired
 
+    def _stretch_allowed_by(self, job: Job[T], now: float) -> float:
+        """Return the largest size of a batch that would safely end before a job's deadline."""
+        seconds_a_batch = _SAFETY_FACTOR * self._pace.seconds_for(1)
+        if not seconds_a_batch:
+            return math.inf
+        return max((job.deadline - now) / seconds_a_batch, _FULL)
+
     def _refusal(self, job: Job[T], now: float) -> str | None:
+        running = self._pace.size_left(now)
+        if self._backlog + running <= _ALWAYS_ADMITTED:
+            return None
         size = float(job.sizes.sum())
-        ahead = self._work_ahead(math.ceil(size))
+        ahead = self._work_ahead(math.ceil(size)) + running
         if ahead <= _ALWAYS_ADMITTED:
             return None
-        wait, own = (self._pace.seconds_a_batch * work for work in (ahead, size))
-        if wait > max(self._max_queue_seconds, _PATIENCE * own):
+        wait_seconds = self._pace.seconds_for(ahead)
+        own_seconds = self._pace.seconds_for(size)
+        if wait_seconds > max(self._max_queue_seconds, _PATIENCE * own_seconds):
             limit = f"--max-queue-seconds is {self._max_queue_seconds:g}"
-        elif wait and 2 * wait + own > job.deadline - now:  # twice, as the pace is an estimate
+        elif wait_seconds and _SAFETY_FACTOR * (wait_seconds + own_seconds) > job.deadline - now:
             limit = "its deadline is too near for that"
         else:
             return None
-        return f"the call would wait about {wait:.2g} s in the queue, and {limit}"
+        return f"the call would wait about {wait_seconds:.2g} s in the queue, and {limit}"
 
     def _work_ahead(self, size: int) -> float:
-        """Of a new job. It passes the longer ones, which get a batch for each of its own."""
-        return self._backlog - sum([j.remaining - size for j in self._long if j.remaining > size])
+        """Estimate how much queued work a new job of this size would wait for.
 
-    def _let_shorter_pass(self) -> None:
-        """Jobs of one size finish in turn. Were they to share, under overload all would be late."""
-        cut, self._cut = self._cut, None
-        if cut and self._jobs and self._jobs[0] is cut:
-            bound = max(cut.remaining, _FULL)
-            self._jobs = deque(sorted(self._jobs, key=lambda j: j is cut or j.remaining > bound))
+        A longer job takes turns with it, one batch each, and so counts only as `size`.
+        """
+        passed = [job.remaining - size for job in self._long_jobs if job.remaining > size]
+        return self._backlog - sum(passed)
 
-    def _advance(self, job: Job[T], stop: int) -> float:
-        """Take a job's rows up to `stop` out of the queue. Returns their size."""
-        size = job.ends[stop] - job.ends[job.taken]
+    def _let_shorter_jobs_pass(self) -> None:
+        """Move the job that was just cut behind all that are shorter.
+
+        It stays ahead of jobs as long as itself. If such jobs took turns, then under overload all
+        of them would finish late.
+        """
+        cut_job = self._cut_job
+        self._cut_job = None
+        if not (cut_job and self._jobs and self._jobs[0] is cut_job):
+            return
+        bound = max(cut_job.remaining, _FULL)
+        self._jobs = deque(sorted(self._jobs, key=lambda j: j is cut_job or j.remaining > bound))
+
+    def _remove_rows(self, job: Job[T], stop: int) -> float:
+        """Take a job's rows up to `stop` out of the queue, and return their size."""
+        size = job.cumulative_sizes[stop] - job.cumulative_sizes[job.taken]
         self.queue_nodes -= stop - job.taken
         self._backlog -= size
-        job.taken, job.remaining = stop, job.remaining - size
+        job.taken = stop
+        job.remaining -= size
         if stop == len(job.sizes):
             self._jobs.remove(job)
-            self._long.discard(job)
+            self._long_jobs.discard(job)
         if not self._jobs:
-            self._backlog, self._pace.running = 0.0, None
+            self._backlog = 0.0  # This clears the rounding errors.
+            self._pace.abandon()
         return size

@@ -1,91 +1,115 @@
-"""Scores given pairs: on the event loop if that is one product each, and else on the device."""
+"""Scores pairs of nodes from their outputs, which are called z, as in PyG.
+
+A dot product or a cosine is taken on the event loop. A model's own decoder runs on its device.
+"""
 
 from functools import partial
 
 import numpy as np
 import torch
 
-from gnnserve.engine.engine import Answer, Engine
-from gnnserve.engine.worker import Turns
+from gnnserve.engine.jobs import Read, Slices, StaleRows
+from gnnserve.engine.served_model import ServedModel
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.metrics import Timings
 from gnnserve.model.links import COSINE_EPSILON, score
 from gnnserve.model.signature import Link
 
-_TURN_PAIRS = 8192  # through the model's own decoder, in one turn
+# A model's own decoder gets this many pairs in one slice.
+_SLICE_PAIRS = 8192
 
 
 class Scoring:
-    """Making one reads the ends' fresh outputs and queues the rest. A batch computes each once."""
+    """A `Scoring` is one query's pairs. Call `start`, and then await `scores`."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        link: Link,
-        rows: tuple[Indices, Indices],
-        deadline: float,
-        timings: Timings,
-    ) -> None:
-        """Row -1 stands for an unknown id, whose pairs score NaN. Raises RequestError."""
-        self._engine, self._link, self._deadline, self._tally = engine, link, deadline, timings
-        self._found = np.flatnonzero((rows[0] >= 0) & (rows[1] >= 0))
-        self._ends: list[Answer] = []
-        with engine.together():
+    def __init__(self, model: ServedModel, read: Read, link: Link) -> None:
+        self._model = model
+        self._read = read
+        self._link = link
+        self._outputs: list[Array] = []  # These are the sources' outputs, and then the targets'.
+        self._waiters: list[StaleRows] = []
+
+    @property
+    def needs_engine(self) -> bool:
+        return bool(self._link.form or self._waiters)
+
+    def start(self, sources: Indices, targets: Indices) -> None:
+        """Look up the outputs of both ends, and queue the stale ones for the same batch.
+
+        Row -1 stands for an unknown id, and a pair that has one scores NaN.
+
+        Raises:
+            RequestError: The server is overloaded.
+        """
+        self._num_pairs = len(sources)
+        self._known = np.flatnonzero((sources >= 0) & (targets >= 0))
+        source_type, _, target_type = self._link.edge_type
+        with self._model.in_one_batch():
             try:
-                for node_type, each in zip(link.edge_type[::2], rows, strict=True):
-                    self._ends.append(engine.begin(node_type, each[self._found], deadline, timings))
+                self._start_end(source_type, sources[self._known])
+                self._start_end(target_type, targets[self._known])
             except BaseException:
                 self._abandon()
                 raise
-        self._count = len(rows[0])
-        self.graph_version = self._ends[0].graph_version
-        self.pending = bool(link.form) or any(end.pending for end in self._ends)
 
     async def scores(self) -> Array:
-        """It suspends only if `pending`."""
-        engine, timings = self._engine, self._tally
+        """Return each pair's score. This suspends only if `needs_engine`."""
+        model = self._model
         try:
-            for end in self._ends:
-                if end.pending:
-                    await engine.finish(end.pending, timings)
+            for waiter in self._waiters:
+                await model.wait_for(self._read, waiter)
         finally:
             self._abandon()
-        z_src, z_dst = (end.outputs for end in self._ends)
-        scores = np.full((self._count, *engine.score_shapes[self._link]), np.nan, z_src.dtype)
-        if len(z_src) and self._link.form:
-            size, decode = min(len(z_src) / _TURN_PAIRS, 1), partial(self._decode, z_src, z_dst)
-            scores[self._found] = await engine.run(decode, size, self._deadline, timings)
-        elif len(z_src):
-            scores[self._found] = _products(z_src, z_dst, self._link.decoder == "cosine")
-            timings.lap("score")
+        z_src, z_dst = self._outputs
+        scores = np.full((self._num_pairs, *model.score_shapes[self._link]), np.nan, z_src.dtype)
+        if not len(self._known):
+            return scores
+        if self._link.form:
+            slice_size = min(len(z_src) / _SLICE_PAIRS, 1)
+            decode = partial(self._decode, z_src, z_dst)
+            scores[self._known] = await model.run(self._read, decode, slice_size)
+        else:
+            scores[self._known] = _similarities(z_src, z_dst, self._link.decoder == "cosine")
+            self._read.timings.lap("score")
         return scores
 
-    def _decode(self, z_src: Array, z_dst: Array, timings: Timings) -> Turns[Array]:
-        model, device, parts = self._engine.servable.bound.model, self._engine.device, []
-        for start in range(0, len(z_src), _TURN_PAIRS):
+    def _start_end(self, node_type: str, rows: Indices) -> None:
+        lookup = self._model.executor.look_up(self._read.view, node_type, rows)
+        self._outputs.append(lookup.outputs)
+        if waiter := self._model.queue_stale(self._read, node_type, rows, lookup):
+            self._waiters.append(waiter)
+
+    def _decode(self, z_src: Array, z_dst: Array, timings: Timings) -> Slices[Array]:
+        model = self._model.servable.bound.model
+        device = self._model.device
+        parts = []
+        for start in range(0, len(z_src), _SLICE_PAIRS):
             if start:
                 yield
-            a, b = (
-                torch.from_numpy(z[start : start + _TURN_PAIRS]).to(device) for z in (z_src, z_dst)
-            )
-            index = torch.arange(len(a), device=device).repeat(2, 1)
-            parts.append(score(model, self._link, a, b, index).cpu().numpy())
+            sources = torch.from_numpy(z_src[start : start + _SLICE_PAIRS]).to(device)
+            targets = torch.from_numpy(z_dst[start : start + _SLICE_PAIRS]).to(device)
+            index = torch.arange(len(sources), device=device).repeat(2, 1)
+            parts.append(score(model, self._link, sources, targets, index).cpu().numpy())
             timings.lap("score")
         return np.concatenate(parts)
 
     def _abandon(self) -> None:
-        """Leave nothing in the queue, and no error uncollected."""
-        for waiting in (end.pending.done for end in self._ends if end.pending):
-            if not waiting.cancel() and not waiting.cancelled():
-                waiting.exception()
+        """Take this query's rows out of the queue, and collect any error that nobody awaited."""
+        for waiter in self._waiters:
+            waiter.done.cancel()
+            if not waiter.done.cancelled():
+                waiter.done.exception()
 
 
-def _products(z_src: Array, z_dst: Array, cosine: bool) -> Array:
-    def dot(a: Array, b: Array) -> Array:
-        products: Array = np.einsum("ij,ij->i", a.reshape(len(a), -1), b.reshape(len(b), -1))
-        return products
-
-    scores = dot(z_src, z_dst)
-    for z in (z_src, z_dst) if cosine else ():
-        scores /= np.maximum(np.sqrt(dot(z, z)), COSINE_EPSILON)
+def _similarities(z_src: Array, z_dst: Array, is_cosine: bool) -> Array:
+    scores = _dot(z_src, z_dst)
+    if is_cosine:
+        for z in (z_src, z_dst):
+            scores /= np.maximum(np.sqrt(_dot(z, z)), COSINE_EPSILON)
     return scores
+
+
+def _dot(first: Array, second: Array) -> Array:
+    count = len(first)
+    products: Array = np.einsum("ij,ij->i", first.reshape(count, -1), second.reshape(count, -1))
+    return products

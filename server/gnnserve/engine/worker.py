@@ -1,12 +1,12 @@
-"""The engine thread: the one owner of the model and the loader that are in service."""
+"""The worker runs the engine thread, which alone touches the model that is in service."""
 
 import asyncio
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from contextlib import asynccontextmanager
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -14,54 +14,28 @@ import torch
 
 from gnnserve.config import Config
 from gnnserve.device import require_working
-from gnnserve.engine.executor import Answerer
+from gnnserve.engine.jobs import StaleRows, Task, Waiter, in_one_slice, resolve
 from gnnserve.engine.scheduler import Job, Part, Scheduler
 from gnnserve.errors import RequestError
-from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
-from gnnserve.live.version_lock import Gate
+from gnnserve.graph.kernels import NOTHING, Array, relabel
+from gnnserve.halving import run_in_halves
 from gnnserve.metrics import Metrics, Timings
 from gnnserve_client.wire.reasons import Reason
 
 T = TypeVar("T")
-Turns: TypeAlias = Generator[None, None, T]  # work that pauses at each yield, for others to pass
 
-
-@dataclass(eq=False)
-class Waiter:
-    """A caller in the queue. The engine thread writes to it until it settles `done`."""
-
-    done: asyncio.Future[Any] = field(init=False)
-    queued_at: float = field(init=False, default_factory=time.monotonic)
-    started_at: float | None = field(init=False, default=None)  # its first batch
-    batches: list[Timings] = field(init=False, default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.done = asyncio.get_running_loop().create_future()
-
-
-@dataclass(eq=False)
-class StaleRows(Waiter):
-    """Those of one query, which are computed together with those of others."""
-
-    answerer: Answerer
-    node_type: str
-    rows: Indices
-    outputs: Array
-    positions: Indices  # where in `outputs` each row belongs
-
-
-@dataclass(eq=False)
-class Task(Waiter):
-    """For other work on the device. It goes back to the queue after each turn."""
-
-    turns: Turns[Any]
-    timings: Timings  # what the turns count their time in
-
-
-Outcome: TypeAlias = tuple[Waiter, Any]  # its result, or an exception
+Outcome: TypeAlias = tuple[Waiter, Any]  # This pairs a caller with its result or its exception.
 
 
 class Worker:
+    """The event loop queues work here, and the engine thread takes it a batch at a time.
+
+    Attributes:
+        queue_lock: This guards the scheduler and the thread's flags. No batch starts while another
+            thread holds it, so whatever that thread queues meanwhile can share one batch.
+        last_asked_at: When a call or a change last needed the engine thread.
+    """
+
     def __init__(
         self,
         metrics: Metrics,
@@ -69,124 +43,188 @@ class Worker:
         device: torch.device,
         on_fatal: Callable[[BaseException], None],
     ) -> None:
+        self.queue_lock = threading.Condition()
+        self.scheduler = Scheduler[Any](config.max_queue_nodes, config.max_queue_seconds, 1)
+        self.last_asked_at = 0.0
         self._metrics = metrics
         self._device = device
         self._on_fatal = on_fatal
-        self.gate = Gate()
-        self.asked_at = 0.0  # when a caller last needed this thread
-        # Guards the batcher and `_stopping`. No batch starts while another thread holds it.
-        self.queue_lock = threading.Condition()
-        self.batcher = Scheduler[Any](config.max_queue_nodes, config.max_queue_seconds, 1)
-        self._stopping = False
         self._thread: threading.Thread | None = None
-        metrics.queue_nodes.set_function(lambda: self.batcher.queue_nodes)
+        self._is_stopping = False
+        self._is_paused = False
+        self._is_in_batch = False
+        self._batch_ended: asyncio.Future[None] | None = None  # `paused` waits for this.
+        self._work_in_pause: Job[Task] | None = None
+        metrics.queue_nodes.set_function(lambda: self.scheduler.queue_nodes)
 
     def start(self, prepare: Callable[[], T]) -> T:
-        """Run `prepare` on the engine thread, wait for it, and then take batches."""
+        """Run `prepare` on the engine thread, and return its result. The thread then takes work."""
         prepared: Future[T] = Future()
-        # The thread empties the list, so that it does not keep the first model for good.
+        # The thread empties this list. A plain argument would keep the first model alive for good.
+        handed_over = [(prepare, prepared)]
         self._thread = threading.Thread(
-            target=self._main, args=([(prepare, prepared)],), name="gnnserve-engine", daemon=True
+            target=self._main, args=(handed_over,), name="gnnserve-engine", daemon=True
         )
         self._thread.start()
         return prepared.result()
 
     def stop(self) -> None:
-        """Finish the batch in hand, and take no other."""
+        """Wait for the batch in hand, and take no other."""
         with self.queue_lock:
-            self._stopping = True
+            self._is_stopping = True
             self.queue_lock.notify()
         if self._thread:
             self._thread.join()
 
     def submit(self, waiter: Waiter, sizes: Array, deadline: float) -> None:
-        """Queue a call's rows or a task's first turn. Cancelling its `done` takes it out again."""
-        self.gate.require_entry()
-        job, self.asked_at = Job(waiter, sizes, deadline), waiter.queued_at
+        """Queue a caller's work. Cancelling `waiter.done` takes it out of the queue again.
+
+        Raises:
+            RequestError: The server is overloaded.
+        """
+        job = Job(waiter, sizes, deadline)
+        self.last_asked_at = waiter.queued_at
         with self.queue_lock:
-            if refusal := self.batcher.admit(job, waiter.queued_at):
+            if refusal := self.scheduler.admit(job, waiter.queued_at):
                 raise RequestError(f"{refusal}. Retry after a pause", Reason.OVERLOADED)
             self.queue_lock.notify()
-        waiter.done.add_done_callback(lambda it: self._withdraw(job) if it.cancelled() else None)
+
+        def withdraw_if_cancelled(done: asyncio.Future[Any]) -> None:
+            if done.cancelled():
+                self._withdraw(job)
+
+        waiter.done.add_done_callback(withdraw_if_cancelled)
 
     async def perform(self, work: Callable[[], T]) -> T:
-        """Run work of the server's own, which is never refused, and is done even if cancelled."""
-        self.gate.require_entry()
-        task = Task(at_once(work), Timings())
+        """Queue work of the server's own. It is never refused, and it runs even if cancelled."""
+        task = Task(in_one_slice(work), Timings())
         with self.queue_lock:
-            self.batcher.insist(Job(task, np.zeros(1)))
+            self.scheduler.insist(Job(task, np.zeros(1)))
             self.queue_lock.notify()
         return cast(T, await task.done)
 
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Wait for the batch in hand to end, and start no other during the block."""
+        batch_ended = None
+        with self.queue_lock:
+            self._is_paused = True
+            if self._is_in_batch:
+                batch_ended = self._batch_ended = asyncio.get_running_loop().create_future()
+        try:
+            if batch_ended:
+                await batch_ended
+            yield
+        finally:
+            with self.queue_lock:
+                self._is_paused = False
+                if self.scheduler.queue_nodes:
+                    self.queue_lock.notify()
+
+    async def perform_in_pause(self, work: Callable[[], None]) -> None:
+        """Run work on the engine thread at once. The caller must be within `paused`."""
+        task = Task(in_one_slice(work), Timings())
+        with self.queue_lock:
+            self._work_in_pause = Job(task, np.zeros(1))
+            self.queue_lock.notify()
+        await task.done
+
     def _withdraw(self, job: Job[Any]) -> None:
         with self.queue_lock:
-            self.batcher.withdraw(job)
+            self.scheduler.withdraw(job)
 
-    def _main(self, first: list[tuple[Callable[[], Any], Future[Any]]]) -> None:
-        if not _fulfil(*first.pop()):
+    def _main(self, handed_over: list[tuple[Callable[[], Any], Future[Any]]]) -> None:
+        if not _fulfil(*handed_over.pop()):
             return
         try:
-            while self._take_a_turn():
+            while self._step():
                 pass
         except BaseException as error:
             self._on_fatal(error)
 
-    def _take_a_turn(self) -> bool:
-        """A call of its own, so that an idle thread holds on to nothing of its last batch."""
+    def _has_work(self) -> bool:
+        has_batch = self.scheduler.queue_nodes > 0 and not self._is_paused
+        return has_batch or self._work_in_pause is not None or self._is_stopping
+
+    def _step(self) -> bool:
+        """Wait for work, do one batch of it, and return False if the worker is stopping.
+
+        This is a function of its own so that an idle thread holds nothing of its last batch.
+        """
         with self.queue_lock:
-            self.queue_lock.wait_for(lambda: self.batcher.queue_nodes or self._stopping)
-            if self._stopping:
+            self.queue_lock.wait_for(self._has_work)
+            if self._is_stopping:
                 return False
-            parts, expired = self.batcher.take(now := time.monotonic())
-        for part in parts:
-            part.job.owner.started_at = part.job.owner.started_at or now
+            work_in_pause = self._work_in_pause
+            self._work_in_pause = None
+            if not work_in_pause:
+                now = time.monotonic()
+                parts, expired = self.scheduler.take(now)
+                self._is_in_batch = True
+        if work_in_pause:
+            _wake(self._run_slice(work_in_pause))
+            return True
+
         late = RequestError("the deadline passed in the queue", Reason.EXPIRED)
         _wake([(job.owner, late) for job in expired])
-        self._work_through(parts)
+        for part in parts:
+            part.job.owner.started_at = part.job.owner.started_at or now
+        self._run_batch(parts)
+
+        with self.queue_lock:
+            self._is_in_batch = False
+            batch_ended = self._batch_ended
+            self._batch_ended = None
+        if batch_ended:
+            batch_ended.get_loop().call_soon_threadsafe(resolve, batch_ended, None)
         return True
 
-    def _work_through(self, parts: list[Part[Any]]) -> None:
-        calls = defaultdict(list)  # each what-if has an answerer, and so a batch, of its own
+    def _run_batch(self, parts: list[Part[Any]]) -> None:
+        """Make one pass for each model and view that has stale rows, then run each task's slice."""
+        groups = defaultdict(list)
         for part in parts:
-            if isinstance(part.job.owner, StaleRows):
-                calls[part.job.owner.answerer].append(part)
-        for answerer, some in calls.items():
-            _wake(self._run(answerer, some))
+            owner = part.job.owner
+            if isinstance(owner, StaleRows):
+                groups[owner.executor, owner.view].append(part)
+        for group in groups.values():
+            # A pass that fails is halved, so that an error reaches only the caller who caused it.
+            for some_parts, outcome in run_in_halves(self._compute, group, self._device):
+                if isinstance(outcome, Exception):
+                    [failed] = some_parts
+                    self._withdraw(failed.job)
+                    _wake([(failed.job.owner, outcome)])
+                else:
+                    _wake(outcome)
         for part in parts:
             if isinstance(part.job.owner, Task):
-                _wake(self._resume(part.job))
+                _wake(self._run_slice(part.job))
 
-    def _run(self, answerer: Answerer, parts: list[Part[StaleRows]]) -> list[Outcome]:
-        """Run a batch. If it fails, run each half, so that a fault reaches only its own caller."""
-        timings, by_type = Timings(), defaultdict(list)
+    def _compute(self, parts: list[Part[StaleRows]]) -> list[Outcome]:
+        """Compute the distinct rows of some parts, and return the callers who are then done."""
+        timings = Timings()
+        parts_by_type = defaultdict(list)
         for part in parts:
-            by_type[part.job.owner.node_type].append(part)
-        targets, inverses = {}, {}
-        for name, some in by_type.items():
-            rows = np.concatenate([job.owner.rows[start:stop] for job, start, stop in some])
-            inverses[name], targets[name] = relabel(NOTHING, rows, True)
-        try:
-            answers = answerer.get(targets, timings)  # an earlier batch may have filled some
-        except Exception as error:
-            require_working(self._device)
-            if len(parts) == 1:
-                self._withdraw(parts[0].job)
-                return [(parts[0].job.owner, error)]
-        else:
-            self._metrics.record(timings)
-            return [
-                outcome
-                for name, some in by_type.items()
-                for outcome in _deliver(some, answers[name][inverses[name]], timings)
-            ]
-        middle = len(parts) // 2
-        return self._run(answerer, parts[:middle]) + self._run(answerer, parts[middle:])
+            parts_by_type[part.job.owner.node_type].append(part)
+        targets = {}
+        places = {}  # For each row that was asked for, this holds its place among the targets.
+        for name, own_parts in parts_by_type.items():
+            rows = np.concatenate([job.owner.rows[start:stop] for job, start, stop in own_parts])
+            places[name], targets[name] = relabel(NOTHING, rows, True)
 
-    def _resume(self, job: Job[Task]) -> list[Outcome]:
+        first = parts[0].job.owner
+        outputs = first.executor.get(first.view, targets, timings)
+        self._metrics.record(timings)
+        finished = []
+        for name, own_parts in parts_by_type.items():
+            finished += _deliver(own_parts, outputs[name][places[name]], timings)
+        return finished
+
+    def _run_slice(self, job: Job[Task]) -> list[Outcome]:
+        """Run a task to its next yield. Return its outcome if it has ended, or else requeue it."""
         task = job.owner
         task.timings.skip()
         try:
-            next(task.turns)
+            next(task.slices)
         except StopIteration as finished:
             self._metrics.record(task.timings)
             task.batches.append(task.timings)
@@ -196,16 +234,12 @@ class Worker:
             return [(task, error)]
         with self.queue_lock:
             if not task.done.cancelled():
-                self.batcher.repeat(job)
+                self.scheduler.repeat(job)
         return []
 
 
-def at_once(work: Callable[[], T]) -> Turns[T]:
-    yield from ()
-    return work()
-
-
 def _fulfil(work: Callable[[], T], future: Future[T]) -> bool:
+    """Give a future the outcome of some work, and return whether the work succeeded."""
     try:
         future.set_result(work())
     except BaseException as error:
@@ -214,6 +248,7 @@ def _fulfil(work: Callable[[], T], future: Future[T]) -> bool:
 
 
 def _deliver(parts: list[Part[StaleRows]], values: Array, timings: Timings) -> list[Outcome]:
+    """Copy each part's outputs to its caller, and return the callers who now have all theirs."""
     finished: list[Outcome] = []
     offset = 0
     for job, start, stop in parts:
@@ -226,22 +261,13 @@ def _deliver(parts: list[Part[StaleRows]], values: Array, timings: Timings) -> l
     return finished
 
 
-def settle(done: asyncio.Future[Any], outcome: Any) -> None:
-    """With a result or an exception, unless its caller has cancelled it. On the event loop."""
-    if done.done():
-        return
-    if isinstance(outcome, Exception):
-        done.set_exception(outcome)
-    else:
-        done.set_result(outcome)
-
-
 def _wake(outcomes: list[Outcome]) -> None:
-    """Wake the callers, with one hop to the event loop for all of them."""
+    """Wake some callers, with one hop to the event loop for all of them."""
 
     def on_loop() -> None:
         for waiter, result in outcomes:
-            settle(waiter.done, result)
+            resolve(waiter.done, result)
 
     if outcomes:
-        outcomes[0][0].done.get_loop().call_soon_threadsafe(on_loop)
+        first_waiter, _ = outcomes[0]
+        first_waiter.done.get_loop().call_soon_threadsafe(on_loop)

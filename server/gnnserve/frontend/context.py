@@ -1,9 +1,10 @@
-"""One call from its arrival to its end, and what its caller, the metrics and the log are told."""
+"""A request's context goes with it from its arrival to its end, when the reporter counts it."""
 
 import logging
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,26 +19,35 @@ log = logging.getLogger("gnnserve")
 
 # A caller whose deadline passes cancels by its own clock, which may be a little ahead of ours.
 _DEADLINE_SLACK_SECONDS = 0.01
-_LINES_A_SECOND = 10  # for each code
+
+# The log gets at most this many lines a second for each status code.
+_LINES_A_SECOND = 10
 
 
 @dataclass(slots=True)
 class RequestContext:
-    """An RPC, or one query of a PredictMany."""
+    """A `RequestContext` belongs to one RPC, or to one query of a PredictMany.
+
+    Attributes:
+        read_headers: This returns the call's headers, as pairs of a name and a value.
+        deadline: When the caller gives up, on `time.monotonic`.
+        given_id: A request id from the message itself, which overrides the one in the headers.
+        nodes: How many ids the request has, once that is known.
+    """
 
     method: str
-    context: Any  # gRPC's
-    deadline: float  # on time.monotonic
-    given_id: str = ""  # by the request itself, which overrides the header
+    read_headers: Callable[[], Any]
+    deadline: float
+    given_id: str = ""
     timings: Timings = field(default_factory=Timings)
     nodes: int = 0
-    has_waited: bool = False  # for the graph to reach its min_version
+    request_bytes: int = 0
 
     @property
     def request_id(self) -> str:
-        """Worked out only when it is wanted, which for a quick success is never."""
+        """The caller's id for the request, or a random one. A quick success never needs it."""
         if not REQUEST_ID.fullmatch(self.given_id):
-            header = dict(self.context.invocation_metadata() or ()).get(REQUEST_ID_HEADER, "")
+            header = dict(self.read_headers() or ()).get(REQUEST_ID_HEADER, "")
             self.given_id = header if REQUEST_ID.fullmatch(header) else secrets.token_hex(8)
         return self.given_id
 
@@ -45,81 +55,97 @@ class RequestContext:
 @dataclass
 class _Throttle:
     second: int = 0
-    written: int = 0
-    skipped: int = 0
+    num_written: int = 0
+    num_skipped: int = 0
 
     def admit(self) -> int | None:
-        """None if a line must be left out. Otherwise, how many were since the last."""
-        if (second := int(time.monotonic())) != self.second:
-            self.second, self.written = second, 0
-        if self.written == _LINES_A_SECOND:
-            self.skipped += 1
+        """Return None if a line must be left out, and else how many were left out before it."""
+        second = int(time.monotonic())
+        if second != self.second:
+            self.second = second
+            self.num_written = 0
+        if self.num_written == _LINES_A_SECOND:
+            self.num_skipped += 1
             return None
-        self.written += 1
-        skipped, self.skipped = self.skipped, 0
-        return skipped
+        self.num_written += 1
+        num_skipped = self.num_skipped
+        self.num_skipped = 0
+        return num_skipped
 
 
 class Reporter:
-    """Counts every exchange, and logs those that failed or were slow. On the event loop only."""
+    """A `Reporter` counts every request, and logs those that failed or were slow.
+
+    It belongs to the event loop.
+    """
 
     def __init__(self, metrics: Metrics, slow_seconds: float) -> None:
-        self._metrics, self._slow_seconds = metrics, slow_seconds
+        self._metrics = metrics
+        self._slow_seconds = slow_seconds
         self._throttles: defaultdict[str, _Throttle] = defaultdict(_Throttle)
 
-    def succeeded(self, exchange: RequestContext) -> None:
-        self._report(exchange, "OK")
+    def succeeded(self, context: RequestContext) -> None:
+        self._report(context, "OK")
 
-    def cancelled(self, exchange: RequestContext) -> None:
-        expired = time.monotonic() + _DEADLINE_SLACK_SECONDS >= exchange.deadline
-        self._report(exchange, "DEADLINE_EXCEEDED" if expired else "CANCELLED")
+    def cancelled(self, context: RequestContext) -> None:
+        has_expired = time.monotonic() + _DEADLINE_SLACK_SECONDS >= context.deadline
+        self._report(context, "DEADLINE_EXCEEDED" if has_expired else "CANCELLED")
 
-    def failed(self, exchange: RequestContext, error: Exception) -> tuple[StatusCode, RequestError]:
-        """What to tell the caller. Of an unexpected error, that is nothing."""
-        told = error if isinstance(error, RequestError) else _internal()
+    def failed(self, context: RequestContext, error: Exception) -> tuple[StatusCode, RequestError]:
+        """Return what to tell the caller. An unexpected error's details go only to the log."""
+        if isinstance(error, RequestError):
+            told = error
+            unexpected = None
+        else:
+            told = RequestError("internal error: the server's log has the cause", Reason.INTERNAL)
+            unexpected = error
         code = STATUS_CODES[told.reason]
-        self._report(exchange, code.name, told.reason, None if told is error else error)
+        self._report(context, code.name, told.reason, unexpected)
         return code, told
 
     def _report(
-        self, exchange: RequestContext, code: str, reason: str = "", cause: Exception | None = None
+        self, context: RequestContext, code: str, reason: str = "", cause: Exception | None = None
     ) -> None:
-        seconds = time.perf_counter() - exchange.timings.started
-        self._metrics.observe(exchange.method, code, seconds)
-        slow = seconds >= self._slow_seconds
-        if not slow and code in ("OK", "UNAVAILABLE"):  # callers poll a server that is warming up
+        seconds = time.perf_counter() - context.timings.started
+        self._metrics.observe(context.method, code, seconds)
+        is_slow = seconds >= self._slow_seconds
+        # UNAVAILABLE is not logged, because callers poll a server that is warming up.
+        if not is_slow and code in ("OK", "UNAVAILABLE"):
             return
-        level = logging.ERROR if cause else logging.WARNING if slow else logging.INFO
-        if not log.isEnabledFor(level) or (skipped := self._throttles[code].admit()) is None:
+        level = logging.WARNING if is_slow else logging.INFO
+        if cause:
+            level = logging.ERROR
+        if not log.isEnabledFor(level):
             return
-        spent = exchange.timings.seconds | exchange.timings.shared_seconds
-        stages = {stage: round(spent[stage], 6) for stage in STAGES if stage in spent}
-        # Never the message that the caller got, which may quote its ids.
+        num_skipped = self._throttles[code].admit()
+        if num_skipped is None:
+            return
+        spent = context.timings.seconds | context.timings.shared_seconds
+        # The fields leave out the message that the caller got, because that may quote its ids.
         fields = {
-            "event": "slow_request" if slow else "failed_request",
-            "request_id": exchange.request_id,
-            "method": exchange.method,
+            "event": "slow_request" if is_slow else "failed_request",
+            "request_id": context.request_id,
+            "method": context.method,
             "code": code,
             "reason": reason or None,
-            "nodes": exchange.nodes,
+            "nodes": context.nodes,
             "seconds": round(seconds, 6),
-            "stage_seconds": stages,
-            "lines_skipped": skipped,
+            "stage_seconds": {stage: round(spent[stage], 6) for stage in STAGES if stage in spent},
+            "lines_skipped": num_skipped,
         }
         log.log(level, "%s", _sentence(fields), exc_info=cause, extra={"fields": fields})
 
 
-def _internal() -> RequestError:
-    return RequestError("internal error: the server's log has the cause", Reason.INTERNAL)
-
-
 def _sentence(fields: dict[str, Any]) -> str:
-    stages = ", ".join(f"{name} {1000 * s:,.1f}" for name, s in fields["stage_seconds"].items())
-    nodes = f" of {count:,} node{'s' * (count > 1)}" if (count := fields["nodes"]) else ""
-    return (
-        f"{fields['event'].replace('_', ' ').capitalize()} {fields['request_id']}:"
-        f" {fields['method']}{nodes}, {fields['reason'] or fields['code']}"
-        f" after {1000 * fields['seconds']:,.1f} ms"
-        + (f" ({stages})" if stages else "")
-        + (f"; {skipped:,} such lines skipped" if (skipped := fields["lines_skipped"]) else "")
-    )
+    """Word a request's fields for a log that people read."""
+    event = fields["event"].replace("_", " ").capitalize()
+    text = f"{event} {fields['request_id']}: {fields['method']}"
+    if count := fields["nodes"]:
+        text += f" of {count:,} {'nodes' if count > 1 else 'node'}"
+    text += f", {fields['reason'] or fields['code']} after {1000 * fields['seconds']:,.1f} ms"
+    if stage_seconds := fields["stage_seconds"]:
+        stages = [f"{stage} {1000 * seconds:,.1f}" for stage, seconds in stage_seconds.items()]
+        text += f" ({', '.join(stages)})"
+    if num_skipped := fields["lines_skipped"]:
+        text += f"; {num_skipped:,} such lines skipped"
+    return text

@@ -1,14 +1,17 @@
-"""What an engine serves and within which limits, as the messages of the contract."""
+"""Describes the model in service and its limits, in the messages of the contract."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import gnnserve
-from gnnserve.engine.engine import Engine
+from gnnserve.engine.served_model import ServedModel
 from gnnserve.errors import RequestError
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
-from gnnserve.graph.store import StoreKey
+from gnnserve.graph.overlay import ChangedEdges, ChangedNodes
+from gnnserve.graph.store import EdgeType, StoreKey
+from gnnserve.graph.view import GraphView
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
 from gnnserve_client.wire.changes import EDGE_KINDS, NODE_KINDS, Kind
 from gnnserve_client.wire.reasons import Reason
@@ -16,26 +19,41 @@ from gnnserve_client.wire.tensors import DATA_TYPES
 
 _ID_KINDS = {"integer": pb.ID_KIND_INTEGER, "text": pb.ID_KIND_TEXT}
 _ACTIVATIONS = {"softmax": pb.ACTIVATION_SOFTMAX, "sigmoid": pb.ACTIVATION_SIGMOID}
-_MISSING_POSITION_BYTES = 5  # the longest varint
+
+# An unknown id's position takes at most this many bytes in a response.
+_MISSING_POSITION_BYTES = 5
 
 
-class Served:
-    """A warm engine, with what calls need to know of it worked out once."""
+class IdLimit(NamedTuple):
+    """This is the most ids that one call may have, and the flag that decides that."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine, self.model_version = engine, engine.servable.model_version
+    num_ids: int
+    setting: str
+
+
+class ModelMetadata:
+    """`ModelMetadata` holds a served model, and what calls need to know of it, worked out once.
+
+    Attributes:
+        envelope_bytes: The most that a response holds besides its outputs.
+        id_limits: The limit on a call's ids, by whether its outputs are sent as raw bytes.
+    """
+
+    def __init__(self, model: ServedModel) -> None:
+        self.model = model
+        self.model_version = model.servable.model_version
         self.output_specs = {
             name: pb.OutputSpec(
-                shape=engine.tables[name].shape,
+                shape=model.caches[name].shape,
                 classes=labelling.classes,
                 activation=_ACTIVATIONS[labelling.activation],
                 probabilities=bool(labelling.probabilities),
-                dtype=DATA_TYPES[engine.tables[name].dtype],
+                dtype=DATA_TYPES[model.caches[name].dtype],
             )
-            for name, labelling in engine.servable.labellings.items()
+            for name, labelling in model.servable.labellings.items()
         }
-        self.envelope_bytes = ENVELOPE_BYTES + max(s.ByteSize() for s in self.output_specs.values())
-        # By whether outputs are raw: the most ids in one call, and the setting that decides it.
+        largest_spec_bytes = max(spec.ByteSize() for spec in self.output_specs.values())
+        self.envelope_bytes = ENVELOPE_BYTES + largest_spec_bytes
         self.id_limits = {raw: self._id_limit(raw) for raw in (True, False)}
 
     def require_within_limit(self, count: int, *, raw: bool, what: str = "ids") -> None:
@@ -44,87 +62,79 @@ class Served:
             message = f"the request has {count:,} {what}, and {setting} allows {limit:,} a call"
             raise RequestError(message, Reason.OVER_LIMIT)
 
-    def describe(self) -> pb.DescribeResponse:
-        engine = self.engine
-        config, graph, plan, constraints = (
-            engine.config,
-            engine.graph,
-            engine.plan,
-            engine.constraints,
-        )
-
-        def accepted(
-            kinds: Sequence[Kind], store_key: StoreKey, attributes: dict[str, Array]
-        ) -> list[str]:
-            idle = () if _attributes(attributes) else (Kind.SET_FEATURES,)
-            return [
-                k.value
-                for k in kinds
-                if (k, store_key) not in constraints.refusals and k not in idle
-            ]
-
+    def describe(self, view: GraphView) -> pb.DescribeResponse:
+        model = self.model
+        config = model.config
+        plan = model.plan
+        structure = view.structure
         return pb.DescribeResponse(
             server_version=gnnserve.__version__,
             model_version=self.model_version,
-            graph_version=graph.version,
-            device=str(engine.device),
+            graph_version=view.version,
+            device=str(model.device),
             plan=plan.name,
             plan_reason=plan.reason,
             hops=plan.receptive_field.hops if plan.receptive_field else None,
             fanout=config.fanout,
-            node_types=[
-                pb.NodeTypeSpec(
-                    name=name,
-                    num_nodes=nodes.num_alive,
-                    id_kind=_ID_KINDS[nodes.ids.kind],
-                    attributes=_attributes(nodes.attributes),
-                    output=self.output_specs.get(name),
-                    accepts=accepted(NODE_KINDS, name, nodes.attributes),
-                    transformed=name in constraints.transforms,
-                )
-                for name, nodes in graph.nodes.items()
-            ],
-            edge_types=[
-                pb.EdgeTypeSpec(
-                    **edge_type._asdict(),
-                    num_edges=edges.num_alive,
-                    attributes=_attributes(edges.attributes),
-                    accepts=accepted(EDGE_KINDS, edge_type, edges.attributes),
-                    reverse=back._asdict()
-                    if (back := constraints.reverses.get(edge_type))
-                    else None,
-                )
-                for edge_type, edges in graph.edges.items()
-            ],
+            node_types=[self._node_type(name, nodes) for name, nodes in structure.nodes.items()],
+            edge_types=[self._edge_type(name, edges) for name, edges in structure.edges.items()],
             link_types=[
                 pb.LinkTypeSpec(
                     edge_type=link.edge_type._asdict(), decoder=link.decoder, shape=shape
                 )
-                for link, shape in engine.score_shapes.items()
+                for link, shape in model.score_shapes.items()
             ],
             writable=config.writable,
             limits=pb.Limits(
-                max_ids_per_call=self.id_limits[True][0],
+                max_ids_per_call=self.id_limits[True].num_ids,
                 max_message_bytes=config.max_message_size,
                 max_queue_nodes=config.max_queue_nodes,
             ),
         )
 
-    def _id_limit(self, raw: bool) -> tuple[int, str]:
-        """One for all types, by the widest."""
-        config, tables = self.engine.config, self.engine.tables.values()
-        shapes = [*(table.shape for table in tables), *self.engine.score_shapes.values()]
-        value_bytes = next(iter(tables)).dtype.itemsize if raw else 8
+    def _node_type(self, name: str, nodes: ChangedNodes) -> pb.NodeTypeSpec:
+        attributes = _attribute_specs(nodes.attributes)
+        kinds = [kind for kind in NODE_KINDS if attributes or kind is not Kind.SET_FEATURES]
+        return pb.NodeTypeSpec(
+            name=name,
+            num_nodes=nodes.num_alive,
+            id_kind=_ID_KINDS[nodes.ids.kind],
+            attributes=attributes,
+            output=self.output_specs.get(name),
+            accepts=self._accepted(kinds, name),
+            transformed=name in self.model.constraints.transforms,
+        )
+
+    def _edge_type(self, edge_type: EdgeType, edges: ChangedEdges) -> pb.EdgeTypeSpec:
+        reverse = self.model.constraints.reverses.get(edge_type)
+        return pb.EdgeTypeSpec(
+            **edge_type._asdict(),
+            num_edges=edges.num_alive,
+            attributes=_attribute_specs(edges.attributes),
+            accepts=self._accepted(EDGE_KINDS, edge_type),
+            reverse=reverse._asdict() if reverse else None,
+        )
+
+    def _accepted(self, kinds: Sequence[Kind], store_key: StoreKey) -> list[str]:
+        refusals = self.model.constraints.refusals
+        return [kind.value for kind in kinds if (kind, store_key) not in refusals]
+
+    def _id_limit(self, raw: bool) -> IdLimit:
+        """Work out one limit for all node types and links, from the widest of their outputs."""
+        config = self.model.config
+        caches = list(self.model.caches.values())
+        shapes = [*(cache.shape for cache in caches), *self.model.score_shapes.values()]
+        value_bytes = caches[0].dtype.itemsize if raw else 8
         row_bytes = value_bytes * max(map(math.prod, shapes)) + _MISSING_POSITION_BYTES
         room = max(config.max_message_size - self.envelope_bytes, 0)
         return min(
-            (config.max_ids_per_call, "--max-ids-per-call"),
-            (config.max_queue_nodes, "--max-queue-nodes"),
-            (room // row_bytes, "--max-message-size"),
+            IdLimit(config.max_ids_per_call, "--max-ids-per-call"),
+            IdLimit(config.max_queue_nodes, "--max-queue-nodes"),
+            IdLimit(room // row_bytes, "--max-message-size"),
         )
 
 
-def _attributes(arrays: dict[str, Array]) -> list[pb.AttributeSpec]:
+def _attribute_specs(arrays: dict[str, Array]) -> list[pb.AttributeSpec]:
     return [
         pb.AttributeSpec(name=name, dtype=array.dtype.name, shape=array.shape[1:])
         for name, array in arrays.items()

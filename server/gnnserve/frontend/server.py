@@ -10,7 +10,7 @@ from gnnserve.config import Config
 from gnnserve.device import select_device
 from gnnserve.errors import DeviceFailedError, GnnServeError, summary
 from gnnserve.frontend.grpc.grpc_server import GrpcServer
-from gnnserve.live.background import Steward
+from gnnserve.live.background import BackgroundTasks
 from gnnserve.live.runtime import Runtime
 from gnnserve.metrics import Metrics
 from gnnserve.model.servable import Servable
@@ -35,22 +35,23 @@ class Server:
         self._stopped = threading.Event()
         self._stop_lock = threading.Lock()
         with ExitStack() as stack:
-            self._listener = listener = GrpcServer(config, metrics)
-            stack.callback(listener.close)
-            self.address: str = listener.address
-            self.metrics_address: str = listener.metrics_address
+            self._grpc_server = grpc_server = GrpcServer(config, metrics)
+            stack.callback(grpc_server.close)
+            self.address: str = grpc_server.address
+            self.metrics_address: str = grpc_server.metrics_address
             log.info("Listening on %s, not serving yet", self.address)
 
             state_store = None
             if config.writable:
                 state_store = stack.enter_context(StateStore(config.state_dir, config.database))
-            runtime = Runtime(load(), state_store, config, device, metrics, self._fail)
+            runtime = Runtime(state_store, config, device, metrics, self._fail)
+            runtime.start(load())
             stack.callback(runtime.stop)
-            self._steward = steward = Steward(runtime, self._fail)
-            stack.callback(lambda: listener.on_loop(steward.stop()))
-            listener.on_loop(steward.start())
-            listener.open(steward)
-            stack.callback(listener.drain, config.shutdown_grace_seconds)
+            self._tasks = tasks = BackgroundTasks(runtime, self._fail)
+            stack.callback(lambda: grpc_server.on_loop(tasks.stop()))
+            grpc_server.on_loop(tasks.start())
+            grpc_server.open(tasks)
+            stack.callback(grpc_server.drain, config.shutdown_grace_seconds)
             stack.callback(log.info, "Stopping")
             self._running = stack.pop_all()
         log.info(
@@ -85,7 +86,7 @@ class Server:
 
     def _reload(self) -> None:
         """As the RPC does. Raises RequestError."""
-        self._listener.on_loop(self._steward.reload())
+        self._grpc_server.on_loop(self._tasks.reload())
 
     def _fail(self, error: BaseException) -> None:
         """On any thread. Nothing in flight can finish, so nothing is awaited."""
@@ -93,7 +94,7 @@ class Server:
         def give_up() -> None:
             with self._stop_lock:
                 if not self._stopped.is_set():
-                    self._listener.drain(0)
+                    self._grpc_server.drain(0)
                 self._stopped.set()
 
         # A device's failure has the model's traceback behind it, which shows where it began.

@@ -1,19 +1,19 @@
-"""The RPCs of InferenceService. Each maps bytes to bytes, or raises RequestError."""
+"""The service answers every call, whatever protocol it came by.
 
-import asyncio
-import math
-import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+Each handler takes a request message and returns a response message, or raises RequestError.
+"""
+
+import hashlib
+from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from gnnserve.errors import RequestError
+from gnnserve.engine.jobs import Read
+from gnnserve.engine.served_model import ServedModel
 from gnnserve.frontend.context import Reporter, RequestContext
-from gnnserve.frontend.grpc.parsing import parse
-from gnnserve.frontend.metadata import Served
+from gnnserve.frontend.many import ManyQueries
+from gnnserve.frontend.metadata import ModelMetadata
 from gnnserve.frontend.queries import (
-    BehindError,
     LinksQuery,
     NodesQuery,
     Query,
@@ -22,183 +22,177 @@ from gnnserve.frontend.queries import (
     require_version,
 )
 from gnnserve.graph.naming import invalid
-from gnnserve.live.background import Steward
+from gnnserve.graph.view import GraphView
+from gnnserve.live.background import BackgroundTasks
+from gnnserve.live.writer import Update
 from gnnserve.sizes import MIB
-from gnnserve.variants import variant
-from gnnserve_client.wire import ENVELOPE_BYTES, MAX_QUERIES, pb
-from gnnserve_client.wire.ids import count_ids, encode_ids
-from gnnserve_client.wire.reasons import Reason
+from gnnserve_client.wire import ENVELOPE_BYTES, pb
+from gnnserve_client.wire.changes import Step
+from gnnserve_client.wire.ids import encode_ids
 
-M = TypeVar("M", bound=Message)
-Method: TypeAlias = Callable[["Service", bytes, RequestContext], Awaitable[bytes]]
+Response = TypeVar("Response", bound=Message)
 
 _PAGE_NODES = 8192
 _PAGE_BYTES = 2 * MIB
+_MAX_REQUEST_ID = 256
 
 
 class Service:
-    def __init__(self, steward: Steward, reporter: Reporter) -> None:
-        self.steward, self._reporter, runtime = steward, reporter, steward.runtime
-        self.gate, self._pages, self._config = runtime.gate, runtime.pages, runtime.config
-        self.served = Served(runtime.engine)
-        runtime.on_takeover = lambda engine: setattr(self, "served", Served(engine))
+    """A `Service` belongs to the event loop.
 
-    async def read(self, method: Method, payload: bytes, exchange: RequestContext) -> bytes:
-        """Answer inside the gate. A call that is ahead of the graph waits outside, once."""
-        try:
-            return await self.gate.through(exchange.timings, method, self, payload, exchange)
-        except BehindError as error:
-            await self.steward.receptive_field(error.min_version, exchange.deadline)
-        exchange.has_waited = True
-        exchange.timings.lap("queue")
-        return await self.gate.through(exchange.timings, method, self, payload, exchange)
+    Attributes:
+        metadata: The model in service. A reload replaces this, so a read takes it only once.
+    """
 
-    async def predict(self, payload: bytes, exchange: RequestContext) -> bytes:
-        request = self.parse(pb.PredictRequest, payload)
-        return await self._answer(NodesQuery, request, pb.PredictResponse(), exchange)
+    def __init__(self, tasks: BackgroundTasks, reporter: Reporter) -> None:
+        runtime = tasks.runtime
+        self.metadata = ModelMetadata(runtime.model)
+        self._tasks = tasks
+        self._reporter = reporter
+        self._graph = runtime.graph
+        self._pages = runtime.pages
+        self._config = runtime.config
+        runtime.on_new_model = self._use_model
 
-    async def score_links(self, payload: bytes, exchange: RequestContext) -> bytes:
-        request = self.parse(pb.ScoreLinksRequest, payload)
-        return await self._answer(LinksQuery, request, pb.ScoreLinksResponse(), exchange)
+    async def _read(self, query: Query | ManyQueries, response: Response) -> Response:
+        """This is the path of a read, from its request to its response."""
+        context = query.context
+        await self._wait_for_version(query.min_version, context)
 
-    async def top_links(self, payload: bytes, exchange: RequestContext) -> bytes:
-        request = self.parse(pb.TopLinksRequest, payload)
-        return await self._answer(TopQuery, request, pb.TopLinksResponse(), exchange)
+        def is_lookup() -> bool:
+            return query.is_lookup(self.metadata, self._graph.view)
 
-    async def predict_many(self, payload: bytes, rpc: RequestContext) -> bytes:
-        """Each query is a call of its own, to the engine, in the metrics and in the log."""
-        arrived, response = time.monotonic(), pb.PredictManyResponse()
-        request = self.parse(pb.PredictManyRequest, payload)
-        self._require_room(request.queries)
-        if request.HasField("assuming") or (self.steward.is_replica and not rpc.has_waited):
-            asked = (max(q.nodes.min_version, q.links.min_version) for q in request.queries)
-            require_version(self.served, max(asked, default=0))  # or else each fails by itself
-        served = await self._assuming(request, rpc) if request.HasField("assuming") else self.served
-        begun: list[tuple[Query, pb.Outcome]] = []
-        failed = []
-        with served.engine.together():
-            for each in request.queries:
-                outcome, seconds = response.outcomes.add(), each.timeout_seconds
-                deadline = min(rpc.deadline, arrived + seconds) if seconds > 0 else rpc.deadline
-                method = "ScoreLinks" if each.HasField("links") else "Predict"
-                exchange = RequestContext(method, rpc.context, deadline, each.request_id)
-                exchange.timings.started = rpc.timings.started
-                try:
-                    begun.append((_begin(served, each, exchange), outcome))
-                except Exception as error:
-                    failed.append((exchange, error, outcome))
-        if any(query.pending for query, _ in begun):
-            self.gate.require_entry()  # before anything is reported, as it may be begun again
-        for failure in failed:
-            self._fail(*failure)
-        waiting = []
-        for query, outcome in begun:
-            if query.pending:
-                waiting.append(self._settle(query, outcome))
-            else:
-                await self._settle(query, outcome)  # which does not suspend
-        if waiting:
-            await asyncio.gather(*waiting)
-        return response.SerializeToString()
+        async with self._graph.read(is_lookup, context.timings) as view:
+            metadata = self.metadata
+            if query.request.HasField("assuming"):
+                view = await _what_if(metadata.model, view, query)
+            query.start(metadata, view)  # This copies the fresh outputs, and queues the stale ones.
+            await query.finish(response)  # type: ignore[arg-type]
+        return response
 
-    async def predict_all(self, payload: bytes, exchange: RequestContext) -> bytes:
-        request, engine = self.parse(pb.PredictAllRequest, payload), self.served.engine
-        require_version(self.served, request.min_version)
-        node_type = engine.find_node_type(request.node_type)
-        # Half of a message is left to the rows, and half to their ids.
-        limit, _ = self.served.id_limits[request.raw_outputs]
-        fitting = _PAGE_BYTES // max(engine.tables[node_type].row_bytes, 1)
-        size = max(1, min(limit // 2, _PAGE_NODES, fitting))
-        room = self._config.max_message_size // 2 - ENVELOPE_BYTES
-        ids, token = self._pages.page(engine.graph, node_type, request.page_token, size, room)
-        count = engine.graph.nodes[node_type].num_alive
+    async def predict(
+        self, request: pb.PredictRequest, context: RequestContext
+    ) -> pb.PredictResponse:
+        return await self._read(NodesQuery(request, context), pb.PredictResponse())
+
+    async def score_links(
+        self, request: pb.ScoreLinksRequest, context: RequestContext
+    ) -> pb.ScoreLinksResponse:
+        return await self._read(LinksQuery(request, context), pb.ScoreLinksResponse())
+
+    async def top_links(
+        self, request: pb.TopLinksRequest, context: RequestContext
+    ) -> pb.TopLinksResponse:
+        return await self._read(TopQuery(request, context), pb.TopLinksResponse())
+
+    async def predict_many(
+        self, request: pb.PredictManyRequest, context: RequestContext
+    ) -> pb.PredictManyResponse:
+        queries = ManyQueries(request, context, self._reporter)
+        queries.require_room(self.metadata)
+        return await self._read(queries, pb.PredictManyResponse())
+
+    async def predict_all(
+        self, request: pb.PredictAllRequest, context: RequestContext
+    ) -> pb.PredictAllResponse:
+        await self._wait_for_version(request.min_version, context)
+        async with self._graph.read(lambda: request.ids_only, context.timings) as view:
+            require_version(view, request.min_version)
+            node_type = self.metadata.model.find_node_type(view, request.node_type)
+            response = self._page_of_ids(view, node_type, request)
+            if not request.ids_only:
+                page = pb.PredictRequest(
+                    ids=response.ids, node_type=node_type, raw_outputs=request.raw_outputs
+                )
+                query = NodesQuery(page, context)
+                query.start(self.metadata, view)
+                await query.finish(response.nodes)
+        return response
+
+    async def describe(
+        self, request: pb.DescribeRequest, context: RequestContext
+    ) -> pb.DescribeResponse:
+        await self._wait_for_version(request.min_version, context)
+        async with self._graph.read(lambda: True, context.timings) as view:
+            require_version(view, request.min_version)
+            return self.metadata.describe(view)
+
+    async def update(self, request: pb.UpdateRequest, context: RequestContext) -> pb.UpdateResponse:
+        """Hand a change to the writer. `Writer._write_group` shows the rest of its path."""
+        if len(request.request_id) > _MAX_REQUEST_ID:
+            raise invalid(f"request_id may have at most {_MAX_REQUEST_ID} characters")
+        steps = decoded_steps(request.change)
+        update = Update(
+            steps, request.request_id, _digest(steps), context.request_bytes, context.deadline
+        )
+        version, repeated = await self._tasks.update(update)
+        return pb.UpdateResponse(
+            graph_version=version, replicated=self._tasks.is_replica, repeated=repeated
+        )
+
+    async def snapshot(
+        self, request: pb.SnapshotRequest, context: RequestContext
+    ) -> pb.SnapshotResponse:
+        path, versions = await self._tasks.snapshot()
+        return pb.SnapshotResponse(
+            path=str(path), graph_version=versions.graph, model_version=versions.model
+        )
+
+    async def reload(self, request: pb.ReloadRequest, context: RequestContext) -> pb.ReloadResponse:
+        versions = await self._tasks.reload()
+        return pb.ReloadResponse(graph_version=versions.graph, model_version=versions.model)
+
+    def _use_model(self, model: ServedModel) -> None:
+        self.metadata = ModelMetadata(model)
+
+    async def _wait_for_version(self, min_version: int, context: RequestContext) -> None:
+        """Give a replica that is behind a moment to catch up. If it does not, the read fails."""
+        if min_version > self._graph.version:
+            await self._tasks.wait_for_version(min_version, context.deadline)
+            context.timings.lap("queue")
+
+    def _page_of_ids(
+        self, view: GraphView, node_type: str, request: pb.PredictAllRequest
+    ) -> pb.PredictAllResponse:
+        # Half of a message is left to the outputs, and half to their ids.
+        max_outputs = self.metadata.id_limits[request.raw_outputs].num_ids // 2
+        max_id_bytes = self._config.max_message_size // 2 - ENVELOPE_BYTES
+        row_bytes = max(self.metadata.model.caches[node_type].row_bytes, 1)
+        count = max(1, min(max_outputs, _PAGE_NODES, _PAGE_BYTES // row_bytes))
+        ids, token = self._pages.page(
+            view.structure, node_type, request.page_token, count, max_id_bytes
+        )
         response = pb.PredictAllResponse(
-            num_nodes=count, next_page_token=token, graph_version=engine.graph.version
+            num_nodes=view.structure.nodes[node_type].num_alive,
+            next_page_token=token,
+            graph_version=view.version,
         )
         encode_ids(ids, response.ids, raw=request.raw_outputs)
-        if not request.ids_only:
-            asked = pb.PredictRequest(
-                ids=response.ids, node_type=node_type, raw_outputs=request.raw_outputs
-            )
-            await NodesQuery(self.served, asked, exchange).finish(response.nodes)
-        return response.SerializeToString()
-
-    async def describe(self, payload: bytes, exchange: RequestContext) -> bytes:
-        require_version(self.served, self.parse(pb.DescribeRequest, payload).min_version)
-        return self.served.describe().SerializeToString()
-
-    def parse(self, kind: type[M], payload: bytes) -> M:
-        return parse(kind, payload, self._config)
-
-    async def _answer(
-        self, kind: Any, request: Any, response: Message, exchange: RequestContext
-    ) -> bytes:
-        require_version(self.served, request.min_version)  # before a what-if is checked against it
-        served = (
-            await self._assuming(request, exchange) if request.HasField("assuming") else self.served
-        )
-        await kind(served, request, exchange).finish(response)
-        return response.SerializeToString()
-
-    async def _assuming(self, request: Any, exchange: RequestContext) -> Served:
-        steps, count = decoded_steps(request.assuming), _count_targets(request)
-        exchange.timings.lap("decode")
-        engine = await self.served.engine.assuming(
-            steps, count, exchange.deadline, exchange.timings
-        )
-        return variant(self.served, engine=engine)
-
-    async def _settle(self, query: Query, outcome: pb.Outcome) -> None:
-        try:
-            await query.finish(outcome.links if isinstance(query, LinksQuery) else outcome.nodes)
-        except asyncio.CancelledError:
-            self._reporter.cancelled(query.exchange)
-            raise
-        except Exception as error:
-            self._fail(query.exchange, error, outcome)
-        else:
-            self._reporter.succeeded(query.exchange)
-
-    def _fail(self, exchange: RequestContext, error: Exception, outcome: pb.Outcome) -> None:
-        code, told = self._reporter.failed(exchange, error)
-        outcome.failure.CopyFrom(
-            pb.Failure(
-                code=code.value[0], message=str(told), reason=told.reason, details=told.trailers
-            )
-        )
-
-    def _require_room(self, queries: Sequence[pb.Query]) -> None:
-        """The queries' answers must fit in one message together."""
-        if len(queries) > MAX_QUERIES:
-            raise RequestError(
-                f"there are {len(queries):,} queries, and at most {MAX_QUERIES:,} may be",
-                Reason.OVER_LIMIT,
-            )
-        limits = self.served.id_limits
-        share = len(queries) * self.served.envelope_bytes / self._config.max_message_size
-        for query in queries:
-            request = query.links if query.HasField("links") else query.nodes
-            share += _count_targets(request) / max(limits[request.raw_outputs][0], 1)
-        if share > 1:
-            raise RequestError(
-                f"together, the queries are over {limits[True][1]}", Reason.OVER_LIMIT
-            )
+        return response
 
 
-def _begin(served: Served, query: pb.Query, exchange: RequestContext) -> Query:
-    if not (field := query.WhichOneof("kind")):
-        raise invalid("a query must set nodes or links")
-    if (request := getattr(query, field)).HasField("assuming"):
-        message = "a query may not have an assuming of its own: set the PredictManyRequest's"
-        raise invalid(message)
-    return (NodesQuery if field == "nodes" else LinksQuery)(served, request, exchange)
+async def _what_if(model: ServedModel, view: GraphView, query: Query | ManyQueries) -> GraphView:
+    """Return the view with the change that a query assumes on top of it."""
+    require_version(view, query.min_version)  # An older graph might refuse a valid change.
+    context = query.context
+    steps = decoded_steps(query.request.assuming)
+    context.timings.lap("decode")
+    read = Read(view, context.deadline, context.timings)
+    return await model.what_if(read, steps, query.count_targets())
 
 
-def _count_targets(request: Any) -> float:
-    if isinstance(request, pb.PredictRequest):
-        return count_ids(request.ids)
-    if isinstance(request, pb.ScoreLinksRequest):
-        return 2 * count_ids(request.sources)
-    if isinstance(request, pb.PredictManyRequest):
-        return sum(_count_targets(q.nodes) + _count_targets(q.links) for q in request.queries)
-    return math.inf
+def _digest(steps: list[Step]) -> bytes:
+    """Hash a change's steps. Its message would not do, because protobuf's bytes may vary."""
+    digest = hashlib.sha256()
+    for kind, store_key, id_lists, attributes, *flags in steps:
+        names = sorted(attributes)
+        # Text ids go into the header. Integer ids give it their count, and follow it as bytes.
+        texts = [ids if isinstance(ids, list) else len(ids) for ids in id_lists]
+        shapes = [(attributes[name].dtype.str, attributes[name].shape) for name in names]
+        digest.update(ascii((kind.value, store_key, texts, names, shapes, flags)).encode())
+        for ids in id_lists:
+            if not isinstance(ids, list):
+                digest.update(ids.tobytes())
+        for name in names:
+            digest.update(attributes[name].tobytes())
+    return digest.digest()[:16]

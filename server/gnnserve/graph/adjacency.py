@@ -114,6 +114,16 @@ class Rewired(Adjacency):
     def tiers(self) -> list[tuple[Array, Indices]]:
         return [*self._under.tiers, (self._neighbours, self._edge_ids)]
 
+    def copy(self) -> "Rewired":
+        """Return an adjacency that can be edited apart from this one."""
+        other = Rewired(self._under)
+        other._table = self._table.copy()
+        other._num_rows = self._num_rows
+        other._neighbours = self._neighbours[: self._used].copy()
+        other._edge_ids = self._edge_ids[: self._used].copy()
+        other._used = self._used
+        return other
+
     def add(self, near: Indices, far: Indices, edge_ids: Indices) -> None:
         positions, rows = relabel(NOTHING, near, True)
         owners, ends, slots = self.edges_of(rows)

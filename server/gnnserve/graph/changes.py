@@ -17,10 +17,22 @@ from gnnserve_client.wire.reasons import UNKNOWN_STEP_TRAILER
 from gnnserve_client.wire.tensors import sendable
 
 
-def make_change(draft: Overlay, steps: Sequence[Step], constraints: Constraints) -> list[Edit]:
-    """Returns the edits that it made. Raises RequestError, and the draft is then of no use."""
-    first, editor = len(draft.edits), _Editor(draft, constraints)
+def make_change(draft: Overlay, steps: Sequence[Step], constraints: Constraints) -> None:
+    """Make a whole change on a draft, as `make_steps` does."""
+    for _ in make_steps(draft, steps, constraints):
+        pass
+
+
+def make_steps(draft: Overlay, steps: Sequence[Step], constraints: Constraints) -> Iterator[None]:
+    """Make a change on a draft, and yield between steps so that the caller can pause or stop.
+
+    Raises:
+        RequestError: A step is not valid. The draft is then of no further use.
+    """
+    editor = _Editor(draft, constraints)
     for number, step in enumerate(steps):
+        if number:
+            yield
         try:
             for edit in getattr(editor, step.kind)(step):
                 if len(edit.rows):
@@ -31,7 +43,6 @@ def make_change(draft: Overlay, steps: Sequence[Step], constraints: Constraints)
             raise RequestError(message, error.reason, trailers) from None
     if emptied := [name for name, nodes in draft.nodes.items() if not nodes.num_alive]:
         raise invalid(f"the change would leave no node of type {emptied[0]!r}")
-    return draft.edits[first:]
 
 
 def as_steps(draft: Overlay, edits: Sequence[Edit]) -> Iterator[Step]:

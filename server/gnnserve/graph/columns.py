@@ -1,4 +1,4 @@
-"""Tensors with a row for each node or edge, which follow the graph as it changes."""
+"""A column is a tensor with a row for each node or edge. It grows and shrinks with the graph."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,95 +10,118 @@ from torch import Tensor
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
 from gnnserve.sizes import MIB
 
-# This also bounds a pinned buffer. torch never frees those, and the host cannot page them out.
+# Large arrays are copied in chunks of this size. That also bounds a pinned buffer, which torch
+# never frees and the host cannot page out.
 CHUNK_BYTES = 16 * MIB
+
+# NumPy writes fewer rows than this more quickly than torch does.
 _FEW_ROWS = 1024
 
 
 def with_spare(count: int) -> int:
-    """Growing copies a column, so it is made rare. On the host, an unused row takes no memory."""
+    """Return how many rows to allocate for `count`, so that a column seldom has to grow."""
     return count + count // 8 + 256
 
 
 def chunks(values: Any) -> list[slice]:
-    """Runs of rows that are each small enough to copy."""
-    step = max(CHUNK_BYTES // max(values[:1].nbytes, 1), 1)
+    """Cut an array or a tensor into runs of rows that each hold about `CHUNK_BYTES`."""
+    row_bytes = max(values[:1].nbytes, 1)
+    step = max(CHUNK_BYTES // row_bytes, 1)
     return [slice(start, start + step) for start in range(0, len(values), step)]
 
 
 class Column:
-    """It may have more rows than the graph. Only one thread may write, and only to its own."""
+    """A `Column` holds its rows in one tensor, which may have spare rows at the end.
 
-    array: Array  # the same memory, if that is on the host
+    Only one thread at a time may write to a column.
+
+    Attributes:
+        tensor: All the rows, on the host or on the model's device.
+        array: The same memory as a NumPy array. A column on a GPU has none.
+    """
+
+    tensor: Tensor
+    array: Array
 
     def __init__(self, values: Tensor, zeros: Callable[[int], Tensor] | None = None) -> None:
-        """`zeros` allocates a tensor of more rows, for the column to move to when it is full."""
+        """Wrap `values`. When the column is full, it asks `zeros` for a tensor of more rows."""
         self._zeros = zeros
-        self._larger: Tensor | None = None  # What `reserve` has allocated, until `grow` uses it.
+        self._reserved: Tensor | None = None  # `reserve` allocates this, and `grow` moves into it.
         self._hold(values)
 
     @classmethod
     def of_flags(cls, count: int) -> "Column":
-        return cls(torch.zeros(count, dtype=torch.bool))
+        """Make a column of False. Its pages take memory only once they are written."""
+        return cls(torch.from_numpy(np.zeros(count, np.bool_)))
 
     def take(self, rows: Indices, index: Tensor | None = None) -> Tensor:
-        """A copy of some rows: on the device that holds `index`, the same rows, or on the host."""
-        if index is None or index.is_cpu:  # NumPy gathers rows twice as fast as torch does
+        """Copy some rows to the host, or to a GPU if `index` holds the same row numbers there."""
+        if index is None or index.is_cpu:  # NumPy gathers rows twice as fast as torch does.
             return torch.from_numpy(self.array.take(rows, axis=0))
         if not self.tensor.is_cpu:
             return self.tensor.index_select(0, index)
         return self._send(rows, index.device)
 
     def put(self, rows: Indices, values: Tensor | bool, index: Tensor | None = None) -> None:
-        """Write distinct rows. An `index` that is on the column's device saves a transfer."""
-        table = self.tensor
+        """Write distinct rows. An `index` of the same rows on the device saves a transfer."""
+        tensor = self.tensor
         if isinstance(values, bool):
             self.array[rows] = values
-        elif len(rows) < _FEW_ROWS and table.is_cpu and values.is_cpu:  # NumPy starts sooner
+        elif len(rows) < _FEW_ROWS and tensor.is_cpu and values.is_cpu:
             self.array[rows] = values.numpy()
         else:
-            index = torch.from_numpy(rows) if index is None or table.is_cpu else index
-            table.index_copy_(0, index.to(table.device), values.to(table.device, table.dtype))
+            if index is None or tensor.is_cpu:
+                index = torch.from_numpy(rows)
+            tensor.index_copy_(0, index.to(tensor.device), values.to(tensor.device, tensor.dtype))
 
     def reserve(self, count: int) -> None:
-        """Allocate what `grow(count)` will need, so that it cannot fail. Raises NoRoomError.
+        """Allocate what `grow(count)` will need, so that `grow` cannot fail.
 
         The column itself does not change, so other threads may go on using it.
+
+        Raises:
+            NoRoomError: The memory or the disk is full.
         """
-        largest = self.tensor if self._larger is None else self._larger
-        if count > len(largest):
-            size, shape = with_spare(count), largest.shape[1:]
-            self._larger = self._zeros(size) if self._zeros else largest.new_zeros(size, *shape)
+        largest = self.tensor if self._reserved is None else self._reserved
+        if count <= len(largest):
+            return
+        if self._zeros:
+            self._reserved = self._zeros(with_spare(count))
+        else:
+            self._reserved = largest.new_zeros(with_spare(count), *largest.shape[1:])
 
     def grow(self, count: int) -> None:
         """Make the column at least `count` rows long. The new rows are zero."""
         if count > len(self.tensor):
             self.reserve(count)
-            assert self._larger is not None
-            self._larger[: len(self.tensor)] = self.tensor
-            self._hold(self._larger)
-            self._larger = None
+            assert self._reserved is not None
+            self._reserved[: len(self.tensor)] = self.tensor
+            self._hold(self._reserved)
+            self._reserved = None
 
     def drop(self, dead: Indices, count: int) -> None:
-        """Close up, in place, over some of the first `count` rows."""
+        """Remove the `dead` rows from the first `count`, by moving the later rows up in place."""
         if not len(dead):
             return
-        first, table = int(dead.min()), self.tensor
-        kept = torch.from_numpy(np.delete(np.arange(first, count), dead - first)).to(table.device)
-        moved = table[first : first + len(kept)]
-        for chunk in chunks(moved):
-            moved[chunk] = table[kept[chunk]]
-        table[first + len(kept) : count] = 0
+        tensor = self.tensor
+        first = int(dead.min())
+        kept = torch.from_numpy(np.delete(np.arange(first, count), dead - first)).to(tensor.device)
+        destination = tensor[first : first + len(kept)]
+        for chunk in chunks(destination):
+            destination[chunk] = tensor[kept[chunk]]
+        tensor[first + len(kept) : count] = 0
 
     def _send(self, rows: Indices, device: torch.device) -> Tensor:
         """Copy rows from the host to a GPU, a chunk at a time through one pinned buffer."""
-        table, index = self.tensor, torch.from_numpy(rows)
-        sent = torch.empty((len(rows), *table.shape[1:]), dtype=table.dtype, device=device)
-        if not (parts := chunks(sent)):
+        tensor = self.tensor
+        sent = torch.empty((len(rows), *tensor.shape[1:]), dtype=tensor.dtype, device=device)
+        parts = chunks(sent)
+        if not parts:
             return sent
-        pinned = torch.empty(sent[parts[0]].shape, dtype=table.dtype, pin_memory=True)
+        pinned = torch.empty(sent[parts[0]].shape, dtype=tensor.dtype, pin_memory=True)
         for part in parts:
-            gathered = torch.index_select(table, 0, index[part], out=pinned[: len(index[part])])
+            index = torch.from_numpy(rows[part])
+            gathered = torch.index_select(tensor, 0, index, out=pinned[: len(index)])
             # Each copy but the last must end before the buffer is filled again.
             sent[part].copy_(gathered, non_blocking=part is parts[-1])
         return sent
@@ -110,43 +133,59 @@ class Column:
 
 
 class Shadow:
-    """A column as it would be. What is put in it is kept apart, and hides the rows beneath."""
+    """A `Shadow` reads through to another column, and keeps the rows written to it to itself.
+
+    A row of its own hides the row with the same number in the column beneath.
+    """
 
     def __init__(self, under: "AnyColumn") -> None:
-        self._under, self._rows = under, NOTHING
-        self._own: Column | None = None
+        self._under = under
+        self._own_rows = NOTHING
+        self._own_values: Column | None = None  # Row i holds the value of `_own_rows[i]`.
 
     @property
     def tensor(self) -> Tensor:
-        """For its type, its width and its device alone."""
+        """The tensor beneath, which callers may use only for its type, width and device."""
         return self._under.tensor
 
     def take(self, rows: Indices, index: Tensor | None = None) -> Tensor:
-        places, _ = relabel(self._rows, rows, False)
-        is_hidden = places < len(self._rows)
-        if not len(hidden := is_hidden.nonzero()[0]) or not self._own:
+        """Copy some rows, as `Column.take` does."""
+        if not self._own_values:
             return self._under.take(rows, index)
-        own = self._own.take(places := places[hidden], _beside(places, index))
-        if len(hidden) == len(rows):
-            return own
-        rows = np.where(is_hidden, 0, rows)  # as a new row has none beneath it
-        values = Column(self._under.take(rows, _beside(rows, index)))
-        values.put(hidden, own)
+        places, _ = relabel(self._own_rows, rows, False)
+        is_own = places < len(self._own_rows)
+        own_positions = is_own.nonzero()[0]
+        if not len(own_positions):
+            return self._under.take(rows, index)
+        places = places[own_positions]
+        own_values = self._own_values.take(places, _on_device_of(index, places))
+        if len(own_positions) == len(rows):
+            return own_values
+        rows = np.where(is_own, 0, rows)  # A new node's row does not exist in the column beneath.
+        values = Column(self._under.take(rows, _on_device_of(index, rows)))
+        values.put(own_positions, own_values)
         return values.tensor
 
-    def put(self, rows: Indices, values: Tensor | bool, index: Tensor | None = None) -> None:
-        if isinstance(values, bool):
-            values = torch.from_numpy(np.full(len(rows), values))
-        if not self._own:
-            self._rows, self._own = rows, Column(values.to(self.tensor, copy=True))
+    def put(self, rows: Indices, values: Tensor, index: Tensor | None = None) -> None:
+        """Write distinct rows, and leave the column beneath as it is."""
+        if not self._own_values:
+            self._own_rows = rows
+            self._own_values = Column(values.to(self.tensor, copy=True))
             return
-        places, self._rows = relabel(self._rows, rows, True)
-        self._own.grow(len(self._rows))
-        self._own.put(places, values)
+        places, self._own_rows = relabel(self._own_rows, rows, True)
+        self._own_values.grow(len(self._own_rows))
+        self._own_values.put(places, values)
+
+    def preserve(self, rows: Indices) -> None:
+        """Copy the present values of distinct rows, before the column beneath overwrites them."""
+        self.put(rows, self.take(rows, _on_device_of(self.tensor, rows)))
 
 
 AnyColumn: TypeAlias = Column | Shadow
 
 
-def _beside(rows: Indices, index: Tensor | None) -> Tensor | None:
-    return None if index is None or index.is_cpu else torch.from_numpy(rows).to(index.device)
+def _on_device_of(other: Tensor | None, rows: Indices) -> Tensor | None:
+    """Return `rows` as an index on the GPU that holds `other`, or None for the host."""
+    if other is None or other.is_cpu:
+        return None
+    return torch.from_numpy(rows).to(other.device)

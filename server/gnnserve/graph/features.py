@@ -1,7 +1,8 @@
-"""Joins features to a subgraph's structure, on the model's device."""
+"""The present values of a graph's attributes, and ways to see other values on top of them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,24 +10,35 @@ import torch
 from gnnserve.device import CPU
 from gnnserve.graph.columns import AnyColumn, Column, Shadow
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.overlay import Edit
+from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.store import EdgeType, Graph, StoreKey
-from gnnserve.variants import variant
 
 
 class Features:
-    """A graph's attributes as they now are: on the model's device, or on the host."""
+    """`Features` holds a column for each attribute of each node type and edge type.
+
+    Attributes:
+        device: The model's device. A column may be there or on the host.
+        constants: The graph-level values, with their tensors on `device`.
+    """
+
+    device: torch.device
+    columns: dict[StoreKey, dict[str, AnyColumn]]
+    constants: dict[str, Any]
 
     def __init__(
         self,
         graph: Graph,
         device: torch.device = CPU,
-        hold: Callable[[Array], Column] | None = None,
+        hold: Callable[[Array], AnyColumn] | None = None,
     ) -> None:
-        """Only if `hold` makes copies may edits be applied."""
+        """Make a column of each array with `hold`.
+
+        Without `hold`, a column on the host is the graph's own array, and must not take edits.
+        """
         hold = hold or (lambda array: Column(torch.from_numpy(array).to(device)))
         self.device = device
-        self.columns: dict[StoreKey, dict[str, AnyColumn]] = {
+        self.columns = {
             store_key: {name: hold(array) for name, array in store.attributes.items()}
             for store_key, store in graph.stores.items()
         }
@@ -45,32 +57,64 @@ class Features:
             for column in columns.values()
         )
 
+    def own_columns(self) -> list[tuple[StoreKey, Column]]:
+        """List the columns that have to grow and shrink with the graph. A shadow does not."""
+        return [
+            (store_key, column)
+            for store_key, columns in self.columns.items()
+            for column in columns.values()
+            if isinstance(column, Column)
+        ]
+
     def apply(self, edits: Sequence[Edit]) -> None:
-        """The columns must have grown already, to hold the rows that the edits add."""
+        """Write the edits' values. The columns must already have room for the rows they add."""
         for (store_key, name), (rows, values) in _written(edits).items():
             self.columns[store_key][name].put(rows, torch.from_numpy(values))
 
-    def assuming(self, edits: Sequence[Edit]) -> "Features":
-        """Features with these edits applied, which share all the rest."""
-        other = variant(
-            self, columns={store_key: dict(each) for store_key, each in self.columns.items()}
-        )
-        for (store_key, name), (rows, values) in _written(edits).items():
-            other.columns[store_key][name] = shadow = Shadow(self.columns[store_key][name])
-            shadow.put(rows, torch.from_numpy(values))
-        return other
+    def share_columns_of(self, other: "Features") -> None:
+        """Replace each shadow with the column of `other` that holds the same values."""
+        for store_key, columns in self.columns.items():
+            for name, column in columns.items():
+                if isinstance(column, Shadow):
+                    columns[name] = other.columns[store_key][name]
+
+
+class ShadowedFeatures(Features):
+    """`ShadowedFeatures` reads through to other features, and never writes to them."""
+
+    def __init__(self, under: Features, edits: Sequence[Edit] = ()) -> None:
+        """Show the features `under` as they would be after `edits`."""
+        self.device = under.device
+        self.constants = under.constants
+        self.columns = {
+            store_key: {name: Shadow(column) for name, column in columns.items()}
+            for store_key, columns in under.columns.items()
+        }
+        self.apply(edits)
+
+    def preserve(self, edits: Sequence[Edit], structure: Overlay) -> None:
+        """Keep the values that `edits` are about to overwrite in the features beneath.
+
+        Only the rows that `structure` has are kept, because nobody reads others through here.
+        """
+        for (store_key, name), (rows, _) in _written(edits).items():
+            shadow = self.columns[store_key][name]
+            assert isinstance(shadow, Shadow)
+            shadow.preserve(rows[rows < structure.stores[store_key].count])
 
 
 def _written(edits: Sequence[Edit]) -> dict[tuple[StoreKey, str], tuple[Indices, Array]]:
-    """The distinct rows that edits write in each attribute, and the last values of each."""
-    parts = defaultdict(list)
+    """Return, for each attribute, the distinct rows that edits write and their last values."""
+    writes = defaultdict(list)
     for edit in edits:
         for name, values in edit.attributes.items():
-            parts[edit.store_key, name].append((edit.rows, values))
-    return {key: some[0] if len(some) == 1 else _latest(some) for key, some in parts.items()}
+            writes[edit.store_key, name].append((edit.rows, values))
+    return {attribute: _last_of(each) for attribute, each in writes.items()}
 
 
-def _latest(parts: list[tuple[Indices, Array]]) -> tuple[Indices, Array]:
-    rows, values = map(np.concatenate, zip(*parts, strict=True))
-    distinct, from_last = np.unique(rows[::-1], return_index=True)
-    return distinct, values[::-1][from_last]
+def _last_of(writes: list[tuple[Indices, Array]]) -> tuple[Indices, Array]:
+    if len(writes) == 1:
+        return writes[0]
+    rows, values = map(np.concatenate, zip(*writes, strict=True))
+    distinct, from_the_end = np.unique(rows[::-1], return_index=True)
+    return distinct, values[::-1][from_the_end]

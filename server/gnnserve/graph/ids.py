@@ -137,6 +137,14 @@ class ChangedIds(Ids):
             found[at] = self._added[rows[at] - self._first]
         return found
 
+    def copy(self) -> "ChangedIds":
+        """Return ids that can be edited apart from these."""
+        other = ChangedIds(self._under, self._first)
+        other._rows = dict(self._rows)
+        other._added = list(self._added)
+        other._identities = self._identities.copy()
+        return other
+
     def add(self, ids: NodeIds) -> None:
         """Give them the next rows."""
         start, end = len(self._added), len(self._added) + len(ids)

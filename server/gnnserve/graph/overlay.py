@@ -1,15 +1,17 @@
-"""A graph with edits on top. The graph being served is one, and so is a draft on top of that.
+"""An overlay is a graph's structure with edits on top.
+
+The structure in service is an overlay on an immutable base. A *draft* is an overlay on top of that
+one, in which a change is tried out.
 
 - What lies under an overlay is never written to, and must not change while the overlay is in use.
 - New nodes and edges take the next rows and edge ids. Removed ones stay as *dead* rows, which no
-  id names and no edge reaches, until the overlay is folded into a new base.
-- `count` includes the dead. `attributes` are the base's: they give each name, type and width,
-  while the current values are in `Features`.
-- One thread at a time may edit an overlay. After `settle`, any number may read it.
+  id names and no edge reaches, until compaction folds the overlay into a new base.
+- `count` includes the dead rows. `attributes` are the base's, and only give each attribute's name,
+  type and width. The present values are in `Features`.
+- One thread at a time may edit an overlay. After `index_edges`, any number of threads may read it.
 """
 
-from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -20,32 +22,43 @@ from gnnserve.graph.store import Direction, Edges, Graph, Nodes, Typed
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind
 from gnnserve_client.wire.ids import NodeIds
 
-_EDIT_BYTES, _ID_BYTES = 800, 150
+# The Python objects around an edit, and around each new id, take about this much memory.
+_EDIT_BYTES = 800
+_ID_BYTES = 150
 
 
 class Edit(NamedTuple):
-    """A step of a change that has been checked, in rows. It is never empty."""
+    """An `Edit` is a step of a change that has been checked and put in rows. It is never empty.
+
+    Attributes:
+        store_key: The node type or the edge type.
+        rows: The distinct rows of the nodes, or the distinct ids of the edges.
+        ids: The caller's ids of the nodes that are added.
+        edge_index: The rows that the edges join, as [2, edges].
+    """
 
     kind: Kind
-    store_key: Any  # the node type or the edge type
-    rows: Indices  # of the nodes, or the ids of the edges. They are distinct
+    store_key: Any
+    rows: Indices
     attributes: dict[str, Array]
-    ids: NodeIds = NOTHING  # of nodes that are added
-    edge_index: Indices = NO_EDGES  # [2, edges]: the rows that edges join
+    ids: NodeIds = NOTHING
+    edge_index: Indices = NO_EDGES
 
     @property
     def nbytes(self) -> int:
-        """About what it costs an overlay, Python's objects included."""
+        """About how much memory the edit adds to an overlay."""
         arrays = self.rows, self.edge_index, *self.attributes.values()
-        return _EDIT_BYTES + _ID_BYTES * len(self.ids) + sum(each.nbytes for each in arrays)
+        return _EDIT_BYTES + _ID_BYTES * len(self.ids) + sum(array.nbytes for array in arrays)
 
 
-class _Changed:
-    def __init__(self, under: "AnyStore") -> None:
+class _ChangedStore:
+    """This base class counts the rows of one node type or edge type, as edits come."""
+
+    def __init__(self, under: Any) -> None:
         self.count: int = under.count
         self.attributes: dict[str, Array] = under.attributes
         self.num_alive: int = getattr(under, "num_alive", under.count)
-        self._under: Any = under
+        self._under = under
         self._removed: list[Indices] = []
 
     @property
@@ -60,82 +73,124 @@ class _Changed:
             self._removed.append(edit.rows)
             self.num_alive -= len(edit.rows)
 
+    def copy(self) -> Self:
+        other = type(self)(self._under)
+        other.count = self.count
+        other.num_alive = self.num_alive
+        other._removed = list(self._removed)
+        return other
 
-class ChangedNodes(_Changed):
+
+class ChangedNodes(_ChangedStore):
     def __init__(self, under: "Nodes | ChangedNodes") -> None:
         super().__init__(under)
         self.ids: Ids = under.ids
 
-    @cached_property
-    def _own_ids(self) -> ChangedIds:
-        self.ids = ids = ChangedIds(self._under.ids, self._under.count)
-        return ids
-
     def apply(self, edit: Edit) -> None:
         super().apply(edit)
         if edit.kind is Kind.ADD_NODES:
-            self._own_ids.add(edit.ids)
+            self._own_ids().add(edit.ids)
         elif edit.kind is Kind.REMOVE_NODES:
-            self._own_ids.remove(edit.rows)
+            self._own_ids().remove(edit.rows)
+
+    def copy(self) -> Self:
+        other = super().copy()
+        if self.ids is not self._under.ids:
+            other.ids = self._own_ids().copy()
+        return other
+
+    def _own_ids(self) -> ChangedIds:
+        """Return ids that may be edited. Until the first edit, the ids beneath serve."""
+        if self.ids is self._under.ids:
+            self.ids = ChangedIds(self._under.ids, self._under.count)
+        assert isinstance(self.ids, ChangedIds)
+        return self.ids
 
 
-class ChangedEdges(_Changed):
+class ChangedEdges(_ChangedStore):
     def __init__(self, under: "Edges | ChangedEdges") -> None:
         super().__init__(under)
         self._edits: list[Edit] = []
-        self._rewired: dict[Direction, tuple[Rewired, int]] = {}  # and how many edits it has
+        # Each direction has its adjacency here, with the number of edits that it has taken.
+        self._rewired: dict[Direction, tuple[Rewired, int]] = {}
 
     def apply(self, edit: Edit) -> None:
         super().apply(edit)
         self._edits.append(edit)
 
+    def copy(self) -> Self:
+        other = super().copy()
+        other._edits = list(self._edits)
+        for direction, (rewired, num_taken) in self._rewired.items():
+            other._rewired[direction] = rewired.copy(), num_taken
+        return other
+
     def adjacency(self, direction: Direction) -> Adjacency:
-        """Rewired when it is asked for, which a draft that only adds edges may never be."""
+        """Return the edges grouped by one end, and first bring that grouping up to date.
+
+        The work waits until here because a draft that only adds edges may never need it.
+        """
         if not self._edits:
             return self._under.adjacency(direction)  # type: ignore[no-any-return]
-        rewired, done = self._rewired.get(direction, (None, 0))
+        rewired, num_taken = self._rewired.get(direction, (None, 0))
         rewired = rewired or Rewired(self._under.adjacency(direction))
-        if pending := self._edits[done:]:
-            near = int(direction is Direction.IN)
-            # No edge id comes twice, so all additions may go before all removals.
+        if pending := self._edits[num_taken:]:
+            near, far = (1, 0) if direction is Direction.IN else (0, 1)
+            # No edge id is used twice, so all additions may go before all removals.
             if added := _joined(pending, Kind.ADD_EDGES):
-                rewired.add(added[0][near], added[0][1 - near], added[1])
+                edge_index, edge_ids = added
+                rewired.add(edge_index[near], edge_index[far], edge_ids)
             if removed := _joined(pending, Kind.REMOVE_EDGES):
-                rewired.remove(removed[0][near], removed[1])
+                edge_index, edge_ids = removed
+                rewired.remove(edge_index[near], edge_ids)
             self._rewired[direction] = rewired, len(self._edits)
         return rewired
 
     def edge_index(self) -> Indices:
-        """Every edge, dead ones too, in order: [2, count]."""
+        """Return every edge in order, the dead ones too, as [2, count]."""
         added = [edit.edge_index for edit in self._edits if edit.kind is Kind.ADD_EDGES]
         return np.concatenate([self._under.edge_index(), *added], axis=1)
 
 
 class Overlay(Typed[ChangedNodes, ChangedEdges]):
+    """Making an `Overlay` costs nothing that grows with the graph.
+
+    Attributes:
+        edits: The edits of this overlay in order, without those of an overlay beneath.
+        nbytes: About how much memory those edits take.
+    """
+
     def __init__(self, under: "AnyGraph") -> None:
         self.base: Graph = under.base
         self.version: int = under.version
-        self.nodes = {k: ChangedNodes(v) for k, v in under.nodes.items()}
-        self.edges = {k: ChangedEdges(v) for k, v in under.edges.items()}
-        self.edits: list[Edit] = []  # its own, in order
-        self.nbytes = 0  # of those
+        self.nodes = {name: ChangedNodes(nodes) for name, nodes in under.nodes.items()}
+        self.edges = {name: ChangedEdges(edges) for name, edges in under.edges.items()}
+        self.edits: list[Edit] = []
+        self.nbytes = 0
 
     def apply(self, edit: Edit) -> None:
-        (
-            self.edges[edit.store_key] if edit.kind in EDGE_KINDS else self.nodes[edit.store_key]
-        ).apply(edit)
+        if edit.kind in EDGE_KINDS:
+            self.edges[edit.store_key].apply(edit)
+        else:
+            self.nodes[edit.store_key].apply(edit)
         self.edits.append(edit)
         self.nbytes += edit.nbytes
 
-    def settle(self) -> None:
-        """Do now whatever a reader would otherwise have to."""
+    def index_edges(self) -> None:
+        """Bring the adjacency of both directions up to date, so that no reader has to."""
         for edges in self.edges.values():
             edges.adjacency(Direction.IN)
             edges.adjacency(Direction.OUT)
 
-    def become(self, other: "Overlay") -> None:
-        """For all who hold this one."""
-        vars(self).update(vars(other))
+    def copy(self) -> "Overlay":
+        """Return an overlay that can be edited apart from this one. The base is not copied."""
+        other = Overlay(self.base)
+        other.version = self.version
+        other.nodes = {name: nodes.copy() for name, nodes in self.nodes.items()}
+        other.edges = {name: edges.copy() for name, edges in self.edges.items()}
+        other.edits = list(self.edits)
+        other.nbytes = self.nbytes
+        return other
 
 
 AnyGraph: TypeAlias = Graph | Overlay
@@ -143,16 +198,21 @@ AnyStore: TypeAlias = Nodes | Edges | ChangedNodes | ChangedEdges
 
 
 def alive(store: AnyStore, start: int = 0, stop: int | None = None) -> Indices:
-    """The rows, or the edge ids, that are not dead."""
-    stop, dead = store.count if stop is None else min(stop, store.count), store.dead
+    """Return the rows, or the edge ids, from `start` to `stop` that are not dead."""
+    stop = store.count if stop is None else min(stop, store.count)
     rows = np.arange(start, stop)
-    return np.delete(rows, dead[(start <= dead) & (dead < stop)] - start) if len(dead) else rows
+    dead = store.dead
+    if not len(dead):
+        return rows
+    return np.delete(rows, dead[(start <= dead) & (dead < stop)] - start)
 
 
 def _joined(edits: list[Edit], kind: Kind) -> tuple[Indices, Indices] | None:
-    if not (some := [edit for edit in edits if edit.kind is kind]):
+    """Return the `edge_index` and the edge ids of all edits of one kind, or None if none is."""
+    chosen = [edit for edit in edits if edit.kind is kind]
+    if not chosen:
         return None
-    if len(some) == 1:
-        return some[0].edge_index, some[0].rows
-    index = np.concatenate([edit.edge_index for edit in some], axis=1)
-    return index, np.concatenate([edit.rows for edit in some])
+    if len(chosen) == 1:
+        return chosen[0].edge_index, chosen[0].rows
+    edge_index = np.concatenate([edit.edge_index for edit in chosen], axis=1)
+    return edge_index, np.concatenate([edit.rows for edit in chosen])

@@ -1,17 +1,21 @@
-"""Looks after a live graph: takes its changes, runs its chores, and uses its idle time."""
+"""The background tasks write changes, follow the log, refresh stale rows, and do maintenance.
+
+*Maintenance* is a compaction, a snapshot or a reload. Only one of those runs at a time.
+"""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gnnserve.errors import GnnServeError
-from gnnserve.live import maintenance as chores
+from gnnserve.live.compaction import compact
 from gnnserve.live.follower import Follower
-from gnnserve.live.runtime import Runtime
+from gnnserve.live.reload import reload
+from gnnserve.live.runtime import Runtime, Versions
+from gnnserve.live.snapshot import snapshot
 from gnnserve.live.writer import Update, Writer, Written
 from gnnserve.metrics import Timings
 from gnnserve.resources import release_free_memory
@@ -21,31 +25,40 @@ log = logging.getLogger("gnnserve")
 
 T = TypeVar("T")
 
-_IDLE_SECONDS = 0.02  # with no call to compute and no change
+# The server counts as idle after this long with no computed read and no change.
+_IDLE_SECONDS = 0.02
+
 _MAX_OVERLAY_BYTES = 256 * MIB
 _COMPACTION_RETRY_SECONDS = 30
 
+# One bad row can make many others fail, so refresh logs a failure only this often.
+_REFRESH_LOG_SECONDS = 60
 
-class Steward:
-    """It belongs to the event loop."""
+
+class BackgroundTasks:
+    """`BackgroundTasks` belongs to the event loop."""
 
     def __init__(self, runtime: Runtime, on_fatal: Callable[[BaseException], None]) -> None:
-        self.runtime, self._writer, self._on_fatal = runtime, Writer(runtime), on_fatal
+        self.runtime = runtime
         self.is_replica = bool(runtime.state_store and runtime.state_store.log.shared)
-        self._follower, self._grown = Follower(runtime) if self.is_replica else None, runtime.grown
-        self._chore_lock = asyncio.Lock()
-        self._queued: dict[object, asyncio.Task[Any]] = {}  # chores that have not begun
+        self._on_fatal = on_fatal
+        self._writer = Writer(runtime)
+        self._follower = Follower(runtime) if self.is_replica else None
+        self._maintenance_lock = asyncio.Lock()
+        # This holds each kind of maintenance that has been asked for and has not begun.
+        self._queued_maintenance: dict[object, asyncio.Task[Any]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._next_refresh_log_at = 0.0
 
     async def start(self) -> None:
-        """A replica first catches up. Raises StateError."""
+        """Start the tasks. A replica first catches up, and raises StateError if it cannot."""
         if self._follower:
             await self._follower.start()
-            self._spawn(self._for_good(self._follower.run))
+            self._spawn(self._stop_server_if_failed(self._follower.run))
         if self.runtime.state_store:
-            self._grown.set()
+            self.runtime.may_need_compaction.set()
         for duty in (self._writer.run, self._compact_when_due, self._refresh_when_idle):
-            self._spawn(self._for_good(duty))
+            self._spawn(self._stop_server_if_failed(duty))
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -55,30 +68,33 @@ class Steward:
         if self._follower:
             await asyncio.to_thread(self._follower.stop)
 
-    async def receptive_field(self, version: int, deadline: float) -> None:
-        """Try to bring the graph up to a version. Not for one who is inside the gate."""
+    async def wait_for_version(self, version: int, deadline: float) -> None:
+        """Give a replica a moment to reach a version. The caller must not hold the version lock."""
         if self._follower:
-            await self._follower.receptive_field(version, deadline)
+            await self._follower.wait_for_version(version, deadline)
 
     async def update(self, update: Update) -> Written:
-        """Raises RequestError."""
+        """Write a change. Raises RequestError if it is refused, or cannot be stored."""
         self.runtime.require_state_store()
         if not update.steps:
-            return Written(self.runtime.engine.graph.version)
+            return Written(self.runtime.graph.version)
         return await self._writer.write(update)
 
-    async def snapshot(self) -> tuple[Path, chores.Versions]:
-        return await self._chore(chores.snapshot)
+    async def snapshot(self) -> tuple[Path, Versions]:
+        return await self._maintain(snapshot)
 
-    async def reload(self) -> chores.Versions:
-        return await self._chore(chores.reload)
+    async def reload(self) -> Versions:
+        return await self._maintain(reload)
 
-    async def _chore(self, work: Callable[[Runtime], Awaitable[T]]) -> T:
-        """It goes on if its caller does not, and all who ask before it begins share it."""
+    async def _maintain(self, work: Callable[[Runtime], Awaitable[T]]) -> T:
+        """Run maintenance, which goes on even if its caller gives up.
+
+        All who ask for the same kind before it has begun share one run.
+        """
 
         async def run() -> T:
-            async with self._chore_lock:
-                del self._queued[work]
+            async with self._maintenance_lock:
+                del self._queued_maintenance[work]
                 try:
                     with self.runtime.metrics.counting(work.__name__):
                         result = await work(self.runtime)
@@ -88,64 +104,83 @@ class Steward:
                 await self.runtime.in_background(release_free_memory)
                 return result
 
-        if work not in self._queued:
-            self._queued[work] = self._spawn(run())
-        result: T = await asyncio.shield(self._queued[work])
+        if work not in self._queued_maintenance:
+            self._queued_maintenance[work] = self._spawn(run())
+        result: T = await asyncio.shield(self._queued_maintenance[work])
         return result
 
     async def _compact_when_due(self) -> None:
-        while await self._grown.wait():
-            self._grown.clear()
+        may_need_compaction = self.runtime.may_need_compaction
+        while await may_need_compaction.wait():
+            may_need_compaction.clear()
             if not self._compaction_is_due():
                 continue
             try:
-                await self._chore(chores.compact)
+                await self._maintain(compact)
             except Exception as error:
-                unexpected = not isinstance(error, GnnServeError)
+                is_expected = isinstance(error, GnnServeError)
                 log.error(
-                    "Compaction failed, and will be tried again: %s", error, exc_info=unexpected
+                    "Compaction failed, and will be tried again: %s",
+                    error,
+                    exc_info=not is_expected,
                 )
                 await asyncio.sleep(_COMPACTION_RETRY_SECONDS)
-            self._grown.set()
+            may_need_compaction.set()
 
     def _compaction_is_due(self) -> bool:
-        graph, update_log = self.runtime.engine.graph, self.runtime.require_state_store().log
-        # A reload may bring the base forward, while a log of our own stays as long.
-        changes = graph.version - (graph.base.version if self.is_replica else update_log.trimmed)
-        return changes >= self.runtime.config.compact_after or graph.nbytes > _MAX_OVERLAY_BYTES
+        structure = self.runtime.graph.structure
+        if self.is_replica:
+            num_changes = structure.version - structure.base.version
+        else:  # A snapshot may have moved the base forward and left the log as long as it was.
+            num_changes = structure.version - self.runtime.require_state_store().log.trimmed
+        has_many_changes = num_changes >= self.runtime.config.compact_after
+        return has_many_changes or structure.nbytes > _MAX_OVERLAY_BYTES
 
     async def _refresh_when_idle(self) -> None:
-        runtime, worker, slice_seconds = self.runtime, self.runtime.worker, 0.0
-        while await runtime.changed.wait():
-            # A change has to wait for a slice, which for the whole plan is a pass over the graph.
-            idle_at = worker.asked_at + max(_IDLE_SECONDS, slice_seconds)
-            if worker.batcher.queue_nodes or (now := time.monotonic()) < idle_at:
+        """Compute stale rows a slice at a time, whenever the engine thread is idle."""
+        runtime = self.runtime
+        worker = runtime.worker
+        slice_seconds = 0.0
+        while await runtime.may_have_stale_rows.wait():
+            # A change has to wait for the slice in hand, and the whole plan's slice is a full pass.
+            # So the longer a slice takes, the longer the server must have been idle.
+            started = time.monotonic()
+            idle_from = worker.last_asked_at + max(_IDLE_SECONDS, slice_seconds)
+            if worker.scheduler.queue_nodes or started < idle_from:
                 await asyncio.sleep(_IDLE_SECONDS)
                 continue
-            runtime.changed.clear()
-            try:
-                if await runtime.on_engine(partial(_refresh, runtime)):
-                    slice_seconds = time.monotonic() - now
-                    runtime.changed.set()
-            except Exception as error:  # which those who ask for the same rows will get too
-                log.error("Stale rows could not be computed while idle", exc_info=error)
+            runtime.may_have_stale_rows.clear()
+            if await self._refresh_a_slice():
+                slice_seconds = time.monotonic() - started
+                runtime.may_have_stale_rows.set()
 
-    async def _for_good(self, duty: Callable[[], Awaitable[None]]) -> None:
+    async def _refresh_a_slice(self) -> bool:
+        """Return whether there may be more to refresh."""
+        runtime = self.runtime
+        try:
+            # A slice needs no version lock. It runs between writes, on the view that is current.
+            return await runtime.worker.perform(
+                lambda: runtime.model.executor.refresh(runtime.graph.view, Timings())
+            )
+        except Exception as error:
+            if time.monotonic() >= self._next_refresh_log_at:
+                log.error("Background refresh passes over a row that fails", exc_info=error)
+                self._next_refresh_log_at = time.monotonic() + _REFRESH_LOG_SECONDS
+            return True
+
+    async def _stop_server_if_failed(self, duty: Callable[[], Awaitable[None]]) -> None:
         try:
             await duty()
         except Exception as error:
             self._on_fatal(error)
 
-    def _spawn(self, work: Any) -> asyncio.Task[Any]:
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         def forget(task: asyncio.Task[Any]) -> None:
             self._tasks.discard(task)
             if not task.cancelled():
-                task.exception()  # its callers may all have gone
+                task.exception()  # Its callers may all have gone, and asyncio would then complain.
 
-        self._tasks.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(forget)
         return task
-
-
-def _refresh(runtime: Runtime) -> bool:
-    return runtime.engine.answerer.refresh(Timings())

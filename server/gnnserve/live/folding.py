@@ -1,50 +1,70 @@
-"""Folds edits into a new base. It reads only what never changes, so any thread may do it."""
+"""Folds an overlay's edits into a new base graph, for a checkpoint or a snapshot."""
 
-from collections.abc import Sequence
-from typing import Any, cast
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any, Self, cast
 
 from gnnserve.graph.columns import AnyColumn
-from gnnserve.graph.features import Features
+from gnnserve.graph.features import Features, ShadowedFeatures
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.store import Edges, Graph, Nodes, StoreKey
 from gnnserve.sampling.subgraph import whole
 
 
-def fold(base: Graph, edits: Sequence[Edit], version: int) -> tuple[Graph, dict[StoreKey, Indices]]:
-    """The edited graph, in the same order, and the dead rows of each type that it leaves out.
+@dataclass(frozen=True)
+class EditedGraph:
+    """An `EditedGraph` is a base and its edits. Neither changes, so any thread may fold it."""
 
-    Its attributes are only good for writing out: each is gathered a slice at a time, when asked.
-    """
-    changed, features = Overlay(base), Features(base).assuming(edits)
-    for edit in edits:
-        changed.apply(edit)
+    base: Graph
+    edits: list[Edit]
+    version: int
 
-    def attributes(store_key: StoreKey, rows: Indices) -> dict[str, Array]:
-        return {
-            k: cast(Array, _Deferred(each, rows)) for k, each in features.columns[store_key].items()
-        }
+    @classmethod
+    def of(cls, structure: Overlay) -> Self:
+        """Record the structure in service as it is now. No write may be running."""
+        return cls(structure.base, list(structure.edits), structure.version)
 
-    everything, nodes, edges = whole(changed), {}, {}
-    for name, block in everything.nodes.items():
-        old, new = np.split(block.n_id, [block.n_id.searchsorted(base.nodes[name].count)])
-        ids = base.nodes[name].ids.edited(old, changed.nodes[name].ids.of(new))
-        nodes[name] = Nodes(len(block.n_id), ids, attributes(name, block.n_id))
-    for store_key, found in everything.edges.items():
-        shape = nodes[store_key.source].count, nodes[store_key.target].count
-        edges[store_key] = Edges.build(found.edge_index, shape, attributes(store_key, found.e_id))
-    dead = {store_key: store.dead for store_key, store in changed.stores.items()}
-    return Graph(nodes, edges, base.constants, version), dead
+    def fold(self) -> tuple[Graph, dict[StoreKey, Indices]]:
+        """Return the graph with its edits, in the same order, and the dead rows that it leaves out.
+
+        Its attributes are good only for writing to a file. Each is gathered a slice at a time.
+        """
+        base = self.base
+        structure = Overlay(base)
+        for edit in self.edits:
+            structure.apply(edit)
+        features = ShadowedFeatures(Features(base), self.edits)
+
+        def attributes(store_key: StoreKey, rows: Indices) -> dict[str, Array]:
+            columns = features.columns[store_key]
+            return {name: cast(Array, _LazyRows(column, rows)) for name, column in columns.items()}
+
+        everything = whole(structure)
+        nodes = {}
+        for name, block in everything.nodes.items():
+            num_old = block.n_id.searchsorted(base.nodes[name].count)
+            new_ids = structure.nodes[name].ids.of(block.n_id[num_old:])
+            ids = base.nodes[name].ids.edited(block.n_id[:num_old], new_ids)
+            nodes[name] = Nodes(len(block.n_id), ids, attributes(name, block.n_id))
+        edges = {}
+        for edge_type, found in everything.edges.items():
+            shape = nodes[edge_type.source].count, nodes[edge_type.target].count
+            edges[edge_type] = Edges.build(
+                found.edge_index, shape, attributes(edge_type, found.e_id)
+            )
+        dead = {store_key: store.dead for store_key, store in structure.stores.items()}
+        return Graph(nodes, edges, base.constants, self.version), dead
 
 
-class _Deferred:
+class _LazyRows:
+    """`_LazyRows` looks like the array `column[rows]`, but gathers only the slice that is read."""
+
     def __init__(self, column: AnyColumn, rows: Indices) -> None:
-        self._column, self._rows = column, rows
+        self._column = column
+        self._rows = rows
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, some: slice) -> Any:
-        return self._column.take(self._rows[some]).numpy()
+    def __getitem__(self, chunk: slice) -> Any:
+        return self._column.take(self._rows[chunk]).numpy()

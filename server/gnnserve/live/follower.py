@@ -1,4 +1,4 @@
-"""Keeps a replica up with the changes that others append to the log that they share."""
+"""The follower applies the changes that other replicas append to the shared log."""
 
 import asyncio
 import logging
@@ -14,103 +14,130 @@ from gnnserve.storage.logs.log import LogUnavailableError
 
 log = logging.getLogger("gnnserve")
 
-HEARTBEAT_SECONDS = 1.0  # between looks at the head, as a notice may be lost
-_MAX_WAIT_SECONDS = 1.0  # of a call for its min_version, after which another replica is quicker
-_MAX_ROUND_CHANGES = 1024  # which are applied together, while calls wait
+# The database announces each new head, but a notice may be lost. So the head is also polled.
+HEARTBEAT_SECONDS = 1.0
+
+# A call waits at most this long for its min_version. After that, another replica is quicker.
+_MAX_WAIT_SECONDS = 1.0
+
+# Calls wait while one round's changes are applied, so a round takes no more than this many.
+_MAX_ROUND_CHANGES = 1024
 
 
 class Follower:
-    """It belongs to the event loop. A round reads the head, and applies some of what is new."""
+    """A `Follower` works in rounds. Each reads the log's head, and applies some of what is new.
+
+    It belongs to the event loop.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._state_store = runtime, runtime.require_state_store()
+        self._runtime = runtime
+        self._store = runtime.require_state_store()
         self._thread = ThreadPoolExecutor(1, "gnnserve-follower")
-        self._wanted, self._round_ended = asyncio.Event(), asyncio.Event()
-        self._head = self._version  # as last heard of
-        self._asked_at = time.monotonic()  # when somebody last wanted a look at the head
-        self._looked_at = 0.0  # when the last round began that reached the head, or failed
-        self._current_at = self._asked_at  # the same, of those that reached it
-        self._failing = False
+        self._round_wanted = asyncio.Event()
+        self._round_ended = asyncio.Event()
+        self._is_failing = False
+        # This is the newest version that this replica has heard of.
+        self._head = self._version
+        # This is when a call last asked for the head to be read.
+        self._asked_at = time.monotonic()
+        # This is the start of the last round that reached the head, or the time of a failure.
+        self._checked_at = 0.0
+        # This is the start of the last round that reached the head.
+        self._current_at = self._asked_at
         runtime.metrics.lag_changes.set_function(lambda: max(self._head - self._version, 0))
         runtime.metrics.lag_seconds.set_function(lambda: time.monotonic() - self._current_at)
 
     async def start(self) -> None:
-        """Returns once it has caught up. Raises StateError."""
+        """Catch up with the log. Raises StateError if this replica cannot."""
         loop = asyncio.get_running_loop()
 
         def on_append(head: int) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._heard, head)
+            with suppress(RuntimeError):  # The loop has closed, because the server is stopping.
+                loop.call_soon_threadsafe(self._hear_of, head)
 
-        self._state_store.log.watch(on_append)
-        while self._looked_at < self._asked_at:
+        self._store.log.watch(on_append)
+        while self._is_asked:
             await self._round()
 
     def stop(self) -> None:
         self._thread.shutdown()
 
     async def run(self) -> None:
-        """Raises StateError if it can never catch up."""
+        """Keep up with the log for good. Raises StateError if this replica never can again."""
         while True:
-            if self._looked_at >= self._asked_at and (self._failing or self._head <= self._version):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        self._looked_at + HEARTBEAT_SECONDS - time.monotonic()
-                    ):
-                        await self._wanted.wait()
-            self._wanted.clear()
+            is_behind = self._head > self._version and not self._is_failing
+            if not self._is_asked and not is_behind:
+                await self._wait_for_next_round()
+            self._round_wanted.clear()
             try:
                 await self._round()
             except (LogUnavailableError, NoRoomError) as error:
-                if not self._failing:
+                if not self._is_failing:
                     log.error("This replica cannot follow the log, while reads go on: %s", error)
-                self._failing, self._looked_at = True, time.monotonic()
+                self._is_failing = True
+                self._checked_at = time.monotonic()
             self._round_ended.set()
             self._round_ended.clear()
 
-    async def receptive_field(self, version: int, deadline: float) -> None:
-        """Wait a little for a version, but not once the log has shown that it lacks that."""
+    async def wait_for_version(self, version: int, deadline: float) -> None:
+        """Wait briefly for a version. The wait ends early if the log turns out not to have it."""
         asked_at = self._asked_at = time.monotonic()
-        self._wanted.set()
+        self._round_wanted.set()
         with suppress(TimeoutError):
             async with asyncio.timeout(min(_MAX_WAIT_SECONDS, (deadline - asked_at) / 2)):
-                while self._version < version and self._looked_at < asked_at:
+                while self._version < version and self._checked_at < asked_at:
                     await self._round_ended.wait()
 
     @property
     def _version(self) -> int:
-        return self._runtime.engine.graph.version
+        return self._runtime.graph.version
 
-    def _heard(self, head: int) -> None:
+    @property
+    def _is_asked(self) -> bool:
+        """Whether a call has asked for the head since it was last read."""
+        return self._asked_at > self._checked_at
+
+    def _hear_of(self, head: int) -> None:
         if head > max(self._head, self._version):
             self._head = head
-            self._wanted.set()
+            self._round_wanted.set()
+
+    async def _wait_for_next_round(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._checked_at + HEARTBEAT_SECONDS - time.monotonic()):
+                await self._round_wanted.wait()
 
     async def _round(self) -> None:
-        runtime, loop = self._runtime, asyncio.get_running_loop()
-        async with runtime.turn:
+        runtime = self._runtime
+        loop = asyncio.get_running_loop()
+        async with runtime.write_lock:
             started = time.monotonic()
-            due = started >= self._looked_at + HEARTBEAT_SECONDS or self._asked_at > self._looked_at
-            if not due and self._head <= self._version:  # as after a change of our own
+            is_due = self._is_asked or started >= self._checked_at + HEARTBEAT_SECONDS
+            if not is_due and self._head <= self._version:  # The notice was of our own change.
                 return
-            heard = self._head  # which a failover may have lost
-            draft, head = await loop.run_in_executor(self._thread, self._read)
-            self._head = head if self._head == heard else max(head, self._head)
+            heard_before = self._head
+            draft, head = await loop.run_in_executor(self._thread, self._read_log)
+            # A failover may have lost changes that were announced, so the head that was read
+            # replaces an older notice. Only a notice that came during the read still counts.
+            self._head = head if self._head == heard_before else max(head, self._head)
             if draft.version > self._version:
                 timings = Timings()
                 await runtime.apply(draft, timings)
                 runtime.metrics.record(timings)
-        if self._failing:
+        if self._is_failing:
             log.info("This replica is following the log again")
-        self._failing = False
+        self._is_failing = False
         if draft.version >= head:
-            self._looked_at = self._current_at = started
+            self._checked_at = started
+            self._current_at = started
 
-    def _read(self) -> tuple[Overlay, int]:
-        engine, head = self._runtime.engine, self._state_store.log.extent().head
-        draft = Overlay(engine.graph)
-        self._state_store.replay(
-            draft, engine.constraints, min(head, draft.version + _MAX_ROUND_CHANGES)
-        )
-        engine.reserve(draft)
+    def _read_log(self) -> tuple[Overlay, int]:
+        """Return a draft with the next changes, and the log's head."""
+        graph = self._runtime.graph
+        head = self._store.log.extent().head
+        draft = Overlay(graph.structure)
+        last = min(head, draft.version + _MAX_ROUND_CHANGES)
+        self._store.replay(draft, self._runtime.model.constraints, last)
+        graph.reserve(draft)
         return draft, head

@@ -1,4 +1,4 @@
-"""What outlives a model: the threads, the history, and which engine is in service."""
+"""The runtime holds all that outlives a model: the live graph, its store, and the threads."""
 
 import asyncio
 import logging
@@ -7,22 +7,23 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from gnnserve.config import Config
 from gnnserve.device import allocated_bytes, require_working
-from gnnserve.engine.engine import Engine
 from gnnserve.engine.paging import Pages
+from gnnserve.engine.served_model import ServedModel
 from gnnserve.engine.worker import Worker
 from gnnserve.errors import DeviceFailedError, ModelError, RequestError
 from gnnserve.graph.overlay import Overlay
-from gnnserve.graph.store import Graph
-from gnnserve.live.warm_up import warm_engine
+from gnnserve.live.live_graph import LiveGraph
+from gnnserve.live.warm_up import Warmer
 from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.servable import Servable
+from gnnserve.plans.placement import MemoryBudget
 from gnnserve.progress import phase
 from gnnserve.resources import release_free_memory
 from gnnserve.storage.state_store import StateStore
@@ -33,59 +34,68 @@ log = logging.getLogger("gnnserve")
 T = TypeVar("T")
 
 
+class Versions(NamedTuple):
+    graph: int
+    model: str
+
+
+def for_a_caller(error: Exception) -> str:
+    """Return an error's message, cut short enough for gRPC, which limits trailers to 8 KB."""
+    return str(error).encode()[:2000].decode(errors="ignore")
+
+
 class Runtime:
-    """Making one warms the first engine. From then on it belongs to the event loop."""
+    """After `start`, a `Runtime` belongs to the event loop.
+
+    Attributes:
+        state_store: The log and the state folder. A read-only server has none.
+        write_lock: Only the task that holds this may change the graph or replace the model.
+        may_have_stale_rows: Each write sets this, to wake background refresh.
+        may_need_compaction: Each change sets this, to have the overlay's size checked.
+        on_new_model: This is called with each model that goes into service.
+        reload_secrets: This reads tokens and certificates again, or raises ConfigError.
+    """
+
+    graph: LiveGraph
+    model: ServedModel
 
     def __init__(
         self,
-        servable: Servable,
         state_store: StateStore | None,
         config: Config,
         device: torch.device,
         metrics: Metrics,
         on_fatal: Callable[[BaseException], None],
     ) -> None:
-        """Raises ConfigError, ModelError, StateError or BundleError."""
-        self.state_store, self.config, self.device, self.metrics = (
-            state_store,
-            config,
-            device,
-            metrics,
-        )
-        self.worker, self._on_fatal = Worker(metrics, config, device, on_fatal), on_fatal
-        self.gate, self.pages = self.worker.gate, Pages()
-        # Whoever holds this may change the graph or the engine, and knows that nobody else does.
-        self.turn = asyncio.Lock()
-        self.changed = asyncio.Event()  # since the last look at what that left stale
-        self.grown = asyncio.Event()  # since the last look at whether to compact
-        self.on_takeover: Callable[[Engine], None] = lambda engine: None
-        self.reload_secrets: Callable[[], None] = lambda: None  # Raises ConfigError.
+        self.state_store = state_store
+        self.config = config
+        self.device = device
+        self.metrics = metrics
+        self.worker = Worker(metrics, config, device, on_fatal)
+        self.warmer = Warmer(config, MemoryBudget(config, device), metrics, self.worker)
+        self.pages = Pages()
+        self.write_lock = asyncio.Lock()
+        self.may_have_stale_rows = asyncio.Event()
+        self.may_need_compaction = asyncio.Event()
+        self.on_new_model: Callable[[ServedModel], None] = lambda model: None
+        self.reload_secrets: Callable[[], None] = lambda: None
+        self._on_fatal = on_fatal
         self._background = ThreadPoolExecutor(1, "gnnserve-background")
 
-        def start() -> Engine:
-            base = (
-                state_store.base_for(servable.bound.graph) if state_store else servable.bound.graph
-            )
-            if state_store:
-                with suppress(ModelError):  # a live function may have no source to go by
-                    state_store.hold_to(servable.code().transforms if servable.transforms else {})
-            engine = self.warm(servable, base)
-            if state_store and (head := state_store.log.extent().head) > base.version:
-                with phase(f"Replaying {head - base.version:,} of the log's changes"):
-                    self.catch_up(engine, head)
-            if state_store:
-                log.info(
-                    "The graph is at version %d, in %s", engine.graph.version, state_store.log.name
-                )
-            return engine
+    def start(self, servable: Servable) -> None:
+        """Warm up the first model, and replay the log.
 
-        self.take_over(self.worker.start(start))
-        self.changed.set()
-        self._show()
+        Raises:
+            GnnServeError: The settings, the model and the stored state do not go together.
+        """
+        model, self.graph = self.worker.start(partial(self._warm_first_model, servable))
+        self.put_in_service(model)
+        self.may_have_stale_rows.set()
+        self._connect_gauges()
         release_free_memory()
 
     def stop(self) -> None:
-        """Off the event loop, as it waits for the work in hand."""
+        """Stop the threads. This waits for their work, so the event loop must not call it."""
         self.worker.stop()
         self._background.shutdown(cancel_futures=True)
 
@@ -95,28 +105,56 @@ class Runtime:
             raise RequestError(message, Reason.READ_ONLY)
         return self.state_store
 
-    def warm(self, servable: Servable, base: Graph) -> Engine:
-        if self.state_store:
-            self.state_store.log.rely_on(base.version)
-        return warm_engine(servable, base, self.config, self.device, self.metrics, self.worker)
+    async def apply(self, draft: Overlay, timings: Timings) -> None:
+        """Put changes in service that are in the log already. The caller must hold `write_lock`."""
+        async with self.graph.lock.draining():
+            await self.write(partial(self.graph.apply, draft))
+        self.worker.last_asked_at = time.monotonic()
+        self.may_need_compaction.set()
+        timings.lap("apply")
 
-    def catch_up(self, engine: Engine, last: int | None = None) -> None:
-        """Bring an engine that is not in service up to a version, or to the one that is."""
-        if self.state_store:
-            last = self.engine.graph.version if last is None else last
-            self.state_store.replay(draft := Overlay(engine.graph), engine.constraints, last)
-            engine.apply(draft)
+    async def write(self, change: Callable[[], None]) -> None:
+        """Change the graph or the model on the engine thread, while no new read can start.
 
-    def take_over(self, engine: Engine) -> None:
-        """While the gate is shut, on any thread."""
-        self.engine, self.worker.batcher.max_stretch = engine, engine.plan.max_stretch
-        model = engine.servable.model_version
+        The caller must hold `write_lock`, and be within the version lock's `draining`. Look-ups go
+        on until the engine thread has finished its batch in hand.
+        """
+
+        def change_apart_from_old_reads() -> None:
+            if has_reads_left_behind:
+                self.graph.freeze_view()
+            change()
+
+        async with self.worker.paused():
+            with self.graph.lock.writing() as has_reads_left_behind:
+                try:
+                    await self.worker.perform_in_pause(change_apart_from_old_reads)
+                except Exception as error:
+                    # Half a change can be neither served nor undone. So the server stops, and reads
+                    # are kept out until it has.
+                    self._on_fatal(error)
+                    await asyncio.Future()
+        self.may_have_stale_rows.set()
+
+    def put_in_service(self, model: ServedModel) -> None:
+        """Make new reads use a model. After the start, only `write` may call this."""
+        self.model = model
+        self.worker.scheduler.max_stretch = model.plan.max_stretch
+        version = model.servable.model_version
         self.metrics.model.info(
-            {"version": model, "plan": engine.plan.name, "device": str(self.device)}
+            {"version": version, "plan": model.plan.name, "device": str(self.device)}
         )
-        self.on_takeover(engine)
+        self.on_new_model(model)
+
+    def catch_up(self, graph: LiveGraph, model: ServedModel, version: int) -> None:
+        """Replay the log onto a graph that is not in service yet, up to a version."""
+        if self.state_store:
+            draft = Overlay(graph.structure)
+            self.state_store.replay(draft, model.constraints, version)
+            graph.apply(draft)
 
     async def in_background(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run slow work on the background thread, which does one thing at a time."""
         return await asyncio.get_running_loop().run_in_executor(self._background, work, *arguments)
 
     async def check_device(self) -> None:
@@ -126,39 +164,36 @@ class Runtime:
         except DeviceFailedError as error:
             self._on_fatal(error)
 
-    async def on_engine(self, work: Callable[[], T]) -> T:
-        """Between batches, and inside the gate like a call."""
-        return await self.gate.through(Timings(), self.worker.perform, work)
+    def _warm_first_model(self, servable: Servable) -> tuple[ServedModel, LiveGraph]:
+        store = self.state_store
+        if not store:
+            return self.warmer.warm(servable, servable.bound.graph)
+        base = store.base_for(servable.bound.graph)
+        with suppress(ModelError):  # A function given to `gnnserve.serve` may have no source.
+            store.require_same_transforms(servable.code().transforms if servable.transforms else {})
+        store.log.rely_on(base.version)
+        model, graph = self.warmer.warm(servable, base)
+        head = store.log.extent().head
+        if head > base.version:
+            with phase(f"Replaying {head - base.version:,} of the log's changes"):
+                self.catch_up(graph, model, head)
+        log.info("The graph is at version %d, in %s", graph.version, store.log.name)
+        return model, graph
 
-    async def alone(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Change the engine, for one who has the turn. Half a change cannot be served or undone."""
-        async with self.gate.shut():
-            try:
-                await self.worker.perform(partial(work, *arguments))
-            except Exception as error:
-                self._on_fatal(error)
-                await asyncio.Future()  # the gate stays shut until the server has stopped
-        self.changed.set()
+    def _connect_gauges(self) -> None:
+        def output_bytes() -> int:
+            return sum(cache.nbytes for cache in self.model.caches.values())
 
-    async def apply(self, draft: Overlay, timings: Timings) -> None:
-        """Put in service what is in the log already, for one who has the turn."""
-        await self.alone(self.engine.apply, draft)
-        self.worker.asked_at = time.monotonic()
-        self.grown.set()
-        timings.lap("apply")
-
-    def _show(self) -> None:
-        def tables() -> Any:
-            return self.engine.tables.values()
+        def stale_nodes() -> int:
+            caches = self.model.caches.values()
+            return sum(int(np.count_nonzero(cache.is_due.array)) for cache in caches)
 
         metrics = self.metrics
-        metrics.cache_bytes["answer"].set_function(lambda: sum(each.nbytes for each in tables()))
-        metrics.cache_bytes["subgraph"].set_function(lambda: self.engine.plan.cache_bytes)
-        metrics.stale_nodes.set_function(
-            lambda: sum(int(np.count_nonzero(each.due.array)) for each in tables())
-        )
+        metrics.cache_bytes["answer"].set_function(output_bytes)
+        metrics.cache_bytes["subgraph"].set_function(lambda: self.model.plan.cache_bytes)
+        metrics.stale_nodes.set_function(stale_nodes)
         metrics.device_bytes.set_function(lambda: allocated_bytes(self.device))
-        metrics.graph_version.set_function(lambda: self.engine.graph.version)
+        metrics.graph_version.set_function(lambda: self.graph.version)
         metrics.uncompacted_changes.set_function(
-            lambda: self.engine.graph.version - self.engine.graph.base.version
+            lambda: self.graph.version - self.graph.structure.base.version
         )

@@ -1,94 +1,127 @@
-"""Keeps each call on one version of the graph and the model. It belongs to the event loop.
+"""The version lock keeps each read on one version of the graph. It belongs to the event loop.
 
-A call is inside the gate from its first look at the graph to its answer. A change shuts the gate,
-and is made once nobody is inside. While it waits for that, a call that is only a look-up still
-passes, as it never pauses. Only one that would have to wait for the engine thread is held back.
+A read holds the lock from its first look at the graph until its answer. A write goes through three
+phases:
+
+1. While the lock is *open*, every read enters.
+2. While it is *draining*, the writer waits for the reads that are inside. A new read still enters
+   if it is only a look-up, because that ends without ever suspending. Other new reads wait.
+3. While it is *writing*, every new read waits.
+
+The writer waits only briefly. Reads that outlast that wait are *left behind*: they keep running,
+and the writer must see to it that their version stays readable. `LiveGraph` does so by freezing
+their view.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import Enum, auto
-from typing import Any, TypeVar
 
-from gnnserve.metrics import Timings
+# A writer waits this long for the reads that are inside, before it leaves them behind.
+PATIENCE_SECONDS = 0.05
 
-T = TypeVar("T")
+# Each version that has reads left on it costs memory, and adds to the work of every write.
+MAX_OLD_VERSIONS = 8
 
-_PATIENCE_SECONDS = 0.05  # that newcomers are held back for, behind a call that takes longer
-_LULL_SECONDS = 0.003
+# During a commit, new reads are held back for at most this long.
+_COMMIT_WINDOW_SECONDS = 0.003
 
 
-class _State(Enum):
+class _Phase(Enum):
     OPEN = auto()
-    CLOSING = auto()
-    SHUT = auto()
+    DRAINING = auto()
+    WRITING = auto()
 
 
-class _HeldBack(BaseException):
-    """No handler of a query's errors must see it."""
+class Readers:
+    """`Readers` counts the reads that are on one version."""
 
-
-class Gate:
     def __init__(self) -> None:
-        self._state, self._opened = _State.OPEN, asyncio.Event()
-        self._inside: set[object] = set()
-        self._awaited: set[object] = set()  # those of them that a change is waiting for
-        self._left = asyncio.Event()
-        self._slipping = False  # whether the code that is running is a look-up on trial
+        self.count = 0
 
-    async def through(
-        self, timings: Timings, work: Callable[..., Awaitable[T]], *arguments: Any
-    ) -> T:
-        """`work` must call `require_entry` before it first pauses, and may then be begun again."""
-        while self._state is not _State.OPEN:
-            if self._state is _State.CLOSING:
-                self._slipping = True
-                try:
-                    with suppress(_HeldBack):
-                        return await work(*arguments)
-                finally:
-                    self._slipping = False
+
+class VersionLock:
+    """Any number of tasks may read. Only one task at a time may use the methods for writing."""
+
+    def __init__(self, patience_seconds: float | None = None) -> None:
+        self._patience_seconds = PATIENCE_SECONDS if patience_seconds is None else patience_seconds
+        self._phase = _Phase.OPEN
+        self._opened = asyncio.Event()
+        self._readers = Readers()
+        self._left_behind: set[Readers] = set()
+        self._some_version_emptied = asyncio.Event()
+
+    @property
+    def has_readers(self) -> bool:
+        """Whether any read is running, on the current version or on an older one."""
+        return bool(self._readers.count or self._left_behind)
+
+    def try_enter(self, is_lookup: Callable[[], bool]) -> Readers | None:
+        """Let a read in if it need not wait. `is_lookup` is called only while draining."""
+        if self._phase is _Phase.OPEN or (self._phase is _Phase.DRAINING and is_lookup()):
+            self._readers.count += 1
+            return self._readers
+        return None
+
+    async def enter(self, is_lookup: Callable[[], bool]) -> Readers:
+        """Let a read in, once it may. The read must pass the result to `leave`."""
+        while not (readers := self.try_enter(is_lookup)):
             await self._opened.wait()
-            timings.lap("queue")
-        self._inside.add(ticket := object())
-        try:
-            return await work(*arguments)
-        finally:
-            self._inside.remove(ticket)
-            if self._awaited:
-                self._awaited.discard(ticket)
-                if not self._awaited:
-                    self._left.set()
+        return readers
 
-    def require_entry(self) -> None:
-        if self._slipping:
-            raise _HeldBack
+    def leave(self, readers: Readers) -> None:
+        readers.count -= 1
+        if not readers.count:
+            self._left_behind.discard(readers)
+            self._some_version_emptied.set()
 
     @asynccontextmanager
-    async def shut(self) -> AsyncIterator[None]:
-        """Nobody is inside during the block. One task at a time may use this, or `lull`."""
+    async def draining(self, *, to_the_last: bool = False) -> AsyncIterator[None]:
+        """Hold new reads back, and wait briefly for those inside. The block may call `writing`.
+
+        With `to_the_last`, wait however long it takes for every read, on old versions too.
+        """
         try:
-            if not await self._close(_PATIENCE_SECONDS):
-                self._open()  # so that short calls go on passing the long one, but only this once
-                await self._left.wait()
-                await self._close(None)
-            self._state = _State.SHUT
+            if to_the_last:
+                self._hold_back()
+                await self._wait_until(lambda: not self.has_readers)
+            else:
+                await self._drain(self._patience_seconds)
+                while self._readers.count and len(self._left_behind) >= MAX_OLD_VERSIONS:
+                    self._open()  # This wait may be long, so reads go on during it.
+                    await self._wait_until(lambda: len(self._left_behind) < MAX_OLD_VERSIONS)
+                    await self._drain(self._patience_seconds)
             yield
         finally:
             self._open()
 
-    @asynccontextmanager
-    async def lull(self) -> AsyncIterator[None]:
-        """Hold calls back for as much of the block as is brief.
+    @contextmanager
+    def writing(self) -> Iterator[bool]:
+        """Keep all new reads out, and tell whether any read is left behind on the old version."""
+        assert self._phase is _Phase.DRAINING
+        self._phase = _Phase.WRITING
+        is_left_behind = self._readers.count > 0
+        if is_left_behind:
+            self._left_behind.add(self._readers)
+            self._readers = Readers()
+        try:
+            yield is_left_behind
+        finally:
+            self._phase = _Phase.DRAINING
 
-        Changes then gather while calls finish, and calls gather while changes are made. Without
-        it, each is handled nearly alone, and callers who both write and read get a sixth less.
+    @asynccontextmanager
+    async def commit_window(self) -> AsyncIterator[None]:
+        """Hold new reads back while the block commits some changes, if that is quick.
+
+        Changes then gather while reads finish, and reads gather while changes are committed, so
+        both are handled in larger groups. Callers who both write and read get a fifth more done.
         """
-        await asyncio.sleep(0)  # in which those who were held back for the last change go in
+        await asyncio.sleep(0)  # The reads that the last write held back now enter.
         timer = None
         try:
-            seconds = _LULL_SECONDS * await self._close(_PATIENCE_SECONDS / 2)
+            await self._drain(self._patience_seconds / 2)
+            seconds = 0 if self._readers.count else _COMMIT_WINDOW_SECONDS
             timer = asyncio.get_running_loop().call_later(seconds, self._open)
             yield
         finally:
@@ -96,17 +129,28 @@ class Gate:
                 timer.cancel()
             self._open()
 
-    async def _close(self, seconds: float | None) -> bool:
-        """Returns whether all who were inside have left in time."""
-        self._state, self._awaited = _State.CLOSING, set(self._inside)
-        self._opened.clear()
-        self._left.clear()
-        if self._awaited:
+    async def wait_for_long_reads(self) -> None:
+        """Wait until some version's reads have all ended, and hold nobody back meanwhile."""
+        if self.has_readers:
+            self._some_version_emptied.clear()
+            await self._some_version_emptied.wait()
+
+    async def _drain(self, seconds: float) -> None:
+        self._hold_back()
+        if self._readers.count:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._left.wait()
-        return not self._awaited
+                    await self._wait_until(lambda: not self._readers.count)
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._some_version_emptied.clear()
+            await self._some_version_emptied.wait()
+
+    def _hold_back(self) -> None:
+        self._phase = _Phase.DRAINING
+        self._opened.clear()
 
     def _open(self) -> None:
-        self._state = _State.OPEN
+        self._phase = _Phase.OPEN
         self._opened.set()

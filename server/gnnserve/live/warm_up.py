@@ -1,7 +1,7 @@
-"""Makes a warm engine for a model: at a server's start, and again for each reload."""
+"""Makes a model ready to serve: at a server's start, and again at each reload."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,85 +9,157 @@ from gnnserve.analysis.accepted_changes import find_constraints
 from gnnserve.analysis.choose import choose_plan
 from gnnserve.config import Config
 from gnnserve.device import allow_tf32, is_out_of_memory, make_current
-from gnnserve.engine.engine import Engine
+from gnnserve.engine.served_model import ServedModel
 from gnnserve.engine.worker import Worker
-from gnnserve.errors import ConfigError, ModelError, Unsuitable, summary
-from gnnserve.graph.kernels import compile_kernels
+from gnnserve.errors import ConfigError, DeviceFailedError, ModelError, Unsuitable, summary
+from gnnserve.graph.columns import AnyColumn, Column, Shadow
+from gnnserve.graph.constraints import Constraints
+from gnnserve.graph.features import Features
+from gnnserve.graph.kernels import Array, compile_kernels
 from gnnserve.graph.store import Direction, Graph
+from gnnserve.graph.view import GraphView
+from gnnserve.live.live_graph import LiveGraph
 from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.links import sample_scores
 from gnnserve.model.servable import Servable
+from gnnserve.plans.placement import MemoryBudget, MemoryTier
 from gnnserve.progress import phase
 from gnnserve.resources import usable_cores
 
 log = logging.getLogger("gnnserve")
 
 
-def warm_engine(
-    servable: Servable,
-    base: Graph,
-    config: Config,
-    device: torch.device,
-    metrics: Metrics,
-    worker: Worker,
-) -> Engine:
-    """`base` is the model's own graph, or a later version. Raises ConfigError or ModelError."""
-    make_current(device)
-    torch.set_num_threads(config.threads or min(torch.get_num_threads(), usable_cores()))
-    constraints = find_constraints(servable)
-    if base.nodes is servable.bound.graph.nodes:
-        servable = servable.on(base)
-    else:
-        constraints.require_met_by(base, servable.bound.graph)
-        servable = servable.following(base)
+@dataclass(frozen=True)
+class SharedFeatures:
+    """`SharedFeatures` tells a reload which features the graph in service holds already.
 
-    def attempt(config: Config) -> Engine:
-        allow_tf32(device, False)  # the probe must see exact arithmetic
+    Attributes:
+        base: The base of that graph. A column exists for each of its attribute arrays.
+        tier: Where those columns were placed.
+    """
+
+    base: Graph
+    tier: MemoryTier
+
+    def includes(self, array: Array) -> bool:
+        return any(array is own for own in self.base.attribute_arrays)
+
+
+@dataclass(frozen=True)
+class Warmer:
+    """A `Warmer` holds what every model of one server is warmed up with."""
+
+    config: Config
+    budget: MemoryBudget
+    metrics: Metrics
+    worker: Worker
+
+    def warm(
+        self, servable: Servable, base: Graph, shared: SharedFeatures | None = None
+    ) -> tuple[ServedModel, LiveGraph]:
+        """Return a warm model, and a graph at `base` that the model subscribes to.
+
+        `base` is the model's own graph, or a later version of it.
+
+        Raises:
+            ConfigError: The settings cannot be honoured for this model.
+            ModelError: The model cannot serve this graph.
+        """
+        config = self.config
+        make_current(self.budget.device)
+        torch.set_num_threads(config.threads or min(torch.get_num_threads(), usable_cores()))
+        constraints = find_constraints(servable)
+        packed_graph: Graph | None = servable.bound.graph
+        if base.nodes is servable.bound.graph.nodes:
+            packed_graph = None
+            servable = servable.on(base)
+        else:
+            constraints.require_met_by(base, servable.bound.graph)
+            servable = servable.following(base)
+        if shared and not any(map(shared.includes, servable.bound.graph.attribute_arrays)):
+            shared = None
+
         try:
-            plan = choose_plan(servable, config, device)
+            return self._attempt(config, servable, constraints, shared, packed_graph)
+        except Unsuitable as obstacle:  # Only a pass over every node could show this.
+            if config.plan != "auto":
+                raise ConfigError(f"--plan {config.plan} is refused, because {obstacle}") from None
+            log.warning("Plan layered will not do after all, because %s", obstacle)
+        config = replace(config, plan="subgraph")
+        return self._attempt(config, servable, constraints, shared, packed_graph)
+
+    def _attempt(
+        self,
+        config: Config,
+        servable: Servable,
+        constraints: Constraints,
+        shared: SharedFeatures | None,
+        packed_graph: Graph | None,
+    ) -> tuple[ServedModel, LiveGraph]:
+        device = self.budget.device
+        feature_tier = shared.tier if shared else None
+        allow_tf32(device, False)  # The probe must see exact arithmetic.
+        try:
+            plan = choose_plan(servable, config, device, self.budget, feature_tier, packed_graph)
         finally:
             allow_tf32(device, config.tf32)
+        placement = plan.forward.placement
         log.info("Plan %s on %s: %s", plan.name, device, plan.reason)
-        log.info("Memory: %s", plan.forward.placement)
-        engine = Engine(servable, constraints, plan, config, metrics, worker)
+        log.info("Memory: %s", placement)
+
+        def hold(array: Array) -> AnyColumn:
+            if shared and shared.includes(array):
+                # The column in service keeps changing, so warm-up reads the base's mapped file.
+                # `LiveGraph.take_over` puts that column in the place of this shadow.
+                return Shadow(Column(torch.from_numpy(array)))
+            return placement.hold_feature(array)
+
+        base = servable.bound.graph
+        graph = LiveGraph(base, Features(base, device, hold))
+        model = ServedModel(servable, constraints, plan, config, self.metrics, self.worker)
         with phase("Warming up"):
-            _warm_up(engine)
-        return engine
-
-    try:
-        return attempt(config)
-    except Unsuitable as obstacle:  # what only a pass over every node could show
-        if config.plan != "auto":
-            raise ConfigError(f"--plan {config.plan} is refused, because {obstacle}") from None
-        log.warning("Plan layered will not do after all, because %s", obstacle)
-    return attempt(replace(config, plan="subgraph"))
+            _warm_up(model, graph.view)
+        graph.subscribe(model)
+        return model, graph
 
 
-def _warm_up(engine: Engine) -> None:
-    nodes, timings = engine.graph.nodes, Timings()
+def _warm_up(model: ServedModel, view: GraphView) -> None:
     compile_kernels()
-    if engine.config.writable:  # so that the first change costs no more than any other
-        engine.graph.settle()
-    kept = {k: each.values[: nodes[k].count] for k, each in engine.tables.items() if each.enabled}
+    if model.config.writable:
+        view.structure.index_edges()  # The first change then costs no more than any other.
+    timings = Timings()
     try:
-        if engine.plan.warm_up(kept, timings):
-            for name, table in engine.tables.items():
-                table.filled(nodes[name].count)
-        _warm_up_links(engine)
-    except (ConfigError, Unsuitable):
+        _fill_caches(model, view, timings)
+        _warm_up_links(model, view)
+    except (ConfigError, DeviceFailedError, Unsuitable):
         raise
     except Exception as error:
         if is_out_of_memory(error):
-            raise ConfigError(engine.too_large("the graph", error)) from None
+            raise ConfigError(model.too_large("the graph", error)) from None
         raise ModelError(f"the model failed during warm-up: {summary(error)}") from error
-    timings.seconds.clear()  # no caller waited for it
-    engine.metrics.record(timings)
+    timings.seconds.clear()  # No caller waited for this time, so only the cache counts are kept.
+    model.metrics.record(timings)
 
 
-def _warm_up_links(engine: Engine) -> None:
-    model, answers = engine.servable.bound.model, engine.servable.bound.answers
-    scores = sample_scores(model, {name: z.to(engine.device) for name, z in answers.items()})
-    for link, sample in zip(model.signature.links, scores.values(), strict=True):
-        engine.score_shapes[link] = tuple(sample.shape[1:])
-        if edges := engine.graph.edges.get(link.edge_type):  # for ranking to leave out
-            edges.adjacency(Direction.OUT)
+def _fill_caches(model: ServedModel, view: GraphView, timings: Timings) -> None:
+    counts = {name: view.structure.nodes[name].count for name in model.caches}
+    outputs = {
+        name: cache.values[: counts[name]] for name, cache in model.caches.items() if cache.enabled
+    }
+    unfilled = model.plan.warm_up(view, outputs, timings)
+    if unfilled is None:
+        return
+    for name, cache in model.caches.items():
+        cache.mark_filled(counts[name])
+    for name, rows in unfilled.items():
+        model.caches[name].forget(rows)
+
+
+def _warm_up_links(model: ServedModel, view: GraphView) -> None:
+    bound = model.servable.bound
+    golden_outputs = {name: z.to(model.device) for name, z in bound.answers.items()}
+    scores = sample_scores(bound.model, golden_outputs)
+    for link, sample in zip(bound.model.signature.links, scores.values(), strict=True):
+        model.score_shapes[link] = tuple(sample.shape[1:])
+        if edges := view.structure.edges.get(link.edge_type):
+            edges.adjacency(Direction.OUT)  # A ranking needs this to leave out existing edges.

@@ -1,8 +1,8 @@
-"""The path of an update: checked on a draft, committed to the log, and only then applied.
+"""The writer checks an update on a draft, commits it to the log, and only then applies it.
 
-A change that is in the log must be applied, so its room in the arrays is reserved before that.
-Whatever arrives while one group is being written is the next group, with one sync for all of it.
-In a shared log, the draft first takes what other replicas have appended, with the head locked.
+Whatever arrives while one group of updates is being written is the next group, with one sync for
+all of it. A change that is in the log must be applied, so its room in the arrays is reserved before
+the commit.
 """
 
 import asyncio
@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gnnserve.engine.worker import settle
+from gnnserve.engine.jobs import resolve
 from gnnserve.errors import NoRoomError, RequestError
-from gnnserve.graph.changes import as_steps, make_change
+from gnnserve.graph.changes import as_steps, make_steps
 from gnnserve.graph.naming import invalid
 from gnnserve.graph.overlay import Overlay
 from gnnserve.live.runtime import Runtime
@@ -28,18 +28,36 @@ log = logging.getLogger("gnnserve")
 
 _MAX_GROUP_UPDATES = 256
 _MAX_WAITING_UPDATES = 4096
-_MAX_WAITING_MESSAGES = 4  # of --max-message-size
+
+# The updates that are waiting may together be this many times --max-message-size.
+_MAX_WAITING_MESSAGES = 4
+
+# While one replica has the head of a shared log locked, no other can write. So a replica that is
+# more changes behind than this lets go of the head at once, catches up, and then locks it again.
+_MAX_CHANGES_REPLAYED_AT_HEAD = 64
+
+# If other replicas write faster than this one catches up, it stops letting go after so many tries.
+_MAX_CATCH_UP_ROUNDS = 8
 
 
 class Written(NamedTuple):
-    version: int  # the first that has the change
+    """`version` is the first that has the change. `repeated` is True if an earlier try made it."""
+
+    version: int
     repeated: bool = False
 
 
 @dataclass(eq=False)
 class Update:
+    """An `Update` is a caller's change, waiting to be written.
+
+    Attributes:
+        request_id: The caller's name for the update, which makes a retry safe. It may be empty.
+        digest: A hash of the steps, which shows whether a retry has the same change.
+    """
+
     steps: list[Step]
-    request_id: str  # may be empty
+    request_id: str
     digest: bytes
     nbytes: int
     deadline: float
@@ -50,115 +68,151 @@ Outcomes = dict[Update, Written | Exception]
 
 
 class Writer:
+    """A `Writer` belongs to the event loop, but `_commit` runs on the writer's own thread."""
+
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._arrived = runtime, asyncio.Event()
+        self._runtime = runtime
         self._waiting: deque[Update] = deque()
+        self._has_waiting = asyncio.Event()
         self._room_bytes = _MAX_WAITING_MESSAGES * runtime.config.max_message_size
         self._thread = ThreadPoolExecutor(1, "gnnserve-writer")
-        self._failing = False
+        self._is_failing = False
 
     def stop(self) -> None:
         self._thread.shutdown()
 
     async def write(self, update: Update) -> Written:
-        """Raises RequestError."""
+        """Queue an update, and wait until it is in service. Raises RequestError if it fails."""
         if len(self._waiting) == _MAX_WAITING_UPDATES or update.nbytes > self._room_bytes:
             message = f"{len(self._waiting):,} changes are waiting. Retry after a pause"
             raise RequestError(message, Reason.OVERLOADED)
         self._waiting.append(update)
         self._room_bytes -= update.nbytes
-        self._arrived.set()
+        self._has_waiting.set()
         return await update.done
 
     async def run(self) -> None:
-        while await self._arrived.wait():
-            async with self._runtime.turn:
-                await self._write_group()
+        while await self._has_waiting.wait():
+            await self._write_group()
 
     async def _write_group(self) -> None:
-        runtime, loop = self._runtime, asyncio.get_running_loop()
-        async with runtime.gate.lull():
-            group, timings = self._next_group(), Timings()
-            draft, outcomes = await loop.run_in_executor(self._thread, self._commit, group)
-            timings.lap("commit")
-        if draft.version > runtime.engine.graph.version:
-            await runtime.apply(draft, timings)
+        """This is the path of a write, from the queue to the reply."""
+        runtime = self._runtime
+        loop = asyncio.get_running_loop()
+        async with runtime.write_lock:
+            async with runtime.graph.lock.commit_window():
+                group = self._next_group()
+                timings = Timings()
+                draft, outcomes = await loop.run_in_executor(self._thread, self._commit, group)
+                timings.lap("commit")
+            if draft.version > runtime.graph.version:
+                await runtime.apply(draft, timings)
         runtime.metrics.record(timings)
         for update, outcome in outcomes.items():
-            settle(update.done, outcome)
+            resolve(update.done, outcome)
 
     def _next_group(self) -> list[Update]:
+        """Take the updates that are waiting, and drop those whose callers have gone."""
         group: list[Update] = []
         while self._waiting and len(group) < _MAX_GROUP_UPDATES:
-            self._room_bytes += (update := self._waiting.popleft()).nbytes
+            update = self._waiting.popleft()
+            self._room_bytes += update.nbytes
             if update.deadline <= time.monotonic():
-                settle(
-                    update.done, RequestError("the deadline passed in the queue", Reason.EXPIRED)
-                )
+                late = RequestError("the deadline passed in the queue", Reason.EXPIRED)
+                resolve(update.done, late)
             elif not update.done.done():
                 group.append(update)
         if not self._waiting:
-            self._arrived.clear()
+            self._has_waiting.clear()
         return group
 
     def _commit(self, group: list[Update]) -> tuple[Overlay, Outcomes]:
-        """On the writer's thread. The draft has only what is now on disk."""
-        state_store, engine = self._runtime.require_state_store(), self._runtime.engine
+        """Return each update's outcome, and a draft that has exactly what is now in the log."""
         try:
-            with state_store.log.at_head() as head:
-                state_store.replay(draft := Overlay(engine.graph), engine.constraints, head)
-                assert draft.version == head  # the log has refused a head that is behind us
-                engine.reserve(draft)
-                draft, outcomes = self._check_and_append(group, draft)
+            draft, outcomes = self._append_at_head(group)
         except (LogUnavailableError, NoRoomError) as error:
-            return Overlay(engine.graph), dict.fromkeys(group, self._not_stored(error))
-        if self._failing and draft.version > head:
+            empty_draft = Overlay(self._runtime.graph.structure)
+            return empty_draft, dict.fromkeys(group, self._not_stored(error))
+        if self._is_failing and any(map(_is_newly_written, outcomes.values())):
             log.info("Changes are being stored again")
-            self._failing = False
+            self._is_failing = False
         return draft, outcomes
 
-    def _not_stored(self, error: LogUnavailableError | NoRoomError) -> RequestError:
-        """Log the first of a run of such failures, and word it for the caller."""
-        if not self._failing:
-            log.error("Changes are failing, while reads go on: %s", error)
-        self._failing = True
-        # A database can commit a change and then fail to say so.
-        unsure = self._runtime.require_state_store().log.shared and not isinstance(
-            error, NoRoomError
-        )
-        fate = "may not have been" if unsure else "was not"
-        return RequestError(f"the change {fate} stored: {error}", Reason.STORAGE_FAILED)
+    def _append_at_head(self, group: list[Update]) -> tuple[Overlay, Outcomes]:
+        """Lock the log's head, replay what other replicas have appended, and append the group."""
+        graph = self._runtime.graph
+        store = self._runtime.require_state_store()
+        constraints = self._runtime.model.constraints
+        draft = Overlay(graph.structure)
+        rounds = 0
+        while True:
+            rounds += 1
+            with store.log.at_head() as head:
+                is_near = head - draft.version <= _MAX_CHANGES_REPLAYED_AT_HEAD
+                if is_near or rounds > _MAX_CATCH_UP_ROUNDS:
+                    store.replay(draft, constraints, head)
+                    assert draft.version == head  # The log refuses a head that has gone back.
+                    graph.reserve(draft)
+                    return self._check_and_append(group, draft)
+            store.replay(draft, constraints, head)
 
     def _check_and_append(self, group: list[Update], draft: Overlay) -> tuple[Overlay, Outcomes]:
-        engine, update_log = self._runtime.engine, self._runtime.require_state_store().log
-        receipts = update_log.receipts([each.request_id for each in group])
-        changes, issued = {}, []
+        update_log = self._runtime.require_state_store().log
+        receipts = update_log.receipts([update.request_id for update in group])
         outcomes: Outcomes = {}
+        changes = {}
+        new_receipts = []
         for update in group:
             if receipt := receipts.get(update.request_id):
                 outcomes[update] = _repeated(receipt, update)
                 continue
-            sound = len(draft.edits)
+            num_edits_before = len(draft.edits)
             try:
-                steps = list(as_steps(draft, make_change(draft, update.steps, engine.constraints)))
-                engine.reserve(draft)
+                steps = self._check(update, draft)
             except Exception as error:
-                outcomes[update] = error
-                if isinstance(error, NoRoomError):
-                    outcomes[update] = self._not_stored(error)
-                draft = _rolled_back(draft, sound, engine.graph)
+                is_storage_fault = isinstance(error, NoRoomError)
+                outcomes[update] = self._not_stored(error) if is_storage_fault else error
+                draft = _rolled_back(draft, num_edits_before, self._runtime.graph.structure)
                 continue
             draft.version += 1
-            outcomes[update], changes[draft.version] = Written(draft.version), steps
+            outcomes[update] = Written(draft.version)
+            changes[draft.version] = steps
             if update.request_id:
-                issued.append(Receipt(update.request_id, update.digest, draft.version))
-                receipts[update.request_id] = issued[-1]
+                receipt = Receipt(update.request_id, update.digest, draft.version)
+                receipts[update.request_id] = receipt
+                new_receipts.append(receipt)
         if changes:
-            update_log.append(changes, issued)
+            update_log.append(changes, new_receipts)
         return draft, outcomes
+
+    def _check(self, update: Update, draft: Overlay) -> list[Step]:
+        """Make an update on the draft, and return the steps that the log is to hold for it."""
+        num_edits_before = len(draft.edits)
+        for _ in make_steps(draft, update.steps, self._runtime.model.constraints):
+            if update.deadline <= time.monotonic():
+                message = "the deadline passed while the change was being checked"
+                raise RequestError(message, Reason.EXPIRED)
+        self._runtime.graph.reserve(draft)
+        return list(as_steps(draft, draft.edits[num_edits_before:]))
+
+    def _not_stored(self, error: Exception) -> RequestError:
+        """Word a storage failure for the caller. Only the first of a run of them is logged."""
+        if not self._is_failing:
+            log.error("Changes are failing, while reads go on: %s", error)
+        self._is_failing = True
+        # A database can commit a change and then fail to say so.
+        is_in_database = self._runtime.require_state_store().log.shared
+        is_unsure = is_in_database and not isinstance(error, NoRoomError)
+        fate = "may not have been" if is_unsure else "was not"
+        return RequestError(f"the change {fate} stored: {error}", Reason.STORAGE_FAILED)
+
+
+def _is_newly_written(outcome: Written | Exception) -> bool:
+    return isinstance(outcome, Written) and not outcome.repeated
 
 
 def _repeated(receipt: Receipt, update: Update) -> Written | Exception:
+    """Return the outcome of an update whose request id is in the log already."""
     if receipt.digest == update.digest:
         return Written(receipt.version, repeated=True)
     return invalid(
@@ -166,11 +220,12 @@ def _repeated(receipt: Receipt, update: Update) -> Written | Exception:
     )
 
 
-def _rolled_back(draft: Overlay, num_edits: int, graph: Overlay) -> Overlay:
+def _rolled_back(draft: Overlay, num_edits: int, structure: Overlay) -> Overlay:
+    """Return a draft on `structure` that has only the first `num_edits` edits of `draft`."""
     if len(draft.edits) == num_edits:
         return draft
-    other = Overlay(graph)
-    other.version = draft.version
+    shorter = Overlay(structure)
+    shorter.version = draft.version
     for edit in draft.edits[:num_edits]:
-        other.apply(edit)
-    return other
+        shorter.apply(edit)
+    return shorter

@@ -10,10 +10,13 @@ from gnnserve.analysis.choose import choose_plan
 from gnnserve.config import Config
 from gnnserve.device import CPU, is_out_of_memory
 from gnnserve.errors import ModelError
+from gnnserve.graph.features import Features
+from gnnserve.graph.overlay import Overlay
+from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
 from gnnserve.model.accuracy import TOLERANCE, deviation
 from gnnserve.model.servable import Servable
-from gnnserve.plans.plan import Answers
+from gnnserve.plans.forward import HostOutputs
 from gnnserve.progress import phase
 
 _EXPECT_BATCH_NODES = 256
@@ -51,21 +54,22 @@ def check_expected(servable: Servable, expect: Any) -> None:
             )
 
 
-def _every_answer(servable: Servable, node_types: list[str]) -> Answers:
-    """In one pass, or in batches if need be."""
-    everyone = {name: np.arange(servable.bound.graph.nodes[name].count) for name in node_types}
+def _every_answer(servable: Servable, node_types: list[str]) -> HostOutputs:
+    """Compute every node's output in one pass, or in batches if that pass runs out of memory."""
+    graph = servable.bound.graph
+    view = GraphView(Overlay(graph), Features(graph))
+    everyone = {name: np.arange(graph.nodes[name].count) for name in node_types}
     plan = choose_plan(servable, Config(plan="whole"), CPU)
     with phase("Comparing with expect"):
         try:
-            return plan.compute(everyone, Timings())
+            return plan.compute(view, everyone, Timings())
         except Exception as error:
             if not is_out_of_memory(error) or not plan.receptive_field:
                 raise
         plan = choose_plan(servable, Config(plan="subgraph", cached_loader=False), CPU)
-        answers = {}
+        outputs = {}
         for name, rows in everyone.items():
             batches = np.array_split(rows, len(rows) // _EXPECT_BATCH_NODES + 1)
-            answers[name] = np.concatenate(
-                [plan.compute({name: b}, Timings())[name] for b in batches]
-            )
-        return answers
+            parts = [plan.compute(view, {name: batch}, Timings())[name] for batch in batches]
+            outputs[name] = np.concatenate(parts)
+        return outputs

@@ -1,65 +1,80 @@
-"""The layered plan's kept state: every node's row of every stage, and which rows are fresh."""
+"""The layered plan's state: each kept layer output of every node, and which rows are fresh."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from gnnserve.graph.columns import AnyColumn, Column, Shadow
+from gnnserve.graph.overlay import AnyGraph
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.layerwise import LayerOutput, LayerwiseModel
 from gnnserve.sampling.batch import Batch
-from gnnserve.variants import variant
 
 
 class LayerState:
-    """Only the engine thread uses it. The tables may be on the model's device or on the host."""
+    """A `LayerState` belongs to the engine thread.
 
-    def __init__(self, layerwise: LayerwiseModel, tables: Sequence[Column]) -> None:
+    Attributes:
+        values: A column for each kept layer output, on the model's device or on the host.
+        fresh: Whether each node's values are up to date, by depth and node type.
+    """
+
+    def __init__(
+        self,
+        layerwise: LayerwiseModel,
+        columns: Sequence[AnyColumn],
+        node_counts: Mapping[str, int] | None = None,
+    ) -> None:
+        """Start with every row stale. By default, there are as many flags as a column has rows."""
         self._layerwise = layerwise
-        self.tables: dict[LayerOutput, AnyColumn] = dict(zip(layerwise.kept, tables, strict=True))
-        self.fresh: dict[tuple[int, str], AnyColumn] = {  # by depth and node type
-            (layer_output.depth, layer_output.rows.node_type): Column.of_flags(len(table.tensor))
-            for layer_output, table in self.tables.items()
-        }
+        self.values: dict[LayerOutput, AnyColumn] = dict(zip(layerwise.kept, columns, strict=True))
+        self.fresh: dict[tuple[int, str], Column] = {}
+        for layer_output, column in self.values.items():
+            node_type = layer_output.rows.node_type
+            count = node_counts[node_type] if node_counts else len(column.tensor)
+            self.fresh[layer_output.depth, node_type] = Column.of_flags(count)
 
-    def columns(self) -> list[tuple[str, Any]]:
-        """The tables and the flags, each with its node type."""
-        tables = [
-            (layer_output.rows.node_type, table) for layer_output, table in self.tables.items()
+    def columns(self) -> list[tuple[str, Column]]:
+        """List the values and the flags, each with its node type."""
+        values = [
+            (layer_output.rows.node_type, column)
+            for layer_output, column in self.values.items()
+            if isinstance(column, Column)
         ]
-        return tables + [(name, flags) for (_, name), flags in self.fresh.items()]
+        return values + [(node_type, flags) for (_, node_type), flags in self.fresh.items()]
 
-    def shadowed(self) -> "LayerState":
-        """A state that reads this one, and keeps what it writes to itself."""
-        return variant(
-            self,
-            tables={layer_output: Shadow(table) for layer_output, table in self.tables.items()},
-            fresh={key: Shadow(flags) for key, flags in self.fresh.items()},
-        )
+    def scratch_for(self, graph: AnyGraph) -> "LayerState":
+        """Make a state that reads this one's values, and keeps what it computes to itself.
+
+        Its flags tell only which rows it has computed.
+        """
+        shadows = [Shadow(column) for column in self.values.values()]
+        node_counts = {name: nodes.count for name, nodes in graph.nodes.items()}
+        return LayerState(self._layerwise, shadows, node_counts)
 
     def advance(self, batch: Batch, depth: int) -> Outputs:
-        """Compute one depth for a batch's targets. Only the last has outputs, the model's.
+        """Compute and keep one depth for a batch's targets. The last depth returns their outputs.
 
         The lower depths must be fresh for all of the batch's nodes.
         """
         blocks = batch.subgraph.nodes
 
         def read(layer_output: LayerOutput) -> Tensor:
-            index = batch.rows[name := layer_output.rows.node_type]
+            node_type = layer_output.rows.node_type
+            index = batch.rows[node_type]
             if layer_output.depth < depth:
-                return self.tables[layer_output].take(blocks[name].n_id, index)
-            # A deeper stage that comes earlier in the code. Nothing that is wanted depends on it.
-            dtype = next(iter(self.tables.values())).tensor.dtype
-            return torch.zeros(
-                len(index), *layer_output.rows.shape, dtype=dtype, device=index.device
-            )
+                return self.values[layer_output].take(blocks[node_type].n_id, index)
+            # This layer is deeper but comes earlier in the code. No wanted result depends on it.
+            dtype = next(iter(self.values.values())).tensor.dtype
+            shape = (len(index), *layer_output.rows.shape)
+            return torch.zeros(shape, dtype=dtype, device=index.device)
 
         results, outputs = self._layerwise.run(batch, depth, read)
         for layer_output, values in results.items():
-            targets = blocks[name := layer_output.rows.node_type].targets
-            self.tables[layer_output].put(targets, values, batch.rows[name][: len(targets)])
-        for name in self._layerwise.types_at(depth):
-            self.fresh[depth, name].put(blocks[name].targets, True)
+            node_type = layer_output.rows.node_type
+            targets = blocks[node_type].targets
+            self.values[layer_output].put(targets, values, batch.rows[node_type][: len(targets)])
+        for node_type in self._layerwise.types_at(depth):
+            self.fresh[depth, node_type].put(blocks[node_type].targets, True)
         return outputs

@@ -1,25 +1,33 @@
-"""The `layered` plan: keep each layer's output for every node, so that a stale row costs one hop
-a layer, and not a whole neighbourhood."""
+"""The `layered` plan keeps each layer's output for every node.
 
+A stale output then costs one hop for each layer, and not a whole neighbourhood. A layer's *depth*
+is the number of hops behind it. The last depth gives the model's outputs, and is not kept here.
+"""
+
+import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import Self
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from gnnserve.device import CPU, is_out_of_memory
-from gnnserve.errors import TooLargeError, Unsuitable
+from gnnserve.errors import TooLargeError, Unsuitable, summary
 from gnnserve.graph.columns import Column
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
-from gnnserve.graph.overlay import Edit, Overlay
+from gnnserve.graph.overlay import AnyGraph, Edit
 from gnnserve.graph.store import StoreKey
+from gnnserve.graph.view import GraphView
+from gnnserve.halving import run_in_halves
 from gnnserve.metrics import Timings
 from gnnserve.model.layerwise import LayerwiseModel
 from gnnserve.model.optimisations import Diverged, TrimmedModel
+from gnnserve.plans.forward import Forward, HostOutputs
 from gnnserve.plans.layer_state import LayerState
-from gnnserve.plans.plan import BATCH_EDGES, Answers, Forward, LocalPlan
+from gnnserve.plans.plan import BATCH_EDGES, LocalPlan, may_have_bad_rows
 from gnnserve.progress import phase
-from gnnserve.sampling.affected import affected_nodes
+from gnnserve.sampling.affected import Affected
 from gnnserve.sampling.batch import SentSubgraph, gather, send
 from gnnserve.sampling.blocks import BlockCache, split_by_cost
 from gnnserve.sampling.loader import CachedLoader
@@ -27,7 +35,8 @@ from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Targets
 from gnnserve.sizes import GIB, MIB
 from gnnserve.storage.saved_layers import SavedState
-from gnnserve.variants import variant
+
+log = logging.getLogger("gnnserve")
 
 # Blocks share neighbours, so fewer and larger ones do less work. These bound a block's memory.
 _MAX_HOST_BLOCK_BYTES = 2 * GIB
@@ -36,15 +45,18 @@ _MIN_BLOCK_BYTES = 16 * MIB
 # fast as one that has to fault in new pages.
 _REUSED_BLOCK_BYTES = 64 * MIB
 
+# A what-if with up to this many edges in its receptive field is computed in a single pass.
 _ONE_PASS_EDGES = 2048
+
+# If warm-up fails on more rows than this, or on over half of a type, the model is at fault.
+_MAX_BAD_ROWS = 1000
 
 
 class LayeredPlan(LocalPlan):
     name = "layered"
     eager = True
     batch_edges = BATCH_EDGES
-    state: LayerState  # from warm-up on
-    _unmarked = False  # for a what-if that may not need the state: it has not been shadowed yet
+    state: LayerState  # Warm-up makes this. It belongs to the current view.
 
     def __init__(
         self,
@@ -53,173 +65,257 @@ class LayeredPlan(LocalPlan):
         loader: CachedLoader,
         receptive_field: ReceptiveField,
         saved: SavedState | None,
-        unstaged: TrimmedModel | None,
+        all_layers: TrimmedModel | None,
     ) -> None:
-        """`unstaged` is the model for whole neighbourhoods, if a small what-if should use it."""
+        """Take `all_layers` as the model for a small what-if's single pass, if there is one."""
         reason = f"each layer is kept for every node, and an answer depends on {receptive_field}"
         super().__init__(forward, loader, receptive_field, reason)
-        self._layerwise, self._saved, self._unstaged = layerwise, saved, unstaged
-        self.block_edges = self._block_edges()
+        self._layerwise = layerwise
+        self._saved = saved
+        self._one_pass = replace(forward, trimmed=all_layers) if all_layers else None
+        # Refresh passes over these rows, by depth and node type, until an edit affects them again.
+        self._failed_rows: dict[tuple[int, str], Indices] = {}
+        self.block_edges = _block_edges(forward, loader.base_sampler.graph.num_nodes)
 
-    def costs(self, node_type: str, rows: Indices) -> Array:
-        # Rows are costed by their own edges. The edges that complete degrees are mostly shared.
-        return self._loader.sampler.degrees(node_type, rows) + 1
+    def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
+        # Only a row's own edges count. The edges that complete degrees are mostly shared.
+        return self._sampler(graph).degrees(node_type, rows) + 1
 
-    def compute(self, targets: Targets, timings: Timings) -> Answers:
-        if self._unmarked:
-            if (answers := self._in_one_pass(targets, timings)) is not None:
-                return answers
-            self.state, self._unmarked = self.state.shadowed(), False
-            self.mark_stale(self.graph.edits)
-        loaded = self._loader.load(targets, self.forward.max_edges, timings)
-        structure = send(loaded.subgraph, self.forward.features.device)
-        return loaded.as_asked(self._advance(structure, self._layerwise.depth, timings))
+    def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        if not self.knows_differences_of(view):
+            outputs = self._in_one_pass(view, targets, timings)
+            if outputs is not None:
+                return outputs
+        loaded = self._loader.load(view, targets, self.forward.max_edges, timings)
+        sent = send(loaded.subgraph, self.forward.device)
+        return loaded.as_asked(self._advance(view, sent, self._layerwise.depth, timings))
 
-    def mark_stale(self, edits: Sequence[Edit]) -> Targets:
-        reached = affected_nodes(self.graph, self.receptive_field, edits)
+    def on_edits(self, view: GraphView, edits: Sequence[Edit], affected: Affected) -> None:
+        super().on_edits(view, edits, affected)
         for (depth, name), fresh in self.state.fresh.items():
-            fresh.put(reached[name].n_id[: reached[name].cum_sampled_nodes[depth]], False)
-        return {name: block.n_id for name, block in reached.items()}
+            block = affected[name]
+            rows = block.n_id[: block.cum_sampled_nodes[depth]]
+            fresh.put(rows, False)
+            if (depth, name) in self._failed_rows:
+                self._failed_rows[depth, name] = np.setdiff1d(self._failed_rows[depth, name], rows)
 
-    def refresh(self, timings: Timings) -> bool:
-        for (depth, name), fresh in sorted(self.state.fresh.items()):  # so no slice has to recurse
-            flags = fresh.tensor.numpy()[: self.graph.nodes[name].count]
-            if len(rows := self.first_slice(name, flags, False)):
-                self._refresh(name, rows, depth, timings)
-                return True
-        return False
+    def on_rebase(self, view: GraphView) -> None:
+        super().on_rebase(view)
+        self._failed_rows.clear()
 
     def columns(self) -> list[tuple[StoreKey, Column]]:
-        return [*super().columns(), *self.state.columns()]
+        return [*self.state.columns()]
 
-    def assuming(self, draft: Overlay) -> Self:
-        other = super().assuming(draft)
-        other.state = self.state.shadowed()
-        return other
+    def refresh(self, view: GraphView, timings: Timings) -> bool:
+        # The lowest depth goes first, so that no slice has to compute another depth as well.
+        for (depth, name), fresh in sorted(self.state.fresh.items()):
+            is_done = fresh.array[: view.structure.nodes[name].count]
+            failed = self._failed_rows.get((depth, name), NOTHING)
+            if len(failed):
+                is_done = is_done.copy()
+                is_done[failed] = True
+            rows = self.first_slice(view, name, is_done, False)
+            if not len(rows):
+                continue
+            for block, outcome in self._in_blocks(view, name, rows, depth, timings, _is_any_error):
+                if isinstance(outcome, Exception):
+                    self._failed_rows[depth, name] = np.append(failed, block)
+                    raise outcome
+            return True
+        return False
 
-    def briefly_assuming(self, draft: Overlay) -> Self:
-        other = super().assuming(draft)
-        other._unmarked = True
-        return other
-
-    def warm_up(self, answers: Answers, timings: Timings) -> bool:
-        if not self._restore(answers):
-            self.state = LayerState(self._layerwise, self._new_tables())
+    def warm_up(self, view: GraphView, outputs: HostOutputs, timings: Timings) -> Targets:
+        unfilled: Targets = {}
+        if not self._restore(outputs):
+            self.state = LayerState(self._layerwise, self._new_columns(view.structure))
             try:
-                self._compute_all(answers, timings)
+                unfilled = self._compute_every_node(view, outputs, timings)
             except Diverged:
                 raise Unsuitable("the layers that the model calls depend on the data") from None
-            if self._saved:
-                kept = (
-                    table.tensor[: self.graph.nodes[layer_output.rows.node_type].count]
-                    .cpu()
-                    .numpy()
-                    for layer_output, table in self.state.tables.items()
-                )
-                self._saved.save(kept, answers)
-        self._exercise()
-        return True
+            if not unfilled and not self._failed_rows:
+                self._save(view.structure, outputs)
+        self._exercise(view)
+        return unfilled
 
-    def _in_one_pass(self, targets: Targets, timings: Timings) -> Answers | None:
-        """On a small neighbourhood, that is quicker than a pass for each layer."""
-        if not self._unstaged:
+    def _in_one_pass(
+        self, view: GraphView, targets: Targets, timings: Timings
+    ) -> HostOutputs | None:
+        """Run all layers at once, or return None if the targets' neighbourhood is not small.
+
+        For a small what-if, that is quicker than finding its stale rows and running each layer.
+        """
+        if not self._one_pass:
             return None
         try:
-            subgraph = Sampler(self.graph, self.receptive_field).extract(targets, _ONE_PASS_EDGES)
+            sampler = Sampler(view.structure, self.receptive_field)
+            subgraph = sampler.extract(targets, _ONE_PASS_EDGES)
             timings.lap("sample")
-            answers = variant(self.forward, trimmed=self._unstaged)(subgraph, timings)
+            outputs = self._one_pass.run(view.features, subgraph, timings)
         except TooLargeError:
             return None
-        return {name: answers[name] for name in targets}
+        return {name: outputs[name] for name in targets}
 
-    def _advance(self, structure: SentSubgraph, depth: int, timings: Timings) -> Answers:
-        """Compute one depth for some targets, first refreshing whatever they read that is stale."""
-        subgraph, forward = structure.subgraph, self.forward
+    def _advance(
+        self, view: GraphView, sent: SentSubgraph, depth: int, timings: Timings
+    ) -> HostOutputs:
+        """Compute one depth for a subgraph's targets, after the stale rows that they read."""
+        subgraph = sent.subgraph
+        forward = self.forward
         forward.footprint.require(subgraph.num_nodes, subgraph.num_edges, forward.memory_bytes)
-        for lower in range(depth - 1, 0, -1):  # refreshing a row refreshes the depths below it too
+        last_level = self._layerwise.trimmed.receptive_field.hops  # A stand-in comes after this.
+        for lower in range(depth - 1, 0, -1):  # Computing a row computes the depths below it too.
             for name in self._layerwise.types_at(lower):
-                nodes = subgraph.nodes[name]
-                read = nodes.n_id[
-                    : nodes.cum_sampled_nodes[self._layerwise.trimmed.receptive_field.hops]
-                ]  # no stand-in
-                if len(stale := read[~self.state.fresh[lower, name].take(read).numpy()]):
-                    self._refresh(name, relabel(NOTHING, stale, True)[1], lower, timings)
+                block = subgraph.nodes[name]
+                rows = block.n_id[: block.cum_sampled_nodes[last_level]]
+                stale = rows[~self._is_fresh(view, name, rows, lower)]
+                if len(stale):
+                    _, distinct = relabel(NOTHING, stale, True)
+                    self._compute_rows(view, name, distinct, lower, timings)
         timings.lap("sample")
-        batch = gather(forward.features, structure)
+        batch = gather(view.features, sent)
         timings.lap("gather")
-        answers = forward.to_host(self.state.advance(batch, depth))
+        outputs = forward.to_host(self._state_of(view).advance(batch, depth))
         timings.lap("forward")
-        return answers
+        return outputs
 
-    def _refresh(self, node_type: str, rows: Indices, depth: int, timings: Timings) -> None:
-        for _ in self._in_blocks(node_type, rows, depth, BlockCache(0), timings):
-            pass
+    def _state_of(self, view: GraphView) -> LayerState:
+        """Return the state to write to. A frozen view and a what-if each have their own."""
+        if view.is_current:
+            return self.state
+        if self.state not in view.scratch:
+            view.scratch[self.state] = self.state.scratch_for(view.structure)
+        return cast(LayerState, view.scratch[self.state])
+
+    def _is_fresh(self, view: GraphView, node_type: str, rows: Indices, depth: int) -> Array:
+        # A what-if's new rows lie past the end of the flags. `differs` is True for them.
+        is_fresh: Array = self.state.fresh[depth, node_type].array.take(rows, mode="clip")
+        if not view.is_current:
+            is_fresh &= ~self.differs(view, node_type, rows, depth)
+            is_fresh |= self._state_of(view).fresh[depth, node_type].array[rows]
+        return is_fresh
+
+    def _compute_rows(
+        self, view: GraphView, node_type: str, rows: Indices, depth: int, timings: Timings
+    ) -> None:
+        for _, outcome in self._in_blocks(view, node_type, rows, depth, timings, is_out_of_memory):
+            if isinstance(outcome, Exception):
+                raise outcome
 
     def _in_blocks(
-        self, node_type: str, rows: Indices, depth: int, blocks: BlockCache, timings: Timings
-    ) -> Iterator[tuple[Indices, Answers]]:
-        """Compute one depth a block at a time. A block that runs out of memory is halved."""
-        sampler, forward = self._loader.sampler, self.forward
-        pending = split_by_cost(rows, self.costs(node_type, rows), self.block_edges)[::-1]
-        while pending:
-            block = pending.pop()
-            try:
-                structure = blocks.load(
-                    node_type,
-                    block,
-                    lambda it: send(
-                        sampler.extract(it, forward.max_edges), forward.features.device
-                    ),
-                    timings,
-                )
-                yield block, self._advance(structure, depth, timings)
-            except Exception as error:
-                if not is_out_of_memory(error) or len(block) == 1:
-                    raise
-                blocks.discard(node_type, block)
-                pending += np.array_split(block, 2)[::-1]
+        self,
+        view: GraphView,
+        node_type: str,
+        rows: Indices,
+        depth: int,
+        timings: Timings,
+        is_retried: Callable[[Exception], bool],
+        cache: BlockCache | None = None,
+    ) -> Iterator[tuple[Indices, HostOutputs | Exception]]:
+        """Compute one depth a block of rows at a time, and halve a block that fails."""
+        sampler = self._sampler(view.structure)
+        blocks = cache or BlockCache(0)
 
-    def _compute_all(self, answers: Answers, timings: Timings) -> None:
-        blocks, last = BlockCache(self._loader.capacity_bytes), self._layerwise.depth
-        passes = [
-            (depth, name) for depth in range(1, last) for name in self._layerwise.types_at(depth)
-        ]
-        passes += [(last, name) for name in answers]
-        counts = {name: nodes.count for name, nodes in self.graph.nodes.items()}
+        def extract(targets: Targets) -> SentSubgraph:
+            return send(sampler.extract(targets, self.forward.max_edges), self.forward.device)
+
+        def compute(block: Indices) -> HostOutputs:
+            try:
+                sent = blocks.load(node_type, block, extract, timings)
+                return self._advance(view, sent, depth, timings)
+            except Exception:
+                blocks.discard(node_type, block)
+                raise
+
+        costs = self.costs(view.structure, node_type, rows)
+        for block in split_by_cost(rows, costs, self.block_edges):
+            yield from run_in_halves(compute, block, self.forward.device, is_retried=is_retried)
+
+    def _compute_every_node(
+        self, view: GraphView, outputs: HostOutputs, timings: Timings
+    ) -> Targets:
+        """Compute each depth for every node. Return the rows whose outputs could not be."""
+        last = self._layerwise.depth
+        passes = [(d, name) for d in range(1, last) for name in self._layerwise.types_at(d)]
+        passes += [(last, name) for name in outputs]
+        counts = {name: nodes.count for name, nodes in view.structure.nodes.items()}
+        cache = BlockCache(self._loader.capacity_bytes)
+
+        def is_retried(error: Exception) -> bool:
+            is_bad_row = may_have_bad_rows(view) and not isinstance(error, Diverged)
+            return is_bad_row or is_out_of_memory(error)
+
         with phase("Computing every layer", sum(counts[name] for _, name in passes)) as advance:
             for depth, name in passes:
                 rows = np.arange(counts[name])
-                for block, outputs in self._in_blocks(name, rows, depth, blocks, timings):
-                    if depth == last:
-                        answers[name][block] = outputs[name]
+                blocks = self._in_blocks(view, name, rows, depth, timings, is_retried, cache)
+                for block, outcome in blocks:
+                    if isinstance(outcome, Exception):
+                        self._pass_over(view, name, block, depth, outcome)
+                    elif depth == last:
+                        outputs[name][block] = outcome[name]
                     advance(len(block))
+        return {
+            name: self._failed_rows.pop((last, name))
+            for name in outputs
+            if (last, name) in self._failed_rows
+        }
 
-    def _new_tables(self) -> list[Column]:
-        placement, nodes = self.forward.placement, self.graph.nodes
-        return [
-            placement.zeros(placement.state, (nodes[rows.node_type].count, *rows.shape), rows.dtype)
-            for rows in (layer_output.rows for layer_output in self._layerwise.kept)
-        ]
+    def _pass_over(
+        self, view: GraphView, node_type: str, rows: Indices, depth: int, error: Exception
+    ) -> None:
+        """Leave stale the rows that warm-up has failed on, or raise if the model is at fault."""
+        failed = np.append(self._failed_rows.get((depth, node_type), NOTHING), rows)
+        limit = min(_MAX_BAD_ROWS, view.structure.nodes[node_type].count // 2)
+        if not may_have_bad_rows(view) or isinstance(error, Diverged) or len(failed) > limit:
+            raise error
+        if not self._failed_rows:
+            log.warning("Warm-up passes over rows that the model fails on: %s", summary(error))
+        self._failed_rows[depth, node_type] = failed
 
-    def _restore(self, answers: Answers) -> bool:
-        kept = self._saved.load(answers) if self._saved else None
-        if kept is None:
+    def _new_columns(self, graph: AnyGraph) -> list[Column]:
+        placement = self.forward.placement
+        columns = []
+        for layer_output in self._layerwise.kept:
+            rows = layer_output.rows
+            shape = (graph.nodes[rows.node_type].count, *rows.shape)
+            columns.append(placement.zeros(placement.state, shape, rows.dtype))
+        return columns
+
+    def _save(self, graph: AnyGraph, outputs: HostOutputs) -> None:
+        if self._saved:
+            arrays = (
+                column.tensor[: graph.nodes[layer_output.rows.node_type].count].cpu().numpy()
+                for layer_output, column in self.state.values.items()
+            )
+            self._saved.save(arrays, outputs)
+
+    def _restore(self, outputs: HostOutputs) -> bool:
+        """Load the state and `outputs` from the state folder. Return False if it has none."""
+        arrays = self._saved.load(outputs) if self._saved else None
+        if arrays is None:
             return False
         placement = self.forward.placement
-        self.state = LayerState(self._layerwise, [placement.hold(placement.state, a) for a in kept])
+        columns = [placement.hold(placement.state, array) for array in arrays]
+        self.state = LayerState(self._layerwise, columns)
         for fresh in self.state.fresh.values():
-            fresh.tensor[:] = True
+            fresh.array[:] = True
         return True
 
-    def _block_edges(self) -> float:
-        """The most edges for which a block fits, even if each brings in a node of its own."""
-        placement, footprint = self.forward.placement, self.forward.footprint
-        limit: float = placement.batch_bytes
-        if placement.device == CPU:
-            limit = min(
-                limit, _MAX_HOST_BLOCK_BYTES, max(placement.budget_bytes / 2, _MIN_BLOCK_BYTES)
-            )
-        with_every_node = (limit - footprint.of(self.graph.num_nodes, 0)) / footprint.edge_bytes
-        if with_every_node < limit / footprint.of(1, 1) and placement.device == CPU:
-            with_every_node, limit = 0, min(limit, _REUSED_BLOCK_BYTES)
-        return math.floor(max(with_every_node, limit / footprint.of(1, 1), 1))
+
+def _is_any_error(error: Exception) -> bool:
+    return True
+
+
+def _block_edges(forward: Forward, num_nodes: int) -> float:
+    """Return the most edges for which a block fits, even if each brings in a node of its own."""
+    footprint = forward.footprint
+    limit: float = forward.memory_bytes
+    if forward.device == CPU:
+        half_the_budget = max(forward.placement.budget_bytes / 2, _MIN_BLOCK_BYTES)
+        limit = min(limit, _MAX_HOST_BLOCK_BYTES, half_the_budget)
+    bytes_with_a_node = footprint.of(1, 1)
+    edges_beside_every_node = (limit - footprint.of(num_nodes, 0)) / footprint.edge_bytes
+    if edges_beside_every_node < limit / bytes_with_a_node and forward.device == CPU:
+        edges_beside_every_node = 0
+        limit = min(limit, _REUSED_BLOCK_BYTES)
+    return math.floor(max(edges_beside_every_node, limit / bytes_with_a_node, 1))

@@ -1,14 +1,16 @@
-"""Where the arrays that a server keeps will live, within its memory budget."""
+"""Decides in which memory tier each array that a server keeps will live, within its budget."""
 
 import logging
 import math
 import mmap
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,26 +37,148 @@ class MemoryTier(StrEnum):
 
 @dataclass(frozen=True)
 class Share:
+    """A `Share` is the size and the tier of one kind of array, such as all the features."""
+
     nbytes: int
     tier: MemoryTier
 
 
+class _Measured(NamedTuple):
+    """This is the memory as a server found it at its start, leaving out the model's weights."""
+
+    free_host_bytes: int
+    free_device_bytes: int
+    allocated_device_bytes: int
+
+
+class MemoryBudget:
+    """A `MemoryBudget` lasts as long as its server, and places the arrays of each model in turn.
+
+    It measures free memory only for the first model. At a reload, the old model still holds its
+    arrays, so another measurement would give the new model less than the old one had.
+    """
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.device = device
+        self._config = config
+        self._measured: _Measured | None = None
+        self._device_limit_bytes = 0
+        self._is_reloading = False
+
+    def place(
+        self,
+        graph: Graph,
+        weight_bytes: int,
+        output_bytes: int,
+        state_bytes: int,
+        feature_tier: MemoryTier | None = None,
+    ) -> "Placement":
+        """Give each kind of array the fastest tier that has room, those read most often first.
+
+        The model's weights must be on the device already. Features that are shared with an earlier
+        model stay where they are, and `feature_tier` says where that is.
+        """
+        config = self._config
+        free = self._free_bytes(weight_bytes)
+        half_the_device = free[MemoryTier.DEVICE] // 2
+        budgets = {
+            MemoryTier.HOST: config.memory or free[MemoryTier.HOST] // 2,
+            MemoryTier.DEVICE: min(config.memory or half_the_device, half_the_device),
+        }
+        used = dict.fromkeys(MemoryTier, 0)
+
+        def share(nbytes: int, tiers: list[MemoryTier], last_resort: MemoryTier) -> Share:
+            with_room = (t for t in tiers if budgets[t] and used[t] + nbytes <= budgets[t])
+            tier = next(with_room, last_resort)
+            used[tier] += nbytes
+            return Share(nbytes, tier)
+
+        anywhere = [MemoryTier.DEVICE, MemoryTier.HOST]
+        features = share(graph.attribute_bytes, [], feature_tier) if feature_tier else None
+        outputs = share(output_bytes, [MemoryTier.HOST], MemoryTier.MAPPED)
+        state = share(state_bytes, anywhere, MemoryTier.MAPPED)
+        if not features:
+            # Arrays that are not mapped are the caller's own, and so in host memory in any case.
+            is_mapped = any(map(_mapping, graph.attribute_arrays))
+            last_resort = MemoryTier.MAPPED if is_mapped else MemoryTier.HOST
+            features = share(graph.attribute_bytes, anywhere, last_resort)
+
+        assert self._measured
+        others_bytes = self._measured.allocated_device_bytes + weight_bytes
+        self._device_limit_bytes = budgets[MemoryTier.DEVICE] + others_bytes
+        working = MemoryTier.HOST if self.device == CPU else MemoryTier.DEVICE
+        return Placement(
+            outputs=outputs,
+            state=state,
+            features=features,
+            budget=self,
+            budget_bytes=budgets[MemoryTier.HOST],
+            batch_bytes=config.batch_memory or max(free[working] - used[working], MIB) // 2,
+            scratch=config.state_dir or Path(tempfile.gettempdir()),
+            takes_changes=config.writable,
+            paged=used[MemoryTier.HOST] + used[MemoryTier.MAPPED] > free[MemoryTier.HOST],
+        )
+
+    def has_room_on_device(self, nbytes: int) -> bool:
+        """Return whether the budget allows a new array beside all that is on the device."""
+        within_limit = allocated_bytes(self.device) + nbytes <= self._device_limit_bytes
+        return within_limit or self._is_reloading
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        """Lift the limit while two models are on the device, so that no array leaves for that."""
+        self._is_reloading = True
+        try:
+            yield
+        finally:
+            self._is_reloading = False
+
+    def _free_bytes(self, weight_bytes: int) -> dict[MemoryTier, int]:
+        """Return the memory that was free at the start, less what these weights take."""
+        if self.device == CPU:
+            self._measured = self._measured or _Measured(free_host_bytes() + weight_bytes, 0, 0)
+            free_on_host = self._measured.free_host_bytes - weight_bytes
+            return {MemoryTier.HOST: max(free_on_host, 0), MemoryTier.DEVICE: 0}
+        self._measured = self._measured or _Measured(
+            free_host_bytes(),
+            free_bytes(self.device) + weight_bytes,
+            allocated_bytes(self.device) - weight_bytes,
+        )
+        return {
+            MemoryTier.HOST: self._measured.free_host_bytes,
+            MemoryTier.DEVICE: max(self._measured.free_device_bytes - weight_bytes, 0),
+        }
+
+
 @dataclass(frozen=True)
 class Placement:
-    answers: Share
+    """A `Placement` says where one model's arrays live, and allocates them there.
+
+    Attributes:
+        budget_bytes: The budget on the host.
+        batch_bytes: The most memory that one pass may use on the model's device.
+        scratch: The folder for the server's own mapped files.
+        takes_changes: Whether columns must be copies, with spare rows.
+        paged: Whether the mapped files are more than the host has room to cache.
+    """
+
+    outputs: Share
     state: Share
     features: Share
-    budget_bytes: int  # on the host
-    device_limit_bytes: int  # the budget on a GPU, plus what was allocated there beforehand
-    batch_bytes: int  # the most that one pass may use, on the device
-    device: torch.device
-    scratch: Path  # the folder for mapped files of our own
-    changing: bool  # whether the graph takes changes, so that columns must be ours, with room
-    paged: bool  # whether the mapped files are more than the host has room to cache
+    budget: MemoryBudget
+    budget_bytes: int
+    batch_bytes: int
+    scratch: Path
+    takes_changes: bool
+    paged: bool
+
+    @property
+    def device(self) -> torch.device:
+        return self.budget.device
 
     @property
     def shares(self) -> dict[str, Share]:
-        named = {"features": self.features, "layer state": self.state, "answer table": self.answers}
+        named = {"features": self.features, "layer state": self.state, "output cache": self.outputs}
         return {name: share for name, share in named.items() if share.nbytes}
 
     def __str__(self) -> str:
@@ -65,19 +189,22 @@ class Placement:
         return self.device if share.tier is MemoryTier.DEVICE else CPU
 
     def zeros(self, share: Share, shape: tuple[int, ...], dtype: torch.dtype) -> Column:
-        """Make a column in its share's home. Raises NoRoomError.
+        """Make a column of zeros in its share's tier. Raises NoRoomError if that is full.
 
         A column grows by being copied, so for a moment it needs over twice its size. One that has
         no room for that on the device moves to the host, and stays there.
         """
-        tier, row_shape = share.tier, shape[1:]
+        tier = share.tier
+        num_rows, *row_shape = shape
 
-        def larger(rows: int) -> Tensor:
+        def larger(count: int) -> Tensor:
             nonlocal tier
+            larger_shape = (count, *row_shape)
             if tier is MemoryTier.DEVICE:
-                if (on_device := self._zeros_on_device((rows, *row_shape), dtype)) is not None:
+                on_device = self._zeros_on_device(larger_shape, dtype)
+                if on_device is not None:
                     return on_device
-                nbytes = _bytes_of((rows, *row_shape), dtype)
+                nbytes = _bytes_of(larger_shape, dtype)
                 tier = self._tier_on_host(nbytes)
                 log.warning(
                     "An array has outgrown its room on %s, so its %s now lie %s",
@@ -85,31 +212,34 @@ class Placement:
                     format_size(nbytes),
                     tier,
                 )
-            return self._allocate(tier, (rows, *row_shape), dtype)
+            return self._zeros_on_host(tier, larger_shape, dtype)
 
-        first_shape = (with_spare(shape[0]) if self.changing else shape[0], *row_shape)
+        first_shape = (with_spare(num_rows) if self.takes_changes else num_rows, *row_shape)
         if tier is MemoryTier.DEVICE:
             return Column(torch.zeros(first_shape, dtype=dtype, device=self.device), larger)
-        return self._column_class(share)(self._allocate(tier, first_shape, dtype), larger)
+        return self._column_class(share)(self._zeros_on_host(tier, first_shape, dtype), larger)
 
     def hold(self, share: Share, array: Array) -> Column:
         """Make a column of an array, copied only if it must move or grow. Raises NoRoomError."""
-        values, mapping = torch.from_numpy(array), _mapping(array)
-        if not self.changing and share.tier is (MemoryTier.MAPPED if mapping else MemoryTier.HOST):
+        values = torch.from_numpy(array)
+        present_tier = MemoryTier.MAPPED if _mapping(array) else MemoryTier.HOST
+        if share.tier is present_tier and not self.takes_changes:
             return self._column_class(share)(values)
         column = self.zeros(share, array.shape, values.dtype)
         for chunk in chunks(array):
             column.tensor[: len(array)][chunk] = values[chunk]
-            if mapping:  # so that the array is never held twice
-                mapping.madvise(mmap.MADV_DONTNEED)
+            release_pages(array)  # The array is then never in memory twice.
         return column
+
+    def hold_feature(self, array: Array) -> Column:
+        return self.hold(self.features, array)
 
     def _column_class(self, share: Share) -> type[Column]:
         return PagedColumn if self.paged and share.tier is MemoryTier.MAPPED else Column
 
     def _zeros_on_device(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         """Return None if the budget, or the device itself, has no room beside what is there."""
-        if allocated_bytes(self.device) + _bytes_of(shape, dtype) > self.device_limit_bytes:
+        if not self.budget.has_room_on_device(_bytes_of(shape, dtype)):
             return None
         try:
             return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -121,14 +251,17 @@ class Placement:
         room = min(self.budget_bytes - used, free_host_bytes() // 2)
         return MemoryTier.HOST if nbytes <= room else MemoryTier.MAPPED
 
-    def _allocate(self, tier: MemoryTier, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Zeros on the host, which take memory only once written. Raises NoRoomError."""
+    def _zeros_on_host(
+        self, tier: MemoryTier, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> Tensor:
+        """Allocate zeros, which take memory only once written. Raises NoRoomError on failure."""
         nbytes = _bytes_of(shape, dtype)
         try:
             if tier is not MemoryTier.MAPPED or not nbytes:
                 return torch.from_numpy(np.zeros(shape, numpy_dtype(dtype)))
             with tempfile.TemporaryFile(dir=self.scratch) as file:
-                if hasattr(os, "posix_fallocate"):  # or a full disk would be a crash, later
+                # Without its blocks claimed now, a full disk would crash the server at a write.
+                if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, nbytes)
                 return torch.from_numpy(np.memmap(file, numpy_dtype(dtype), "w+", shape=shape))
         except MemoryError:
@@ -140,48 +273,10 @@ class Placement:
             ) from None
 
 
-def place(
-    graph: Graph, answer_bytes: int, state_bytes: int, config: Config, device: torch.device
-) -> Placement:
-    """Give each array the best home that still has room, those read most often first."""
-    free = {
-        MemoryTier.HOST: free_host_bytes(),
-        MemoryTier.DEVICE: 0 if device == CPU else free_bytes(device),
-    }
-    budgets = {
-        MemoryTier.HOST: config.memory or free[MemoryTier.HOST] // 2,
-        MemoryTier.DEVICE: min(
-            config.memory or free[MemoryTier.DEVICE], free[MemoryTier.DEVICE] // 2
-        ),
-    }
-    used = dict.fromkeys(MemoryTier, 0)
-
-    def share(nbytes: int, tiers: list[MemoryTier], last: MemoryTier = MemoryTier.MAPPED) -> Share:
-        tier = next((h for h in tiers if budgets[h] and used[h] + nbytes <= budgets[h]), last)
-        used[tier] += nbytes
-        return Share(nbytes, tier)
-
-    anywhere = [MemoryTier.DEVICE, MemoryTier.HOST]
-    answers, state = share(answer_bytes, [MemoryTier.HOST]), share(state_bytes, anywhere)
-    mapped = any(map(_mapping, graph.attribute_arrays))  # if not, they are the caller's own arrays
-    features = share(
-        graph.attribute_bytes, anywhere, MemoryTier.MAPPED if mapped else MemoryTier.HOST
-    )
-    working = MemoryTier.HOST if device == CPU else MemoryTier.DEVICE
-    batch_bytes = config.batch_memory or max(free[working] - used[working], MIB) // 2
-    scratch = config.state_dir or Path(tempfile.gettempdir())
-    return Placement(
-        answers,
-        state,
-        features,
-        budgets[MemoryTier.HOST],
-        budgets[MemoryTier.DEVICE] + allocated_bytes(device),
-        batch_bytes,
-        device,
-        scratch,
-        config.writable,
-        paged=used[MemoryTier.HOST] + used[MemoryTier.MAPPED] > free[MemoryTier.HOST],
-    )
+def release_pages(array: Array) -> None:
+    """Take a mapped array's pages out of this process's memory. They are read again if needed."""
+    if mapping := _mapping(array):
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def _bytes_of(shape: tuple[int, ...], dtype: torch.dtype) -> int:
@@ -189,6 +284,7 @@ def _bytes_of(shape: tuple[int, ...], dtype: torch.dtype) -> int:
 
 
 def _mapping(array: Any) -> mmap.mmap | None:
+    """Return the mapped file that holds an array, if one does."""
     while isinstance(array, np.ndarray):
         array = array.base
     return array if isinstance(array, mmap.mmap) else None

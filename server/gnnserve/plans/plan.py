@@ -1,168 +1,150 @@
-"""What the engine needs from a plan, and what the plans share."""
+"""A plan is a way to compute outputs. This module says what the engine needs from every plan."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import ClassVar, Self, TypeAlias, cast
+from typing import ClassVar, cast
 
 import numpy as np
-import torch
 
+from gnnserve.device import require_working
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.columns import Column
-from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.overlay import Edit, Overlay
+from gnnserve.graph.overlay import AnyGraph, Edit
 from gnnserve.graph.store import StoreKey
+from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
-from gnnserve.model.accuracy import Outputs
-from gnnserve.model.optimisations import Diverged, Optimisations, TrimmedModel
-from gnnserve.plans.footprint import Footprint
-from gnnserve.plans.placement import Placement
+from gnnserve.plans.forward import Forward, HostOutputs
+from gnnserve.sampling.affected import Affected, Differences, affected_nodes
 from gnnserve.sampling.loader import CachedLoader
-from gnnserve.sampling.sampler import ReceptiveField
-from gnnserve.sampling.subgraph import Subgraph, Targets
+from gnnserve.sampling.sampler import ReceptiveField, Sampler
+from gnnserve.sampling.subgraph import Targets
 from gnnserve.sizes import MIB
-from gnnserve.variants import variant
 
-Answers: TypeAlias = dict[str, Array]  # outputs on the host, by node type
-
-# Past this, a batch keeps small calls waiting for longer than it is worth, unless many wait.
+# A batch of more edges keeps small calls waiting for longer than it is worth, unless many wait.
 BATCH_EDGES = 1 << 17
 
-# Idle work comes in slices that delay a call, or a change, by a few milliseconds at most.
+# Background refresh works in slices that delay a call, or a change, by a few milliseconds at most.
 _SLICE_EDGES = 1 << 13
 _SLICE_WINDOW_ROWS = 1 << 16
 
-_MAX_STRETCH = 8  # past which a batch was measured to get slower again
+# Under a backlog, a batch may be this many times larger. Beyond that, it was measured to slow down.
+_MAX_STRETCH = 8
 _MAX_STRETCHED_BYTES = 512 * MIB
+
 _EXERCISE_NODES = 32
 
 
-@dataclass(frozen=True)
-class Forward:
-    """The model on its device, with all that it takes to run it on a subgraph."""
-
-    trimmed: TrimmedModel
-    features: Features
-    footprint: Footprint
-    placement: Placement
-    dtype: torch.dtype  # of the answers
-    node_types: list[str]  # that have any
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.placement.batch_bytes
-
-    @property
-    def max_edges(self) -> float:
-        return self.memory_bytes / self.footprint.edge_bytes
-
-    def __call__(self, subgraph: Subgraph, timings: Timings) -> Answers:
-        """The targets' outputs. Raises TooLargeError before it would use too much memory."""
-        # A what-if shadows the features, and an array that has grown may have left the device.
-        trimmed = self.trimmed if self.features.can_be_read_in_place else self.trimmed.gathering()
-        try:
-            return self._run(trimmed, subgraph, timings)
-        except Diverged:
-            return self._run(trimmed.using(Optimisations()), subgraph, timings)
-
-    def to_host(self, outputs: Outputs) -> Answers:
-        return {k: each.to("cpu", self.dtype, copy=True).numpy() for k, each in outputs.items()}
-
-    def _run(self, trimmed: TrimmedModel, subgraph: Subgraph, timings: Timings) -> Answers:
-        self.footprint.require(
-            trimmed.rows_to_gather(subgraph), subgraph.num_edges, self.memory_bytes
-        )
-        batch = trimmed.gather(self.features, subgraph)
-        timings.lap("gather")
-        answers = self.to_host(trimmed.run(batch))
-        timings.lap("forward")
-        return answers
-
-
 class Plan(ABC):
-    """Computes the answers of stale rows. Unless it says so, only the engine thread may call."""
+    """A `Plan` computes outputs on the view that it is handed.
+
+    Only the engine thread may call a method, unless the method says otherwise.
+
+    Attributes:
+        divisible: Whether a batch of fewer targets needs less memory.
+        eager: Whether the plan keeps an output ready even for a node that nobody has asked about.
+        batch_edges: The sum of `costs` that one batch should have.
+        receptive_field: What an output depends on, or None if that may be the whole graph.
+        reason: Why this plan was chosen, in words for the user.
+    """
 
     name: ClassVar[str]
-    divisible: ClassVar[bool]  # whether fewer rows need less memory
-    eager: ClassVar[bool]  # whether it has an answer ready for a node that nobody has asked about
-    batch_edges: float  # how much of `costs` one batch should hold
+    divisible: ClassVar[bool]
+    eager: ClassVar[bool]
+    batch_edges: float
 
     def __init__(
-        self, forward: Forward, graph: Overlay, receptive_field: ReceptiveField | None, reason: str
+        self, forward: Forward, receptive_field: ReceptiveField | None, reason: str
     ) -> None:
-        self.forward, self.graph = forward, graph
-        self.receptive_field = receptive_field  # None if the model is not local
+        self.forward = forward
+        self.receptive_field = receptive_field
         self.reason = reason
 
     @property
     def max_stretch(self) -> float:
-        """How many times `batch_edges` a batch may hold under a backlog, and stay modest."""
+        """How many times `batch_edges` a batch may hold under a backlog, within its memory."""
         room = min(self.forward.memory_bytes, _MAX_STRETCHED_BYTES)
         return min(room / self.forward.footprint.of(0, self.batch_edges), _MAX_STRETCH)
 
     @property
     def cache_bytes(self) -> int:
-        """What the cached loader holds. Any thread may ask."""
+        """The memory that the cached loader holds. Any thread may read this."""
         return 0
 
     @abstractmethod
-    def costs(self, node_type: str, rows: Indices) -> Array:
-        """About how many edges each row adds to a batch. Any thread may ask."""
+    def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
+        """Estimate how many edges each row adds to a batch. Any thread may call this."""
 
     @abstractmethod
-    def compute(self, targets: Targets, timings: Timings) -> Answers:
-        """The targets' outputs, in order. Raises TooLargeError, or as the model does."""
+    def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        """Return the targets' outputs in order. Raises TooLargeError, or what the model raises."""
 
     @abstractmethod
-    def warm_up(self, answers: Answers, timings: Timings) -> bool:
-        """Get ready to compute. Returns whether it has filled in `answers`, which may be empty."""
+    def warm_up(self, view: GraphView, outputs: HostOutputs, timings: Timings) -> Targets | None:
+        """Get ready to compute, and fill in `outputs` for every node if the plan is eager.
+
+        Returns:
+            The rows that could not be filled in, or None if the plan fills in nothing.
+        """
 
     @abstractmethod
-    def mark_stale(self, edits: Sequence[Edit]) -> Targets:
-        """Mark what is kept and depends on some edits. Returns the rows whose answers do."""
+    def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
+        """Find the nodes whose outputs depend on some edits, which `graph` already has."""
 
-    def refresh(self, timings: Timings) -> bool:
-        """Compute a slice of what is kept and stale, answers aside. False if there was none."""
-        return False
+    def on_edits(self, view: GraphView, edits: Sequence[Edit], affected: Affected) -> None:  # noqa: B027
+        """Mark what the plan keeps as stale, where edits of the current view have affected it."""
 
-    def first_slice(self, node_type: str, flags: Array, wanted: bool) -> Indices:
-        """The first rows whose flag is as wanted: a slice of idle work, or none."""
-        start = int(flags.argmax() if wanted else flags.argmin())
-        rows = (flags[start : start + _SLICE_WINDOW_ROWS] == wanted).nonzero()[0] + start
-        spent = (self.costs(node_type, rows := rows[:_SLICE_EDGES]) + 1).cumsum()
-        return cast(Indices, rows[: spent.searchsorted(_SLICE_EDGES) + 1])
+    def on_rebase(self, view: GraphView) -> None:  # noqa: B027
+        """Take note that compaction has given the graph a new base, without its dead rows."""
 
     def columns(self) -> list[tuple[StoreKey, Column]]:
-        """List what the plan keeps for every node or edge, each with the type that it is about."""
-        features = self.forward.features.columns
-        return [
-            (store_key, cast(Column, each))
-            for store_key in features
-            for each in features[store_key].values()
-        ]
+        """List what the plan keeps for every node, each with its node type."""
+        return []
 
-    def follow(self, edits: Sequence[Edit]) -> None:
-        """The graph has been given some edits."""
-        self.forward.features.apply(edits)
+    def refresh(self, view: GraphView, timings: Timings) -> bool:
+        """Compute a slice of the plan's own stale rows. Return False if there were none."""
+        return False
 
-    def rebase(self) -> None:  # noqa: B027
-        """The graph has been folded, and the plan's `columns` have lost their dead rows."""
+    def first_slice(self, view: GraphView, node_type: str, flags: Array, wanted: bool) -> Indices:
+        """Return the first rows whose flag is as wanted, as many as one slice of refresh takes."""
+        start = int(flags.argmax() if wanted else flags.argmin())
+        window = flags[start : start + _SLICE_WINDOW_ROWS]
+        rows = (window == wanted).nonzero()[0][:_SLICE_EDGES] + start
+        spent = (self.costs(view.structure, node_type, rows) + 1).cumsum()
+        return cast(Indices, rows[: spent.searchsorted(_SLICE_EDGES) + 1])
 
-    def assuming(self, draft: Overlay) -> Self:
-        """This plan for a draft of its graph, to be marked stale. It writes to nothing shared."""
-        features = self.forward.features.assuming(draft.edits)
-        return variant(self, graph=draft, forward=variant(self.forward, features=features))
+    def differences_of(self, view: GraphView) -> Differences:
+        """Return the record of where a frozen view or a what-if differs from the current view.
 
-    def briefly_assuming(self, draft: Overlay) -> "Plan":
-        """The same, for a few targets whose kept answers go unused. It needs no marking."""
-        return self.assuming(draft)
+        A what-if's record holds what its own change affects. Finding that takes a walk, which only
+        the engine thread may make. A frozen view's record starts empty, and each write adds to it.
+        """
+        if self not in view.scratch:
+            differences = Differences(view.structure)
+            if view.assumed_edits:
+                differences.add(self.affected_by(view.structure, view.assumed_edits))
+            view.scratch.setdefault(self, differences)
+        return cast(Differences, view.scratch[self])
+
+    def knows_differences_of(self, view: GraphView) -> bool:
+        """Return whether `differs` can answer with no walk, and so on any thread."""
+        return not view.assumed_edits or self in view.scratch
+
+    def differs(
+        self, view: GraphView, node_type: str, rows: Indices, hops: int | None = None
+    ) -> Array:
+        """Return, for each row, whether what is kept for the current view is wrong for `view`.
+
+        With `hops`, the question is about a layer's output that depends on only so many hops.
+        """
+        differs = self.differences_of(view).contains(node_type, rows, hops)
+        if view.parent and not view.parent.is_current:
+            differs |= self.differs(view.parent, node_type, rows, hops)
+        return differs
 
 
 class LocalPlan(Plan):
-    """A plan that runs the model on neighbourhoods, from a loader."""
+    """A `LocalPlan` runs the model on neighbourhoods, which it gets from a loader."""
 
     divisible = True
     receptive_field: ReceptiveField
@@ -170,34 +152,46 @@ class LocalPlan(Plan):
     def __init__(
         self, forward: Forward, loader: CachedLoader, receptive_field: ReceptiveField, reason: str
     ) -> None:
-        super().__init__(forward, cast(Overlay, loader.sampler.graph), receptive_field, reason)
+        super().__init__(forward, receptive_field, reason)
         self._loader = loader
 
     @property
     def cache_bytes(self) -> int:
         return self._loader.nbytes
 
-    def follow(self, edits: Sequence[Edit]) -> None:
-        super().follow(edits)
-        self._loader.follow(edits)
+    def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
+        return affected_nodes(graph, self.receptive_field, edits)
 
-    def rebase(self) -> None:
-        self._loader.rebase()
+    def on_edits(self, view: GraphView, edits: Sequence[Edit], affected: Affected) -> None:
+        self._loader.on_edits(view, edits)
 
-    def assuming(self, draft: Overlay) -> Self:
-        other = super().assuming(draft)
-        other._loader = self._loader.assuming(draft)
-        return other
+    def on_rebase(self, view: GraphView) -> None:
+        self._loader.on_rebase(view)
 
-    def _exercise(self) -> None:
-        """Run real batches through the loader, so that no caller pays for torch's first runs."""
-        rng, loader = np.random.default_rng(0), self._loader
+    def _sampler(self, graph: AnyGraph) -> Sampler:
+        return self._loader.base_sampler.on(graph)
+
+    def _exercise(self, view: GraphView) -> None:
+        """Run a few real batches, so that no caller pays for torch's first runs."""
+        rng = np.random.default_rng(0)
         for name in self.forward.node_types:
-            rows = np.unique(
-                rng.integers(loader.sampler.graph.nodes[name].count, size=_EXERCISE_NODES)
-            )
-            cheap = rows[self.costs(name, rows).argsort()][: len(rows) // 2 + 1]
-            for count in (1, 2, len(cheap)):  # rows that come again pass through the cache
-                with suppress(TooLargeError):  # that is an answer to one call, not a reason to stop
-                    self.compute({name: cheap[:count]}, Timings())
-        loader.clear()
+            rows = np.unique(rng.integers(view.structure.nodes[name].count, size=_EXERCISE_NODES))
+            by_cost = rows[self.costs(view.structure, name, rows).argsort()]
+            cheap = by_cost[: len(rows) // 2 + 1]
+            for count in (1, 2, len(cheap)):  # The rows that come again pass through the cache.
+                try:
+                    self.compute(view, {name: cheap[:count]}, Timings())
+                except Exception as error:
+                    require_working(self.forward.device)
+                    if not isinstance(error, TooLargeError) and not may_have_bad_rows(view):
+                        raise
+        self._loader.clear(view.structure)
+
+
+def may_have_bad_rows(view: GraphView) -> bool:
+    """Return whether warm-up should pass over a row that the model fails on.
+
+    On the graph that it was trained with, such a failure means that the model is broken. But a
+    change can bring values that a sound model rejects, and those must not prevent every start.
+    """
+    return view.version > 0

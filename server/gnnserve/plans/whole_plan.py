@@ -1,4 +1,4 @@
-"""The `whole` plan: run the model on the whole graph. It is exact for any model."""
+"""The `whole` plan runs the model on the whole graph. It is exact for any model."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -6,12 +6,15 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.overlay import Edit, Overlay, alive
+from gnnserve.graph.overlay import AnyGraph, Edit, alive
 from gnnserve.graph.store import EdgeType
+from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
-from gnnserve.plans.plan import Answers, Forward, Plan
+from gnnserve.plans.forward import Forward, HostOutputs
+from gnnserve.plans.plan import Plan
+from gnnserve.sampling.affected import Affected
 from gnnserve.sampling.sampler import ReceptiveField
-from gnnserve.sampling.subgraph import Targets, whole
+from gnnserve.sampling.subgraph import NodeBlock, Targets, whole
 
 
 class WholePlan(Plan):
@@ -23,32 +26,33 @@ class WholePlan(Plan):
     def __init__(
         self,
         forward: Forward,
-        graph: Overlay,
         receptive_field: ReceptiveField | None,
         reason: str,
-        by_target: Collection[EdgeType],
+        sorted_by_target: Collection[EdgeType],
     ) -> None:
-        """The edges of the types `by_target` were packed sorted, as a model may need them."""
-        super().__init__(forward, graph, receptive_field, reason)
-        self._by_target = by_target
+        """Keep the edges of the types `sorted_by_target` sorted, as the model may rely on that."""
+        super().__init__(forward, receptive_field, reason)
+        self._sorted_by_target = sorted_by_target
 
-    def costs(self, node_type: str, rows: Indices) -> Array:
+    def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
         return np.zeros(len(rows))
 
-    def compute(self, targets: Targets, timings: Timings) -> Answers:
-        subgraph = whole(self.graph, by_target=self._by_target)
+    def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        subgraph = whole(view.structure, by_target=self._sorted_by_target)
         timings.lap("sample")
-        outputs = self.forward(subgraph, timings)
+        outputs = self.forward.run(view.features, subgraph, timings)
         return {
             name: outputs[name][subgraph.nodes[name].n_id.searchsorted(rows)]
             for name, rows in targets.items()
         }
 
-    def warm_up(self, answers: Answers, timings: Timings) -> bool:
-        outputs = self.forward(whole(self.graph, by_target=self._by_target), timings)
-        for name, table in answers.items():
-            table[...] = outputs[name]
-        return True
+    def warm_up(self, view: GraphView, outputs: HostOutputs, timings: Timings) -> Targets:
+        subgraph = whole(view.structure, by_target=self._sorted_by_target)
+        computed = self.forward.run(view.features, subgraph, timings)
+        for name, values in outputs.items():
+            values[...] = computed[name]
+        return {}
 
-    def mark_stale(self, edits: Sequence[Edit]) -> Targets:
-        return {name: alive(nodes) for name, nodes in self.graph.nodes.items()}
+    def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
+        everyone = {name: alive(nodes) for name, nodes in graph.nodes.items()}
+        return {name: NodeBlock(rows, [len(rows)]) for name, rows in everyone.items()}

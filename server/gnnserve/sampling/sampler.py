@@ -2,8 +2,7 @@
 
 import math
 import zlib
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,10 +25,11 @@ from gnnserve.sampling.subgraph import EdgeBlock, NodeBlock, Subgraph, Targets
 
 @dataclass(frozen=True)
 class ReceptiveField:
-    """What a node's answer depends on: the nodes within `hops` along the `follows` edges.
+    """A `ReceptiveField` says which part of the graph a node's output depends on.
 
-    A model such as GCN also depends on those nodes' degrees. A subgraph then keeps all of their
-    `degrees` edges, and each end that lies outside becomes one stand-in node, on a last level.
+    That is the nodes within `hops` along the edges of `direction_followed`. A model such as GCN
+    also depends on those nodes' degrees. A subgraph then keeps all of their edges in the `degrees`
+    direction, and one stand-in node, on a last level, takes the place of every end outside.
     """
 
     hops: int
@@ -38,15 +38,18 @@ class ReceptiveField:
 
     def __str__(self) -> str:
         words = {Direction.IN: "in", Direction.OUT: "out", Direction.BOTH: "in- and out"}
-        hops = f"{self.hops} hop{'' if self.hops == 1 else 's'} along {words[self.direction_followed]}-edges"
-        return hops + (f", with true {words[self.degrees]}-degrees" if self.degrees else "")
+        unit = "hop" if self.hops == 1 else "hops"
+        text = f"{self.hops} {unit} along {words[self.direction_followed]}-edges"
+        if self.degrees:
+            text += f", with true {words[self.degrees]}-degrees"
+        return text
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Keep `fanout[h]` of a node's edges at hop h, or all of them for -1.
+    """With `Sampling`, a walk keeps `fanout[h]` of a node's edges at hop h, or all of them for -1.
 
-    Which ones is a pure function of the seed, the node's id, the edge type and the hop. Each
+    The seed, the node's id, the edge type and the hop alone decide which edges those are. Each
     target gets a subgraph of its own, as `NeighborLoader` would give it alone: the outermost
     nodes have no edges, and degrees are those of the sample.
     """
@@ -57,15 +60,26 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Sampler:
+    """A `Sampler` walks one graph. Making one costs nothing.
+
+    Attributes:
+        leaves: Whether the last hop ends each edge in a node of its own. That saves finding the
+            distinct nodes, for a model that will read their features in place.
+        base_costs: The cost of each node of the graph's base, by node type, once it is known.
+    """
+
     graph: AnyGraph
     receptive_field: ReceptiveField
     sampling: Sampling | None = None
-    # Whether the last hop ends each edge in a node of its own. That saves finding the distinct
-    # ones, for a model that will read their features in place.
     leaves: bool = False
+    base_costs: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
+
+    def on(self, graph: AnyGraph, *, leaves: bool = False) -> "Sampler":
+        """Return a sampler for an overlay of the same base. The two share their cost estimates."""
+        return Sampler(graph, self.receptive_field, self.sampling, leaves, self.base_costs)
 
     def extract(self, targets: Targets, max_edges: float = math.inf) -> Subgraph:
-        """One subgraph for all targets. Raises TooLargeError before passing `max_edges`."""
+        """Return one subgraph for all targets. Raises TooLargeError before passing `max_edges`."""
         walk = _Walk(self, targets, max_edges)
         for level in range(self.receptive_field.hops):
             walk.expand(level)
@@ -74,40 +88,43 @@ class Sampler:
         return walk.finish()
 
     def costs(self, node_type: str, rows: Indices) -> Array:
-        """About how many edges each target's subgraph would have alone."""
-        costs = self._costs[node_type]
+        """Estimate how many edges each target's subgraph would have alone."""
+        if not self.base_costs:
+            self.base_costs.update(self._count_walks())
+        # A row that the base lacks gets the last row's cost, which is as good a guess as any.
+        costs = self.base_costs[node_type].take(rows, mode="clip")
         if not self.receptive_field.hops or self.graph.num_edges == self.graph.base.num_edges:
-            return costs.take(rows, mode="clip")  # a new row's is as good a guess as any
-        # The base's are only made up for what has been added next to each target.
-        own = np.minimum(self.degrees(node_type, rows), self.fanout_at(0) or math.inf)
-        return np.maximum(costs.take(rows, mode="clip"), own, dtype=costs.dtype)
+            return costs
+        # Of the edges that have been added since the base, only a target's own are counted.
+        own_edges = np.minimum(self.degrees(node_type, rows), self.fanout_at(0) or math.inf)
+        return np.maximum(costs, own_edges, dtype=costs.dtype)
 
     def degrees(self, node_type: str, rows: Indices) -> Indices:
-        """How many edges the first hop from each row has, before any sampling."""
+        """Count the edges of the first hop from each row, before any sampling."""
         degrees = np.zeros(len(rows), np.int64)
-        for edge_type, direction, near, _ in traversals(
-            tuple(self.graph.edges), self.receptive_field.direction_followed
-        ):
+        followed = self.receptive_field.direction_followed
+        for edge_type, direction, near, _ in traversals(tuple(self.graph.edges), followed):
             if near == node_type and self.receptive_field.hops:
                 degrees += self.graph.edges[edge_type].adjacency(direction).locate(rows)[1]
         return degrees
 
     def fanout_at(self, level: int) -> int | None:
+        """Return how many edges a node of this level keeps, or None if it keeps them all."""
         fanout = self.sampling.fanout[level] if self.sampling else -1
         return fanout if fanout > 0 else None
 
-    @cached_property
-    def _costs(self) -> dict[str, Array]:
-        """Counts the walks from each node of the base, one hop at a time from the far end."""
-        graph, receptive_field = self.graph.base, self.receptive_field
+    def _count_walks(self) -> dict[str, Array]:
+        """Count the walks from each node of the base, one hop at a time from the far end."""
+        graph = self.graph.base
+        followed = self.receptive_field.direction_followed
+        num_levels = self.receptive_field.hops
+        if self.receptive_field.degrees and not self.sampling:
+            num_levels += 1
         costs = {name: np.zeros(nodes.count, np.float32) for name, nodes in graph.nodes.items()}
-        for level in reversed(
-            range(receptive_field.hops + (bool(receptive_field.degrees) and not self.sampling))
-        ):
-            beyond, costs = costs, {name: np.zeros_like(cost) for name, cost in costs.items()}
-            for edge_type, direction, near, far in traversals(
-                tuple(graph.edges), receptive_field.direction_followed
-            ):
+        for level in reversed(range(num_levels)):
+            beyond = costs
+            costs = {name: np.zeros_like(cost) for name, cost in beyond.items()}
+            for edge_type, direction, near, far in traversals(tuple(graph.edges), followed):
                 adjacency = graph.edges[edge_type].adjacency(direction)
                 cost = sum_neighbours(adjacency.starts, adjacency.neighbours, beyond[far] + 1)
                 if fanout := self.fanout_at(level):

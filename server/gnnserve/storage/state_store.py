@@ -97,7 +97,7 @@ class StateStore(ExitStack):
             f" missing or older. {_CHECKPOINT.remedy}"
         )
 
-    def hold_to(self, transforms: dict[str, Transform]) -> None:
+    def require_same_transforms(self, transforms: dict[str, Transform]) -> None:
         """Once the log is bound to its graph, every bundle must have the transforms that it had."""
         own = {name: [each.source.files, each.reference] for name, each in transforms.items()}
         with self.log.at_head() as head:

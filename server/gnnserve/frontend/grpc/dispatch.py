@@ -1,119 +1,155 @@
-"""What every RPC shares: its token, readiness, its deadline, and the status of a failure."""
+"""The dispatcher leads each RPC to its handler.
+
+It checks the token, parses the request, serialises the response, and turns an error into a status.
+"""
 
 import asyncio
 import math
 import time
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
+from gnnserve.config import Config
 from gnnserve.errors import RequestError
-from gnnserve.frontend import kserve, writing
 from gnnserve.frontend.auth import Auth
 from gnnserve.frontend.context import Reporter, RequestContext
 from gnnserve.frontend.grpc.health_service import Health
-from gnnserve.frontend.service import Method, Service
-from gnnserve_client.wire import REQUEST_ID_HEADER, SERVICE
+from gnnserve.frontend.grpc.parsing import parse
+from gnnserve.frontend.kserve import SERVICE as KSERVE
+from gnnserve.frontend.kserve import adapter
+from gnnserve.frontend.kserve import open_inference_pb2 as oip
+from gnnserve.frontend.service import Service
+from gnnserve_client.wire import REQUEST_ID_HEADER, SERVICE, pb
 from gnnserve_client.wire.reasons import REASON_TRAILER, Reason
 
-HealthCheck: TypeAlias = Callable[
-    [Service | None, bytes], bytes
-]  # None unless the server is serving
-Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
+GrpcHandler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 
-_METHODS: dict[str, Method] = {
-    f"/{SERVICE}/Predict": Service.predict,
-    f"/{SERVICE}/ScoreLinks": Service.score_links,
-    f"/{SERVICE}/TopLinks": Service.top_links,
-    f"/{SERVICE}/PredictMany": Service.predict_many,
-    f"/{SERVICE}/PredictAll": Service.predict_all,
-    f"/{SERVICE}/Describe": Service.describe,
-    f"/{kserve.SERVICE}/ServerMetadata": kserve.server_metadata,
-    f"/{kserve.SERVICE}/ModelMetadata": kserve.model_metadata,
-    f"/{kserve.SERVICE}/ModelInfer": kserve.model_infer,
+
+class Rpc(NamedTuple):
+    request_type: type[Message]
+    handle: Callable[[Service, Any, RequestContext], Awaitable[Message]]
+    needs_write_token: bool = False
+
+
+class HealthCheck(NamedTuple):
+    """A `HealthCheck` needs no token and is not counted. Its service is None unless it is ready."""
+
+    request_type: type[Message]
+    handle: Callable[[Service | None, Any], Message]
+
+
+_RPCS = {
+    f"/{SERVICE}/Predict": Rpc(pb.PredictRequest, Service.predict),
+    f"/{SERVICE}/ScoreLinks": Rpc(pb.ScoreLinksRequest, Service.score_links),
+    f"/{SERVICE}/TopLinks": Rpc(pb.TopLinksRequest, Service.top_links),
+    f"/{SERVICE}/PredictMany": Rpc(pb.PredictManyRequest, Service.predict_many),
+    f"/{SERVICE}/PredictAll": Rpc(pb.PredictAllRequest, Service.predict_all),
+    f"/{SERVICE}/Describe": Rpc(pb.DescribeRequest, Service.describe),
+    f"/{SERVICE}/Update": Rpc(pb.UpdateRequest, Service.update, needs_write_token=True),
+    f"/{SERVICE}/Snapshot": Rpc(pb.SnapshotRequest, Service.snapshot, needs_write_token=True),
+    f"/{SERVICE}/Reload": Rpc(pb.ReloadRequest, Service.reload, needs_write_token=True),
+    f"/{KSERVE}/ServerMetadata": Rpc(oip.ServerMetadataRequest, adapter.server_metadata),
+    f"/{KSERVE}/ModelMetadata": Rpc(oip.ModelMetadataRequest, adapter.model_metadata),
+    f"/{KSERVE}/ModelInfer": Rpc(oip.ModelInferRequest, adapter.model_infer),
 }
-# These need leave to write, and shut the gate where the others pass through it.
-_WRITES: dict[str, Method] = {
-    f"/{SERVICE}/Update": writing.update,
-    f"/{SERVICE}/Snapshot": writing.snapshot,
-    f"/{SERVICE}/Reload": writing.reload,
-}
-# Like gRPC's own health checks, these need no token and are not counted.
-_HEALTH_CHECKS: dict[str, HealthCheck] = {
-    f"/{kserve.SERVICE}/ServerLive": kserve.server_live,
-    f"/{kserve.SERVICE}/ServerReady": kserve.server_ready,
-    f"/{kserve.SERVICE}/ModelReady": kserve.model_ready,
+_HEALTH_CHECKS = {
+    f"/{KSERVE}/ServerLive": HealthCheck(oip.ServerLiveRequest, adapter.server_live),
+    f"/{KSERVE}/ServerReady": HealthCheck(oip.ServerReadyRequest, adapter.server_ready),
+    f"/{KSERVE}/ModelReady": HealthCheck(oip.ModelReadyRequest, adapter.model_ready),
 }
 
 
 class Dispatcher(grpc.GenericRpcHandler):
-    def __init__(self, auth: Auth, health: Health, reporter: Reporter) -> None:
-        self.target: Service | None = None  # None while warming up
-        self._auth, self._health, self._reporter = auth, health, reporter
-        self._checks = {path: self._check(check) for path, check in _HEALTH_CHECKS.items()}
-        self._answers = {path: self._answer(path, it) for path, it in (_METHODS | _WRITES).items()}
-        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # gRPC has one for each call.
+    """A `Dispatcher` belongs to the event loop.
+
+    Attributes:
+        target: The service that answers. It is None while the server is warming up.
+    """
+
+    def __init__(self, config: Config, auth: Auth, health: Health, reporter: Reporter) -> None:
+        self.target: Service | None = None
+        self._config = config
+        self._auth = auth
+        self._health = health
+        self._reporter = reporter
+        self._handlers = {path: self._handler(path, rpc) for path, rpc in _RPCS.items()}
+        self._health_handlers = {
+            path: self._health_handler(check) for path, check in _HEALTH_CHECKS.items()
+        }
+        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # gRPC has one task for each call.
 
     def calls_in_flight(self) -> list[asyncio.Task[Any]]:
-        """A call is in flight from its headers until its response has been sent."""
+        """List the calls whose headers have come, and whose responses have not been sent."""
         return [task for task in self._tasks if not task.done()]
 
-    def service(self, call: grpc.HandlerCallDetails) -> "Handler | None":
-        """gRPC asks this once it has a call's headers, and before it reads the request."""
+    def service(self, call: grpc.HandlerCallDetails) -> "GrpcHandler | None":
+        """Choose a call's handler. gRPC asks this after the headers, and before the request."""
         if task := asyncio.current_task():
             self._tasks.add(task)
-        if not (answer := self._answers.get(path := call.method)):
-            return self._checks.get(path)
-        refusal = self._auth.refusal(call.invocation_metadata, writes=path in _WRITES)
-        return self._refuse(path, refusal) if refusal else answer
+        path = call.method
+        if path not in self._handlers:
+            return self._health_handlers.get(path)
+        writes = _RPCS[path].needs_write_token
+        if refusal := self._auth.refusal(call.invocation_metadata, writes=writes):
+            return self._refusing_handler(path, refusal)
+        return self._handlers[path]
 
-    def _answer(self, path: str, method: Method) -> Handler:
-        name, writes = path.rpartition("/")[2], path in _WRITES
+    def _handler(self, path: str, rpc: Rpc) -> GrpcHandler:
+        method = path.rpartition("/")[2]
+        # A PredictMany that gets as far as its queries reports each of them instead of itself.
+        reports_itself = method != "PredictMany"
 
-        async def answer(payload: bytes, context: Any) -> bytes:
-            remaining = context.time_remaining()
+        async def answer(payload: bytes, call: Any) -> bytes:
+            remaining = call.time_remaining()
             deadline = math.inf if remaining is None else time.monotonic() + remaining
-            exchange = RequestContext(name, context, deadline)
-            # A PredictMany that gets as far as its queries reports each of them instead.
-            counted = name != "PredictMany"
+            context = RequestContext(method, call.invocation_metadata, deadline)
+            context.request_bytes = len(payload)
             try:
-                if (target := self.target) is None:
+                if self.target is None:
                     raise RequestError("the server is warming up", Reason.NOT_SERVING)
-                if writes:
-                    response = await method(target, payload, exchange)
-                else:
-                    response = await target.read(method, payload, exchange)
+                request = parse(rpc.request_type, payload, self._config)
+                response = await rpc.handle(self.target, request, context)
+                encoded = response.SerializeToString()
             except asyncio.CancelledError:
-                if counted:
-                    self._reporter.cancelled(exchange)
+                if reports_itself:
+                    self._reporter.cancelled(context)
                 raise
             except Exception as error:
-                return self._fail(exchange, error)
-            if counted:
-                self._reporter.succeeded(exchange)
-            return response
+                return self._fail(call, context, error)
+            if reports_itself:
+                self._reporter.succeeded(context)
+            return encoded
 
         return grpc.unary_unary_rpc_method_handler(answer)
 
-    def _refuse(self, path: str, error: RequestError) -> Handler:
-        async def refuse(unread: object, context: Any) -> bytes:
-            return self._fail(RequestContext(path.rpartition("/")[2], context, math.inf), error)
+    def _refusing_handler(self, path: str, error: RequestError) -> GrpcHandler:
+        async def refuse(unread: object, call: Any) -> bytes:
+            context = RequestContext(path.rpartition("/")[2], call.invocation_metadata, math.inf)
+            return self._fail(call, context, error)
 
-        # As a stream, a stranger's request is never taken into memory.
+        # The request is declared a stream, so that a stranger's message is never read into memory.
         return grpc.stream_unary_rpc_method_handler(refuse)
 
-    def _check(self, check: HealthCheck) -> Handler:
-        async def answer(payload: bytes, context: Any) -> bytes:
-            return check(self.target if self._health.serving else None, payload)
+    def _health_handler(self, check: HealthCheck) -> GrpcHandler:
+        async def answer(payload: bytes, call: Any) -> bytes:
+            try:
+                request = check.request_type.FromString(payload)
+            except DecodeError:
+                request = check.request_type()
+            service = self.target if self._health.serving else None
+            return check.handle(service, request).SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(answer)
 
-    def _fail(self, exchange: RequestContext, error: Exception) -> bytes:
-        code, told = self._reporter.failed(exchange, error)
-        trailers = {REASON_TRAILER: told.reason.value, REQUEST_ID_HEADER: exchange.request_id}
-        exchange.context.set_code(code)
-        exchange.context.set_details(str(told))
-        exchange.context.set_trailing_metadata(tuple((trailers | told.trailers).items()))
+    def _fail(self, call: Any, context: RequestContext, error: Exception) -> bytes:
+        """Give a call the status for an error, and return its empty response."""
+        code, told = self._reporter.failed(context, error)
+        trailers = {REASON_TRAILER: told.reason.value, REQUEST_ID_HEADER: context.request_id}
+        call.set_code(code)
+        call.set_details(str(told))
+        call.set_trailing_metadata(tuple((trailers | told.trailers).items()))
         return b""

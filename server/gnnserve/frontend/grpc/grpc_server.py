@@ -21,7 +21,7 @@ from gnnserve.frontend.grpc.health_service import Health
 from gnnserve.frontend.grpc.reflection import enable_reflection
 from gnnserve.frontend.metrics_server import MetricsServer
 from gnnserve.frontend.service import Service
-from gnnserve.live.background import Steward
+from gnnserve.live.background import BackgroundTasks
 from gnnserve.metrics import Metrics
 from gnnserve.resources import max_open_files
 from gnnserve_client.wire import KEEPALIVE_MS, SERVICE
@@ -47,7 +47,7 @@ class GrpcServer:
         self._config = config
         self._auth, self._health = Auth(config), Health([SERVICE, kserve.SERVICE])
         self._reporter = Reporter(metrics, config.slow_request_seconds)
-        self._dispatcher = Dispatcher(self._auth, self._health, self._reporter)
+        self._dispatcher = Dispatcher(config, self._auth, self._health, self._reporter)
         metrics.serving.set_function(lambda: self._health.serving)
         with ExitStack() as stack:
             self._loop = uvloop.new_event_loop()
@@ -72,9 +72,9 @@ class GrpcServer:
             self._resources = stack.pop_all()
         self._auth.warn_if_exposed(self.address)
 
-    def open(self, steward: Steward) -> None:
-        steward.runtime.reload_secrets = self._auth.reload
-        self._dispatcher.target = Service(steward, self._reporter)
+    def open(self, tasks: BackgroundTasks) -> None:
+        tasks.runtime.reload_secrets = self._auth.reload
+        self._dispatcher.target = Service(tasks, self._reporter)
         self.on_loop(self._health.open())
 
     def drain(self, grace_seconds: float) -> None:

@@ -1,0 +1,92 @@
+"""These are the two kinds of work that callers queue for the engine thread."""
+
+import asyncio
+import time
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from gnnserve.engine.executor import Executor
+from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.view import GraphView
+from gnnserve.metrics import Timings
+
+T = TypeVar("T")
+
+# Long work is a generator. Other calls may pass at each of its yields, and its deadline is checked.
+Slices: TypeAlias = Generator[None, None, T]
+
+_SLICE_SECONDS = 0.005
+
+
+class Read(NamedTuple):
+    """A `Read` holds what one query's work shares. The deadline is on `time.monotonic`."""
+
+    view: GraphView
+    deadline: float
+    timings: Timings
+
+
+@dataclass(eq=False)
+class Waiter:
+    """A `Waiter` is a caller in the queue. The engine thread writes to it until `done` is set.
+
+    Attributes:
+        started_at: When the engine thread began the first batch that had work of this caller's.
+        batches: The timings of each such batch.
+    """
+
+    done: asyncio.Future[Any] = field(init=False)
+    queued_at: float = field(init=False, default_factory=time.monotonic)
+    started_at: float | None = field(init=False, default=None)
+    batches: list[Timings] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.done = asyncio.get_running_loop().create_future()
+
+
+@dataclass(eq=False)
+class StaleRows(Waiter):
+    """One query's `StaleRows` are computed in the same batches as other queries' on the same view.
+
+    The output of `rows[i]` is written to `outputs[positions[i]]`.
+    """
+
+    executor: Executor
+    view: GraphView
+    node_type: str
+    rows: Indices
+    outputs: Array
+    positions: Indices
+
+
+@dataclass(eq=False)
+class Task(Waiter):
+    """A `Task` is any other work, such as a ranking. It rejoins the queue after each slice."""
+
+    slices: Slices[Any]
+    timings: Timings
+
+
+def in_one_slice(work: Callable[[], T]) -> Slices[T]:
+    yield from ()
+    return work()
+
+
+def in_timed_slices(steps: Iterable[None]) -> Slices[None]:
+    """Run many small steps, and yield only every few milliseconds."""
+    slice_ends_at = time.monotonic() + _SLICE_SECONDS
+    for _ in steps:
+        if time.monotonic() >= slice_ends_at:
+            yield
+            slice_ends_at = time.monotonic() + _SLICE_SECONDS
+
+
+def resolve(done: asyncio.Future[Any], outcome: Any) -> None:
+    """Give a future its result or its exception, unless it was cancelled. Call this on its loop."""
+    if done.done():
+        return
+    if isinstance(outcome, Exception):
+        done.set_exception(outcome)
+    else:
+        done.set_result(outcome)

@@ -1,0 +1,207 @@
+"""A served model owns its plan and its output caches, and subscribes to the graph's edits."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from gnnserve.config import Config
+from gnnserve.engine.executor import Executor, RowTooLargeError
+from gnnserve.engine.jobs import Read, Slices, StaleRows, Task, Waiter, in_timed_slices
+from gnnserve.engine.output_cache import Lookup, OutputCache
+from gnnserve.engine.worker import Worker
+from gnnserve.errors import RequestError
+from gnnserve.graph.changes import make_change, make_steps
+from gnnserve.graph.columns import Column
+from gnnserve.graph.constraints import Constraints
+from gnnserve.graph.kernels import Indices
+from gnnserve.graph.naming import find_edge_type, find_node_type, invalid
+from gnnserve.graph.overlay import Edit, Overlay
+from gnnserve.graph.store import StoreKey
+from gnnserve.graph.view import GraphView
+from gnnserve.metrics import Metrics, Timings
+from gnnserve.model.servable import Servable
+from gnnserve.model.signature import Link
+from gnnserve.plans.plan import Plan
+from gnnserve.sizes import format_size
+from gnnserve_client.wire.changes import Kind, Step
+from gnnserve_client.wire.ids import preview
+from gnnserve_client.wire.reasons import Reason
+
+T = TypeVar("T")
+
+# For a what-if with up to this many targets, computing them all is quicker than finding out which
+# of them the change affects.
+_FEW_TARGETS = 32
+
+# A change of up to this many ids is drafted on the event loop. Each step counts as some ids too.
+_MAX_LIGHT_IDS = 256
+_IDS_A_STEP = 32
+
+# In the queue, one slice of drafting a change counts as this share of a batch.
+_DRAFT_SLICE_SIZE = 1 / 16
+
+
+class ServedModel:
+    """The event loop reads through a `ServedModel`, and the engine thread tells it of edits.
+
+    Attributes:
+        constraints: The changes that this model can take.
+        caches: An output cache for each node type that has outputs.
+        score_shapes: The shape of one pair's score, for each link. Warm-up fills this in.
+    """
+
+    def __init__(
+        self,
+        servable: Servable,
+        constraints: Constraints,
+        plan: Plan,
+        config: Config,
+        metrics: Metrics,
+        worker: Worker,
+    ) -> None:
+        self.servable = servable
+        self.constraints = constraints
+        self.plan = plan
+        self.config = config
+        self.metrics = metrics
+        self.device = plan.forward.device
+        self.caches = _empty_caches(servable, plan, config)
+        self.score_shapes: dict[Link, tuple[int, ...]] = {}
+        self.executor = Executor(plan, self.caches, metrics, config.max_queue_nodes)
+        self._worker = worker
+
+    # The event loop calls the methods in this section, while it holds the version lock for reading.
+
+    def find_node_type(self, view: GraphView, name: str) -> str:
+        """Return the node type that a caller means. Raises RequestError unless it has outputs."""
+        return find_node_type(name, self.caches, view.structure)
+
+    def find_link(self, asked: Sequence[str]) -> Link:
+        """Return the link that a caller means. Raises RequestError unless the model scores it."""
+        links = {link.edge_type: link for link in self.score_shapes}
+        if not links:
+            raise invalid(
+                "this model scores no links: pack it with links='dot', 'cosine' or its decoder"
+            )
+        return links[find_edge_type(asked, links, "is scored")]
+
+    def queue_stale(
+        self, read: Read, node_type: str, rows: Indices, lookup: Lookup
+    ) -> StaleRows | None:
+        """Queue the rows that a look-up found stale, if there are any.
+
+        Once `wait_for` returns, their outputs are in `lookup.outputs`.
+
+        Raises:
+            RequestError: The server is overloaded.
+        """
+        read.timings.lap("lookup")
+        waiter = None
+        if len(lookup.stale):
+            stale_rows = rows[lookup.stale]
+            waiter = StaleRows(
+                self.executor, read.view, node_type, stale_rows, lookup.outputs, lookup.stale
+            )
+            sizes = self.executor.sizes(read.view, node_type, stale_rows)
+            self._worker.submit(waiter, sizes, read.deadline)
+        if self.caches[node_type].enabled and not read.view.parent:
+            hits = len(rows) - len(lookup.missing) - len(lookup.stale)
+            read.timings.count("answer", hits, len(lookup.stale))
+        return waiter
+
+    def in_one_batch(self) -> AbstractContextManager[Any]:
+        """Let all that is queued within the block share a batch. The block must not await."""
+        return self._worker.queue_lock
+
+    async def wait_for(self, read: Read, waiter: Waiter) -> Any:
+        """Return the result of queued work. Its times are counted even if the wait is cancelled."""
+        try:
+            return await waiter.done
+        except RowTooLargeError as error:
+            node_id = read.view.structure.nodes[error.node_type].ids.id_of(error.row)
+            what = f"the neighbourhood of {error.node_type} {preview([node_id])}"
+            message = self.too_large(what, error)
+            raise RequestError(message, Reason.NEIGHBOURHOOD_TOO_LARGE) from None
+        finally:
+            queue_seconds = (waiter.started_at or time.monotonic()) - waiter.queued_at
+            read.timings.waited(queue_seconds, waiter.batches)
+
+    async def run(self, read: Read, work: Callable[[Timings], Slices[T]], slice_size: float) -> T:
+        """Run work on the engine thread. Each slice counts as `slice_size` of a batch."""
+        timings = Timings()
+        task = Task(work(timings), timings)
+        self._worker.submit(task, np.array([slice_size]), read.deadline)
+        return cast(T, await self.wait_for(read, task))
+
+    async def what_if(self, read: Read, steps: Sequence[Step], num_targets: float) -> GraphView:
+        """Return the read's view with a change on top. Raises RequestError if it is not valid."""
+        draft = Overlay(read.view.structure)
+        has_few_targets = num_targets <= _FEW_TARGETS
+        if has_few_targets and not self.constraints.transforms and _is_light(steps):
+            make_change(draft, steps, self.constraints)  # This is quicker than a thread hop.
+            return read.view.with_change(draft)
+
+        def drafting(timings: Timings) -> Slices[GraphView]:
+            yield from in_timed_slices(make_steps(draft, steps, self.constraints))
+            view = read.view.with_change(draft)
+            if not has_few_targets:
+                self.plan.differences_of(view)  # The look-up can then use the output cache.
+            return view
+
+        return await self.run(read, drafting, _DRAFT_SLICE_SIZE)
+
+    def too_large(self, what: str, error: Exception) -> str:
+        """Word an out-of-memory error for the user, with the settings that would help."""
+        limit = format_size(self.plan.forward.memory_bytes)
+        advice = ", or sample neighbours with --fanout" if self.plan.receptive_field else ""
+        return f"{what} is too large for one pass: {error}. Raise --batch-memory ({limit}){advice}"
+
+    # The live graph calls the methods in this section. `Subscriber` describes them.
+
+    def columns(self) -> list[tuple[StoreKey, Column]]:
+        columns = self.plan.columns()
+        for name, cache in self.caches.items():
+            columns += [(name, column) for column in cache.columns()]
+        return columns
+
+    def on_edits(
+        self, view: GraphView, edits: Sequence[Edit], frozen_views: Sequence[GraphView]
+    ) -> None:
+        affected = self.plan.affected_by(view.structure, edits)
+        for frozen in frozen_views:
+            self.plan.differences_of(frozen).add(affected)
+        self.plan.on_edits(view, edits, affected)
+        for name, cache in self.caches.items():
+            cache.mark_stale(affected[name].n_id, all_due=self.plan.eager)
+        for edit in edits:
+            if edit.kind is Kind.REMOVE_NODES and edit.store_key in self.caches:
+                self.caches[edit.store_key].forget(edit.rows)
+
+    def on_rebase(self, view: GraphView) -> None:
+        self.servable = self.servable.on(view.structure.base)  # This lets go of the old base.
+        self.plan.on_rebase(view)
+
+
+def _empty_caches(servable: Servable, plan: Plan, config: Config) -> dict[str, OutputCache]:
+    placement = plan.forward.placement
+    caches = {}
+    for name, sample in servable.bound.answers.items():
+        num_nodes = servable.bound.graph.nodes[name].count
+        num_rows = num_nodes if config.answer_cache else 0
+        shape = (num_rows, *sample.shape[1:])
+        values = placement.zeros(placement.outputs, shape, plan.forward.dtype)
+        caches[name] = OutputCache(values, num_nodes, enabled=config.answer_cache)
+    return caches
+
+
+def _is_light(steps: Sequence[Step]) -> bool:
+    """Return whether drafting a change takes little time, whatever nodes it touches.
+
+    A removal never counts as light, because it has to look through a node's edges.
+    """
+    if any(step.kind in (Kind.REMOVE_NODES, Kind.REMOVE_EDGES) for step in steps):
+        return False
+    return sum(_IDS_A_STEP + len(step.ids[0]) for step in steps) <= _MAX_LIGHT_IDS

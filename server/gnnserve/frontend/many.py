@@ -1,0 +1,119 @@
+"""A PredictMany carries several queries, which are answered on one view and share batches.
+
+Each query succeeds or fails by itself, and counts as a call of its own in the metrics and the log.
+"""
+
+import asyncio
+import time
+
+from gnnserve.errors import RequestError
+from gnnserve.frontend.context import Reporter, RequestContext
+from gnnserve.frontend.metadata import ModelMetadata
+from gnnserve.frontend.queries import LinksQuery, NodesQuery, Query
+from gnnserve.graph.naming import invalid
+from gnnserve.graph.view import GraphView
+from gnnserve_client.wire import MAX_QUERIES, pb
+from gnnserve_client.wire.reasons import Reason
+
+
+class ManyQueries:
+    """`ManyQueries` is used as one `Query` is, with `start` and then `finish`."""
+
+    def __init__(
+        self, request: pb.PredictManyRequest, context: RequestContext, reporter: Reporter
+    ) -> None:
+        """Wrap each of a request's queries. Raises RequestError if they are too many."""
+        if len(request.queries) > MAX_QUERIES:
+            raise RequestError(
+                f"there are {len(request.queries):,} queries, and at most {MAX_QUERIES:,} may be",
+                Reason.OVER_LIMIT,
+            )
+        self.request = request
+        self.context = context
+        self._reporter = reporter
+        arrived_at = time.monotonic()
+        self._queries = [_query_of(message, context, arrived_at) for message in request.queries]
+        self._start_errors: dict[Query, Exception] = {}
+
+    @property
+    def min_version(self) -> int:
+        return max((query.min_version for query in self._queries), default=0)
+
+    def count_targets(self) -> float:
+        return sum(query.count_targets() for query in self._queries)
+
+    def require_room(self, metadata: ModelMetadata) -> None:
+        """Raise RequestError unless all the answers fit in one message together."""
+        limits = metadata.id_limits
+        envelopes_bytes = len(self._queries) * metadata.envelope_bytes
+        share = envelopes_bytes / metadata.model.config.max_message_size
+        for query in self._queries:
+            share += query.count_targets() / max(limits[query.request.raw_outputs].num_ids, 1)
+        if share > 1:
+            message = f"together, the queries are over {limits[True].setting}"
+            raise RequestError(message, Reason.OVER_LIMIT)
+
+    def is_lookup(self, metadata: ModelMetadata, view: GraphView) -> bool:
+        if self.request.HasField("assuming"):
+            return False
+        return all(query.is_lookup(metadata, view) for query in self._queries)
+
+    def start(self, metadata: ModelMetadata, view: GraphView) -> None:
+        with metadata.model.in_one_batch():
+            for message, query in zip(self.request.queries, self._queries, strict=True):
+                try:
+                    _require_plain_query(message, query)
+                    query.context.timings.skip()  # The other queries' time is not its own.
+                    query.start(metadata, view)
+                except Exception as error:
+                    self._start_errors[query] = error
+
+    async def finish(self, response: pb.PredictManyResponse) -> None:
+        waiting = []
+        for query in self._queries:
+            outcome = response.outcomes.add()
+            if error := self._start_errors.pop(query, None):
+                self._fail(query, error, outcome)
+            elif query.needs_engine:
+                waiting.append(self._finish_one(query, outcome))
+            else:
+                await self._finish_one(query, outcome)  # A look-up does not suspend.
+        if waiting:
+            await asyncio.gather(*waiting)
+
+    async def _finish_one(self, query: Query, outcome: pb.Outcome) -> None:
+        try:
+            await query.finish(outcome.links if isinstance(query, LinksQuery) else outcome.nodes)
+        except asyncio.CancelledError:
+            self._reporter.cancelled(query.context)
+            raise
+        except Exception as error:
+            self._fail(query, error, outcome)
+        else:
+            self._reporter.succeeded(query.context)
+
+    def _fail(self, query: Query, error: Exception, outcome: pb.Outcome) -> None:
+        code, told = self._reporter.failed(query.context, error)
+        number, _ = code.value
+        failure = pb.Failure(
+            code=number, message=str(told), reason=told.reason, details=told.trailers
+        )
+        outcome.failure.CopyFrom(failure)
+
+
+def _query_of(message: pb.Query, rpc: RequestContext, arrived_at: float) -> Query:
+    deadline = rpc.deadline
+    if message.timeout_seconds > 0:
+        deadline = min(deadline, arrived_at + message.timeout_seconds)
+    is_links = message.HasField("links")
+    method = "ScoreLinks" if is_links else "Predict"
+    context = RequestContext(method, rpc.read_headers, deadline, message.request_id)
+    context.timings.started = rpc.timings.started
+    return LinksQuery(message.links, context) if is_links else NodesQuery(message.nodes, context)
+
+
+def _require_plain_query(message: pb.Query, query: Query) -> None:
+    if not message.WhichOneof("kind"):
+        raise invalid("a query must set nodes or links")
+    if query.request.HasField("assuming"):
+        raise invalid("a query may not have an assuming of its own: set the PredictManyRequest's")

@@ -1,0 +1,80 @@
+"""A view is the graph at one version. Plans are handed a view with each call, and keep none.
+
+There are three kinds:
+
+- The *current* view is the graph in service. Only it may use and fill the kept results in full.
+- A *frozen* view was current until a write went ahead while long reads were still using it. It
+  keeps the structure that it had, and a copy of each feature row that later writes overwrite.
+- A *what-if* is another view with a caller's change on top.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from gnnserve.graph.features import Features, ShadowedFeatures
+from gnnserve.graph.overlay import Edit, Overlay
+
+
+class GraphView:
+    """A `GraphView` joins a structure and the features that go with it.
+
+    Attributes:
+        parent: For a what-if, the view that its change is on top of. Otherwise None.
+        scratch: What models work out for this view alone. It is dropped with the view.
+    """
+
+    def __init__(self, structure: Overlay, features: Features) -> None:
+        self.structure = structure
+        self.is_current = True
+        self.parent: GraphView | None = None
+        self.scratch: dict[Hashable, Any] = {}
+        self._features = features
+
+    @property
+    def version(self) -> int:
+        return self.structure.version
+
+    @property
+    def features(self) -> Features:
+        return self._features
+
+    @property
+    def assumed_edits(self) -> Sequence[Edit]:
+        """The edits of a what-if's change. Any other view has none."""
+        return ()
+
+    def with_change(self, draft: Overlay) -> "GraphView":
+        """Make a what-if of a draft that lies on this view's structure."""
+        return _WhatIf(self, draft)
+
+    def freeze(self) -> None:
+        """Stop being current. From now on, `preserve` must be called before each write."""
+        self._features = ShadowedFeatures(self._features)
+        self.is_current = False
+
+    def preserve(self, edits: Sequence[Edit]) -> None:
+        """Copy the feature rows that `edits` are about to overwrite in the current view."""
+        assert isinstance(self._features, ShadowedFeatures)
+        self._features.preserve(edits, self.structure)
+
+
+class _WhatIf(GraphView):
+    parent: GraphView
+
+    def __init__(self, parent: GraphView, draft: Overlay) -> None:
+        super().__init__(draft, parent.features)
+        self.is_current = False
+        self.parent = parent
+        self._built_on: Features | None = None
+
+    @property
+    def features(self) -> Features:
+        """The parent's features with the change on top, rebuilt if the parent has been frozen."""
+        if self._built_on is not self.parent.features:
+            self._built_on = self.parent.features
+            self._features = ShadowedFeatures(self._built_on, self.assumed_edits)
+        return self._features
+
+    @property
+    def assumed_edits(self) -> Sequence[Edit]:
+        return self.structure.edits

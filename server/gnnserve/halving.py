@@ -1,0 +1,48 @@
+"""Runs a batch that has failed again in halves, until each part succeeds or cannot be split."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from gnnserve.device import require_working
+
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
+
+
+def halve(items: Any) -> list[Any]:
+    """Cut a list or an array in two. One with a single item stays whole."""
+    middle = len(items) // 2
+    return [items[:middle], items[middle:]] if middle else [items]
+
+
+def run_in_halves(
+    work: Callable[[Batch], Result],
+    batch: Batch,
+    device: torch.device,
+    split: Callable[[Batch], Sequence[Batch]] = halve,
+    is_retried: Callable[[Exception], bool] = lambda error: True,
+) -> Iterator[tuple[Batch, Result | Exception]]:
+    """Yield each part of a batch in order, with its result or with the error that it ended in.
+
+    A part is split again only if `is_retried` accepts its error.
+
+    Raises:
+        DeviceFailedError: A failure has ruined the device, so no smaller part could succeed.
+    """
+    pending = [batch]
+    while pending:
+        part = pending.pop()
+        try:
+            result = work(part)
+        except Exception as error:
+            require_working(device)
+            halves = split(part)
+            if len(halves) > 1 and is_retried(error):
+                # Leaving this block frees the traceback, and with it the failed attempt's tensors.
+                pending += reversed(halves)
+            else:
+                yield part, error
+        else:
+            yield part, result

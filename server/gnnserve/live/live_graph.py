@@ -1,0 +1,151 @@
+"""The live graph owns the structure, the features and the version. It knows no model."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Protocol
+from weakref import WeakSet
+
+from gnnserve.graph.columns import Column
+from gnnserve.graph.features import Features
+from gnnserve.graph.kernels import Indices
+from gnnserve.graph.overlay import Edit, Overlay
+from gnnserve.graph.store import Graph, StoreKey
+from gnnserve.graph.view import GraphView
+from gnnserve.live.version_lock import VersionLock
+from gnnserve.metrics import Timings
+
+
+class Subscriber(Protocol):
+    """A `Subscriber` keeps results that it has derived from the graph, as a served model does."""
+
+    def columns(self) -> list[tuple[StoreKey, Column]]:
+        """List its columns that have a row for each node or edge. The graph resizes them."""
+
+    def on_edits(
+        self, view: GraphView, edits: Sequence[Edit], frozen_views: Sequence[GraphView]
+    ) -> None:
+        """Mark as stale what some edits affect. `view` has the edits, and `frozen_views` do not."""
+
+    def on_rebase(self, view: GraphView) -> None:
+        """Take note that the graph has a new base, and that its dead rows are gone."""
+
+
+class LiveGraph:
+    """Reads go through `read`. Once a `LiveGraph` is in service, `Runtime.write` makes its changes.
+
+    Attributes:
+        view: The current view. A write changes it in place, unless reads are still using it.
+    """
+
+    def __init__(self, base: Graph, features: Features) -> None:
+        self.view = GraphView(Overlay(base), features)
+        self.lock = VersionLock()
+        self._subscribers: list[Subscriber] = []
+        # A frozen view leaves this set by itself, when the last read that uses it ends.
+        self._frozen_views: WeakSet[GraphView] = WeakSet()
+
+    @property
+    def structure(self) -> Overlay:
+        return self.view.structure
+
+    @property
+    def version(self) -> int:
+        return self.view.structure.version
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        self._subscribers.append(subscriber)
+
+    @asynccontextmanager
+    async def read(
+        self, is_lookup: Callable[[], bool], timings: Timings
+    ) -> AsyncIterator[GraphView]:
+        """Give the current view, which stays at its version for the whole block.
+
+        `is_lookup` tells whether the block will end without suspending. Such a read may pass a
+        writer who is waiting.
+        """
+        readers = self.lock.try_enter(is_lookup)
+        if not readers:
+            readers = await self.lock.enter(lambda: False)
+            timings.lap("queue")
+        try:
+            yield self.view
+        finally:
+            self.lock.leave(readers)
+
+    def reserve(self, draft: Overlay) -> None:
+        """Allocate the room that `apply` will need for a draft's new nodes and edges.
+
+        Reads may go on meanwhile, but no other write may.
+
+        Raises:
+            NoRoomError: The memory or the disk is full.
+        """
+        for column, count in self._columns_to_grow(draft):
+            column.reserve(count)
+
+    def freeze_view(self) -> None:
+        """Leave the current view to the reads that are still using it, and go on with a copy."""
+        old = self.view
+        self.view = GraphView(old.structure.copy(), old.features)
+        old.freeze()
+        self._frozen_views.add(old)
+
+    def apply(self, draft: Overlay) -> None:
+        """Make a draft's edits for good. This only marks results as stale, and computes nothing."""
+        view = self.view
+        edits = draft.edits
+        for column, count in self._columns_to_grow(draft):
+            column.grow(count)
+        for edit in edits:
+            view.structure.apply(edit)
+        view.structure.version = draft.version
+        view.structure.index_edges()
+        if not edits:
+            return
+        frozen_views = list(self._frozen_views) if self._frozen_views else []
+        for frozen in frozen_views:
+            frozen.preserve(edits)
+        view.features.apply(edits)
+        for subscriber in self._subscribers:
+            subscriber.on_edits(view, edits, frozen_views)
+
+    def rebase(self, folded: Overlay, dead: dict[StoreKey, Indices]) -> None:
+        """Take the same graph on a new base, which lacks the `dead` rows.
+
+        If there are any, the later rows move up, and so no read may be running on any version.
+        """
+        assert folded.version == self.version
+        stores = self.structure.stores
+        for store_key, column in self._columns():
+            column.drop(dead[store_key], stores[store_key].count)
+        self.view = GraphView(folded, self.view.features)
+        for subscriber in self._subscribers:
+            subscriber.on_rebase(self.view)
+
+    def take_over(self, successor: "LiveGraph") -> None:
+        """Take the contents and the subscribers of a graph that a reload has prepared.
+
+        Where the successor's features only shadow the base's, this graph's columns stay in use.
+        """
+        successor.view.features.share_columns_of(self.view.features)
+        self.view = successor.view
+        self._subscribers = successor._subscribers
+
+    def _columns(self) -> list[tuple[StoreKey, Column]]:
+        columns = self.view.features.own_columns()
+        for subscriber in self._subscribers:
+            columns += subscriber.columns()
+        return columns
+
+    def _columns_to_grow(self, draft: Overlay) -> list[tuple[Column, int]]:
+        """List the columns of the types that a draft adds to, each with the rows it will need."""
+        present = self.structure.stores
+        counts = {
+            store_key: store.count
+            for store_key, store in draft.stores.items()
+            if store.count > present[store_key].count
+        }
+        if not counts:
+            return []
+        return [(column, counts[key]) for key, column in self._columns() if key in counts]

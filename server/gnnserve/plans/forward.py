@@ -1,0 +1,71 @@
+"""Runs the model once on a subgraph, within the memory that one pass may use."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from gnnserve.graph.features import Features
+from gnnserve.graph.kernels import Array
+from gnnserve.metrics import Timings
+from gnnserve.model.accuracy import Outputs
+from gnnserve.model.optimisations import Diverged, Optimisations, TrimmedModel
+from gnnserve.plans.footprint import Footprint
+from gnnserve.plans.placement import Placement
+from gnnserve.sampling.subgraph import Subgraph
+
+HostOutputs: TypeAlias = dict[str, Array]  # These are outputs in NumPy arrays, by node type.
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A `Forward` is the model on its device, with what is known of its memory.
+
+    Attributes:
+        dtype: The type of the outputs that callers get.
+        node_types: The node types that the model gives outputs for.
+    """
+
+    trimmed: TrimmedModel
+    footprint: Footprint
+    placement: Placement
+    dtype: torch.dtype
+    node_types: list[str]
+
+    @property
+    def device(self) -> torch.device:
+        return self.placement.device
+
+    @property
+    def memory_bytes(self) -> int:
+        """The most memory that one pass may use."""
+        return self.placement.batch_bytes
+
+    @property
+    def max_edges(self) -> float:
+        return self.memory_bytes / self.footprint.edge_bytes
+
+    def run(self, features: Features, subgraph: Subgraph, timings: Timings) -> HostOutputs:
+        """Return the targets' outputs. Raises TooLargeError before using too much memory."""
+        trimmed = self.trimmed if features.can_be_read_in_place else self.trimmed.gathering()
+        try:
+            return self._run(trimmed, features, subgraph, timings)
+        except Diverged:
+            return self._run(trimmed.using(Optimisations()), features, subgraph, timings)
+
+    def to_host(self, outputs: Outputs) -> HostOutputs:
+        return {
+            name: output.to("cpu", self.dtype, copy=True).numpy()
+            for name, output in outputs.items()
+        }
+
+    def _run(
+        self, trimmed: TrimmedModel, features: Features, subgraph: Subgraph, timings: Timings
+    ) -> HostOutputs:
+        num_rows = trimmed.rows_to_gather(subgraph)
+        self.footprint.require(num_rows, subgraph.num_edges, self.memory_bytes)
+        batch = trimmed.gather(features, subgraph)
+        timings.lap("gather")
+        outputs = self.to_host(trimmed.run(batch))
+        timings.lap("forward")
+        return outputs
