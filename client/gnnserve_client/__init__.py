@@ -1,7 +1,9 @@
-"""The Python SDK for gnnserve.
+"""This package is the Python SDK for gnnserve.
 
-with Client("127.0.0.1:50051") as client:
-    print(client.predict([7, 3]).outputs)
+For example, this prints the model's outputs for the nodes with ids 7 and 3:
+
+    with Client("127.0.0.1:50051") as client:
+        print(client.predict([7, 3]).outputs)
 """
 
 from gnnserve_client._async_client import AsyncClient

@@ -1,4 +1,4 @@
-"""Checks of what callers pass. Each fault is an InvalidRequestError, before any RPC."""
+"""This module checks callers' arguments. A bad one raises InvalidRequestError before any RPC."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -23,7 +23,7 @@ def checked_node_type(node_type: str | None) -> str:
 
 
 def checked_edge_type(edge_type: EdgeTypeName) -> tuple[str, str, str]:
-    """(source, relation, target), of which those left out are empty."""
+    """Return an edge type as (source, relation, target), with "" for each part left out."""
     match edge_type:
         case None:
             return "", "", ""

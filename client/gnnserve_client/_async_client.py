@@ -1,4 +1,7 @@
-"""The client for asyncio. Each method has its sender run a flow from `_core`."""
+"""This module holds the client for asyncio.
+
+Each method takes its operation from `_core`, and has a `TaskSender` perform the operation's I/O.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
@@ -10,13 +13,16 @@ from gnnserve_client._client import LONG_SECONDS, BaseClient
 from gnnserve_client._core import Cursor
 from gnnserve_client._description import Description
 from gnnserve_client._prediction import Prediction
-from gnnserve_client._queries import Links, Nodes, Top
+from gnnserve_client._queries import Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._senders import TaskSender
 
 
 class AsyncClient(BaseClient):
-    """`Client` for asyncio. It belongs to the event loop that makes its first call."""
+    """An `AsyncClient` calls a gnnserve server from asyncio, with the same methods as `Client`.
+
+    The client belongs to the event loop that makes its first call.
+    """
 
     _sender_type = TaskSender
     _sender: TaskSender
@@ -31,9 +37,12 @@ class AsyncClient(BaseClient):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> Prediction:
-        """As `Client.predict`. Cancelling the task cancels the call on the server too."""
-        asked = self._core.terms(missing, assuming, min_version)
-        return await self._sender.run(self._core.predict(Nodes(ids, node_type), asked, timeout))
+        """This is the asyncio form of `Client.predict`.
+
+        Cancelling the task cancels the call on the server too.
+        """
+        options = self._core.read_options(missing, assuming, min_version)
+        return await self._sender.run(self._core.predict(Nodes(ids, node_type), options, timeout))
 
     async def score_links(
         self,
@@ -45,10 +54,10 @@ class AsyncClient(BaseClient):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> LinkScores:
-        """As `Client.score_links`."""
-        asked = self._core.terms(missing, assuming, min_version)
+        """This is the asyncio form of `Client.score_links`."""
+        options = self._core.read_options(missing, assuming, min_version)
         return await self._sender.run(
-            self._core.score_links(Links(pairs, edge_type), asked, timeout)
+            self._core.score_links(Links(pairs, edge_type), options, timeout)
         )
 
     async def top_links(
@@ -64,10 +73,10 @@ class AsyncClient(BaseClient):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> TopLinks:
-        """As `Client.top_links`."""
-        top = Top(ids, k, edge_type, candidates, exclude_existing, exclude_self)
-        asked = self._core.terms("raise", assuming, min_version)
-        return await self._sender.run(self._core.top_links(top, asked, timeout))
+        """This is the asyncio form of `Client.top_links`."""
+        query = TopQuery(ids, k, edge_type, candidates, exclude_existing, exclude_self)
+        options = self._core.read_options("raise", assuming, min_version)
+        return await self._sender.run(self._core.top_links(query, options, timeout))
 
     async def predict_many(
         self,
@@ -78,53 +87,56 @@ class AsyncClient(BaseClient):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
-        """As `Client.predict_many`."""
-        asked = self._core.terms(missing, assuming, min_version)
-        return await self._sender.run(self._core.predict_many(queries, asked, timeout))
+        """This is the asyncio form of `Client.predict_many`."""
+        options = self._core.read_options(missing, assuming, min_version)
+        return await self._sender.run(self._core.predict_many(queries, options, timeout))
 
     async def predict_all(
         self, node_type: str | None = None, *, timeout: float | None = None
     ) -> AsyncIterator[Prediction]:
-        """As `Client.predict_all`."""
-        after: Cursor | None = Cursor()
-        while after:
-            page, after = await self._sender.run(self._core.page(node_type, after, timeout))
+        """This is the asyncio form of `Client.predict_all`."""
+        cursor: Cursor | None = Cursor()
+        while cursor:
+            page, cursor = await self._sender.run(self._core.page(node_type, cursor, timeout))
             yield page
 
     async def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
-        """As `Client.ids`."""
+        """This is the asyncio form of `Client.ids`."""
         return await self._sender.run(self._core.ids(node_type, timeout))
 
     async def update(
         self, change: Change, request_id: str | None = None, *, timeout: float | None = None
     ) -> int:
-        """As `Client.update`. The change may be applied even if the task is cancelled."""
+        """This is the asyncio form of `Client.update`.
+
+        The change may be applied even if the task is cancelled.
+        """
         return await self._sender.run(self._core.update(change, request_id, timeout))
 
     async def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
-        """As `Client.snapshot`."""
+        """This is the asyncio form of `Client.snapshot`."""
         await asyncio.to_thread(self._core.require_one_server, "snapshot")
         return await self._sender.run(self._core.snapshot(timeout))
 
     async def reload(self, *, timeout: float = LONG_SECONDS) -> str:
-        """As `Client.reload`."""
+        """This is the asyncio form of `Client.reload`."""
         await asyncio.to_thread(self._core.require_one_server, "reload")
         return await self._sender.run(self._core.reload(timeout))
 
     async def describe(self, *, timeout: float | None = None) -> Description:
-        """As `Client.describe`."""
+        """This is the asyncio form of `Client.describe`."""
         return await self._sender.run(self._core.describe(timeout))
 
     async def is_serving(self, *, timeout: float | None = None) -> bool:
-        """As `Client.is_serving`."""
+        """This is the asyncio form of `Client.is_serving`."""
         return await self._sender.run(self._core.is_serving(timeout))
 
     async def wait_ready(self, timeout: float = 60) -> None:
-        """As `Client.wait_ready`."""
+        """This is the asyncio form of `Client.wait_ready`."""
         await self._sender.run(self._core.wait_ready(timeout))
 
     async def close(self) -> None:
-        """As `Client.close`."""
+        """This is the asyncio form of `Client.close`."""
         await self._sender.close()
 
     async def __aenter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""A change to the graph, as a caller builds it."""
+"""This module holds `Change`, with which a caller describes a change to the graph."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -20,14 +20,19 @@ from gnnserve_client.wire.tensors import sendable
 
 
 class Change:
-    """Steps for `Client.update`, or for `assuming=`. They are made in order, and all or none.
+    """A `Change` is a list of steps that alter the graph, for `Client.update` or `assuming=`.
 
-    Each method copies its arguments, adds one step and returns this same change. An attribute is
-    a list, an array or a tensor with a row for each id. Where a row is one number, one will do
-    for all. A type may be left out if there is only one, and is named as for `score_links`.
-    A `node_type` or an `edge_type` of numbers is the attribute of that name, as R-GCN reads one.
+    The server applies the steps in order, and applies either all of them or none. Each method
+    copies its arguments, adds one step and returns this same change, so calls can be chained.
 
-    The methods raise InvalidRequestError for what is malformed. The server checks the rest.
+    An attribute, such as `x`, is a list, an array or a tensor with a row for each node or edge.
+    Where a row is one number, a single number may be given for all the rows.
+
+    `node_type` or `edge_type` may be left out if the graph has only one such type. An edge type is
+    named as for `Client.score_links`. If either argument holds numbers instead of a name, it is
+    taken as the attribute of that name, such as the `edge_type` tensor that R-GCN reads.
+
+    The methods raise InvalidRequestError for a malformed argument. The server checks the rest.
     """
 
     def __init__(self) -> None:
@@ -37,7 +42,8 @@ class Change:
         return len(self._steps)
 
     def __repr__(self) -> str:
-        return f"<Change: {', '.join(f'{s.kind} x{len(s.ids[0]):,}' for s in self._steps)}>"
+        steps = ", ".join(f"{step.kind} x{len(step.ids[0]):,}" for step in self._steps)
+        return f"<Change: {steps}>"
 
     def add_nodes(
         self,
@@ -50,17 +56,17 @@ class Change:
     ) -> Self:
         """Add nodes, with every attribute that the model reads.
 
-        With `exist_ok`, an id that is in the graph is passed over, and keeps its features.
+        With `exist_ok`, an id that is already in the graph is skipped, and keeps its features.
         """
-        store_key = checked_node_type(_name(attrs, node_type=node_type))
-        return self._add(Kind.ADD_NODES, store_key, [ids], {"x": x, **attrs}, lenient=exist_ok)
+        node_type = checked_node_type(_name_or_attribute("node_type", node_type, attrs))
+        return self._add(Kind.ADD_NODES, node_type, [ids], {"x": x, **attrs}, lenient=exist_ok)
 
     def set_features(
         self, ids: Iterable[Any], x: Any = None, *, node_type: Any = None, **attrs: Any
     ) -> Self:
         """Replace `x`, or other attributes, of nodes that exist."""
-        store_key = checked_node_type(_name(attrs, node_type=node_type))
-        return self._add(Kind.SET_FEATURES, store_key, [ids], {"x": x, **attrs})
+        node_type = checked_node_type(_name_or_attribute("node_type", node_type, attrs))
+        return self._add(Kind.SET_FEATURES, node_type, [ids], {"x": x, **attrs})
 
     def remove_nodes(self, ids: Iterable[Any], *, node_type: str | None = None) -> Self:
         """Remove nodes, and every edge that touches them."""
@@ -75,13 +81,15 @@ class Change:
         edge_type: Any = None,
         **attrs: Any,
     ) -> Self:
-        """Add an edge from each of `src` to its `dst`, with every attribute that the model reads.
+        """Add an edge from each `src[i]` to `dst[i]`, with every attribute that the model reads.
 
-        An `undirected` edge also goes the other way: in its type's reverse, or else in its own
-        type. For a type that has a reverse, it must be given as True or as False.
+        With `undirected`, each edge is also added in the opposite direction. The opposite edge
+        goes into the reverse edge type if there is one, such as "rev_buys" for "buys", and
+        otherwise into the same type. For a type that has a reverse, `undirected` must be given
+        as True or False.
         """
-        store_key = checked_edge_type(_name(attrs, edge_type=edge_type))
-        return self._add(Kind.ADD_EDGES, store_key, [src, dst], attrs, undirected)
+        edge_type = checked_edge_type(_name_or_attribute("edge_type", edge_type, attrs))
+        return self._add(Kind.ADD_EDGES, edge_type, [src, dst], attrs, undirected)
 
     def remove_edges(
         self,
@@ -92,34 +100,36 @@ class Change:
         *,
         edge_type: EdgeTypeName = None,
     ) -> Self:
-        """Remove every edge from each of `src` to its `dst`. `undirected` is as in `add_edges`.
+        """Remove every edge from each `src[i]` to `dst[i]`. `undirected` works as in `add_edges`.
 
-        With `missing_ok`, a pair that has no edge, or an unknown id, is passed over.
+        With `missing_ok`, a pair that has no edge, or that has an unknown id, is skipped.
         """
-        store_key = checked_edge_type(edge_type)
-        return self._add(Kind.REMOVE_EDGES, store_key, [src, dst], {}, undirected, missing_ok)
+        edge_type = checked_edge_type(edge_type)
+        return self._add(Kind.REMOVE_EDGES, edge_type, [src, dst], {}, undirected, missing_ok)
 
     def _add(
         self,
         kind: Kind,
         store_key: Any,
-        lists: list[Iterable[Any]],
+        id_lists: list[Iterable[Any]],
         attrs: dict[str, Any],
         undirected: bool | None = None,
         lenient: bool = False,
     ) -> Self:
+        """Check and copy the arguments of one step, and append it. `Step` explains them."""
         for flag in (undirected, lenient):
             if not isinstance(flag, bool | np.bool_ | None):
                 raise InvalidRequestError(
                     f"{kind} takes True or False after its ids, not a {type(flag).__name__}."
                     " Give attributes and types by name"
                 )
-        ids = tuple(map(checked_ids, lists))
-        rows = {
-            k: _rows(k, values, len(ids[0])) for k, values in attrs.items() if values is not None
-        }
+        ids = tuple(map(checked_ids, id_lists))
+        attributes = {}
+        for name, values in attrs.items():
+            if values is not None:
+                attributes[name] = _attribute_array(name, values, len(ids[0]))
         both_ways = None if undirected is None else bool(undirected)
-        self._steps.append(Step(kind, store_key, ids, rows, both_ways, bool(lenient)))
+        self._steps.append(Step(kind, store_key, ids, attributes, both_ways, bool(lenient)))
         return self
 
 
@@ -130,21 +140,27 @@ def encode_change(change: Change, into: pb.Change) -> None:
 
 
 def ids_at(change: Change, step: int, positions: Sequence[int]) -> list[Any]:
-    """Positions count through a step's ids, or its sources and then its targets."""
+    """Return the ids at some positions in one step of a change.
+
+    Positions count through the step's node ids, or through its sources and then its targets.
+    """
     return pick_across(change._steps[step].ids, positions)
 
 
-def _name(attrs: dict[str, Any], **given: Any) -> Any:
-    """A type's name. If it is numbers instead, it goes into `attrs`."""
-    [value] = given.values()
+def _name_or_attribute(argument: str, value: Any, attrs: dict[str, Any]) -> Any:
+    """Return the value of a `node_type` or `edge_type` argument, if it is a type's name or None.
+
+    A value that holds numbers is an attribute. It is added to `attrs`, and None is returned.
+    """
     parts = value if isinstance(value, list | tuple) else [value]
     if value is None or any(isinstance(part, str) for part in parts[:3]):
         return value
-    attrs.update(given)
+    attrs[argument] = value
     return None
 
 
-def _rows(name: str, values: Any, count: int) -> NDArray[Any]:
+def _attribute_array(name: str, values: Any, count: int) -> NDArray[Any]:
+    """Copy an attribute into an array that can be sent. A scalar is repeated `count` times."""
     try:
         array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
     except (TypeError, ValueError, RuntimeError) as error:

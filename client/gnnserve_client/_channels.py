@@ -1,4 +1,4 @@
-"""A client's gRPC channels: one for each address, opened on first use."""
+"""This module opens a client's gRPC channels: one for each address, on first use."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from gnnserve_client._security import Security
 from gnnserve_client.wire import KEEPALIVE_MS, SERVICE, pb
 from gnnserve_client.wire.addresses import is_loopback
 
+# This table gives the service and the response type of each RPC that the SDK makes.
 _METHODS: dict[str, tuple[str, Any]] = {
     "Predict": (SERVICE, pb.PredictResponse),
     "ScoreLinks": (SERVICE, pb.ScoreLinksResponse),
@@ -23,29 +24,40 @@ _METHODS: dict[str, tuple[str, Any]] = {
     "Update": (SERVICE, pb.UpdateResponse),
     "Snapshot": (SERVICE, pb.SnapshotResponse),
     "Reload": (SERVICE, pb.ReloadResponse),
-    # Its response is one enum in field 1, as this is. So the SDK needs no health package.
+    # A health response has one enum in field 1, so it parses as an Int32Value. The SDK therefore
+    # need not depend on gRPC's health package.
     "Check": ("grpc.health.v1.Health", Int32Value),
 }
 
 _OPTIONS = [
-    ("grpc.max_send_message_length", -1),  # the server owns both limits
+    # The client sets no limit on the size of messages, because the server enforces its own.
+    ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
-    ("grpc.initial_reconnect_backoff_ms", 100),  # gRPC's own backoff grows to two minutes
+    # By default, gRPC's pause between attempts to reconnect grows to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits an old one's backoff
-    ("grpc.dns_min_time_between_resolutions_ms", 1_000),  # it looks again when a connection ends
+    # With gRPC's global pool of connections, a new client would inherit an old client's backoff.
+    ("grpc.use_local_subchannel_pool", 1),
+    # gRPC resolves a DNS name again when a connection ends, but no more often than this.
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.enable_channelz", 0),
-    ("grpc.enable_retries", 0),  # the retry policy is ours
+    # gRPC's own retries are off, because `Caller.rpc` does the retrying.
+    ("grpc.enable_retries", 0),
 ]
-# Each RPC goes to the next of the servers whose health is SERVING.
-_IN_TURN = {"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}
-_ANY_ONE = {"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]}
+
+# Under this policy, each RPC goes to the next of the servers whose health is SERVING.
+_ROUND_ROBIN = {
+    "loadBalancingConfig": [{"round_robin": {}}],
+    "healthCheckConfig": {"serviceName": ""},
+}
+# Under this policy, a channel picks one server at random and sends every RPC to it.
+_PICK_ONE = {"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": True}}]}
 
 
 def open_channel(api: Any, address: str, security: Security) -> Any:
-    """`api` is `grpc` or `grpc.aio`."""
-    policy = _ANY_ONE if address.startswith(ONE_OF) else _IN_TURN
+    """Open a channel to an address. `api` is the module `grpc` or `grpc.aio`."""
+    policy = _PICK_ONE if address.startswith(ONE_OF) else _ROUND_ROBIN
     address = address.removeprefix(ONE_OF)
     proxy = ("grpc.enable_http_proxy", int(not is_loopback(address)))
     options = [*_OPTIONS, proxy, *security.options]
@@ -57,16 +69,20 @@ def open_channel(api: Any, address: str, security: Security) -> Any:
 
 
 class Channels:
+    """This class owns a client's channels, and caches the callable for each RPC on each one."""
+
     def __init__(self, api: Any, security: Security) -> None:
-        self._api, self._security = api, security
+        self._api = api
+        self._security = security
         self._pid = os.getpid()
         self._closed = False
-        self._lock = threading.Lock()  # guards opening and closing
+        # This lock guards opening and releasing channels. Finding a cached callable needs no lock.
+        self._lock = threading.Lock()
         self._channels: dict[str, Any] = {}
         self._methods: dict[tuple[str, str], Any] = {}
 
     def method(self, address: str, name: str) -> Any:
-        """The callable for one RPC. Raises UnavailableError after `release` or a fork."""
+        """Return the callable for one RPC, or raise UnavailableError after `release` or a fork."""
         self.require_this_process()
         return self._methods.get((address, name)) or self._open(address, name)
 
@@ -84,24 +100,37 @@ class Channels:
             if address not in self._channels:
                 self._channels[address] = open_channel(self._api, address, self._security)
             service, response = _METHODS[name]
-            self._methods[address, name] = method = self._channels[address].unary_unary(
+            method = self._channels[address].unary_unary(
                 f"/{service}/{name}",
                 request_serializer=lambda request: request.SerializeToString(),
                 response_deserializer=response.FromString,
             )
+            self._methods[address, name] = method
             return method
 
     def release_one(self, address: str) -> list[Any]:
-        """Hand over an address's channel, if it has one, to be closed. Its next RPC opens one."""
+        """Forget the channel to an address, and return it in a list for the caller to close.
+
+        The list is empty if no channel was open. The next RPC to the address opens a new channel.
+        """
         with self._lock:
-            self._methods = {key: it for key, it in self._methods.items() if key[0] != address}
+            self._methods = {
+                (other_address, name): method
+                for (other_address, name), method in self._methods.items()
+                if other_address != address
+            }
             return [self._channels.pop(address)] if address in self._channels else []
 
     def release(self) -> list[Any]:
-        """Refuse further calls, and hand over the channels that this process must close."""
+        """Refuse further RPCs, and return the open channels for the caller to close.
+
+        In a forked process this does nothing, because the channels belong to the parent.
+        """
         if os.getpid() != self._pid:
             return []
         with self._lock:
-            channels, self._channels, self._methods = self._channels, {}, {}
+            channels = self._channels
+            self._channels = {}
+            self._methods = {}
             self._closed = True
         return list(channels.values())

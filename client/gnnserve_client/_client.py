@@ -1,4 +1,7 @@
-"""The blocking client. Each method has its sender run a flow from `_core`."""
+"""This module holds the blocking client, and the base class that it shares with `AsyncClient`.
+
+Each method takes its operation from `_core`, and has a `ThreadSender` perform the operation's I/O.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -9,7 +12,7 @@ from gnnserve_client._core import Core, Cursor
 from gnnserve_client._description import Description
 from gnnserve_client._flows import Caller
 from gnnserve_client._prediction import Prediction
-from gnnserve_client._queries import Links, Nodes, Top
+from gnnserve_client._queries import Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._security import Security, Tls
 from gnnserve_client._senders import ThreadSender
@@ -18,10 +21,13 @@ from gnnserve_client._timing import Latency
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-LONG_SECONDS = 600  # the timeout of a call whose work grows with the graph
+# This is the default timeout of `snapshot` and `reload`, whose work grows with the graph.
+LONG_SECONDS = 600
 
 
 class BaseClient:
+    """This class holds what `Client` and `AsyncClient` share: the constructor and `latency`."""
+
     _sender_type: Any
 
     def __init__(
@@ -36,18 +42,23 @@ class BaseClient:
         allow_insecure_token: bool = False,
         registry: "CollectorRegistry | None" = None,
     ) -> None:
-        """Make a client. It connects on its first call.
+        """Make a client, which connects on its first call.
 
         Args:
-            address: "host:port", or a list of them. Calls are spread over a list, and over the
-                addresses of a DNS name, and pass over a server that has failed.
-            timeout: Seconds that a call may take, with all its chunks and retries.
-            token: The server's read or write token. Beyond loopback it needs `tls`.
-            retries: How often to retry an RPC that found every server away or overloaded.
-            merge: Whether small calls that are waiting at the same moment share one RPC.
-            tls: True for a server with a publicly signed certificate, or else a `Tls`.
-            allow_insecure_token: Send the token in clear text beyond loopback all the same.
-            registry: A Prometheus registry, to feed `gnnserve_client_request_duration_seconds`.
+            address: Give the server as "host:port", or give a list of replicas. Calls are spread
+                over a list, and over the addresses of a DNS name, and skip a server that has
+                failed.
+            timeout: A call may take this many seconds, including all of its RPCs and retries.
+            token: This is the server's read token or write token. Sending it to an address other
+                than loopback needs `tls`.
+            retries: An RPC that finds every server unavailable or overloaded is retried this many
+                times.
+            merge: If true, small calls that are waiting at the same moment share one RPC.
+            tls: Pass True for a server with a publicly signed certificate, or a `Tls` for any
+                other use of TLS.
+            allow_insecure_token: If true, the token is sent without TLS to any address.
+            registry: If a Prometheus registry is given, the client records each call in it, in
+                the histogram `gnnserve_client_request_duration_seconds`.
 
         Raises:
             InvalidRequestError: An argument is not valid.
@@ -55,15 +66,19 @@ class BaseClient:
         """
         caller = Caller(address, timeout, retries, registry)
         security = Security(caller.router.addresses, tls, token, allow_insecure_token)
-        self._core, self._sender = Core(caller), self._sender_type(security, merge)
+        self._core = Core(caller)
+        self._sender = self._sender_type(security, merge)
 
     def latency(self) -> Latency:
-        """Round-trip percentiles of this client's last 10,000 successful `predict` calls."""
+        """Return round-trip percentiles of this client's last 10,000 successful `predict` calls."""
         return self._core.latency()
 
 
 class Client(BaseClient):
-    """Calls a gnnserve server. Threads may share one; processes may not."""
+    """A `Client` makes blocking calls to a gnnserve server.
+
+    Threads may share a client, but each process must make its own.
+    """
 
     _sender_type = ThreadSender
     _sender: ThreadSender
@@ -81,22 +96,24 @@ class Client(BaseClient):
         """Get the model's output for each node.
 
         Args:
-            ids: Any number of ids, as a list, a NumPy array or a torch tensor. They may repeat.
-            node_type: Their type. It may be left out when only one has outputs.
-            missing: "nan" gives an unknown id a row of NaN, and False in `.found`.
-            assuming: Answer as if this change had been made. Nothing is stored.
-            min_version: The oldest graph that may answer: a version that `update` returned.
-                On replicas, this client's own writes are seen too, unless it is 0.
-            timeout: Seconds for this call, in place of the client's.
+            ids: Give any number of node ids, as a list, a NumPy array or a torch tensor. An id
+                may repeat.
+            node_type: This is the nodes' type. It may be left out when only one type has outputs.
+            missing: With "nan", an unknown id gets a row of NaN, and False in `.found`.
+            assuming: The server answers as if this change had been made, and stores nothing.
+            min_version: The answer comes from this graph version, as `update` returned it, or
+                from a later one. On replicas, the answer also includes this client's own writes,
+                unless `min_version` is 0.
+            timeout: The call may take this many seconds. The default is the client's timeout.
 
         Raises:
-            UnknownNodeError: An id is not in the graph. Its `ids` lists them.
+            UnknownNodeError: An id is not in the graph. The error's `ids` lists the unknown ids.
             InvalidRequestError: An id is of the wrong kind, `assuming` is not a valid change, or
-                the call cannot be answered within a limit.
+                the call cannot be answered within the server's limits.
             OverloadedError, UnavailableError, DeadlineExceededError: No answer came in time.
         """
-        asked = self._core.terms(missing, assuming, min_version)
-        return self._sender.run(self._core.predict(Nodes(ids, node_type), asked, timeout))
+        options = self._core.read_options(missing, assuming, min_version)
+        return self._sender.run(self._core.predict(Nodes(ids, node_type), options, timeout))
 
     def score_links(
         self,
@@ -108,19 +125,22 @@ class Client(BaseClient):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> LinkScores:
-        """Score pairs of nodes, with the decoder that was packed as `links`.
+        """Score pairs of nodes, with the decoder that was given to `gnnserve.pack` as `links`.
+
+        `assuming`, `min_version` and `timeout` work as in `predict`.
 
         Args:
-            pairs: Any number of (source, target) ids, or an array of shape [pairs, 2].
-            edge_type: (source, relation, target). It may be left out when only one is scored, and
-                be just the relation, or (source, target), when only one has that.
-            missing: "nan" gives a pair with an unknown id NaN, and False in `.found`.
+            pairs: Give any number of (source, target) ids, or an array of shape [pairs, 2].
+            edge_type: Name the pairs' type as (source, relation, target). The relation alone, or
+                (source, target), is enough if it matches only one type that the server scores.
+                It may be left out if the server scores only one type.
+            missing: With "nan", a pair with an unknown id scores NaN, and has False in `.found`.
 
         Raises:
-            As `predict` does.
+            GnnServeError: The call fails in the same ways as `predict`.
         """
-        asked = self._core.terms(missing, assuming, min_version)
-        return self._sender.run(self._core.score_links(Links(pairs, edge_type), asked, timeout))
+        options = self._core.read_options(missing, assuming, min_version)
+        return self._sender.run(self._core.score_links(Links(pairs, edge_type), options, timeout))
 
     def top_links(
         self,
@@ -135,21 +155,26 @@ class Client(BaseClient):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> TopLinks:
-        """Get each source's `k` best-scoring destinations, exactly.
+        """Get each source's `k` best-scoring destinations, by scoring every candidate.
+
+        `assuming`, `min_version` and `timeout` work as in `predict`.
 
         Args:
-            ids: The sources.
-            edge_type: As for `score_links`.
-            candidates: The destinations to choose among. Default: every node of their type.
-            exclude_existing: Leave out those that an edge of this type already leads to.
-            exclude_self: Leave out the source itself, where it is of the destinations' type.
+            ids: These are the ids of the source nodes.
+            edge_type: Name the type of link in the same way as for `score_links`.
+            candidates: The destinations are chosen among these ids. By default, every node of the
+                destination type is a candidate.
+            exclude_existing: If true, a source is not offered a destination to which it already
+                has an edge of this type.
+            exclude_self: If true, a source is not offered as its own destination. This matters
+                only where sources and destinations are of one node type.
 
         Raises:
-            As `predict` does.
+            GnnServeError: The call fails in the same ways as `predict`.
         """
-        top = Top(ids, k, edge_type, candidates, exclude_existing, exclude_self)
-        asked = self._core.terms("raise", assuming, min_version)
-        return self._sender.run(self._core.top_links(top, asked, timeout))
+        query = TopQuery(ids, k, edge_type, candidates, exclude_existing, exclude_self)
+        options = self._core.read_options("raise", assuming, min_version)
+        return self._sender.run(self._core.top_links(query, options, timeout))
 
     def predict_many(
         self,
@@ -160,75 +185,82 @@ class Client(BaseClient):
         min_version: int | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
-        """Ask several questions in one round trip, and get every answer from one graph and model.
+        """Answer several queries in one round trip, all from one version of the graph and model.
+
+        The keyword arguments work as in `predict`, and apply to every query.
 
         Returns:
-            A `Prediction` for each `Nodes` and a `LinkScores` for each `Links`, in order.
+            The list has a `Prediction` for each `Nodes` and a `LinkScores` for each `Links`, in
+            the order of the queries.
 
         Raises:
-            As `predict` does, for the first question that fails.
+            GnnServeError: The first query that fails raises the error that `predict` would.
         """
-        asked = self._core.terms(missing, assuming, min_version)
-        return self._sender.run(self._core.predict_many(queries, asked, timeout))
+        options = self._core.read_options(missing, assuming, min_version)
+        return self._sender.run(self._core.predict_many(queries, options, timeout))
 
     def predict_all(
         self, node_type: str | None = None, *, timeout: float | None = None
     ) -> Iterator[Prediction]:
-        """Get every node's output, a page at a time. `timeout` is for each page.
+        """Get every node's output, a page at a time. `timeout` applies to each page.
 
         Raises:
-            As `predict` does.
+            GnnServeError: A page fails in the same ways as `predict`.
         """
-        after: Cursor | None = Cursor()
-        while after:
-            page, after = self._sender.run(self._core.page(node_type, after, timeout))
+        cursor: Cursor | None = Cursor()
+        while cursor:
+            page, cursor = self._sender.run(self._core.page(node_type, cursor, timeout))
             yield page
 
     def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
         """Get every node's id, without computing any output.
 
         Raises:
-            As `predict` does.
+            GnnServeError: The call fails in the same ways as `predict`.
         """
         return self._sender.run(self._core.ids(node_type, timeout))
 
     def update(
         self, change: Change, request_id: str | None = None, *, timeout: float | None = None
     ) -> int:
-        """Change the graph, wholly or not at all. Returns its new version, once that is on disk.
+        """Apply a change atomically, and return the new graph version once the change is on disk.
 
         Args:
-            request_id: Names the change, so that sending it again within 24 hours does not apply
-                it twice. Default: one that covers this call's own retries.
+            request_id: This text names the change, so that sending it again within 24 hours does
+                not apply it twice. By default the client makes up an id, which protects the
+                retries within this call.
 
         Raises:
             InvalidRequestError, UnknownNodeError: The change was refused, and nothing changed.
             AuthError: The server needs its write token.
-            OverloadedError, UnavailableError, DeadlineExceededError: It may or may not have been
-                applied. Send it again with the same `request_id`, or else the error's.
+            OverloadedError, UnavailableError, DeadlineExceededError: The change may or may not
+                have been applied. Send it again with the same `request_id`, which the error also
+                holds as its own `request_id`.
         """
         return self._sender.run(self._core.update(change, request_id, timeout))
 
     def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
-        """Write the current graph and model as a bundle. Returns its path on the server.
+        """Write the current graph and model as a bundle, and return its path on the server.
 
         Raises:
             InvalidRequestError: The server has no state folder, or no way to build its model, or
-                the address may be of several.
-            AuthError, UnavailableError, DeadlineExceededError: As for `update`.
+                the client's address may lead to several servers.
+            AuthError: The server needs its write token.
+            UnavailableError, DeadlineExceededError: The bundle may or may not have been written.
         """
         self._core.require_one_server("snapshot")
         return self._sender.run(self._core.snapshot(timeout))
 
     def reload(self, *, timeout: float = LONG_SECONDS) -> str:
-        """Have the server read its bundle again. Returns the model version that has taken over.
+        """Have the server read its bundle again, and return the version of the model now served.
 
         The server also reads its token files and its certificates again.
 
         Raises:
             InvalidRequestError: The bundle was refused, and the old model is still serving, or
-                the address may be of several servers.
-            AuthError, UnavailableError, DeadlineExceededError: As for `update`.
+                the client's address may lead to several servers.
+            AuthError: The server needs its write token.
+            UnavailableError, DeadlineExceededError: The server may or may not have reloaded.
         """
         self._core.require_one_server("reload")
         return self._sender.run(self._core.reload(timeout))
@@ -242,9 +274,10 @@ class Client(BaseClient):
         return self._sender.run(self._core.describe(timeout))
 
     def is_serving(self, *, timeout: float | None = None) -> bool:
-        """Make a health check, which needs no token. False while it warms up or shuts down.
+        """Return whether the server passes a health check, which needs no token.
 
-        Of several servers, it says whether any is serving.
+        The result is False while the server warms up or shuts down. With several servers, the
+        result is True if any of them is serving.
 
         Raises:
             UnavailableError, DeadlineExceededError: No server answered, as when all are down.
@@ -255,7 +288,7 @@ class Client(BaseClient):
         """Wait until the server has started and warmed up.
 
         Raises:
-            UnavailableError: It was not ready within `timeout` seconds.
+            UnavailableError: The server was not ready within `timeout` seconds.
         """
         self._sender.run(self._core.wait_ready(timeout))
 

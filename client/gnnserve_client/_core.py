@@ -1,4 +1,7 @@
-"""A client's operations, as flows: one for each of its methods."""
+"""This module implements each method of the clients once, for both `Client` and `AsyncClient`.
+
+Each operation is a flow: a generator that yields the RPCs that it wants made (see `_steps`).
+"""
 
 import threading
 import time
@@ -19,10 +22,10 @@ from gnnserve_client._errors import (
     UnavailableError,
     UnknownNodeError,
 )
-from gnnserve_client._fetching import Fetcher, Terms
+from gnnserve_client._fetching import Fetcher, ReadOptions
 from gnnserve_client._flows import Call, Caller
 from gnnserve_client._prediction import OutputSpec, Prediction
-from gnnserve_client._queries import Links, Nodes, Query, Top
+from gnnserve_client._queries import Links, Nodes, Query, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._steps import SERVING, Flow
 from gnnserve_client._timing import Latency, summarise
@@ -36,19 +39,33 @@ _LATENCY_WINDOW_CALLS = 10_000
 
 
 class Cursor(NamedTuple):
+    """A `Cursor` says where the next page of all nodes starts. The default is the first page.
+
+    Attributes:
+        token: This is the page token that the server sent with the previous page.
+        version: This is the graph version of the previous page. A replica that is behind this
+            version must not serve the next page.
+    """
+
     token: str = ""
-    version: int = 0  # of the last page. Another replica must not be behind it
+    version: int = 0
 
 
 class Core:
-    """Shared by threads: every field is replaced whole, and any value is valid."""
+    """A `Core` makes the flow for each method of a client, and holds the state between calls.
+
+    Threads share it. They read `_written_version` freely, and update it under `_written_lock`.
+    """
 
     def __init__(self, caller: Caller) -> None:
-        self._call, self._rpc = caller.call, caller.rpc
+        self._call = caller.call
+        self._rpc = caller.rpc
         self._router = caller.router
         self._addresses = caller.router.addresses
         self.require_one_server = caller.router.require_one_server
-        self._written = 0  # the newest version that this client has made in a shared log
+        # This is the newest graph version that this client has written to replicated servers.
+        # Reads ask for at least this version, so that the client sees its own writes.
+        self._written_version = 0
         self._written_lock = threading.Lock()
         self._fetcher = Fetcher(caller)
         self._round_trips: deque[float] = deque(maxlen=_LATENCY_WINDOW_CALLS)
@@ -56,16 +73,20 @@ class Core:
     def latency(self) -> Latency:
         return summarise(self._round_trips.copy())
 
-    def terms(self, missing: str, assuming: Change | None, min_version: int | None) -> Terms:
+    def read_options(
+        self, missing: str, assuming: Change | None, min_version: int | None
+    ) -> ReadOptions:
+        """Check the options of a read, and raise `min_version` to cover this client's writes."""
         if missing not in ("raise", "nan"):
             raise InvalidRequestError(f"missing must be 'raise' or 'nan', not {missing!r}")
         if min_version is None:
-            min_version = self._written
+            min_version = self._written_version
         elif not (isinstance(min_version, Integral) and 0 <= min_version < 2**63):
             raise InvalidRequestError(f"min_version must be a graph version, not {min_version!r}")
-        elif min_version:  # 0 takes any version, even one from before our own writes
-            min_version = max(min_version, self._written)
-        return Terms(missing == "nan", assuming, int(min_version))
+        elif min_version:
+            # An explicit 0 is left alone: it accepts even a graph without this client's writes.
+            min_version = max(min_version, self._written_version)
+        return ReadOptions(missing == "nan", assuming, int(min_version))
 
     def wait_ready(self, timeout: float) -> Flow[None]:
         return self._call("wait_ready", timeout, self._wait_ready, timeout)
@@ -74,22 +95,31 @@ class Core:
         return self._call("is_serving", timeout, self._is_serving)
 
     def describe(self, timeout: float | None) -> Flow[Description]:
-        return self._call("describe", timeout, self._fetcher.describe, self._written)
+        return self._call("describe", timeout, self._fetcher.describe, self._written_version)
 
-    def predict(self, nodes: Nodes, terms: Terms, timeout: float | None) -> Flow[Prediction]:
-        return self._call("predict", timeout, self._predict, nodes, terms)
+    def predict(
+        self, nodes: Nodes, options: ReadOptions, timeout: float | None
+    ) -> Flow[Prediction]:
+        return self._call("predict", timeout, self._predict, nodes, options)
 
-    def score_links(self, links: Links, terms: Terms, timeout: float | None) -> Flow[LinkScores]:
-        return self._call("score_links", timeout, self._one, links, terms)
+    def score_links(
+        self, links: Links, options: ReadOptions, timeout: float | None
+    ) -> Flow[LinkScores]:
+        return self._call("score_links", timeout, self._fetch_one, links, options)
 
-    def top_links(self, top: Top, terms: Terms, timeout: float | None) -> Flow[TopLinks]:
-        return self._call("top_links", timeout, self._one, top, terms)
+    def top_links(
+        self, top: TopQuery, options: ReadOptions, timeout: float | None
+    ) -> Flow[TopLinks]:
+        return self._call("top_links", timeout, self._fetch_one, top, options)
 
-    def predict_many(self, queries: Any, terms: Terms, timeout: float | None) -> Flow[list[Any]]:
-        asked = list(queries) if isinstance(queries, Iterable) else [None]
-        if not all(isinstance(each, Nodes | Links) for each in asked):
+    def predict_many(
+        self, queries: Any, options: ReadOptions, timeout: float | None
+    ) -> Flow[list[Any]]:
+        # An argument that is not iterable becomes [None], which fails the check below.
+        listed = list(queries) if isinstance(queries, Iterable) else [None]
+        if not all(isinstance(query, Nodes | Links) for query in listed):
             raise InvalidRequestError("predict_many takes a list of Nodes and Links")
-        return self._call("predict_many", timeout, self._fetcher.fetch, asked, terms)
+        return self._call("predict_many", timeout, self._fetcher.fetch, listed, options)
 
     def update(self, change: Change, request_id: str | None, timeout: float | None) -> Flow[int]:
         if request_id is not None and not (request_id and isinstance(request_id, str)):
@@ -97,22 +127,25 @@ class Core:
         return self._call("update", timeout, self._update, change, request_id)
 
     def snapshot(self, timeout: float) -> Flow[str]:
-        return self._call("snapshot", timeout, self._order, "Snapshot", "path")
+        return self._call("snapshot", timeout, self._admin_rpc, "Snapshot", "path")
 
     def reload(self, timeout: float) -> Flow[str]:
-        return self._call("reload", timeout, self._order, "Reload", "model_version")
+        return self._call("reload", timeout, self._admin_rpc, "Reload", "model_version")
 
     def page(
-        self, node_type: str | None, after: Cursor, timeout: float | None
+        self, node_type: str | None, cursor: Cursor, timeout: float | None
     ) -> Flow[tuple[Prediction, Cursor | None]]:
-        """One page of all nodes, and where the next starts."""
-        return self._call("predict_all", timeout, self._page, checked_node_type(node_type), after)
+        """Return one page of all nodes' outputs, and the next page's cursor or None at the end."""
+        return self._call("predict_all", timeout, self._page, checked_node_type(node_type), cursor)
 
     def ids(self, node_type: str | None, timeout: float | None) -> Flow[list[Any]]:
         return self._call("ids", timeout, self._ids, checked_node_type(node_type))
 
     def _wait_ready(self, call: Call, timeout: float) -> Flow[None]:
-        """Ask each address in turn. One that hangs leaves time for the others."""
+        """Poll the addresses in turn until a server is ready.
+
+        Each attempt has a short deadline, so that a server that hangs leaves time for the others.
+        """
         attempt_seconds = min(timeout / len(self._addresses), _READY_ATTEMPT_SECONDS)
         while True:
             deadline = min(call.deadline, time.monotonic() + attempt_seconds)
@@ -127,37 +160,41 @@ class Core:
             yield _READY_POLL_SECONDS
 
     def _is_serving(self, call: Call) -> Flow[bool]:
-        """Whether any is. It fails only if none can be reached."""
+        """Return whether any server passes a health check. Raise only if none can be reached."""
         failures: list[GnnServeError] = []
-        retries = call.retries * (len(self._addresses) == 1)
-        for tried, address in enumerate(self._addresses):
-            now = time.monotonic()  # one that hangs must leave time for the rest
-            deadline = now + (call.deadline - now) / (len(self._addresses) - tried)
-            alone = call._replace(route=[address], retries=retries, deadline=deadline)
+        retries = call.retries if len(self._addresses) == 1 else 0
+        for num_tried, address in enumerate(self._addresses):
+            # The remaining addresses share the remaining time, in case one of them hangs.
+            now = time.monotonic()
+            deadline = now + (call.deadline - now) / (len(self._addresses) - num_tried)
+            attempt = call._replace(route=[address], retries=retries, deadline=deadline)
             try:
-                if (yield from self._rpc(alone, "Check", Empty())).value == SERVING:
+                health = yield from self._rpc(attempt, "Check", Empty())
+                if health.value == SERVING:
                     return True
             except (UnavailableError, DeadlineExceededError) as error:
-                failures += [error] * (error.reason != Reason.NOT_SERVING)
+                if error.reason != Reason.NOT_SERVING:
+                    failures.append(error)
         if len(failures) == len(self._addresses):
             raise failures[0]
         return False
 
-    def _one(self, call: Call, query: Query, terms: Terms) -> Flow[Any]:
-        [result] = yield from self._fetcher.fetch(call, [query], terms)
+    def _fetch_one(self, call: Call, query: Query, options: ReadOptions) -> Flow[Any]:
+        [result] = yield from self._fetcher.fetch(call, [query], options)
         return result
 
-    def _predict(self, call: Call, nodes: Nodes, terms: Terms) -> Flow[Any]:
-        [prediction] = yield from self._fetcher.fetch(call, [nodes], terms)
+    def _predict(self, call: Call, nodes: Nodes, options: ReadOptions) -> Flow[Any]:
+        [prediction] = yield from self._fetcher.fetch(call, [nodes], options)
         self._round_trips.append(prediction._seconds)
         return prediction
 
     def _update(self, call: Call, change: Change, request_id: str | None) -> Flow[int]:
         request = pb.UpdateRequest(request_id=request_id or call.request_id)
         encode_change(change, request.change)
+        # The change's id also names the call in the server's log, if a header can carry it.
         if REQUEST_ID.fullmatch(request.request_id):
             call = call._replace(request_id=request.request_id)
-        earlier = self._written
+        version_before = self._written_version
         try:
             response = yield from self._rpc(call, "Update", request)
         except GnnServeError as error:
@@ -165,46 +202,63 @@ class Core:
             if isinstance(error, UnknownNodeError):
                 error.ids = ids_at(change, error._step or 0, error._positions)
             raise
-        if response.replicated:  # a lone server is never behind, but may be started anew
-            with self._written_lock:
-                # A new change gets a version that we have had only if the log has been restored.
-                is_new = request.change.steps and not response.repeated
-                restored = is_new and response.graph_version <= earlier == self._written
-                self._written = max(0 if restored else self._written, response.graph_version)
+        # A single server's version is not remembered. Such a server is never behind its own
+        # writes, and it may be started afresh at a lower version.
+        if response.replicated:
+            is_new = bool(request.change.steps) and not response.repeated
+            self._remember_write(response.graph_version, version_before, is_new)
         return int(response.graph_version)
 
-    def _order(self, call: Call, method: str, field: str) -> Flow[str]:
-        """Make an RPC that is meant for one server, and has an empty request."""
-        return str(getattr((yield from self._rpc(call, method, Empty())), field))
+    def _remember_write(self, version: int, version_before: int, is_new: bool) -> None:
+        """Record the graph version of an update, so that later reads ask for at least that.
+
+        Args:
+            version: The server acknowledged the update with this version.
+            version_before: This was `_written_version` when the update was sent.
+            is_new: This says whether the update made a version, being neither empty nor a repeat.
+        """
+        with self._written_lock:
+            # A new change gets a version that this client has already seen only if the log has
+            # been restored to an earlier state. The remembered version must then go back too.
+            log_was_restored = is_new and version <= version_before
+            no_write_since = self._written_version == version_before
+            if version > self._written_version or (log_was_restored and no_write_since):
+                self._written_version = version
+
+    def _admin_rpc(self, call: Call, method: str, field: str) -> Flow[str]:
+        """Make a Snapshot or Reload RPC, whose request is empty, and return one response field."""
+        response = yield from self._rpc(call, method, Empty())
+        return str(getattr(response, field))
 
     def _page(
-        self, call: Call, node_type: str, after: Cursor
+        self, call: Call, node_type: str, cursor: Cursor
     ) -> Flow[tuple[Prediction, Cursor | None]]:
-        request = self._page_request(node_type, after)
+        request = self._page_request(node_type, cursor)
         page = yield from self._rpc(call, "PredictAll", request)
-        ids, spec = decode_ids(page.ids), OutputSpec._of(page.nodes.output_spec)
+        ids = decode_ids(page.ids)
+        spec = OutputSpec._of(page.nodes.output_spec)
         prediction = Prediction(ids, [page.nodes], spec, call)
-        return prediction, _next(page)
+        return prediction, _next_cursor(page)
 
     def _ids(self, call: Call, node_type: str) -> Flow[list[Any]]:
         found: list[Any] = []
-        after: Cursor | None = Cursor()
-        while after:
-            request = self._page_request(node_type, after)
+        cursor: Cursor | None = Cursor()
+        while cursor:
+            request = self._page_request(node_type, cursor)
             request.ids_only = True
             page = yield from self._rpc(call, "PredictAll", request)
             found += as_list(decode_ids(page.ids))
-            after = _next(page)
+            cursor = _next_cursor(page)
         return found
 
-    def _page_request(self, node_type: str, after: Cursor) -> pb.PredictAllRequest:
+    def _page_request(self, node_type: str, cursor: Cursor) -> pb.PredictAllRequest:
         return pb.PredictAllRequest(
             node_type=node_type,
-            page_token=after.token,
+            page_token=cursor.token,
             raw_outputs=True,
-            min_version=max(after.version, self._written),
+            min_version=max(cursor.version, self._written_version),
         )
 
 
-def _next(page: pb.PredictAllResponse) -> Cursor | None:
+def _next_cursor(page: pb.PredictAllResponse) -> Cursor | None:
     return Cursor(page.next_page_token, page.graph_version) if page.next_page_token else None

@@ -1,4 +1,8 @@
-"""The result of `describe`. What it says of changes is not compared, so no caller need give it."""
+"""This module holds `Description`, which `Client.describe` returns, and its parts.
+
+The fields that concern changes to the graph have defaults and are left out of `==`. Code that
+builds one of these objects to compare with the server's therefore need not give them.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,7 +13,12 @@ from gnnserve_client.wire import pb
 
 @dataclass(frozen=True)
 class Attribute:
-    """An array that the model reads: NumPy's name for its dtype, and the shape of one row."""
+    """An `Attribute` describes an array of node or edge features that the model reads.
+
+    Attributes:
+        dtype: This is NumPy's name for the type of the elements, such as "float32".
+        shape: This is the shape of the row for one node or edge.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -17,13 +26,14 @@ class Attribute:
 
 @dataclass(frozen=True)
 class NodeType:
-    """One type of node.
+    """A `NodeType` describes one type of node in the served graph.
 
     Attributes:
-        id_kind: "integer" or "text".
-        output: None if the model gives nothing for this type.
-        accepts: The methods of `Change` that the model allows for it.
-        transformed: Whether the `x` of a change is raw, and goes through the packed transform.
+        id_kind: The ids of these nodes are either "integer" or "text".
+        output: This says how to read a node's output. It is None if the type has no outputs.
+        accepts: These are the names of the methods of `Change` that are allowed for this type.
+        transformed: If true, a change gives raw values for `x`, and the server passes them through
+            the transform that was packed with the model.
     """
 
     num_nodes: int
@@ -36,7 +46,13 @@ class NodeType:
 
 @dataclass(frozen=True)
 class EdgeType:
-    """One type of directed edge. `accepts` is as for nodes. `reverse` is None if it has none."""
+    """An `EdgeType` describes one type of directed edge in the served graph.
+
+    Attributes:
+        accepts: These are the names of the methods of `Change` that are allowed for this type.
+        reverse: This edge type holds the same edges in the opposite direction. It is None if the
+            graph has no such type.
+    """
 
     num_edges: int
     attributes: dict[str, Attribute]
@@ -46,7 +62,12 @@ class EdgeType:
 
 @dataclass(frozen=True)
 class LinkType:
-    """One type of pair that can be scored: its decoder, and the shape of one pair's score."""
+    """A `LinkType` describes one type of node pair that the server can score.
+
+    Attributes:
+        decoder: This is "dot", "cosine", or the path of the model's own decoder.
+        shape: This is the shape of one pair's score. It is empty if a score is one number.
+    """
 
     decoder: str
     shape: tuple[int, ...]
@@ -54,7 +75,10 @@ class LinkType:
 
 @dataclass(frozen=True)
 class Limits:
-    """What one RPC, and all waiting RPCs together, may hold. `predict` chunks to fit."""
+    """These are the server's limits on one RPC, and on all waiting RPCs together.
+
+    The client splits a large call into several RPCs to stay within them.
+    """
 
     max_ids_per_call: int
     max_message_bytes: int
@@ -63,16 +87,19 @@ class Limits:
 
 @dataclass(frozen=True)
 class Description:
-    """What a server serves, how, and within which limits.
+    """A `Description` says what a server serves, how it computes outputs, and within which limits.
 
     Attributes:
-        plan: How answers are computed, such as "layered" or "whole". `plan_reason` says why.
-        hops: How many hops away a node can affect an answer. None if the model is not local.
-        fanout: Neighbours sampled a node at each hop. None if answers are exact.
-        node_types: By name. A homogeneous graph has one, "node".
-        edge_types: By (source, relation, target).
-        link_types: The edge types whose pairs can be scored, by the same.
-        writable: Whether the server has a log, and so takes `update`.
+        plan: This names the way that outputs are computed, such as "layered" or "whole".
+        plan_reason: This says why the server chose that plan.
+        hops: A node can affect the outputs of nodes up to this many hops away. It is None if the
+            model's receptive field has no such bound.
+        fanout: The server samples this many neighbours of a node at each hop. It is None if the
+            server does not sample, so that outputs are exact.
+        node_types: The node types are keyed by name. A homogeneous graph has one, named "node".
+        edge_types: The edge types are keyed by (source, relation, target).
+        link_types: The types of pair that can be scored are keyed by (source, relation, target).
+        writable: This is true if the server keeps a log of changes, and so accepts `update`.
     """
 
     server_version: str
@@ -101,32 +128,34 @@ def decode_description(message: pb.DescribeResponse) -> Description:
         plan_reason=message.plan_reason,
         hops=message.hops if message.HasField("hops") else None,
         fanout=tuple(message.fanout) or None,
-        node_types={
-            spec.name: NodeType(
-                spec.num_nodes,
-                "text" if spec.id_kind == pb.ID_KIND_TEXT else "integer",
-                _attributes(spec.attributes),
-                OutputSpec._of(spec.output) if spec.HasField("output") else None,
-                tuple(spec.accepts),
-                spec.transformed,
-            )
-            for spec in message.node_types
-        },
-        edge_types={
-            _triple(spec): EdgeType(
-                spec.num_edges,
-                _attributes(spec.attributes),
-                tuple(spec.accepts),
-                _triple(spec.reverse) if spec.HasField("reverse") else None,
-            )
-            for spec in message.edge_types
-        },
+        node_types={spec.name: _node_type(spec) for spec in message.node_types},
+        edge_types={_triple(spec): _edge_type(spec) for spec in message.edge_types},
         limits=Limits(limits.max_ids_per_call, limits.max_message_bytes, limits.max_queue_nodes),
         link_types={
             _triple(spec.edge_type): LinkType(spec.decoder, tuple(spec.shape))
             for spec in message.link_types
         },
         writable=message.writable,
+    )
+
+
+def _node_type(spec: pb.NodeTypeSpec) -> NodeType:
+    return NodeType(
+        num_nodes=spec.num_nodes,
+        id_kind="text" if spec.id_kind == pb.ID_KIND_TEXT else "integer",
+        attributes=_attributes(spec.attributes),
+        output=OutputSpec._of(spec.output) if spec.HasField("output") else None,
+        accepts=tuple(spec.accepts),
+        transformed=spec.transformed,
+    )
+
+
+def _edge_type(spec: pb.EdgeTypeSpec) -> EdgeType:
+    return EdgeType(
+        num_edges=spec.num_edges,
+        attributes=_attributes(spec.attributes),
+        accepts=tuple(spec.accepts),
+        reverse=_triple(spec.reverse) if spec.HasField("reverse") else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""The SDK's errors, and how a gRPC failure becomes one."""
+"""This module defines the SDK's errors, and translates gRPC failures into them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +15,12 @@ from gnnserve_client.wire.reasons import (
 
 
 class GnnServeError(Exception):
-    """The base of every error that gnnserve raises.
+    """This is the base class of every error that gnnserve raises.
 
     Attributes:
-        reason: The server's stable name for the cause, or None if the server gave none.
-        request_id: The call's id, as the server's log gives it. None if no call was made. From
-            `update`, it is the one to send the change again with.
+        reason: This is the server's stable name for the cause, or None if the server gave none.
+        request_id: This id names the call in the server's log. It is None if no call was made.
+            After a failed `update`, pass it as `request_id` to send the change again safely.
     """
 
     def __init__(self, message: str, reason: str | None = None) -> None:
@@ -29,7 +29,8 @@ class GnnServeError(Exception):
         self.request_id: str | None = None
 
     def __str__(self) -> str:
-        return super().__str__() + (f" (request {self.request_id})" if self.request_id else "")
+        message = super().__str__()
+        return f"{message} (request {self.request_id})" if self.request_id else message
 
 
 class InvalidRequestError(GnnServeError):
@@ -40,7 +41,8 @@ class UnknownNodeError(GnnServeError):
     """Some ids are not in the graph.
 
     Attributes:
-        ids: Every unknown id, in the order asked. From `top_links` or a change, at most 256.
+        ids: This lists every unknown id, in the order asked. If the ids were given to `top_links`
+            or in a change, it lists at most 256.
     """
 
     def __init__(
@@ -48,9 +50,12 @@ class UnknownNodeError(GnnServeError):
     ) -> None:
         super().__init__(message, reason)
         self.ids = list(ids)
-        self._positions: list[int] = []  # in the request, as many as the server could list
+        # The server reports unknown ids by their positions in the request, and cuts a long list
+        # short. `_listed_all` says whether the list is complete.
+        self._positions: list[int] = []
         self._listed_all = False
-        self._step: int | None = None  # of a change, if the positions are in one
+        # If the unknown ids are in a change, the positions count within the step of this number.
+        self._step: int | None = None
 
 
 class OverloadedError(GnnServeError):
@@ -58,7 +63,11 @@ class OverloadedError(GnnServeError):
 
 
 class UnavailableError(GnnServeError):
-    """No server could be reached, or it was starting, stopping, behind or unable to write."""
+    """No server could take the call.
+
+    Either none could be reached, or the server was starting, stopping, behind the graph version
+    that the call needed, or unable to write to its storage.
+    """
 
 
 class DeadlineExceededError(GnnServeError):
@@ -75,15 +84,18 @@ _ERRORS: dict[StatusCode, type[GnnServeError]] = {
     StatusCode.NOT_FOUND: UnknownNodeError,
     StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
     StatusCode.UNAVAILABLE: UnavailableError,
-    # A caller's own cancellation never arrives as a status, so this is a server going away.
+    # A caller's own cancellation never arrives as a status, so CANCELLED means that the server or
+    # the connection went away.
     StatusCode.CANCELLED: UnavailableError,
     StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
     StatusCode.UNAUTHENTICATED: AuthError,
     StatusCode.PERMISSION_DENIED: AuthError,
 }
-_CODES = {kind: code.name for code, kind in reversed(_ERRORS.items())}  # the first of each
 
-# What gRPC says of a connection that it could not make, and what that usually means.
+# Each error class maps back to the name of the first status code that is listed for it above.
+_CODES = {kind: code.name for code, kind in reversed(_ERRORS.items())}
+
+# Each key is text that gRPC reports when it cannot connect, and its value is the usual cause.
 _HINTS = {
     "WRONG_VERSION_NUMBER": "It does not speak TLS",
     "CERTIFICATE_VERIFY_FAILED": "Its certificate is not trusted: give the one that signed it",
@@ -97,29 +109,48 @@ _HINTS = {
 
 
 def code_of(error: GnnServeError) -> str:
-    """gRPC's name for the kind of an error."""
+    """Return the name of the gRPC status code that stands for an error's class."""
     return _CODES.get(type(error), StatusCode.INTERNAL.name)
 
 
 def translate(failure: RpcError, address: str) -> GnnServeError:
-    code, details = failure.code(), failure.details() or ""
+    """Return the SDK's error for an RPC to `address` that has failed."""
+    code = failure.code()
+    details = failure.details() or ""
     pairs: Any = failure.trailing_metadata() or ()
     trailers = {key: str(value) for key, value in pairs}
     reason = trailers.get(REASON_TRAILER)
     if reason is None and code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-        # gRPC itself turns away a message far past the limit, before the server can word it.
+        # gRPC rejects a message that is far over the limit before the server's handler sees it,
+        # so the failure has no reason.
         message = f"the request is over the server's --max-message-size: {details}"
         return InvalidRequestError(message, Reason.OVER_LIMIT)
-    if reason is None and "backend unhealthy" in details:  # gRPC's own health checks found none
+    if reason is None and "backend unhealthy" in details:
+        # gRPC's load balancer has checked the health of each server, and found none serving.
         return UnavailableError(f"no server at {address} is serving", Reason.NOT_SERVING)
     if reason is None:
-        hint = next((f". {hint}" for sign, hint in _HINTS.items() if sign in details), "")
-        hint *= details.startswith("failed to connect")
+        hint = _connection_hint(details)
         details = f"no answer from a gnnserve server at {address}{hint}: {details}"
-    error = _ERRORS.get(code, GnnServeError)(details, reason)
+    error_class = _ERRORS.get(code, GnnServeError)
+    error = error_class(details, reason)
     if isinstance(error, UnknownNodeError):
-        listed = [int(at) for at in trailers.get(UNKNOWN_POSITIONS_TRAILER, "").split(",") if at]
-        error._positions = listed
-        error._step = int(step) if (step := trailers.get(UNKNOWN_STEP_TRAILER)) else None
-        error._listed_all = str(len(listed)) == trailers.get(UNKNOWN_COUNT_TRAILER)
+        _read_unknown_positions(trailers, error)
     return error
+
+
+def _connection_hint(details: str) -> str:
+    """Return the likely cause of a failure to connect, to append to a message, if one is known."""
+    if details.startswith("failed to connect"):
+        for symptom, hint in _HINTS.items():
+            if symptom in details:
+                return f". {hint}"
+    return ""
+
+
+def _read_unknown_positions(trailers: dict[str, str], into: UnknownNodeError) -> None:
+    """Copy the trailers that locate a request's unknown ids into the error."""
+    listed = trailers.get(UNKNOWN_POSITIONS_TRAILER, "").split(",")
+    into._positions = [int(position) for position in listed if position]
+    into._listed_all = str(len(into._positions)) == trailers.get(UNKNOWN_COUNT_TRAILER)
+    if step := trailers.get(UNKNOWN_STEP_TRAILER):
+        into._step = int(step)

@@ -1,4 +1,10 @@
-"""Answers questions in as few RPCs as the server's limits allow, all from one graph and model."""
+"""This module answers a call's queries in as few RPCs as the server's limits allow.
+
+A query that is too large for one request is split into *parts*, and the response to one part is a
+*chunk*. Parts of different queries are put in *groups*, each of which is sent as one RPC. All the
+chunks of a call must come from the same versions of the graph and the model, so the call starts
+again if they do not.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,11 +23,12 @@ from gnnserve_client.wire import ENVELOPE_BYTES, MAX_QUERIES, pb
 from gnnserve_client.wire.ids import NodeIds, describe_unknown, pick_across
 from gnnserve_client.wire.reasons import Reason
 
-_SMALL_CALL_IDS = 1024  # a call this small is sent without first asking for the limits
+# A call with at most this many ids is sent without first asking the server for its limits.
+_SMALL_CALL_IDS = 1024
 
 
-class Terms(NamedTuple):
-    """What holds for all the questions of a call."""
+class ReadOptions(NamedTuple):
+    """These options apply to every query of one call. `Client.predict` explains them."""
 
     allow_missing: bool
     assuming: Change | None
@@ -29,22 +36,33 @@ class Terms(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """A run of one question's items that fits in one request."""
+    """A `_Part` holds consecutive items of one query, to be sent in one request.
 
-    number: int  # of its question
+    Attributes:
+        query_number: This is the position of the query among the call's queries.
+        columns: These are slices of the query's own `_columns`.
+    """
+
+    query_number: int
     query: Query
     columns: Sequence[NodeIds]
 
     @property
     def num_ids(self) -> int:
-        return len(self.columns[0]) * self.query._weight
+        """Return how many ids this part counts as, towards the server's limit for one RPC."""
+        return len(self.columns[0]) * self.query._ids_per_item
 
     def ids_at(self, positions: Sequence[int]) -> list[Any]:
+        """Return the ids at positions that the server has reported for this part's request."""
         return pick_across((*self.columns, *self.query._shared), positions)
 
 
 class Fetcher:
-    """Shared by threads without a lock: every field is replaced whole, and any value is valid."""
+    """A `Fetcher` answers queries, and caches the server's limits and output specs between calls.
+
+    Threads share it without a lock. Each cached value is replaced whole, and one that is out of
+    date is corrected by the server's response.
+    """
 
     def __init__(self, caller: Caller) -> None:
         self._rpc = caller.rpc
@@ -52,88 +70,134 @@ class Fetcher:
         self._specs: Specs = {}
 
     def describe(self, call: Call, min_version: int = 0) -> Flow[Description]:
+        """Return the server's description, and cache the limits in it."""
         request = pb.DescribeRequest(min_version=min_version)
         response = yield from self._rpc(call, "Describe", request)
         description = decode_description(response)
         self._limits = description.limits
         return description
 
-    def fetch(self, call: Call, queries: Sequence[Query], terms: Terms) -> Flow[list[Any]]:
-        """A result for each question."""
-        whole = [_Part(number, query, query._columns) for number, query in enumerate(queries)]
-        if self._limits is None and sum(part.num_ids for part in whole) > _SMALL_CALL_IDS:
+    def fetch(self, call: Call, queries: Sequence[Query], options: ReadOptions) -> Flow[list[Any]]:
+        """Return a result for each query, all from one version of the graph and of the model."""
+        unsplit = [_Part(number, query, query._columns) for number, query in enumerate(queries)]
+        if self._limits is None and sum(part.num_ids for part in unsplit) > _SMALL_CALL_IDS:
             yield from self.describe(call)
         assumed = pb.Change()
-        if terms.assuming is not None:
-            encode_change(terms.assuming, assumed)
-        restarts, lenient = 0, terms.allow_missing
+        if options.assuming is not None:
+            encode_change(options.assuming, assumed)
+
+        # A lenient request asks the server to list unknown ids in its response, and not to fail.
+        lenient = options.allow_missing
+        restarts = 0
         while restarts <= call.retries:
-            limits, specs = self._limits, dict(self._specs)
-            parts = [each for part in whole for each in _split(part, limits, assumed.ByteSize())]
-            # An error names one request's unknown ids at best. Answers can name them all.
-            lenient = lenient or len(parts) > 1
-            if len(groups := list(_grouped(parts, limits))) > 1:  # replicas' models may differ
+            limits = self._limits
+            specs = dict(self._specs)
+            parts: list[_Part] = []
+            for whole in unsplit:
+                parts += _split(whole, limits, assumed.ByteSize())
+            if len(parts) > 1:
+                # An error lists the unknown ids of one request at most, while the responses to
+                # lenient requests list those of every part.
+                lenient = True
+            groups = list(_grouped(parts, limits))
+            if len(groups) > 1:
+                # Replicas may serve different models, so one server must answer every group.
                 call.route[0] = pinned(call.route[0])
+
             chunks: list[Any] = []
             try:
                 for group in groups:
-                    requests = [p.query._request(p.columns, lenient, specs) for p in group]
-                    for request in requests if terms.min_version else ():
-                        request.min_version = terms.min_version
-                    chunks += yield from self._ask(call, group, requests, assumed)
+                    requests = _requests(group, lenient, specs, options.min_version)
+                    chunks += yield from self._send_group(call, group, requests, assumed)
             except UnknownNodeError as error:
-                if terms.assuming and error._step is not None:
-                    error.ids = ids_at(terms.assuming, error._step, error._positions)
+                if options.assuming and error._step is not None:
+                    error.ids = ids_at(options.assuming, error._step, error._positions)
                     raise
-                failed = parts[len(chunks)]
+                failed_part = parts[len(chunks)]
                 if error._listed_all or lenient:
-                    error.ids = failed.ids_at(error._positions)
+                    error.ids = failed_part.ids_at(error._positions)
                     raise
+                # The error's list of unknown ids was cut short, so ask again for the full list.
                 lenient = True
                 continue
             except InvalidRequestError as error:
                 if error.reason != Reason.OVER_LIMIT:
                     raise
-                if (yield from self.describe(call)).limits == limits:
+                # Splitting the queries again helps only if the cached limits were missing or old.
+                description = yield from self.describe(call)
+                if description.limits == limits:
                     raise
                 continue
-            if len({(chunk.graph_version, chunk.model_version) for chunk in chunks}) <= 1:
-                if lenient and not terms.allow_missing:
+
+            versions = {(chunk.graph_version, chunk.model_version) for chunk in chunks}
+            if len(versions) <= 1:
+                if lenient and not options.allow_missing:
                     _require_known(parts, chunks)
-                by_query: list[list[Any]] = [[] for _ in queries]
-                for part, chunk in zip(parts, chunks, strict=True):
-                    by_query[part.number].append(chunk)
-                results = [
-                    q._result(c, call, specs) for q, c in zip(queries, by_query, strict=True)
-                ]
+                results = _results(call, queries, parts, chunks, specs)
                 self._specs = specs
                 return results
             restarts += 1
         raise UnavailableError("the graph or the model kept changing between this call's chunks")
 
-    def _ask(
+    def _send_group(
         self, call: Call, group: list[_Part], requests: list[Any], assumed: pb.Change
     ) -> Flow[list[Any]]:
-        """One RPC, with a response for each part."""
-        methods = [part.query._method for part in group]
+        """Send the requests of a group's parts in one RPC, and return a response for each part.
+
+        If the server finds a group of several parts too large, each half is sent on its own.
+        """
         if len(group) == 1:
-            mergeable = methods[0] in QUERY_FIELDS and not assumed.steps
+            part = group[0]
+            request = requests[0]
+            # Only an RPC that states its number of ids can be merged with those of other calls.
+            num_ids = 0
             if assumed.steps:
-                requests[0].assuming.CopyFrom(assumed)
-            num_ids = group[0].num_ids * mergeable
-            return [(yield from self._rpc(call, methods[0], requests[0], num_ids))]
+                request.assuming.CopyFrom(assumed)
+            elif part.query._method in QUERY_FIELDS:
+                num_ids = part.num_ids
+            response = yield from self._rpc(call, part.query._method, request, num_ids)
+            return [response]
+
         many = pb.PredictManyRequest(assuming=assumed if assumed.steps else None)
-        for method, request in zip(methods, requests, strict=True):
-            many.queries.add(**{QUERY_FIELDS[method]: request})
+        for part, request in zip(group, requests, strict=True):
+            field = QUERY_FIELDS[part.query._method]
+            many.queries.add(**{field: request})
         try:
             reply = yield from self._rpc(call, "PredictMany", many, check=_raise_first_failure)
         except InvalidRequestError as error:
             if error.reason != Reason.OVER_LIMIT:
                 raise
-            middle = len(group) // 2  # the server also counts what a response needs besides rows
-            first = yield from self._ask(call, group[:middle], requests[:middle], assumed)
-            return first + (yield from self._ask(call, group[middle:], requests[middle:], assumed))
+            # A group within the limit on ids can still be too large, because the server also
+            # counts the bytes that each response needs besides its rows.
+            middle = len(group) // 2
+            first = yield from self._send_group(call, group[:middle], requests[:middle], assumed)
+            second = yield from self._send_group(call, group[middle:], requests[middle:], assumed)
+            return first + second
         return list(map(unpack, reply.outcomes))
+
+
+def _requests(group: list[_Part], lenient: bool, specs: Specs, min_version: int) -> list[Any]:
+    """Build the request message for each part of a group."""
+    requests = []
+    for part in group:
+        request = part.query._request(part.columns, lenient, specs)
+        if min_version:
+            request.min_version = min_version
+        requests.append(request)
+    return requests
+
+
+def _results(
+    call: Call, queries: Sequence[Query], parts: list[_Part], chunks: list[Any], specs: Specs
+) -> list[Any]:
+    """Join the chunks of each query into that query's result."""
+    chunks_by_query: list[list[Any]] = [[] for _ in queries]
+    for part, chunk in zip(parts, chunks, strict=True):
+        chunks_by_query[part.query_number].append(chunk)
+    results = []
+    for query, query_chunks in zip(queries, chunks_by_query, strict=True):
+        results.append(query._result(query_chunks, call, specs))
+    return results
 
 
 def _raise_first_failure(reply: pb.PredictManyResponse) -> None:
@@ -143,47 +207,64 @@ def _raise_first_failure(reply: pb.PredictManyResponse) -> None:
 
 
 def _require_known(parts: list[_Part], chunks: list[Any]) -> None:
-    missing = (getattr(chunk, "missing_positions", ()) for chunk in chunks)
-    unknown = [id for part, at in zip(parts, missing, strict=True) if at for id in part.ids_at(at)]
+    """Raise an UnknownNodeError that lists every id which the chunks report as missing, if any."""
+    unknown: list[Any] = []
+    for part, chunk in zip(parts, chunks, strict=True):
+        if positions := getattr(chunk, "missing_positions", ()):
+            unknown += part.ids_at(positions)
     if unknown:
         raise UnknownNodeError(
             describe_unknown(unknown, len(unknown)), Reason.UNKNOWN_NODE, unknown
         )
 
 
-def _split(whole: _Part, limits: Limits | None, other_bytes: int) -> list[_Part]:
-    """An empty question is one part."""
-    if limits is None or (count := len(whole.columns[0])) <= 1:
+def _split(whole: _Part, limits: Limits | None, change_bytes: int) -> list[_Part]:
+    """Split a whole query into parts that each fit the server's limits on ids and on bytes.
+
+    `change_bytes` is the size of the assumed change, which every request carries. A query stays
+    in one part if it is empty, or if the limits are not known yet.
+    """
+    if limits is None:
         return [whole]
-    room = limits.max_message_bytes - ENVELOPE_BYTES - other_bytes
-    room -= sum(len(ids) * _id_bytes(ids) for ids in whole.query._shared)
-    fitting = room // sum(map(_id_bytes, whole.columns))
-    size = max(1, min(limits.max_ids_per_call // whole.query._weight, fitting))
-    if size >= count:
+    num_items = len(whole.columns[0])
+    if num_items <= 1:
+        return [whole]
+    free_bytes = limits.max_message_bytes - ENVELOPE_BYTES - change_bytes
+    free_bytes -= sum(len(ids) * _id_bytes(ids) for ids in whole.query._shared)
+    most_by_bytes = free_bytes // sum(map(_id_bytes, whole.columns))
+    most_by_ids = limits.max_ids_per_call // whole.query._ids_per_item
+    size = max(1, min(most_by_ids, most_by_bytes))
+    if size >= num_items:
         return [whole]
     return [
         whole._replace(columns=[ids[start : start + size] for ids in whole.columns])
-        for start in range(0, count, size)
+        for start in range(0, num_items, size)
     ]
 
 
 def _id_bytes(ids: NodeIds) -> int:
-    """Text takes up to 4 bytes a character, and 6 for its tag and length."""
-    return 4 * max(map(len, ids), default=0) + 6 if isinstance(ids, list) else ids.itemsize
+    """Return the most bytes that any one of these ids can take in a request."""
+    if isinstance(ids, list):
+        # A text id takes up to 4 bytes a character, and 6 for its protobuf tag and length.
+        return 4 * max(map(len, ids), default=0) + 6
+    return ids.itemsize
 
 
 def _grouped(parts: list[_Part], limits: Limits | None) -> Iterator[list[_Part]]:
-    """Runs of parts for one RPC each. Those of one question are apart for a reason."""
+    """Yield groups of consecutive parts, each group to be sent as one RPC.
+
+    Two parts of the same query never share a group, because they were split to fit the limits.
+    """
     group: list[_Part] = []
-    ids = 0
+    num_ids = 0
     for part in parts:
-        full = len(group) == MAX_QUERIES or (
-            limits and ids + part.num_ids > limits.max_ids_per_call
-        )
-        if group and (full or group[-1].number == part.number):
+        too_many_ids = limits and num_ids + part.num_ids > limits.max_ids_per_call
+        full = too_many_ids or len(group) == MAX_QUERIES
+        if group and (full or group[-1].query_number == part.query_number):
             yield group
-            group, ids = [], 0
+            group = []
+            num_ids = 0
         group.append(part)
-        ids += part.num_ids
+        num_ids += part.num_ids
     if group:
         yield group

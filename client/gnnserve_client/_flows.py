@@ -1,6 +1,7 @@
-"""What every operation of a client shares: a deadline, a request id, retries and its timing.
+"""This module gives every call of a client its deadline, request id, retries and latency metric.
 
-Nothing here does I/O, so it exists once for both clients. An operation is a flow of `_steps`.
+The code here is written as flows, which are generators that leave all I/O to a sender (see
+`_steps`). The blocking client and the asyncio client therefore share it.
 """
 
 import itertools
@@ -28,20 +29,30 @@ from gnnserve_client._watchdog import Watchdog
 
 _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 1.0
-_MAX_TIMEOUT_SECONDS = 1e8  # three years. A far later deadline overflows in gRPC
+
+# Timeouts are capped at about three years, because a far later deadline overflows in gRPC.
+_MAX_TIMEOUT_SECONDS = 1e8
 
 
 class Call(NamedTuple):
-    """One use of a client's method, which may take many RPCs. Times are on time.monotonic."""
+    """A `Call` is one use of a client's method, which may take many RPCs.
+
+    Attributes:
+        started: The call began at this moment on the clock of `time.monotonic`.
+        deadline: The call must end by this moment on the same clock.
+        route: This list holds the one address that the call's RPCs go to. It is a list so that a
+            retry can replace the address in place.
+    """
 
     request_id: str
     started: float
     deadline: float
     retries: int
-    route: list[str]  # the one address that its RPCs go to, until that fails
+    route: list[str]
 
     @property
     def seconds(self) -> float:
+        """Return the time that has passed since the call began."""
         return time.monotonic() - self.started
 
 
@@ -49,7 +60,11 @@ T = TypeVar("T")
 
 
 class Caller:
-    """Shared by threads without a lock: every field is replaced whole, and any value is valid."""
+    """A `Caller` starts a client's calls, and retries their RPCs across the client's addresses.
+
+    Threads share it without a lock, because its attributes are set once and taking a number from
+    its counter is atomic.
+    """
 
     def __init__(
         self, address: str | Sequence[str], timeout: float, retries: int, registry: Any
@@ -58,24 +73,32 @@ class Caller:
         self._watchdog = Watchdog(self.router) if self.router.may_reach_several else None
         if not isinstance(retries, int) or retries < 0:
             raise InvalidRequestError(f"retries must be 0 or more, not {retries!r}")
-        self._timeout, self._retries = _checked(timeout), retries
+        self._timeout = _checked_timeout(timeout)
+        self._retries = retries
         self._series = None if registry is None else round_trip_series(registry)
-        self._id_prefix, self._serial = secrets.token_hex(8), itertools.count(1)
+        self._id_prefix = secrets.token_hex(8)
+        self._serial = itertools.count(1)
 
     def call(
         self, method: str, timeout: float | None, operation: Callable[..., Flow[T]], *arguments: Any
     ) -> Flow[T]:
-        """Run `operation(call, *arguments)`. `method` names it in the histogram."""
-        started, code = time.monotonic(), "CANCELLED"  # unless it runs to an end
-        deadline = started + (self._timeout if timeout is None else _checked(timeout))
+        """Run `operation(call, *arguments)` with a new `Call`, and return its result.
+
+        If the client has a Prometheus registry, the duration is recorded under the label `method`.
+        """
+        started = time.monotonic()
+        deadline = started + (self._timeout if timeout is None else _checked_timeout(timeout))
         request_id = f"{self._id_prefix}-{next(self._serial)}"
         call = Call(request_id, started, deadline, self._retries, [self.router.next()])
+        # A call that neither returns nor raises a GnnServeError is recorded as cancelled.
+        code = "CANCELLED"
         try:
             result = yield from operation(call, *arguments)
             code = "OK"
             return result
         except GnnServeError as error:
-            error.request_id, code = error.request_id or call.request_id, code_of(error)
+            error.request_id = error.request_id or call.request_id
+            code = code_of(error)
             raise
         finally:
             if self._series:
@@ -89,40 +112,58 @@ class Caller:
         num_ids: int = 0,
         check: Callable[[Any], None] | None = None,
     ) -> Flow[Any]:
-        """Make one RPC. All are safe to repeat, so one that found no server or no room is retried.
+        """Make one RPC and return its response, or raise its failure as a `GnnServeError`.
 
-        A retry tries every address, and only the step from one round to the next has a pause.
-        `check` may raise a `grpc.RpcError` that it finds within the response.
+        Every RPC is safe to repeat, so one that finds its server unavailable or overloaded is
+        retried. Retries go in rounds. A round tries each address once with no pause, and the
+        pause between rounds grows exponentially.
+
+        Args:
+            num_ids: This is passed on as `Rpc.num_ids`, which decides whether the RPC is merged.
+            check: This function is given the response. It may raise a `grpc.RpcError` that it
+                finds within, which then counts as a failure of the RPC.
         """
         attempt = 0
-        errors: dict[str, GnnServeError] = {}  # of this round, by address
+        errors_by_address: dict[str, GnnServeError] = {}
         while True:
             address = call.route[0]
             try:
                 rpc = Rpc(address, method, request, call.deadline, call.request_id, num_ids)
-                reply = (yield from self._watchdog.watch(rpc)) if self._watchdog else (yield rpc)
+                if self._watchdog:
+                    reply = yield from self._watchdog.watch(rpc)
+                else:
+                    reply = yield rpc
                 if check:
                     check(reply)
                 return reply
             except grpc.RpcError as failure:
-                errors[address] = error = translate(failure, address)
+                error = translate(failure, address)
+            errors_by_address[address] = error
             self.router.failed(address, error)
             if not isinstance(error, UnavailableError | OverloadedError) or not call.retries:
                 raise error
-            call.route[0] = self.router.next(besides=errors)
-            if call.route[0] not in errors:
+            call.route[0] = self.router.next(besides=errors_by_address)
+            if call.route[0] not in errors_by_address:
                 continue
-            # What a server has said tells more than that another could not be reached.
-            error, errors = next((each for each in errors.values() if each.reason), error), {}
-            ceiling = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 16), _MAX_BACKOFF_SECONDS)
-            pause = random.uniform(ceiling / 2, ceiling)
+
+            # Every address has failed in this round. An error with a reason came from a server,
+            # and tells the caller more than a failure to connect to another server does.
+            error = next((other for other in errors_by_address.values() if other.reason), error)
+            pause = _backoff_seconds(attempt)
             if attempt == call.retries or time.monotonic() + pause >= call.deadline:
                 raise error
+            errors_by_address = {}
             attempt += 1
             yield pause
 
 
-def _checked(timeout: float) -> float:
+def _backoff_seconds(attempt: int) -> float:
+    """Return a random pause before a retry, under a ceiling that doubles with each attempt."""
+    ceiling = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 16), _MAX_BACKOFF_SECONDS)
+    return random.uniform(ceiling / 2, ceiling)
+
+
+def _checked_timeout(timeout: float) -> float:
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
     return min(timeout, _MAX_TIMEOUT_SECONDS)

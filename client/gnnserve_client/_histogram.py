@@ -1,4 +1,4 @@
-"""The SDK's round-trip histogram, in a Prometheus registry of the caller's."""
+"""This module registers the histogram of the SDK's round trips in a user's Prometheus registry."""
 
 import threading
 from collections.abc import Callable
@@ -12,16 +12,17 @@ from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Histogram
 
-# A registry refuses a second metric of one name, so its clients share the first.
+# A registry refuses two metrics of the same name, so all clients of a registry share a histogram.
 _histograms: "WeakKeyDictionary[CollectorRegistry, Histogram]" = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
 def round_trip_series(registry: "CollectorRegistry") -> "Callable[[str, str], Histogram]":
-    """A function from a method and a code to their series."""
+    """Return a function that finds the histogram's series for a method name and a status code."""
     if not hasattr(registry, "register"):
         raise InvalidRequestError(f"registry must be a CollectorRegistry, not {registry!r}")
-    from prometheus_client import Histogram  # whoever has a registry has this too
+    # The SDK does not depend on prometheus_client, but a user who has a registry has installed it.
+    from prometheus_client import Histogram
 
     with _lock:
         if registry not in _histograms:

@@ -1,4 +1,4 @@
-"""The result of `predict`."""
+"""This module holds `Prediction`, which `predict` returns, and turns its outputs into labels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,12 +17,15 @@ from gnnserve_client.wire.ids import NodeIds, as_list
 
 @dataclass(frozen=True)
 class OutputSpec:
-    """How to read one node's output.
+    """An `OutputSpec` says how to read one node's output.
 
     Attributes:
-        classes: The class names in column order, if any were packed.
-        activation: "softmax" if a node has one class, or "sigmoid" if each is a yes or no.
-        probabilities: Whether the model has applied that activation itself.
+        shape: This is the shape of one node's output. It is empty if the output is one number.
+        classes: These are the class names in column order, if any were packed with the model.
+        activation: This is "softmax" if a node has exactly one class, or "sigmoid" if each column
+            is a separate yes or no.
+        probabilities: If true, the model applies that activation itself, so its outputs are
+            probabilities and not logits.
     """
 
     shape: tuple[int, ...]
@@ -37,16 +40,21 @@ class OutputSpec:
 
     @property
     def _gives_lists(self) -> bool:
-        """Whether a node's label is a list of classes. One score for two classes picks one."""
+        """Return whether a node's label is a list of classes, as in multi-label classification.
+
+        A single sigmoid score chooses between two classes, and so gives one label. The exception
+        is a single score with exactly one class name, whose label is a list of that name or none.
+        """
         yes_or_no = self.shape in ((), (1,)) and len(self.classes) != 1
         return self.activation == "sigmoid" and not yes_or_no
 
 
 class Prediction(Result):
-    """The model's outputs for some nodes, one row an id, in the order asked.
+    """A `Prediction` holds the model's outputs for some nodes, in the order of the ids asked for.
 
     Attributes:
-        outputs: The rows exactly as the model returns them. An unknown id's row is NaN.
+        outputs: This array has a row for each id, exactly as the model returns it. The row of an
+            unknown id is NaN.
     """
 
     def __init__(
@@ -54,7 +62,8 @@ class Prediction(Result):
     ) -> None:
         super().__init__(chunks, call)
         self.outputs: NDArray[Any] = joined([chunk.outputs for chunk in chunks])
-        self._ids, self._spec = ids, spec
+        self._ids = ids
+        self._spec = spec
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -64,24 +73,27 @@ class Prediction(Result):
 
     @cached_property
     def ids(self) -> list[Any]:
-        """The ids that were asked for."""
+        """Return the ids that were asked for."""
         return as_list(self._ids)
 
     @cached_property
     def found(self) -> NDArray[np.bool_]:
-        """Whether each id is in the graph. All true unless the call had `missing="nan"`."""
-        found, start = np.ones(len(self), dtype=np.bool_), 0
+        """Return whether each id is in the graph. All are, unless the call had `missing="nan"`."""
+        found = np.ones(len(self), dtype=np.bool_)
+        start = 0
         for chunk in self._chunks:
-            found[start:][chunk.missing_positions[:]] = False
+            missing = chunk.missing_positions[:]
+            found[start:][missing] = False
             start += chunk.outputs.shape[0]
         return found
 
     @cached_property
     def labels(self) -> list[Any]:
-        """Each node's class: its name if `classes` were packed, else its column number.
+        """Return each node's class, as a name if `classes` were packed, or else a column number.
 
-        With "sigmoid" and several columns, each node has a list: the classes above one half.
-        An unknown id has None, and so has a node with an output that is NaN or infinite.
+        With "sigmoid" and several columns, a node's label is the list of the classes whose
+        probability is above one half. The label is None for an unknown id, and for a node with an
+        output that is NaN or infinite.
 
         Raises:
             InvalidRequestError: The outputs are not class scores.
@@ -91,16 +103,19 @@ class Prediction(Result):
         labels: list[Any]
         if self._spec._gives_lists:
             even_odds = 0.5 if self._spec.probabilities else 0
-            labels = [[names[at] for at in np.flatnonzero(row > even_odds)] for row in scores]
+            labels = []
+            for row in scores:
+                columns = np.flatnonzero(row > even_odds)
+                labels.append([names[column] for column in columns])
         else:
             labels = [names[column] for column in scores.argmax(axis=1)]
         finite = _are_finite(scores)
         return [label if usable else None for label, usable in zip(labels, finite, strict=True)]
 
     def top_k(self, k: int) -> list[list[tuple[Any, float]]]:
-        """Each node's `k` likeliest classes, best first, as (label, probability) pairs.
+        """Return each node's `k` likeliest classes, best first, as (label, probability) pairs.
 
-        A node that has no label has an empty list.
+        A node whose entry in `labels` is None gets an empty list.
 
         Raises:
             InvalidRequestError: `k` is below 1, or the outputs are not class scores.
@@ -109,38 +124,52 @@ class Prediction(Result):
             raise InvalidRequestError(f"k must be at least 1, not {k}")
         scores = self._class_scores()
         names = self._spec.classes or range(scores.shape[1])
-        with np.errstate(invalid="ignore"):  # Rows that are not finite are dropped below.
-            if self._spec.probabilities:
-                chances = scores
-            elif self._spec._gives_lists:
-                chances = np.exp(-np.logaddexp(0, -scores))
-            else:
-                chances = np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
+        probabilities = self._probabilities(scores)
         best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
         finite = _are_finite(scores)
-        return [
-            [(names[column], float(row[column])) for column in columns] if usable else []
-            for row, columns, usable in zip(chances, best, finite, strict=True)
-        ]
+        ranked = []
+        for row, columns, usable in zip(probabilities, best, finite, strict=True):
+            if usable:
+                ranked.append([(names[column], float(row[column])) for column in columns])
+            else:
+                ranked.append([])
+        return ranked
+
+    def _probabilities(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Apply the sigmoid or the softmax to class scores, unless the model has already."""
+        if self._spec.probabilities:
+            return scores
+        # NumPy need not warn about rows that are not finite, because `top_k` leaves them out.
+        with np.errstate(invalid="ignore"):
+            if self._spec._gives_lists:
+                log_probabilities = -np.logaddexp(0, -scores)
+            else:
+                log_probabilities = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+            return np.asarray(np.exp(log_probabilities))
 
     def _class_scores(self) -> NDArray[np.float64]:
-        """Give the logits or the probabilities, with one column for each class."""
-        spec, scores = self._spec, self.outputs.astype(np.float64)
+        """Return the logits or the probabilities, with one column for each class.
+
+        A single yes-or-no score becomes two columns, for "no" and for "yes".
+        """
+        spec = self._spec
+        scores = self.outputs.astype(np.float64)
         single = spec.shape in ((), (1,))
         if len(spec.shape) > 1 or (single and spec.activation == "softmax"):
-            raise InvalidRequestError(
-                f"outputs of shape {spec.shape} a node are not class scores: read .outputs"
-                + (", or pack with activation='sigmoid' for a yes-or-no model" if single else "")
-            )
+            message = f"outputs of shape {spec.shape} a node are not class scores: read .outputs"
+            if single:
+                message += ", or pack with activation='sigmoid' for a yes-or-no model"
+            raise InvalidRequestError(message)
         if not single:
             return scores
         yes = scores.reshape(-1, 1)
         if spec._gives_lists:
             return yes
-        no = 1 - yes if spec.probabilities else np.zeros_like(yes)  # sigmoid(z) is softmax(0, z).
+        # The logit for "no" is 0, because the softmax of (0, z) gives "yes" the value sigmoid(z).
+        no = 1 - yes if spec.probabilities else np.zeros_like(yes)
         return np.hstack([no, yes])
 
 
 def _are_finite(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """An unknown id's row is NaN too."""
+    """Return whether each row is wholly finite. The row of an unknown id is NaN, so it is not."""
     return np.asarray(np.isfinite(scores).all(axis=1))

@@ -1,4 +1,7 @@
-"""The questions that a client can ask. Each checks itself, and knows its request and its result."""
+"""This module holds the queries that a client can make: node outputs, link scores and top links.
+
+Each query checks its arguments, builds its request messages, and builds its result.
+"""
 
 import reprlib
 from abc import ABC, abstractmethod
@@ -21,57 +24,77 @@ from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import NodeIds, encode_ids
 
-Specs: TypeAlias = dict[str, tuple[str, OutputSpec]]  # by node type, with the model's version
+# A client caches each node type's output spec, with the version of the model that it describes.
+# A request names that version, and the server sends the spec again only if its model differs.
+Specs: TypeAlias = dict[str, tuple[str, OutputSpec]]
 
 
 class Query(ABC):
-    """It has items, and any run of them can be asked for alone."""
+    """A `Query` asks about a list of items, such as nodes or pairs of nodes.
+
+    Any slice of the items can be sent as a request of its own, so a large query can be split.
+
+    Attributes:
+        _method: This is the name of the RPC that answers the query.
+        _columns: These lists of ids are equally long, and an item is one id from each. For
+            example, a query for links has a column of sources and a column of targets.
+        _ids_per_item: An item counts as this many ids towards the server's limit for one RPC.
+        _shared: Every request carries these lists of ids whole, as with the candidates of
+            `top_links`.
+    """
 
     _method: ClassVar[str]
-    _columns: tuple[NodeIds, ...]  # an item is one id from each
-    _weight: int  # how many ids an item counts as, towards the server's limit
-    _shared: tuple[NodeIds, ...] = ()  # ids that every request carries whole
+    _columns: tuple[NodeIds, ...]
+    _ids_per_item: int
+    _shared: tuple[NodeIds, ...] = ()
 
     @abstractmethod
-    def _request(self, columns: Sequence[NodeIds], allow_missing: bool, specs: Specs) -> Any: ...
+    def _request(self, columns: Sequence[NodeIds], allow_missing: bool, specs: Specs) -> Any:
+        """Build the request message for the items in `columns`, which are slices of `_columns`."""
 
     @abstractmethod
-    def _result(self, chunks: Sequence[Any], call: Call, specs: Specs) -> Any: ...
+    def _result(self, chunks: Sequence[Any], call: Call, specs: Specs) -> Any:
+        """Join the responses to this query's requests into its result, and update `specs`."""
 
 
 class Nodes(Query):
-    """A question for `predict_many`, with the arguments of `predict`."""
+    """This query asks `predict_many` for the outputs of nodes. Its arguments are `predict`'s."""
 
-    _method, _weight = "Predict", 1
+    _method = "Predict"
+    _ids_per_item = 1
 
     def __init__(self, ids: Iterable[Any], node_type: str | None = None) -> None:
-        self._columns, self._node_type = (checked_ids(ids),), checked_node_type(node_type)
+        self._columns = (checked_ids(ids),)
+        self._node_type = checked_node_type(node_type)
 
     def _request(self, columns: Sequence[NodeIds], allow_missing: bool, specs: Specs) -> Any:
-        known = specs.get(self._node_type)
+        known_version, _ = specs.get(self._node_type, (None, None))
         request = pb.PredictRequest(
             node_type=self._node_type,
             allow_missing=allow_missing,
             raw_outputs=True,
-            known_model_version=known and known[0],
+            known_model_version=known_version,
         )
         encode_ids(columns[0], request.ids)
         return request
 
     def _result(self, chunks: Sequence[Any], call: Call, specs: Specs) -> Prediction:
-        if (first := chunks[0]).HasField("output_spec") or self._node_type not in specs:
+        first = chunks[0]
+        if first.HasField("output_spec") or self._node_type not in specs:
             specs[self._node_type] = first.model_version, OutputSpec._of(first.output_spec)
-        return Prediction(self._columns[0], chunks, specs[self._node_type][1], call)
+        _, spec = specs[self._node_type]
+        return Prediction(self._columns[0], chunks, spec, call)
 
 
 class Links(Query):
-    """A question for `predict_many`, with the arguments of `score_links`."""
+    """This query asks `predict_many` for the scores of pairs. Its arguments are `score_links`'s."""
 
-    _method, _weight = "ScoreLinks", 2
+    _method = "ScoreLinks"
+    _ids_per_item = 2
 
     def __init__(self, pairs: Iterable[Any], edge_type: EdgeTypeName = None) -> None:
-        self._columns = tuple(map(checked_ids, _ends(pairs)))
-        self._edge_type = _named(edge_type)
+        self._columns = tuple(map(checked_ids, _sources_and_targets(pairs)))
+        self._edge_type = _edge_type_message(edge_type)
 
     def _request(self, columns: Sequence[NodeIds], allow_missing: bool, specs: Specs) -> Any:
         request = pb.ScoreLinksRequest(
@@ -85,8 +108,8 @@ class Links(Query):
         return LinkScores(self._columns, chunks, call)
 
 
-class Top(Query):
-    """The arguments of `top_links`."""
+class TopQuery(Query):
+    """This query asks for each source's best destinations. Its arguments are `top_links`'s."""
 
     _method = "TopLinks"
 
@@ -101,17 +124,19 @@ class Top(Query):
     ) -> None:
         if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
             raise InvalidRequestError(f"k must be a whole number from 1 up, not {k!r}")
-        self._columns, self._weight = (checked_ids(ids),), int(k)
+        self._columns = (checked_ids(ids),)
+        self._ids_per_item = int(k)
         self._template: pb.TopLinksRequest = pb.TopLinksRequest(
             k=min(int(k), 2**32 - 1),
-            edge_type=_named(edge_type),
+            edge_type=_edge_type_message(edge_type),
             include_existing=not exclude_existing,
             exclude_self=bool(exclude_self),
             raw_outputs=True,
         )
         if candidates is not None:
             self._shared = (checked_ids(candidates),)
-            self._template.candidates.SetInParent()  # which tells none from all
+            # The field is marked as set even for an empty list, because unset means "all nodes".
+            self._template.candidates.SetInParent()
             encode_ids(self._shared[0], self._template.candidates)
 
     def _request(self, columns: Sequence[NodeIds], allow_missing: bool, specs: Specs) -> Any:
@@ -124,20 +149,20 @@ class Top(Query):
         return TopLinks(chunks, call)
 
 
-def _named(edge_type: EdgeTypeName) -> pb.EdgeTypeName:
+def _edge_type_message(edge_type: EdgeTypeName) -> pb.EdgeTypeName:
     source, relation, target = checked_edge_type(edge_type)
     return pb.EdgeTypeName(source=source, relation=relation, target=target)
 
 
-def _ends(pairs: Any) -> Sequence[Any]:
-    """The sources and the targets."""
+def _sources_and_targets(pairs: Any) -> Sequence[Any]:
+    """Split a list, an array or a tensor of pairs into its sources and its targets."""
     if hasattr(pairs, "shape"):
         array = np.asarray(pairs.detach().cpu() if hasattr(pairs, "detach") else pairs)
         if array.shape[1:] != (2,) and array.size:
-            advice = ": transpose an edge_index" * (len(array.shape) == 2 and len(array) == 2)
-            raise InvalidRequestError(
-                f"pairs must have shape [n, 2], not {list(array.shape)}{advice}"
-            )
+            message = f"pairs must have shape [n, 2], not {list(array.shape)}"
+            if array.ndim == 2 and len(array) == 2:
+                message += ": transpose an edge_index"
+            raise InvalidRequestError(message)
         return list(array.reshape(-1, 2).T)
     listed = list(pairs) if isinstance(pairs, Iterable) else [pairs]
     for pair in listed:

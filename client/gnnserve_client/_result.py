@@ -1,4 +1,4 @@
-"""What the results of all questions share."""
+"""This module holds what the results of all queries share."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,27 +15,29 @@ from gnnserve_client.wire.tensors import decode_tensor
 
 
 class Result:
-    """An answer, which may have come in several responses.
+    """A `Result` answers one query. It is built from one or more responses, called chunks.
 
     Attributes:
-        graph_version: The version of the graph that all of it was computed on.
-        model_version: A content hash of the model that computed it.
-        request_id: The call's id, as the server's log gives it.
+        graph_version: The whole result was computed on this version of the graph.
+        model_version: This is a content hash of the model that computed the result.
+        request_id: This id names the call in the server's log.
     """
 
     def __init__(self, chunks: Sequence[Any], call: Call) -> None:
         self.graph_version: int = chunks[0].graph_version
         self.model_version: str = chunks[0].model_version
         self.request_id = call.request_id
-        self._chunks, self._seconds = chunks, call.seconds
+        self._chunks = chunks
+        self._seconds = call.seconds
 
     @cached_property
     def timing(self) -> Timing:
-        """The round trip and the server's stage times."""
+        """Return the call's round-trip time, and the server's time in each stage of the call."""
         return Timing._of(self._seconds, [chunk.timing for chunk in self._chunks])
 
 
 def joined(tensors: Sequence[pb.Tensor]) -> NDArray[Any]:
+    """Decode the tensors of a result's chunks, and concatenate their rows into one array."""
     try:
         parts = list(map(decode_tensor, tensors))
     except ValueError as error:

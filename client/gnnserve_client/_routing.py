@@ -1,4 +1,7 @@
-"""Which of a client's addresses an RPC goes to. Behind one DNS name, gRPC chooses instead."""
+"""This module chooses which of a client's addresses an RPC goes to.
+
+Where one address leads to several servers, as a DNS name may, gRPC chooses among those servers.
+"""
 
 import ipaddress
 import itertools
@@ -16,30 +19,31 @@ from gnnserve_client._errors import (
 )
 from gnnserve_client.wire.reasons import Reason
 
-_REST_SECONDS = {UnavailableError: 1.0, DeadlineExceededError: 5.0}  # the second costs more to try
+# After each of these errors, an address is avoided for this many seconds. An address that timed
+# out is avoided for longer, because trying it again in vain costs more.
+_REST_SECONDS = {UnavailableError: 1.0, DeadlineExceededError: 5.0}
 
-# Before an address that may be several servers, it names a channel that stays with one of them.
+# This prefix marks a *pinned* address. A pinned address has a channel of its own, which stays with
+# one of the servers behind the address instead of spreading RPCs over all of them.
 ONE_OF = "one of "
 
 
 class Router:
-    """Takes the addresses in turn, and rests one that has failed.
+    """A `Router` picks addresses round-robin, and *rests* (avoids for a while) one that has failed.
 
-    Shared by threads without a lock: every field is replaced whole, and any value is valid.
+    Threads share it without a lock. Each update is one atomic step, and a race affects only which
+    address is tried next.
     """
 
     def __init__(self, address: str | Sequence[str]) -> None:
-        """Raises InvalidRequestError."""
+        """Take one address or a list of them, and raise InvalidRequestError if any is malformed."""
         self.addresses = [address] if isinstance(address, str) else list(address)
-        if not self.addresses or not all(a and isinstance(a, str) for a in self.addresses):
+        all_are_text = all(entry and isinstance(entry, str) for entry in self.addresses)
+        if not self.addresses or not all_are_text:
             raise InvalidRequestError(f"address must be 'host:port' or a list of them: {address!r}")
-        for each in self.addresses:
-            if each.startswith(("http://", "https://")):
-                raise InvalidRequestError(f"address must be 'host:port', with no scheme: {each!r}")
-            port = each.rpartition(":")[2]
-            if port.isdecimal() and int(port) > 65535:  # gRPC would wrap it round
-                raise InvalidRequestError(f"a port must be at most 65535: {each!r}")
-        # From anywhere, or short-lived clients would all call the first.
+        for entry in self.addresses:
+            _require_well_formed(entry)
+        # The rotation starts at random, so that short-lived clients do not all call one server.
         self._turns = itertools.count(random.SystemRandom().randrange(len(self.addresses)))
         self._resting_until = dict.fromkeys(self.addresses, 0.0)
 
@@ -48,25 +52,37 @@ class Router:
         return len(self.addresses) > 1 or may_be_several(self.addresses[0])
 
     def next(self, besides: Collection[str] = ()) -> str:
-        """One that is not among those, nor resting, as far as there is one."""
+        """Return the next address in the rotation.
+
+        The addresses in `besides` are skipped, unless that leaves none. Of the remainder, those
+        that are resting are skipped too, unless that leaves none.
+        """
         if len(self.addresses) == 1:
             return self.addresses[0]
         now = time.monotonic()
-        others = [each for each in self.addresses if each not in besides] or self.addresses
-        rested = [each for each in others if self._resting_until[each] <= now] or others
-        return rested[next(self._turns) % len(rested)]
+        untried = [address for address in self.addresses if address not in besides]
+        candidates = untried or self.addresses
+        rested = [address for address in candidates if self._resting_until[address] <= now]
+        candidates = rested or candidates
+        return candidates[next(self._turns) % len(candidates)]
 
     def failed(self, address: str, error: GnnServeError) -> None:
-        """One that is behind, busy or unable to write is still good for other calls."""
+        """Rest an address if its error shows that the server is unreachable or not serving.
+
+        A server that is behind, overloaded or unable to write is still good for other calls.
+        """
         if error.reason in (None, Reason.NOT_SERVING):
             self.rest(address, _REST_SECONDS.get(type(error), 0))
 
     def rest(self, address: str, seconds: float) -> None:
-        """Prefer the other addresses for a while."""
+        """Prefer the other addresses to this one for the next `seconds`."""
         self._resting_until[address] = time.monotonic() + seconds
 
     def require_one_server(self, action: str) -> None:
-        """It may look a name up, which blocks. Raises InvalidRequestError."""
+        """Raise InvalidRequestError if the client's calls may reach more than one server.
+
+        This method may block on a DNS look-up.
+        """
         [address, *others] = self.addresses
         if others:
             raise InvalidRequestError(f"{action} needs a client with a single address")
@@ -78,18 +94,21 @@ class Router:
 
 
 def pinned(address: str) -> str:
-    """For RPCs that must all reach the same server."""
+    """Return a form of the address under which all RPCs reach the same server."""
     return ONE_OF + address if may_be_several(address) else address
 
 
 def may_be_several(address: str) -> bool:
-    """Whether it is a DNS name, or a list in gRPC's own form, such as ipv4:HOST:PORT,HOST:PORT."""
+    """Return whether one address may lead to several servers.
+
+    That is true of a DNS name, and of a list in gRPC's own form, such as ipv4:HOST:PORT,HOST:PORT.
+    """
     if address.startswith(("ipv4:", "ipv6:")):
         return "," in address
-    if (
-        address.startswith(("unix:", "unix-abstract:", ONE_OF))
-        or (host := _host(address)) == "localhost"
-    ):
+    if address.startswith(("unix:", "unix-abstract:", ONE_OF)):
+        return False
+    host = _host(address)
+    if host == "localhost":
         return False
     try:
         ipaddress.ip_address(host)
@@ -98,17 +117,32 @@ def may_be_several(address: str) -> bool:
     return False
 
 
+def _require_well_formed(address: str) -> None:
+    if address.startswith(("http://", "https://")):
+        raise InvalidRequestError(f"address must be 'host:port', with no scheme: {address!r}")
+    _, _, port = address.rpartition(":")
+    # gRPC would silently wrap a port that is too large round to a smaller one.
+    if port.isdecimal() and int(port) > 65535:
+        raise InvalidRequestError(f"a port must be at most 65535: {address!r}")
+
+
 def _host(address: str) -> str:
-    place = address.removeprefix("dns:").rpartition("/")[2]
-    return (place.rpartition(":")[0] or place).strip("[]")
+    """Return the host in an address, without its scheme, its port or the brackets of IPv6."""
+    _, _, host_and_port = address.removeprefix("dns:").rpartition("/")
+    host, _, _ = host_and_port.rpartition(":")
+    return (host or host_and_port).strip("[]")
 
 
 def _count_servers(address: str) -> int | None:
-    """None if only gRPC's resolver could tell. One server may have an address of each family."""
+    """Return how many servers a DNS name leads to, or None if only gRPC's resolver could tell."""
     if "," in address or address.replace("dns:///", "", 1).count("/"):
         return None
     try:
         found = socket.getaddrinfo(_host(address), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        return 1  # the call itself will fail, and say why
-    return max(Counter(family for family, _ in {(each[0], each[4]) for each in found}).values())
+        # A name that does not resolve is let through, because the call will fail and say why.
+        return 1
+    # One server may have both an IPv4 and an IPv6 address, so each family is counted separately.
+    distinct = {(family, socket_address) for family, _, _, _, socket_address in found}
+    count_by_family = Counter(family for family, _ in distinct)
+    return max(count_by_family.values())

@@ -1,4 +1,4 @@
-"""The results of `score_links` and `top_links`."""
+"""This module holds the results of `score_links` and `top_links`."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,19 +15,19 @@ from gnnserve_client.wire.ids import NodeIds, as_list, decode_ids
 
 
 class LinkScores(Result):
-    """The scores of some pairs, in the order asked.
+    """A `LinkScores` holds the scores of some pairs of nodes, in the order asked.
 
     Attributes:
-        scores: A number for each pair, or a row if the decoder gives several, exactly as it returns
-            them. A pair with an unknown id has NaN.
+        scores: This array has a number for each pair, or a row if the decoder gives several,
+            exactly as the decoder returns them. A pair with an unknown id has NaN.
     """
 
     def __init__(
-        self, ends: Sequence[NodeIds], chunks: Sequence[pb.ScoreLinksResponse], call: Call
+        self, columns: Sequence[NodeIds], chunks: Sequence[pb.ScoreLinksResponse], call: Call
     ) -> None:
         super().__init__(chunks, call)
         self.scores: NDArray[Any] = joined([chunk.scores for chunk in chunks])
-        self._ends = ends
+        self._sources, self._targets = columns
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -37,26 +37,34 @@ class LinkScores(Result):
 
     @cached_property
     def pairs(self) -> list[tuple[Any, Any]]:
-        """The pairs that were asked for."""
-        return list(zip(*map(as_list, self._ends), strict=True))
+        """Return the (source, target) pairs that were asked for."""
+        return list(zip(as_list(self._sources), as_list(self._targets), strict=True))
 
     @cached_property
     def found(self) -> NDArray[np.bool_]:
-        """Whether both ends are in the graph. All true unless the call had `missing="nan"`."""
-        found, start = np.ones(len(self), dtype=np.bool_), 0
+        """Return whether both nodes of each pair are in the graph.
+
+        Every entry is true unless the call had `missing="nan"`.
+        """
+        found = np.ones(len(self), dtype=np.bool_)
+        start = 0
         for chunk in self._chunks:
             count = chunk.scores.shape[0]
-            found[start:][[at % count for at in chunk.missing_positions]] = False
+            # The server's positions count through the chunk's sources and then its targets.
+            missing_pairs = [position % count for position in chunk.missing_positions]
+            found[start:][missing_pairs] = False
             start += count
         return found
 
 
 class TopLinks(Result):
-    """The best destinations of some sources, best first, with the sources in the order asked.
+    """A `TopLinks` holds each source's best destinations, with the sources in the order asked.
 
     Attributes:
-        ids: For each source, a list of `k` ids, or of fewer if it ran out of candidates.
-        scores: Their scores, with a row for each source. NaN fills out a row that has fewer.
+        ids: Each source has a list of `k` destination ids, best first. The list is shorter if the
+            source has too few candidates.
+        scores: This array has a row for each source, with the scores of its destinations. NaN pads
+            the row of a source with a shorter list.
     """
 
     def __init__(self, chunks: Sequence[pb.TopLinksResponse], call: Call) -> None:
@@ -64,7 +72,8 @@ class TopLinks(Result):
         self.scores: NDArray[Any] = joined([chunk.scores for chunk in chunks])
         self.ids: list[list[Any]] = []
         for chunk in chunks:
-            ids, bounds = as_list(decode_ids(chunk.ids)), accumulate(chunk.counts, initial=0)
+            ids = as_list(decode_ids(chunk.ids))
+            bounds = accumulate(chunk.counts, initial=0)
             self.ids += [ids[start:stop] for start, stop in pairwise(bounds)]
 
     def __len__(self) -> int:

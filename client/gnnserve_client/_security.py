@@ -1,4 +1,4 @@
-"""How a client proves who it is, and checks who the server is."""
+"""This module turns a client's token and TLS settings into gRPC credentials and headers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,13 +19,15 @@ from gnnserve_client.wire.security import (
 
 @dataclass(frozen=True)
 class Tls:
-    """TLS settings for a client. The files are in PEM form.
+    """A `Tls` holds a client's TLS settings. The files that it names are in PEM form.
 
     Attributes:
-        ca: The authority that signed the server's certificate. Default: the public ones.
-        cert: This client's certificate, for mutual TLS. It needs `key`.
-        key: The private key of `cert`.
-        server_name: The name to expect in the server's certificate. Default: the address's host.
+        ca: This file holds the authority that signed the server's certificate. By default, the
+            client trusts the public authorities.
+        cert: This file holds the client's certificate for mutual TLS, and must come with `key`.
+        key: This file holds the private key of `cert`.
+        server_name: The server's certificate must be for this name. The default is the host in
+            the client's address.
     """
 
     ca: StrPath | None = None
@@ -35,17 +37,24 @@ class Tls:
 
 
 class Security:
-    """What a client's channels and RPCs carry. Raises AuthError or InvalidRequestError."""
+    """This class holds the credentials and options of a client's channels, and its RPCs' headers.
+
+    The constructor raises InvalidRequestError if `tls` is of the wrong type. It raises AuthError
+    if a certificate, a key or the token cannot be used, or if the token would be exposed.
+    """
 
     def __init__(
         self, addresses: Sequence[str], tls: Tls | bool, token: str | None, allow_insecure: bool
     ) -> None:
         if not isinstance(tls, Tls | bool):
             raise InvalidRequestError("tls must be True, False or a Tls, such as Tls(ca='ca.pem')")
-        settings = Tls() if tls is True else tls or None
-        self.credentials = _credentials(settings) if settings else None
-        name = settings and settings.server_name
-        self.options = [("grpc.ssl_target_name_override", name)] if name else []
+        self.credentials: grpc.ChannelCredentials | None = None
+        self.options: list[tuple[str, str]] = []
+        if tls:
+            settings = tls if isinstance(tls, Tls) else Tls()
+            self.credentials = _credentials(settings)
+            if settings.server_name:
+                self.options.append(("grpc.ssl_target_name_override", settings.server_name))
         self.headers: tuple[tuple[str, str], ...] = ()
         if not token:
             return

@@ -1,4 +1,9 @@
-"""Does the I/O that a flow asks for, and merges its RPCs: with threads, and with asyncio."""
+"""This module holds the senders, which do all of a client's I/O.
+
+A sender runs a flow, which is a generator from `_core`, by performing each step that the flow
+yields (see `_steps`). It also merges the small RPCs of concurrent calls (see `_merging`).
+`ThreadSender` blocks its calling thread, and `TaskSender` uses asyncio.
+"""
 
 import asyncio
 import threading
@@ -12,7 +17,15 @@ import grpc
 
 from gnnserve_client._channels import Channels
 from gnnserve_client._errors import UnavailableError
-from gnnserve_client._merging import SEND_ALONE, Failure, Waiter, deliver, expired, groups, merge
+from gnnserve_client._merging import (
+    SEND_ALONE,
+    Failure,
+    Waiter,
+    deliver,
+    expired,
+    group_waiters,
+    merge,
+)
 from gnnserve_client._security import Security
 from gnnserve_client._steps import Background, Flow, Reconnect, Rpc
 from gnnserve_client.wire import REQUEST_ID_HEADER, pb
@@ -21,43 +34,63 @@ T = TypeVar("T")
 
 
 class _Sender(ABC):
+    """This class holds what both senders share: the channels, and the RPCs waiting to be merged."""
+
     def __init__(self, api: Any, security: Security, merging: bool) -> None:
-        self.channels, self._headers = Channels(api, security), security.headers
+        self.channels = Channels(api, security)
+        self._headers = security.headers
         self._merging = merging
-        self._calls = 0  # mergeable ones in progress. The first has nobody to merge with
+        # This counts the mergeable RPCs in progress. An RPC that finds no other is sent at once.
+        self._mergeable_calls = 0
         self._waiters: list[Waiter] = []
 
     def _start(self, rpc: Rpc, *, blocking: bool = True) -> Any:
+        """Hand an RPC to gRPC, and return its response, or an awaitable under asyncio.
+
+        With threads, `blocking=False` returns a future instead of waiting for the response.
+        """
         method = self.channels.method(rpc.address, rpc.method)
         start = method if blocking else method.future
         headers = (*self._headers, (REQUEST_ID_HEADER, rpc.request_id))
         return start(rpc.request, timeout=rpc.deadline - time.monotonic(), metadata=headers)
 
     def _dispatch(self, waiters: list[Waiter]) -> None:
-        for group in groups(waiters):
+        """Start a merged RPC for each group of waiters. A lone waiter is told to send its own."""
+        for group in group_waiters(waiters):
             if len(group) > 1:
-                with suppress(UnavailableError, ValueError):  # closed, as each caller will find
-                    _cancel_when_abandoned(group, self._launch(group))
+                # These errors mean that the client or the channel has been closed. Each caller
+                # then sends its own RPC, and so finds that out for itself.
+                with suppress(UnavailableError, ValueError):
+                    merged_call = self._start_merged(group)
+                    _cancel_when_abandoned(group, merged_call)
                     continue
             for waiter in group:
-                waiter.settle(SEND_ALONE)
+                waiter.resolve(SEND_ALONE)
 
     @abstractmethod
-    def _launch(self, group: list[Waiter]) -> Any:
-        """Start a merged RPC that will deliver its outcomes. Returns something to cancel."""
+    def _start_merged(self, group: list[Waiter]) -> Any:
+        """Start a merged RPC that resolves its waiters when it ends. Return a future to cancel."""
 
 
 class ThreadSender(_Sender):
+    """A `ThreadSender` does the I/O of `Client`, on the threads that call it."""
+
     def __init__(self, security: Security, merging: bool) -> None:
         super().__init__(grpc, security, merging)
-        self._lock = threading.Lock()  # guards the count and the waiters
+        # This lock guards `_mergeable_calls` and `_waiters`.
+        self._lock = threading.Lock()
 
     def run(self, flow: Flow[T]) -> T:
+        """Perform each step that a flow yields, and return the flow's result.
+
+        `TaskSender.run` is the same loop with `await`, so change the two together. Sharing the
+        loop would make every blocking call create and drive coroutines.
+        """
         try:
             step = next(flow)
             while True:
                 try:
-                    reply = self._send(step) if isinstance(step, Rpc) else self._take(step)
+                    reply = self._send(step) if isinstance(step, Rpc) else self._perform(step)
                 except grpc.RpcError as failure:
                     step = flow.throw(failure)
                 else:
@@ -71,7 +104,8 @@ class ThreadSender(_Sender):
         for channel in self.channels.release():
             channel.close()
 
-    def _take(self, step: Reconnect | Background | float) -> Any:
+    def _perform(self, step: Reconnect | Background | float) -> Any:
+        """Perform a step that is not an RPC."""
         if isinstance(step, Reconnect):
             for channel in self.channels.release_one(step.address):
                 channel.close()
@@ -82,31 +116,38 @@ class ThreadSender(_Sender):
             time.sleep(step)
 
     def _run_until_closed(self, flow: Flow[None]) -> None:
+        """Run a background flow, and end it quietly if the client is closed meanwhile."""
         with suppress(UnavailableError):
             self.run(flow)
 
     def _call(self, rpc: Rpc) -> Any:
+        """Make an RPC without merging it, and return its response."""
         try:
             return self._start(rpc)
-        except ValueError:  # gRPC raises this if another thread has just closed the channel.
+        except ValueError:
+            # gRPC raises ValueError if another thread has just closed the channel.
             raise _closed() from None
 
     def _send(self, rpc: Rpc) -> Any:
+        """Make an RPC, merged with those of other threads if possible, and return its response."""
         if not (self._merging and rpc.mergeable):
             return self._call(rpc)
-        self.channels.require_this_process()  # a fork may have copied the lock while it was held
+        # Check for a fork before taking the lock, which the fork may have copied while it was held.
+        self.channels.require_this_process()
+        waiter = None
         with self._lock:
-            self._calls += 1
-            waiter = Waiter(rpc, Future()) if self._calls > 1 else None
-            leads = waiter and not self._waiters
-            if waiter:
+            self._mergeable_calls += 1
+            if self._mergeable_calls > 1:
+                waiter = Waiter(rpc, Future())
+                is_first_waiter = not self._waiters
                 self._waiters.append(waiter)
         try:
-            if leads:
+            if waiter is None:
+                return self._call(rpc)
+            # The first thread to wait sends the merged RPCs for all the threads that join it.
+            if is_first_waiter:
                 self._flush()
-            outcome = (
-                waiter.future.result(rpc.deadline - time.monotonic()) if waiter else SEND_ALONE
-            )
+            outcome = waiter.future.result(rpc.deadline - time.monotonic())
             return self._call(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
         except TimeoutError:
             raise expired() from None
@@ -114,19 +155,25 @@ class ThreadSender(_Sender):
             if waiter:
                 waiter.future.cancel()
             with self._lock:
-                self._calls -= 1
+                self._mergeable_calls -= 1
 
     def _flush(self) -> None:
+        """Let other threads add their RPCs to the waiters, and then dispatch all the waiters."""
         try:
-            time.sleep(0)  # gives up the GIL, so that every thread that is ready can join
+            # Sleeping releases the GIL, so that every thread that is ready can run.
+            time.sleep(0)
         finally:
             with self._lock:
-                waiters, self._waiters = self._waiters, []
+                waiters = self._waiters
+                self._waiters = []
             self._dispatch(waiters)
 
-    def _launch(self, group: list[Waiter]) -> Any:
+    def _start_merged(self, group: list[Waiter]) -> Any:
         def finish(call: Any) -> None:
-            if not call.cancelled() and not deliver(group, call.exception() or call.result()):
+            if call.cancelled():
+                return
+            server_can_merge = deliver(group, call.exception() or call.result())
+            if not server_can_merge:
                 self._merging = False
 
         call = self._start(merge(group), blocking=False)
@@ -135,17 +182,24 @@ class ThreadSender(_Sender):
 
 
 class TaskSender(_Sender):
+    """A `TaskSender` does the I/O of `AsyncClient`. It runs on one event loop, with no lock."""
+
     def __init__(self, security: Security, merging: bool) -> None:
         super().__init__(grpc.aio, security, merging)
-        self._tasks: set[asyncio.Task[None]] = set()  # the loop itself holds them only weakly
+        # This set keeps the tasks of merged RPCs alive, as the event loop holds tasks only weakly.
+        self._tasks: set[asyncio.Task[None]] = set()
         self._background: asyncio.Task[None] | None = None
 
     async def run(self, flow: Flow[T]) -> T:
+        """Perform each step that a flow yields, and return its result, like `ThreadSender.run`."""
         try:
             step = next(flow)
             while True:
                 try:
-                    reply = await (self._send(step) if isinstance(step, Rpc) else self._take(step))
+                    if isinstance(step, Rpc):
+                        reply = await self._send(step)
+                    else:
+                        reply = await self._perform(step)
                 except grpc.RpcError as failure:
                     step = flow.throw(failure)
                 else:
@@ -162,7 +216,8 @@ class TaskSender(_Sender):
         for channel in channels:
             await channel.close()
 
-    async def _take(self, step: Reconnect | Background | float) -> Any:
+    async def _perform(self, step: Reconnect | Background | float) -> Any:
+        """Perform a step that is not an RPC."""
         if isinstance(step, Reconnect):
             for channel in self.channels.release_one(step.address):
                 await channel.close()
@@ -172,56 +227,69 @@ class TaskSender(_Sender):
             await asyncio.sleep(step)
 
     async def _run_until_closed(self, flow: Flow[None]) -> None:
+        """Run a background flow, and end it quietly if the client is closed meanwhile."""
         with suppress(UnavailableError):
             await self.run(flow)
 
     async def _send(self, rpc: Rpc) -> Any:
+        """Make an RPC, merged with those of other tasks if possible, and return its response."""
         if not (self._merging and rpc.mergeable):
             return await self._call(rpc)
-        self._calls += 1
+        self._mergeable_calls += 1
         try:
-            outcome = await self._wait(rpc) if self._calls > 1 else SEND_ALONE
+            if self._mergeable_calls == 1:
+                return await self._call(rpc)
+            outcome = await self._wait_for_merge(rpc)
             return await self._call(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
         finally:
-            self._calls -= 1
+            self._mergeable_calls -= 1
 
     async def _call(self, rpc: Rpc) -> Any:
+        """Make an RPC without merging it, and return its response."""
         try:
             return await self._start(rpc)
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            # Nobody cancelled the caller: gRPC did this because the channel was closed.
+            # Nobody cancelled this task, so gRPC cancelled the RPC because its channel was closed.
             raise _closed() from None
 
-    async def _wait(self, rpc: Rpc) -> object:
+    async def _wait_for_merge(self, rpc: Rpc) -> object:
+        """Add an RPC to the waiters, and return its response, a `Failure` or `SEND_ALONE`."""
         loop = asyncio.get_running_loop()
         if not self._waiters:
-            loop.call_soon(self._flush)  # after every task that is ready to run
-        self._waiters.append(waiter := Waiter(rpc, loop.create_future()))
-        timer = loop.call_later(rpc.deadline - time.monotonic(), lambda: waiter.settle(expired()))
+            # The flush runs after every task that is ready now, so those tasks can add their RPCs.
+            loop.call_soon(self._flush)
+        waiter = Waiter(rpc, loop.create_future())
+        self._waiters.append(waiter)
+        timer = loop.call_later(rpc.deadline - time.monotonic(), lambda: waiter.resolve(expired()))
         try:
             return await waiter.future
         finally:
             timer.cancel()
 
     def _flush(self) -> None:
-        waiters, self._waiters = self._waiters, []
+        waiters = self._waiters
+        self._waiters = []
         self._dispatch(waiters)
 
-    def _launch(self, group: list[Waiter]) -> Any:
+    def _start_merged(self, group: list[Waiter]) -> Any:
         async def run() -> None:
             try:
                 reply = await self._call(merge(group))
             except grpc.RpcError as failure:
                 reply = failure
-            except UnavailableError:  # closed meanwhile, which each caller will find for itself
+            except UnavailableError:
+                # The client has been closed. An empty response makes each caller send its own
+                # RPC, and so find that out for itself.
                 reply = pb.PredictManyResponse()
-            if not deliver(group, reply):
+            server_can_merge = deliver(group, reply)
+            if not server_can_merge:
                 self._merging = False
 
-        self._tasks.add(task := asyncio.create_task(run()))
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -237,6 +305,8 @@ def _unwrap(outcome: object) -> object:
 
 
 def _cancel_when_abandoned(group: list[Waiter], call: Any) -> None:
+    """Arrange to cancel a merged RPC once all of its callers have stopped waiting for it."""
+
     def check(future: Any) -> None:
         if future.cancelled() and all(waiter.future.done() for waiter in group):
             call.cancel()

@@ -1,27 +1,39 @@
-"""The steps of a flow: the I/O that an operation asks its client to do for it.
+"""This module defines flows, and the steps of I/O that a flow can ask for.
 
-A flow is a generator, so that an operation is written once for both clients. It yields one of the
-steps here, or a number of seconds to sleep. For an `Rpc`, the client sends the response back in,
-or throws the `grpc.RpcError` in.
+A *flow* is a generator that carries out one operation, such as `predict`, with no I/O of its own.
+It yields one of the steps here, or a number of seconds to sleep, and a sender from `_senders`
+performs that step. For an `Rpc`, the sender passes the response back into the generator, or throws
+the `grpc.RpcError` into it. In this way, each operation is written once for both `Client` and
+`AsyncClient`.
 """
 
 from collections.abc import Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-SERVING = 1  # This is the value in a passing response to the RPC "Check".
+# A server that is ready answers the gRPC health check with this status.
+SERVING = 1
 
+# An RPC with more ids than this is never merged with the RPCs of other calls.
 _MERGEABLE_IDS = 256
 
 T = TypeVar("T")
 
 
 class Rpc(NamedTuple):
+    """This step makes one unary RPC.
+
+    Attributes:
+        deadline: The RPC fails at this moment on the clock of `time.monotonic`.
+        num_ids: This counts the request's ids if the request may be merged with others into a
+            PredictMany RPC. It is 0 for every other request.
+    """
+
     address: str
     method: str
     request: Any
     deadline: float
     request_id: str
-    num_ids: int = 0  # if it is one that PredictMany can carry
+    num_ids: int = 0
 
     @property
     def mergeable(self) -> bool:
@@ -29,13 +41,16 @@ class Rpc(NamedTuple):
 
 
 class Reconnect(NamedTuple):
-    """Close the channel to an address, which fails its RPCs. The next RPC opens a new one."""
+    """This step closes the channel to an address, which fails the RPCs in progress on it.
+
+    The next RPC to that address opens a new channel.
+    """
 
     address: str
 
 
 class Background(NamedTuple):
-    """Start another flow, which nobody waits for."""
+    """This step starts another flow in a thread or an asyncio task, and does not wait for it."""
 
     flow: "Flow[None]"
 

@@ -1,4 +1,4 @@
-"""How long calls take."""
+"""This module reports how long calls take: one call by stage, and many calls as percentiles."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ _STAGES = ("lookup", "queue", "sample", "gather", "forward")
 
 @dataclass(frozen=True)
 class Timing:
-    """Where one call's time went. The server's figures are summed over a chunked call.
+    """A `Timing` says where one call's time went.
+
+    If the call was split into several requests, the server's figures are summed over them.
 
     Attributes:
-        round_trip_seconds: The whole call as the caller saw it, retries included.
-        server_seconds: From the server receiving the request to its having every row.
-        stage_seconds: The server's time by stage: lookup, queue, sample, gather and forward,
-            and score if pairs were scored.
+        round_trip_seconds: The whole call took this long for the caller, retries included.
+        server_seconds: The server took this long from receiving the request to having every row.
+        stage_seconds: This gives the server's time in each stage. The stages are lookup, queue,
+            sample, gather and forward, and also score if pairs were scored.
     """
 
     round_trip_seconds: float
@@ -36,7 +38,10 @@ class Timing:
 
 
 class Latency(NamedTuple):
-    """Round-trip percentiles in seconds, over `calls` recent calls. NaN if there were none."""
+    """A `Latency` holds percentiles of the round-trip time of recent calls, in seconds.
+
+    `calls` is the number of calls that were measured. If it is 0, the percentiles are NaN.
+    """
 
     p50: float
     p95: float

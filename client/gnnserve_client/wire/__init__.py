@@ -1,4 +1,7 @@
-"""What the SDK and the server must agree on. Private to the two: the contract is proto/."""
+"""This package holds the constants and the encodings on which the SDK and the server must agree.
+
+The package is private to those two. The public contract is in the repository's proto/ folder.
+"""
 
 import re
 
@@ -6,18 +9,28 @@ from gnnserve_client.wire import inference_pb2 as pb
 
 SERVICE: str = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
-# The server tolerates pings at half this interval, so the SDK never gets `too_many_pings`.
+# The SDK sends keepalive pings at this interval. The server tolerates pings twice as often, so it
+# never drops the SDK's connections with `too_many_pings`.
 KEEPALIVE_MS = 20_000
 
-# What a message may need beyond its ids or its rows: tags, lengths, versions and timings.
+# Beyond its ids or its rows, a message may need this many bytes for protobuf's tags and lengths,
+# and for versions and timings.
 ENVELOPE_BYTES = 512
 
-MAX_QUERIES = 1024  # in one PredictMany
+# One PredictMany RPC may carry at most this many queries.
+MAX_QUERIES = 1024
 
 REQUEST_ID_HEADER = "x-request-id"
-REQUEST_ID = re.compile(r"[!-~]{1,128}")  # what that header may hold
+# A request id in a header must be 1 to 128 printable ASCII characters, with no space.
+REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
-LATENCY_BUCKETS_SECONDS = (*(m / 10**e for e in (4, 3, 2, 1, 0) for m in (1, 2.5, 5)), 10, 30)
+# The latency histograms of the SDK and the server share these buckets. The bounds go 1, 2.5 and 5
+# in each decade from 0.1 ms to 5 s, and end with 10 s and 30 s.
+LATENCY_BUCKETS_SECONDS = (
+    *(step / 10**decade for decade in (4, 3, 2, 1, 0) for step in (1, 2.5, 5)),
+    10,
+    30,
+)
 
 __all__ = [
     "ENVELOPE_BYTES",

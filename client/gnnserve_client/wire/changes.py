@@ -1,4 +1,4 @@
-"""The steps of a change as both sides hold them, to and from the Change message."""
+"""This module defines the steps of a change, and converts them to and from the Change message."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -14,6 +14,8 @@ MAX_STEPS = 10_000
 
 
 class Kind(StrEnum):
+    """A `Kind` says what a step does. Its value is the name of its field in the Step message."""
+
     ADD_NODES = "add_nodes"
     SET_FEATURES = "set_features"
     REMOVE_NODES = "remove_nodes"
@@ -24,18 +26,28 @@ class Kind(StrEnum):
 NODE_KINDS = (Kind.ADD_NODES, Kind.SET_FEATURES, Kind.REMOVE_NODES)
 EDGE_KINDS = (Kind.ADD_EDGES, Kind.REMOVE_EDGES)
 
+# For each kind of step that can be lenient, this names the message field that says so.
 _LENIENCE = {Kind.ADD_NODES: "exist_ok", Kind.REMOVE_EDGES: "missing_ok"}
 
 
 class Step(NamedTuple):
+    """A `Step` is one part of a change, in the form that both the SDK and the server hold it.
+
+    Attributes:
+        store_key: This is a node type, or an edge type as (source, relation, target). The server
+            infers any name that is left empty.
+        ids: A step on nodes has one list of ids. A step on edges has the sources and the targets.
+        undirected: If true, the step also applies to each edge in the opposite direction. It is
+            None if the caller did not say.
+        lenient: This stands for `exist_ok` when adding nodes, and `missing_ok` when removing edges.
+    """
+
     kind: Kind
-    store_key: (
-        Any  # a node type, or (source, relation, target). An empty name is left to the server
-    )
-    ids: tuple[NodeIds, ...]  # the nodes, or the sources and the targets
+    store_key: Any
+    ids: tuple[NodeIds, ...]
     attributes: dict[str, NDArray[Any]]
     undirected: bool | None = None
-    lenient: bool = False  # exist_ok, or missing_ok
+    lenient: bool = False
 
 
 def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
@@ -59,7 +71,7 @@ def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
 
 
 def decode_steps(change: pb.Change) -> list[Step]:
-    """Raises ValueError if the message is malformed."""
+    """Return the steps in a Change message, or raise a ValueError that names a malformed step."""
     steps = []
     for number, step in enumerate(change.steps, 1):
         try:
@@ -70,15 +82,19 @@ def decode_steps(change: pb.Change) -> list[Step]:
 
 
 def _decoded(step: pb.Step) -> Step:
-    if (field := step.WhichOneof("kind")) is None:
+    field = step.WhichOneof("kind")
+    if field is None:
         raise ValueError(f"it must set one of {', '.join(Kind)}")
-    kind, message = Kind(field), getattr(step, field)
-    attributes = {k: decode_tensor(v) for k, v in getattr(message, "attributes", {}).items()}
+    kind = Kind(field)
+    message = getattr(step, field)
+    tensors = getattr(message, "attributes", {})
+    attributes = {name: decode_tensor(tensor) for name, tensor in tensors.items()}
     lenient = kind in _LENIENCE and getattr(message, _LENIENCE[kind])
     if kind in NODE_KINDS:
         return Step(kind, message.node_type, (decode_ids(message.ids),), attributes, None, lenient)
-    name, ends = message.edge_type, (decode_ids(message.sources), decode_ids(message.targets))
+    type_name = message.edge_type
+    edge_type = (type_name.source, type_name.relation, type_name.target)
+    sources = decode_ids(message.sources)
+    targets = decode_ids(message.targets)
     undirected = message.undirected if message.HasField("undirected") else None
-    return Step(
-        kind, (name.source, name.relation, name.target), ends, attributes, undirected, lenient
-    )
+    return Step(kind, edge_type, (sources, targets), attributes, undirected, lenient)

@@ -1,4 +1,7 @@
-"""Node ids as both sides hold them: an int64 array, or a list of text."""
+"""This module checks node ids, and converts them to and from the NodeIds message.
+
+Both the SDK and the server hold integer ids as an int64 array, and text ids as a list of strings.
+"""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,8 +18,13 @@ _IDS_SHOWN = 5
 
 
 def as_node_ids(ids: Any) -> NodeIds:
-    """Check a list, array or tensor of ids. Raises ValueError, naming the first bad one."""
-    if hasattr(ids, "detach"):  # a torch tensor, on any device
+    """Copy a list, an array or a tensor of ids into `NodeIds`.
+
+    Raises:
+        ValueError: The ids are not a flat list of only 64-bit integers or only valid text.
+    """
+    # A torch tensor, on any device, is recognised by its method, as the SDK does not import torch.
+    if hasattr(ids, "detach"):
         ids = ids.detach().cpu().numpy()
     if isinstance(ids, np.ndarray):
         if ids.ndim != 1:
@@ -47,7 +55,8 @@ def as_node_ids(ids: Any) -> NodeIds:
 
 
 def _as_id(item: Any) -> int | str:
-    if getattr(item, "ndim", None) == 0:  # a NumPy or torch scalar
+    """Return one id as a plain int or str. The id may be given as a NumPy or torch scalar."""
+    if getattr(item, "ndim", None) == 0:
         item = item.item()
     if isinstance(item, str):
         return str(item)
@@ -61,26 +70,31 @@ def as_list(ids: NodeIds) -> list[Any]:
 
 
 def pick(ids: NodeIds, positions: Iterable[int]) -> list[int | str]:
-    """The ids at some positions, as Python values."""
-    return [ids[at] if isinstance(ids, list) else int(ids[at]) for at in positions]
+    """Return the ids at some positions, as Python values."""
+    if isinstance(ids, list):
+        return [ids[position] for position in positions]
+    return [int(ids[position]) for position in positions]
 
 
 def pick_across(lists: Iterable[NodeIds], positions: Iterable[int]) -> list[int | str]:
-    """The same, with positions counted through several lists laid end to end."""
+    """Return the ids at some positions, which count through several lists laid end to end."""
     return pick([id for ids in lists for id in as_list(ids)], positions)
 
 
 def preview(ids: Sequence[int | str]) -> str:
-    """The first few ids, short enough for an error message."""
+    """Return the first few ids as text that is short enough for an error message."""
     shown = ", ".join(map(reprlib.repr, ids[:_IDS_SHOWN]))
     return shown + (", ..." if len(ids) > _IDS_SHOWN else "")
 
 
 def describe_unknown(ids: Sequence[int | str], count: int) -> str:
-    return f"{count:,} {'id is' if count == 1 else 'ids are'} not in the graph: {preview(ids)}"
+    """Return the error message for `count` unknown ids, of which `ids` are the first."""
+    subject = "id is" if count == 1 else "ids are"
+    return f"{count:,} {subject} not in the graph: {preview(ids)}"
 
 
 def encode_ids(ids: NodeIds, into: pb.NodeIds, *, raw: bool = True) -> None:
+    """Write ids into a message. With `raw`, integer ids go as bytes, which is faster."""
     if isinstance(ids, list):
         into.texts.extend(ids)
     elif raw:
@@ -94,8 +108,10 @@ def count_ids(message: pb.NodeIds) -> int:
 
 
 def decode_ids(message: pb.NodeIds) -> NodeIds:
-    """Raises ValueError if the message is malformed."""
-    raw, integers, texts = message.raw_integers, message.integers, message.texts
+    """Return the ids in a message, or raise ValueError if the message is malformed."""
+    raw = message.raw_integers
+    integers = message.integers
+    texts = message.texts
     if bool(raw) + bool(integers) + bool(texts) > 1:
         raise ValueError("ids must set only one of integers, texts and raw_integers")
     if texts:
@@ -104,4 +120,5 @@ def decode_ids(message: pb.NodeIds) -> NodeIds:
         return np.fromiter(integers, np.int64, len(integers))
     if len(raw) % 8:
         raise ValueError(f"ids.raw_integers has {len(raw)} bytes, which is not a multiple of 8")
-    return np.frombuffer(bytearray(raw), "<i8")  # writable and aligned, like the others
+    # Copying into a bytearray makes the array writable and aligned, like every other array of ids.
+    return np.frombuffer(bytearray(raw), "<i8")

@@ -1,4 +1,4 @@
-"""Why a call can fail, and the one table that gives each reason its gRPC code."""
+"""This module lists the reasons for which a call can fail, and the gRPC status code of each."""
 
 from enum import StrEnum
 
@@ -9,11 +9,14 @@ UNKNOWN_COUNT_TRAILER = "gnnserve-unknown-count"
 UNKNOWN_POSITIONS_TRAILER = "gnnserve-unknown-positions"
 UNKNOWN_STEP_TRAILER = "gnnserve-unknown-step"
 
-# gRPC rejects trailers over 8 KB at random, so lists in an error are cut short.
+# An error lists the positions of at most this many unknown ids, because gRPC rejects trailers over
+# 8 KB at random.
 MAX_UNKNOWN_POSITIONS = 256
 
 
 class Reason(StrEnum):
+    """A `Reason` is the stable name for the cause of a failure, which a trailer carries."""
+
     INVALID_REQUEST = "INVALID_REQUEST"
     OVER_LIMIT = "OVER_LIMIT"
     UNKNOWN_NODE = "UNKNOWN_NODE"

@@ -1,7 +1,8 @@
-"""Tokens and certificates, checked before gRPC sees them.
+"""This module reads tokens and certificates, and checks them before gRPC sees them.
 
-gRPC takes any bytes as a certificate and fails later without a cause, and it quotes a header that
-it cannot send. What is wrong here raises ValueError, whose message never holds a secret.
+gRPC accepts any bytes as a certificate, and fails later without giving a cause. It also quotes a
+header that it cannot send, which would reveal a token. The functions here raise ValueError for a
+bad token or file, with a message that never holds a secret.
 """
 
 import base64
@@ -16,26 +17,34 @@ StrPath: TypeAlias = str | PathLike[str]
 TOKEN_HEADER = "authorization"
 TOKEN_SCHEME = "Bearer"
 
-_MAX_TOKEN_LENGTH = 4096  # gRPC refuses headers over 8 KB at random
+# The length of a token is limited because gRPC refuses headers over 8 KB at random.
+_MAX_TOKEN_LENGTH = 4096
 
-# The keys that gRPC can sign a handshake with, by the identifier in their DER: RSA, P-256, P-384.
-_USABLE_KEYS = list(
-    map(bytes.fromhex, ["2a864886f70d010101", "2a8648ce3d030107", "06052b81040022"])
-)
+# gRPC can sign a handshake only with these kinds of key. Each kind is recognised by an object
+# identifier in the key's binary (DER) encoding.
+_USABLE_KEYS = {
+    "RSA": bytes.fromhex("2a864886f70d010101"),
+    "P-256": bytes.fromhex("2a8648ce3d030107"),
+    "P-384": bytes.fromhex("06052b81040022"),
+}
 
 
 def checked_token(token: Any) -> str:
-    """A token without the white space around it, such as a file's last newline."""
-    if not isinstance(token, str) or not re.fullmatch(
-        rf"[!-~]{{1,{_MAX_TOKEN_LENGTH}}}", token.strip()
-    ):
+    """Return a token without the white space around it, such as a file's last newline.
+
+    Raises:
+        ValueError: The token is not valid. The message completes the phrase "a token must be".
+    """
+    pattern = rf"[!-~]{{1,{_MAX_TOKEN_LENGTH}}}"
+    if not isinstance(token, str) or not re.fullmatch(pattern, token.strip()):
         raise ValueError(f"1 to {_MAX_TOKEN_LENGTH:,} printable ASCII characters, with no space")
     return token.strip()
 
 
 def read_tokens(path: StrPath) -> list[str]:
-    """The tokens in a file, which has one on each line. A client sends the first."""
-    saved = _read(path, "the token file")  # its name may be a token, given by mistake
+    """Return the tokens in a file, which has one on each line. A client sends the first."""
+    # If the file cannot be read, the error hides the path, which may be a token given by mistake.
+    saved = _read(path, "the token file")
     encoding = "utf-16" if saved[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     tokens = []
     for number, line in enumerate(saved.decode(encoding, "replace").splitlines(), 1):
@@ -50,7 +59,7 @@ def read_tokens(path: StrPath) -> list[str]:
 
 
 def read_authorities(path: StrPath) -> bytes:
-    """The PEM certificates in a file."""
+    """Return the contents of a file of PEM certificates, after checking that they can be loaded."""
     certificates = _read(path)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
@@ -60,24 +69,28 @@ def read_authorities(path: StrPath) -> bytes:
 
 
 def read_identity(cert: StrPath, key: StrPath) -> tuple[bytes, bytes]:
-    """A private key and its chain of certificates, in the order that gRPC takes them."""
+    """Check a private key and its certificate chain, and return them in that order, for gRPC."""
 
     def refuse_password() -> NoReturn:
         raise ValueError(f"{key} is encrypted, and gRPC needs a key with no password")
 
-    identity = _read(key), read_authorities(cert)
+    key_pem = _read(key)
+    chain_pem = read_authorities(cert)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, refuse_password)
     except ssl.SSLError:
         raise ValueError(f"{key} is not the private key of {cert}, in PEM form") from None
-    blocks = re.findall(rb"PRIVATE KEY-----([\w\s+/=]+)-----END", identity[0])
+    blocks = re.findall(rb"PRIVATE KEY-----([\w\s+/=]+)-----END", key_pem)
     der = b"".join(map(base64.b64decode, blocks))
-    if b"BEGIN RSA" not in identity[0] and not any(kind in der for kind in _USABLE_KEYS):
+    has_usable_identifier = any(identifier in der for identifier in _USABLE_KEYS.values())
+    # An RSA key in the older PKCS #1 form has no identifier, and is recognised by its first line.
+    if not has_usable_identifier and b"BEGIN RSA" not in key_pem:
         raise ValueError(f"gRPC cannot use the kind of key in {key}: use RSA, P-256 or P-384")
-    return identity
+    return key_pem, chain_pem
 
 
 def _read(path: StrPath, name: str = "") -> bytes:
+    """Return a file's contents. If `name` is given, an error shows it in place of the path."""
     if not isinstance(path, str | PathLike) or "-----BEGIN" in str(path):
         raise ValueError("a key, a certificate or a token file must be given as a path")
     try:

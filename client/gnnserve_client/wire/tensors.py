@@ -1,4 +1,4 @@
-"""Arrays to and from the Tensor message."""
+"""This module converts NumPy arrays to and from the Tensor message."""
 
 from reprlib import repr as brief
 from typing import Any
@@ -17,13 +17,17 @@ DATA_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def sendable(array: NDArray[Any]) -> NDArray[Any]:
-    """Copy an array of numbers into the narrowest of the message's types that holds them."""
+    """Copy an array of numbers into a dtype that the Tensor message supports.
+
+    Booleans, and integers of a dtype that fits, become int64. The rest become float32 or float64.
+    """
     if np.can_cast(array.dtype, np.int64):
         return array.astype("<i8")
     return array.astype("<f4" if array.dtype.itemsize <= 4 else "<f8")
 
 
 def encode_tensor(array: NDArray[Any], into: pb.Tensor, *, raw: bool) -> None:
+    """Write an array into a message, as bytes if `raw` is true, and otherwise as numbers."""
     into.dtype = DATA_TYPES[array.dtype]
     into.shape.extend(array.shape)
     if raw:
@@ -33,13 +37,14 @@ def encode_tensor(array: NDArray[Any], into: pb.Tensor, *, raw: bool) -> None:
 
 
 def decode_tensor(message: pb.Tensor) -> NDArray[Any]:
-    """A writable array. Raises ValueError if the message is malformed."""
-    raw, shape = message.raw, message.shape[:]
+    """Return a message's tensor as a writable array, or raise ValueError if it is malformed."""
+    raw = message.raw
+    shape = message.shape[:]
     if raw and message.values:
         raise ValueError("a tensor must set only one of raw and values")
     if raw and message.dtype not in _DTYPES:
         raise ValueError(f"unknown tensor dtype {message.dtype}")
-    dtype = _DTYPES.get(message.dtype, np.float64) if not message.values else np.float64
+    dtype = np.float64 if message.values else _DTYPES.get(message.dtype, np.float64)
     flat = np.frombuffer(raw, dtype).copy() if raw else np.array(message.values, dtype)
     try:
         return flat.reshape(shape)
