@@ -36,12 +36,15 @@ class Scorer(torch.nn.Module):
 
 
 def scale(counts):
-    """Packed as the transform, so that the replay sends plain counts."""
+    """Turn counts of ratings into the model's features.
+
+    The server is given this function as its `transform`, so the replay can send plain counts.
+    """
     return counts.log1p()
 
 
 def counts_of(members, ratings):
-    """For each member: the ratings given, the good ones received and the bad ones received."""
+    """Count each member's ratings given, good ratings received and bad ratings received."""
     source, target, rating = ratings[:, :3].astype(int).T
     lists = source, target[rating > 0], target[rating < 0]
     return np.stack([np.bincount(each, minlength=max(members) + 1)[members] for each in lists], 1)
@@ -61,7 +64,7 @@ def outputs(model, data):
 
 
 def train(ratings):
-    """From the graph at a few moments, to the signs of the ratings that came next."""
+    """Train a model to predict, from the graph at a few moments, which next ratings are bad."""
     torch.manual_seed(0)
     model, lessons = Scorer(), []
     for end in range(len(ratings) // 2, len(ratings), 1000):
@@ -77,14 +80,19 @@ def train(ratings):
 
 
 def replay(client, model, ratings, start):
-    """Yields each day's scores, for the members who are about to be rated."""
+    """Send the ratings from `start` on to the server, one day at a time.
+
+    Before each day is sent, yield the scores of the members who are about to be rated. On a few
+    days, check the server's outputs against plain PyG.
+    """
     days = start + np.unique(ratings[start:, 3] // 86400, return_index=True)[1]
     checked = set(np.linspace(0, len(days) - 1, CHECKPOINTS + 1)[1:].astype(int))
     for day, (begin, end) in enumerate(zip(days, [*days[1:], len(ratings)], strict=True)):
         source, target = ratings[begin:end, :2].astype(int).T
         members = np.union1d(source, target)
         change = Change().add_nodes(members, np.zeros((len(members), 3)), exist_ok=True)
-        yield client.predict(target, assuming=change).outputs  # so newcomers get a score too
+        # Assuming that the day's new members have been added lets them get a score too.
+        yield client.predict(target, assuming=change).outputs
 
         change.add_edges(source, target, edge_weight=ratings[begin:end, 2] / 10)
         change.set_features(members, counts_of(members, ratings[:end]))

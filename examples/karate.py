@@ -1,4 +1,7 @@
-"""Train, pack, serve and call, in one flat script. Run it with: python examples/karate.py"""
+"""Train a model, pack it, serve it and call it, all in one script.
+
+Run the script with `python examples/karate.py`.
+"""
 
 import subprocess
 import sys
@@ -11,7 +14,8 @@ from torch_geometric.nn import GCNConv
 import gnnserve
 from gnnserve_client import Client
 
-dataset = KarateClub()  # Zachary's club of 34 members, which comes with PyG
+# Zachary's karate club is a graph of 34 members, and comes with PyG.
+dataset = KarateClub()
 data = dataset[0]
 members = [f"member-{number}" for number in range(1, data.num_nodes + 1)]
 groups = ["north", "east", "south", "west"]
@@ -28,7 +32,7 @@ class Net(torch.nn.Module):
         return self.conv2(x, edge_index)
 
 
-# 1. Train, as you always do.
+# 1. Train the model, as you always do.
 torch.manual_seed(0)
 model = Net()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
@@ -38,7 +42,8 @@ for _ in range(200):
     optimizer.step()
 outputs = model.eval()(data.x, data.edge_index)
 
-# 2. Pack. Only the class Net goes into the bundle: this script is never run again.
+# 2. Pack the model and the graph into a bundle. Of this script's code, the bundle takes only the
+# class Net, so the server never runs the training again.
 gnnserve.pack(
     "karate.bundle",
     model=model,
@@ -49,11 +54,11 @@ gnnserve.pack(
     expect=outputs,
 )
 
-# 3. Serve. In a shell, this is: gnnserve serve karate.bundle --port 50151
+# 3. Serve the bundle. In a shell, you would run `gnnserve serve karate.bundle --port 50151`.
 flags = ["--port", "50151", "--metrics-port", "0"]
 server = subprocess.Popen([sys.executable, "-m", "gnnserve", "serve", "karate.bundle", *flags])
 
-# 4. Call. An application needs only the SDK, and no torch.
+# 4. Call the server. An application needs only the SDK, and no torch.
 try:
     with Client("127.0.0.1:50151") as client:
         client.wait_ready()

@@ -1,6 +1,6 @@
 """Train a recommender on a generated shop, pack it, serve it, and ask it what to offer.
 
-Users have no features, so their rows come from an embedding table. Each favours one genre.
+Users have no features, so their inputs come from an embedding table. Each user favours one genre.
 """
 
 import subprocess
@@ -36,7 +36,7 @@ class Recommender(torch.nn.Module):
         return self.head(z_dict["user"][index[0]] * z_dict["book"][index[1]]).view(-1)
 
 
-# 1. Train, as you already do.
+# 1. Train the model, as you already do.
 torch.manual_seed(0)
 buyers, bought = torch.randint(USERS, (PURCHASES,)), torch.randint(BOOKS, (PURCHASES,))
 bought += buyers % len(GENRES) - bought % len(GENRES)
@@ -54,7 +54,8 @@ for _ in range(40):
     F.softplus(model.decode(z_dict, others) - model.decode(z_dict, purchases)).mean().backward()
     optimizer.step()
 
-# 2. Pack. Recommender is given the graph's metadata when it is rebuilt.
+# 2. Pack the model and the graph into a bundle. `args` can leave out `metadata`, because gnnserve
+# passes the graph's metadata to Recommender when it rebuilds the model.
 titles = [f"{GENRES[row % len(GENRES)]}-{row}" for row in range(BOOKS)]
 gnnserve.pack(
     "shop.bundle",
@@ -66,11 +67,11 @@ gnnserve.pack(
     links={BUYS: "decode"},
 )
 
-# 3. Serve. In a shell, this is: gnnserve serve shop.bundle --port 50152
+# 3. Serve the bundle. In a shell, you would run `gnnserve serve shop.bundle --port 50152`.
 flags = ["--port", "50152", "--metrics-port", "0"]
 server = subprocess.Popen([sys.executable, "-m", "gnnserve", "serve", "shop.bundle", *flags])
 
-# 4. Call.
+# 4. Call the server.
 try:
     with Client("127.0.0.1:50152") as client:
         client.wait_ready()
