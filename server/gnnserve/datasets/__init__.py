@@ -1,1 +1,1 @@
-"""Makes a PyG graph from users' files: tables, or a graph that was saved."""
+"""This package builds a PyG graph from a user's files, which are tables or a saved graph."""

@@ -1,4 +1,4 @@
-"""A column of labels or of types."""
+"""This module reads a column of labels, of node types or of edge types."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,49 +17,74 @@ from gnnserve.graph.kernels import Array
 
 
 class Categories:
-    """`add` each batch, and then ask."""
+    """`Categories` collects a column whose values repeat, and stores each distinct value once.
+
+    Call `add` with each batch, and then call `numbered` or `labels`.
+    """
 
     def __init__(self, table: Table, column: Column, *, required: bool) -> None:
-        self.column, self._table, self._required = column, table, required
-        self._spellings = Interner()
+        self.column = column
+        self._table = table
+        self._required = required
+        self._interner = Interner()
         self._codes: list[Codes] = [np.empty(0, np.int32)]
         self._lines: list[Sequence[int]] = []
 
     def add(self, batch: Batch) -> None:
+        """Collect the column's cells from one batch.
+
+        Raises:
+            DataError: A cell is not a single name or number, or is empty in a required column.
+        """
         try:
-            cells = batch.cells[self.column.at].cast(pa.string()).fill_null("")
+            cells = batch.cells[self.column.position].cast(pa.string()).fill_null("")
         except pa.ArrowException:
             why = "it must hold one name or number a row"
             raise self._table.error(batch.lines[0], self.column, why) from None
-        if self._required and (at := pc.index(cells, "").as_py()) >= 0:
-            raise self._table.error(batch.lines[at], self.column, "the type is empty")
-        self._codes.append(self._spellings.add(cells))
+        if self._required:
+            empty_row = pc.index(cells, "").as_py()
+            if empty_row >= 0:
+                raise self._table.error(batch.lines[empty_row], self.column, "the type is empty")
+        self._codes.append(self._interner.add(cells))
         self._lines.append(batch.lines)
 
     def numbered(self) -> tuple[Array, list[str]]:
-        """Each row's place among the sorted names, or -1 if it is empty, and the names."""
-        found = self._spellings.texts().to_pylist()
-        names = sorted(filter(None, found))
+        """Return each row's category as a number, and the sorted names that the numbers index.
+
+        A row whose cell is empty gets -1.
+        """
+        distinct = self._interner.texts().to_pylist()
+        names = sorted(filter(None, distinct))
         if all(name.isascii() and name.isdigit() for name in names):
-            names.sort(key=len)
-        places = {name: at for at, name in enumerate(names)}
-        return self._by_row([places.get(name, -1) for name in found], np.int64), names
+            names.sort(key=len)  # This stable second sort puts 2 before 10.
+        numbers = {name: number for number, name in enumerate(names)}
+        return self._by_row([numbers.get(name, -1) for name in distinct], np.int64), names
 
     def labels(self, reader: NumberReader) -> tuple[Array, list[str] | None]:
-        """Integers as they are, with -1 for a gap. Floats, with NaN. Or `numbered` classes."""
-        found = ["" if is_missing(cell) else cell for cell in self._spellings.texts().to_pylist()]
-        measured = mostly_numeric(found) and any(map(is_fraction, found))
-        if not measured and not all(map(is_numeric, filter(None, found))):
+        """Return each row's label, and the names of the classes if the labels are text.
+
+        Whole numbers keep their values as int64, with -1 for a missing label. Other numbers become
+        float32, with NaN for a missing label. Text is numbered as `numbered` does it.
+
+        Raises:
+            DataError: The labels are numbers, but one of them cannot be read.
+        """
+        texts = self._interner.texts().to_pylist()
+        distinct = ["" if is_missing(text) else text for text in texts]
+        are_measurements = mostly_numeric(distinct) and any(map(is_fraction, distinct))
+        if not are_measurements and not all(map(is_numeric, filter(None, distinct))):
             return self.numbered()
 
         def refuse(code: int, why: str) -> DataError:
-            row = int((np.concatenate(self._codes) == code).argmax())
-            return self._table.error(line_of(self._lines, row), self.column, why)
+            first_row = int((np.concatenate(self._codes) == code).argmax())
+            return self._table.error(line_of(self._lines, first_row), self.column, why)
 
-        numbers = reader.read(pa.array(found), "float64", refuse)
-        if (np.nan_to_num(numbers) % 1 == 0).all() and not (abs(numbers) > 2**53).any():
+        numbers = reader.read(pa.array(distinct), "float64", refuse)
+        are_whole = (np.nan_to_num(numbers) % 1 == 0).all()
+        if are_whole and not (abs(numbers) > 2**53).any():
             return self._by_row(np.nan_to_num(numbers, nan=-1), np.int64), None
         return self._by_row(numbers, np.float32), None
 
     def _by_row(self, by_code: Any, dtype: type) -> Array:
+        """Expand one value for each distinct cell into one value for each row."""
         return np.array(by_code, dtype)[np.concatenate(self._codes)]

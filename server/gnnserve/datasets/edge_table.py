@@ -1,4 +1,4 @@
-"""Reads a table of edges."""
+"""This module reads a table of edges, and looks up the ids of their ends."""
 
 import numpy as np
 
@@ -15,25 +15,40 @@ from gnnserve.datasets.tables.table import Batch, Expected, Table
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
 
-_CHUNK_EDGES = 1 << 22  # so large that the allocator hands each back to the system
+# A chunk of edges is so large that the allocator returns it to the system as soon as it is freed.
+_CHUNK_EDGES = 1 << 22
 
 
 def expected_of(options: EdgeOptions, ends: tuple[Nodes, Nodes]) -> Expected:
+    """Return what is known about a table of edges before it is opened."""
     names = options.source, options.target, options.weight, options.edge_type_column
-    closed = all(each.index.listed for each in ends) and options.unknown_endpoints == "fail"
+    all_listed = all(nodes.index.listed for nodes in ends)
     return Expected(
-        2,
-        [*names, *(options.edge_features or ())],
-        lambda cell: any(cell in each.index for each in ends),
-        closed,
+        id_columns=2,
+        names=[*names, *(options.edge_features or ())],
+        is_id=lambda cell: any(cell in nodes.index for nodes in ends),
+        knows_every_id=all_listed and options.unknown_endpoints == "fail",
     )
 
 
 class EdgeTable:
-    """It adds to the indexes of its two ends where it may."""
+    """An `EdgeTable` reads a whole table of edges when it is constructed.
+
+    `ends` holds the source nodes and the target nodes. An unknown id is added to their index if
+    no file lists those nodes, or if `unknown_endpoints` is "add".
+
+    Attributes:
+        columns: These are the column of sources and the column of targets.
+        types: This holds each edge's relation, if a column gives one.
+        matrices: This maps "edge_weight" and "edge_attr" to their values, if the options ask for
+            those attributes.
+        count: This is the number of edges read, including any with an unknown end.
+    """
 
     def __init__(self, table: Table, options: EdgeOptions, ends: tuple[Nodes, Nodes]) -> None:
-        self.table, self._options, self._ends = table, options, ends
+        self.table = table
+        self._options = options
+        self._ends = ends
         self.numbers = NumberReader(table)
         weight = table.select_one("weight", options.weight)
         features = table.select("edge_features", options.edge_features or ())
@@ -41,7 +56,7 @@ class EdgeTable:
         if weight and weight.holds == "lists":
             raise DataError(f"{options.say('weight')} is a column of lists, not of numbers")
         self.types = Categories(table, types, required=True) if types else None
-        self.matrices: dict[str, Matrix] = {}  # by the attribute that it makes
+        self.matrices: dict[str, Matrix] = {}
         if weight:
             dtype = "float64" if options.dtype == "float64" else "float32"
             self.matrices["edge_weight"] = Matrix(table, self.numbers, [weight], dtype)
@@ -49,54 +64,78 @@ class EdgeTable:
             dtype = options.dtype or "float32"
             self.matrices["edge_attr"] = Matrix(table, self.numbers, features, dtype)
         others = [*filter(None, [weight, types]), *features]
-        self.columns = end_columns(table, options, others, [each.name for each in ends])
+        self.columns = end_columns(table, options, others, [nodes.name for nodes in ends])
 
         self.count = 0
-        self._chunks: list[Codes] = []  # each [2, _CHUNK_EDGES]
+        self._chunks: list[Codes] = []  # Each chunk has the shape [2, _CHUNK_EDGES].
         for batch in table.batches([*self.columns, *others]):
-            self._keep(np.stack(self._codes(batch)))
-            for each in filter(None, [*self.matrices.values(), self.types]):
-                each.add(batch)
+            self._append(np.stack(self._codes(batch)))
+            for matrix in self.matrices.values():
+                matrix.add(batch)
+            if self.types:
+                self.types.add(batch)
 
     def take_index(self) -> Array:
-        """[2, edges], with -1 for an unknown end. It gives up its own copy as it goes."""
+        """Return the rows of the edges' ends, with shape [2, edges] and -1 for an unknown end.
+
+        Call this once, after `Nodes.finish`. It frees each chunk of edges as it copies it.
+        """
         index = np.empty((2, self.count), np.int64)
         for start in range(0, self.count, _CHUNK_EDGES):
             chunk = self._chunks.pop(0)[:, : self.count - start]
             for side, nodes in enumerate(self._ends):
-                codes = chunk[side]
-                rows = codes if nodes.rows is None else np.append(nodes.rows, np.int32(-1))[codes]
+                rows = chunk[side]
+                if nodes.row_of_code is not None:
+                    # The appended entry maps the code -1, of an unknown end, to the row -1.
+                    rows = np.append(nodes.row_of_code, np.int32(-1))[rows]
                 index[side, start : start + _CHUNK_EDGES] = rows
         return index
 
-    def _keep(self, codes: Codes) -> None:
+    def _append(self, codes: Codes) -> None:
+        """Copy codes of shape [2, edges] to the last chunk, and start new chunks as needed."""
         while codes.shape[1]:
-            if not (at := self.count % _CHUNK_EDGES):
+            offset = self.count % _CHUNK_EDGES
+            if offset == 0:
                 self._chunks.append(np.empty((2, _CHUNK_EDGES), np.int32))
-            count = min(codes.shape[1], _CHUNK_EDGES - at)
-            self._chunks[-1][:, at : at + count], codes = codes[:, :count], codes[:, count:]
+            count = min(codes.shape[1], _CHUNK_EDGES - offset)
+            self._chunks[-1][:, offset : offset + count] = codes[:, :count]
+            codes = codes[:, count:]
             self.count += count
 
     def _codes(self, batch: Batch) -> list[Codes]:
-        policy, sides = self._options.unknown_endpoints, []
+        """Return the codes that the node indexes give to a batch's sources and to its targets.
+
+        Raises:
+            DataError: An end is empty or unknown, and `unknown_endpoints` is not "skip".
+        """
+        policy = self._options.unknown_endpoints
+        sides = []
         for nodes, column in zip(self._ends, self.columns, strict=True):
-            adds = not nodes.index.listed or policy == "add"
-            sides.append((nodes.index.add if adds else nodes.index.find)(self.table, batch, column))
+            if not nodes.index.listed or policy == "add":
+                sides.append(nodes.index.add(self.table, batch, column))
+            else:
+                sides.append(nodes.index.find(self.table, batch, column))
         if policy != "skip" and min(codes.min() for codes in sides) < 0:
-            row, side = divmod(int((np.stack(sides, axis=1) < 0).argmax()), 2)
-            raise self._unknown(batch, row, side)
+            is_unknown = np.stack(sides, axis=1) < 0  # [edges, 2]
+            row, side = divmod(int(is_unknown.argmax()), 2)
+            raise self._unknown_end(batch, row, side)
         return sides
 
-    def _unknown(self, batch: Batch, row: int, side: int) -> DataError:
-        nodes, column, say = self._ends[side], self.columns[side], self._options.say
+    def _unknown_end(self, batch: Batch, row: int, side: int) -> DataError:
+        """Return the error for an edge whose source (side 0) or target (side 1) is not a node."""
+        nodes = self._ends[side]
+        column = self.columns[side]
+        say = self._options.say
         skip = say("unknown_endpoints", "skip")
-        if not (cell := interner(self.table, batch, column)[row].as_py()):
+        cell = interner(self.table, batch, column)[row].as_py()
+        if not cell:
             why = f"the {ROLES[side]} is empty. Give {skip} to pass over such edges"
         else:
             where = nodes.origin
             why = f"{quoted(cell)} is not an id in {where}"
-            if near := nodes.index.resembling(cell):  # escaped, as the two may look the same
-                why = f"{cell[:60]!a} is not an id in {where}, which has {near[:60]!a}"
+            if similar := nodes.index.resembling(cell):
+                # Non-ASCII characters are escaped, because the two ids may look identical.
+                why = f"{cell[:60]!a} is not an id in {where}, which has {similar[:60]!a}"
             why += (
                 f". Give {say('unknown_endpoints', 'add')} to add such nodes, or {skip} to pass"
                 " over their edges"

@@ -1,4 +1,4 @@
-"""Turns a table of edges that has been read into the attributes of PyG's stores."""
+"""This module turns a table of edges that has been read into attributes of PyG's edge stores."""
 
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -19,64 +19,95 @@ EdgeName: TypeAlias = tuple[str, str, str]
 def edge_fields(
     name: EdgeName, edges: EdgeTable, nodes: dict[str, NodeStore], account: Account
 ) -> dict[EdgeName, dict[str, Any]]:
-    """By edge type: the one that is named, unless a column has split `nodes` into types."""
-    account.read(edges.table)
-    account.add("ends", "from {} to {}".format(*(columns([each]) for each in edges.columns)))
-    index, kept = edges.take_index(), None
-    if index.size and index.min() < 0:
-        kept = np.flatnonzero(index.min(axis=0) >= 0)
-        account.add(
-            "passed over", f"{counted(edges.count - len(kept), 'edge')} with an unknown end"
-        )
-        index = index[:, kept]
-    used: list[Column] = list(edges.columns)
-    types, relations = None, [name[1]]
-    if edges.types:
-        types, relations = edges.types.numbered()
-        types = types if kept is None else types[kept]
-        used.append(edges.types.column)
-        account.add("relations", f"{columns(used[-1:])}: {names(relations)}")
+    """Return the attributes of each edge type in a table, and describe them in `account`.
 
-    def attributes(index: Array, rows: Array | None, split: bool) -> dict[str, Any]:
+    The table normally holds the one edge type `name`. If a column has split the nodes into types,
+    the edges are split too, by their relations and the types of their ends.
+    """
+    account.add_file(edges.table)
+    source, target = edges.columns
+    account.add("ends", f"from {columns([source])} to {columns([target])}")
+    used: list[Column] = [source, target]
+    index, kept_rows = _edges_with_known_ends(edges, account)
+
+    _, relation, _ = name
+    relations = [relation]
+    relation_numbers = None
+    if edges.types:
+        relation_numbers, relations = edges.types.numbered()
+        if kept_rows is not None:
+            relation_numbers = relation_numbers[kept_rows]
+        used.append(edges.types.column)
+        account.add("relations", f"{columns([edges.types.column])}: {names(relations)}")
+
+    def attributes(index: Array, table_rows: Array | None, *, optional: bool) -> dict[str, Any]:
+        """Return `edge_index`, and the weights and features in some or all of the table's rows."""
         found = {"edge_index": torch.from_numpy(np.ascontiguousarray(index))}
-        rows = rows if kept is None else kept if rows is None else kept[rows]
         for attribute, matrix in edges.matrices.items():
-            values, sources = matrix.take(rows, optional=split)
-            used.extend(sources)
-            if sources:
-                values = values[:, 0] if attribute == "edge_weight" else values
-                found[attribute] = torch.from_numpy(values)
-                account.add(attribute, f"{values.dtype}, from {columns(sources)}")
+            values, origins = matrix.take(table_rows, optional=optional)
+            if not origins:
+                continue
+            used.extend(origins)
+            if attribute == "edge_weight":
+                values = values[:, 0]
+            found[attribute] = torch.from_numpy(values)
+            account.add(attribute, f"{values.dtype}, from {columns(origins)}")
         return found
 
     stores = {}
-    if any(each.rows is not None for each in nodes.values()):
-        for edge_type, local, rows in _split(index, types, relations, nodes):
-            account.add("type", f"{len(rows):,} of {', '.join(map(quoted, edge_type))}")
-            stores[edge_type] = attributes(local, rows, True)
+    if any(store.rows is not None for store in nodes.values()):
+        for edge_type, typed_index, chosen in _split(index, relation_numbers, relations, nodes):
+            account.add("type", f"{len(chosen):,} of {', '.join(map(quoted, edge_type))}")
+            table_rows = chosen if kept_rows is None else kept_rows[chosen]
+            stores[edge_type] = attributes(typed_index, table_rows, optional=True)
     else:
-        stores[name] = attributes(index, None, False)
-        if types is not None:
-            stores[name] |= {"edge_type": torch.from_numpy(types), "relations": relations}
+        stores[name] = attributes(index, kept_rows, optional=False)
+        if relation_numbers is not None:
+            stores[name]["edge_type"] = torch.from_numpy(relation_numbers)
+            stores[name]["relations"] = relations
     if filled := edges.numbers.filled:
         account.add("filled", f"{counted(filled, 'cell')}, with {edges.table.options.fill:g}")
-    account.left_out(edges.table, used)
+    account.add_unused_columns(edges.table, used)
     return stores
 
 
+def _edges_with_known_ends(edges: EdgeTable, account: Account) -> tuple[Array, Array | None]:
+    """Return the `edge_index` of the edges whose ends are both known, and their rows in the table.
+
+    The rows are None if every edge is kept.
+    """
+    index = edges.take_index()
+    if not index.size or index.min() >= 0:
+        return index, None
+    kept_rows = np.flatnonzero(index.min(axis=0) >= 0)
+    skipped = edges.count - len(kept_rows)
+    account.add("passed over", f"{counted(skipped, 'edge')} with an unknown end")
+    return index[:, kept_rows], kept_rows
+
+
 def _split(
-    index: Array, types: Array | None, relations: list[str], nodes: dict[str, NodeStore]
+    index: Array, relation_numbers: Array | None, relations: list[str], nodes: dict[str, NodeStore]
 ) -> Iterator[tuple[EdgeName, Array, Array]]:
-    """Each edge type in sorted order, its edges by rows within their types, and which they are."""
-    node_types, count = list(nodes), sum(len(each.ids) for each in nodes.values())
-    type_of, row_of = np.empty((2, count), np.int64)
-    for at, each in enumerate(nodes.values()):
-        type_of[each.rows], row_of[each.rows] = at, np.arange(len(each.ids))
+    """Split edges by edge type, and yield the types in sorted order.
+
+    Each result is the edge type, its `edge_index` with nodes numbered within their own types, and
+    the positions of its edges in `index`.
+    """
+    node_types = list(nodes)
+    node_count = sum(len(store.ids) for store in nodes.values())
+    type_of_node = np.empty(node_count, np.int64)
+    row_within_type = np.empty(node_count, np.int64)
+    for type_number, store in enumerate(nodes.values()):
+        type_of_node[store.rows] = type_number
+        row_within_type[store.rows] = np.arange(len(store.ids))
+
+    # Each edge gets one integer key that combines its source type, relation and target type.
     sizes = len(node_types), len(relations), len(node_types)
-    parts = type_of[index[0]], 0 if types is None else types, type_of[index[1]]
+    relation_of_edge = 0 if relation_numbers is None else relation_numbers
+    parts = type_of_node[index[0]], relation_of_edge, type_of_node[index[1]]
     keys = np.ravel_multi_index(parts, sizes)
     for key in np.unique(keys):
         source, relation, target = np.unravel_index(key, sizes)
-        rows = np.flatnonzero(keys == key)
-        name = node_types[source], relations[relation], node_types[target]
-        yield name, row_of[index[:, rows]], rows
+        chosen = np.flatnonzero(keys == key)
+        edge_type = node_types[source], relations[relation], node_types[target]
+        yield edge_type, row_within_type[index[:, chosen]], chosen

@@ -1,4 +1,4 @@
-"""Which two columns of a table of edges hold their ends."""
+"""This module decides which two columns of a table of edges hold the sources and the targets."""
 
 import re
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from gnnserve.errors import DataError
 
 ROLES = "source", "target"
 
+# A column with one of these names holds an attribute of the edges, and not their ends.
 _ATTRIBUTE = re.compile(
     r"w|.*(weight|rating|count|score|value|amount|dist(ance)?|length|cost|sign|stars)s?"
     r"|.*(time(stamp)?|date|year|since|label|type|kind|relation)|(f|feat(ure)?)_?\d+"
@@ -20,44 +21,80 @@ _ATTRIBUTE = re.compile(
 def end_columns(
     table: Table, options: EdgeOptions, others: Sequence[Column], node_types: Sequence[str]
 ) -> list[Column]:
-    """As the options say, or the headings, or else the first two if no other could be an end."""
+    """Return the column of sources and the column of targets.
+
+    The options decide first, and the headings second. An end that is still undecided takes the
+    first unused column, provided that no other named column could be an end. `others` are the
+    columns that already have another use.
+
+    Raises:
+        DataError: The choice is unclear.
+    """
     chosen = {role: table.select_one(role, getattr(options, role)) for role in ROLES}
-    free = [each for each in table.plain_columns() if each not in (*others, *chosen.values())]
-    named = {
-        role: with_role(free, role) or _named_for(free, node_type, node_types)
-        for role, node_type in zip(ROLES, node_types, strict=True)
-        if not chosen[role]
-    }
-    if not all(named.values()):  # a lone "source" far to the right is something else
-        named = {role: [c for c in found if c in free[:2]] for role, found in named.items()}
-    for role, found in named.items():
+    taken = [*others, *chosen.values()]
+    free = [column for column in table.plain_columns() if column not in taken]
+    undecided = [role for role in ROLES if not chosen[role]]
+    chosen |= _choose_by_heading(table, undecided, free, node_types)
+
+    guessed = [role for role in ROLES if not chosen[role]]
+    spare = [column for column in free if column not in chosen.values()]
+    for role in guessed:
+        if spare:
+            chosen[role] = spare.pop(0)
+
+    source = chosen["source"]
+    target = chosen["target"]
+    if not source or not target or source == target:
+        raise _unclear(table, "needs one column of sources and another of targets")
+    if guessed and any(column.name and _may_be_an_end(column) for column in spare):
+        raise _unclear(table, "does not say which columns hold the ends")
+    # Two long rows with no header are probably an `edge_index` that was saved as [2, edges].
+    if len(guessed) == 2 and len(spare) > 1 and len(source.sample) == 2 and not source.heading:
+        raise _unclear(table, "may hold an edge in each column, where a row is needed for each")
+    return [source, target]
+
+
+def _choose_by_heading(
+    table: Table, roles: Sequence[str], free: Sequence[Column], node_types: Sequence[str]
+) -> dict[str, Column]:
+    """Return the column for each of `roles` that a heading identifies.
+
+    Raises:
+        DataError: Several headings suit one role.
+    """
+    candidates = {}
+    for role, node_type in zip(ROLES, node_types, strict=True):
+        if role in roles:
+            candidates[role] = with_role(free, role) or _named_for(free, node_type, node_types)
+
+    # If only one end is named, its heading counts only in the first two columns. A lone "source"
+    # further to the right usually means something else, such as where the data came from.
+    if not all(candidates.values()):
+        for role, found in candidates.items():
+            candidates[role] = [column for column in found if column in free[:2]]
+
+    for role, found in candidates.items():
         if len(found) > 1:
             raise DataError(
                 f"{table.path} has several columns that could be the {role}: {listed(found)}."
                 f" Give {table.say(role, 'COLUMN')}"
             )
-        chosen[role] = next(iter(found), None)
-
-    wanted = list(chosen.values()).count(None)
-    spare = [each for each in free if each not in chosen.values()]
-    source, target = (column or (spare.pop(0) if spare else None) for column in chosen.values())
-    if not source or not target or source == target:
-        raise _unclear(table, "needs one column of sources and another of targets")
-    if wanted and any(each.name and _may_be_an_end(each) for each in spare):
-        raise _unclear(table, "does not say which columns hold the ends")
-    if wanted == 2 and len(spare) > 1 and len(source.sample) == 2 and not source.heading:
-        raise _unclear(table, "may hold an edge in each column, where a row is needed for each")
-    return [source, target]
+    return {role: found[0] for role, found in candidates.items() if found}
 
 
-def _named_for(columns: Sequence[Column], node_type: str, both: Sequence[str]) -> list[Column]:
+def _named_for(columns: Sequence[Column], node_type: str, end_types: Sequence[str]) -> list[Column]:
+    """Return the columns named after a node type, such as user_id, if the ends' types differ."""
+    source_type, target_type = end_types
+    if source_type == target_type:
+        return []
     names = {plain_name(node_type) + suffix for suffix in ("", "id", "_id", " id")}
-    return [each for each in columns if each.name in names] if both[0] != both[1] else []
+    return [column for column in columns if column.name in names]
 
 
 def _may_be_an_end(column: Column) -> bool:
-    plain = column.holds != "lists" and not column.has_fractions and not column.name.isdecimal()
-    return plain and not _ATTRIBUTE.fullmatch(column.name)
+    if column.holds == "lists" or column.has_fractions or column.name.isdecimal():
+        return False
+    return not _ATTRIBUTE.fullmatch(column.name)
 
 
 def _unclear(table: Table, fault: str) -> DataError:

@@ -1,20 +1,21 @@
-"""Features that come apart from the nodes' table: a .npy matrix, or a table of entries."""
+"""This module reads node features from a separate file: a .npy matrix, or a table of entries."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from gnnserve.datasets.graph_options import NodeOptions
 from gnnserve.datasets.index import NodeIndex
+from gnnserve.datasets.interner import Codes
 from gnnserve.datasets.tables.cells import quoted
 from gnnserve.datasets.tables.headings import Column
 from gnnserve.datasets.tables.id_columns import interner
 from gnnserve.datasets.tables.matrix import Matrix
 from gnnserve.datasets.tables.numbers import NumberReader
 from gnnserve.datasets.tables.opening import open_table
-from gnnserve.datasets.tables.table import Expected, line_of
+from gnnserve.datasets.tables.table import Batch, Expected, Table, line_of
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
 from gnnserve.resources import free_host_bytes
@@ -22,9 +23,14 @@ from gnnserve.sizes import format_size
 
 
 def read_npy(path: Path) -> Array:
-    """Numbers from a .npy file. Raises DataError."""
+    """Return the array in a .npy file, mapped into memory for reading only.
+
+    Raises:
+        DataError: The file cannot be read, or is not a complete array of numbers.
+    """
     try:
-        array = np.lib.format.open_memmap(path, "r")  # which checks the size before it is taken
+        # Mapping checks the declared shape against the file's size before any memory is allocated.
+        array = np.lib.format.open_memmap(path, "r")
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
     except Exception:
@@ -35,19 +41,27 @@ def read_npy(path: Path) -> Array:
 
 
 def read_matrix(path: Path, options: NodeOptions) -> Array:
-    """Integers stay integers, and floats become float32, unless the options say otherwise."""
+    """Read a .npy file as a matrix with one row of features for each node.
+
+    Integers become int64 and floats become float32, unless the options ask for something else.
+
+    Raises:
+        DataError: The file is not such a matrix, or a value is not finite in the chosen dtype.
+    """
     given = read_npy(path)
     if given.ndim not in (1, 2):
         raise DataError(f"{path} must have a row for each node, not the shape {list(given.shape)}")
-    given = given[:, None] if given.ndim == 1 else given
-    whole = given.dtype.kind in "iu" and (options.fill or 0.0).is_integer()
-    dtype = options.dtype or ("int64" if whole else "float32")
+    if given.ndim == 1:
+        given = given[:, None]
+    are_integers = given.dtype.kind in "iu" and (options.fill or 0.0).is_integer()
+    dtype = options.dtype or ("int64" if are_integers else "float32")
     with np.errstate(all="ignore"):
         matrix = np.array(given, dtype, order="C")
-    good = matrix == given if dtype == "int64" else np.isfinite(matrix)
+    good = (matrix == given) if dtype == "int64" else np.isfinite(matrix)
     if options.fill is not None and not good.all():
         gaps = ~np.isfinite(given)
-        matrix[gaps], good = options.fill, good | gaps
+        matrix[gaps] = options.fill
+        good = good | gaps
     if not good.all():
         row, column = np.unravel_index(good.argmin(), good.shape)
         value = given[row, column]
@@ -59,60 +73,109 @@ def read_matrix(path: Path, options: NodeOptions) -> Array:
     return matrix
 
 
-def _rank(column: Column) -> float:
-    """Where a column of entries belongs: as its heading says, or else where it is."""
-    if column.role == "id" or column.name in ("value", "count", "weight"):
-        return -1 if column.role else math.inf
-    return 1.5 if column.name.startswith("feature") else column.at
-
-
 class Entries:
-    """Rows of id, feature number from 0, and value (1 if there is none). Repeats add up."""
+    """`Entries` reads sparse features from a table that has a row for each entry of the matrix.
+
+    A row holds a node's id, a feature's number counted from 0, and optionally a value, which
+    defaults to 1. Rows that name the same node and feature are summed.
+    """
 
     def __init__(
         self, path: Path, options: NodeOptions, index: NodeIndex, advance: Callable[[int], None]
     ) -> None:
-        expected = Expected(1, (), index.__contains__, bool(index.listed))
+        expected = Expected(
+            id_columns=1, is_id=index.__contains__, knows_every_id=bool(index.listed)
+        )
+        codes = []
+        lines: list[Sequence[int]] = []
         with open_table(path, options, expected, advance) as table:
             self.table = table
-            used = sorted(table.plain_columns(), key=_rank)
-            if len(used) not in (2, 3) or any(each.holds == "lists" for each in used):
-                raise DataError(
-                    f"{path} must have an id, a feature's number and perhaps a value in each row."
-                    f" It was read as {table.form()}, with {len(used)} columns"
-                )
-            matrix = Matrix(table, NumberReader(table), used[1:], "float64")
-            codes, lines = [], []
-            for batch in table.batches(used):
-                codes.append((index.find if index.listed else index.add)(table, batch, used[0]))
-                for at in np.flatnonzero(codes[-1] < 0)[:1]:
-                    cell = quoted(interner(table, batch, used[0])[at].as_py())
-                    raise table.error(batch.lines[at], used[0], f"{cell} is not a node")
+            id_column, *number_columns = _entry_columns(table)
+            matrix = Matrix(table, NumberReader(table), number_columns, "float64")
+            for batch in table.batches([id_column, *number_columns]):
+                codes.append(_node_codes(table, batch, id_column, index))
                 matrix.add(batch)
                 lines.append(batch.lines)
         if not lines:
             raise DataError(f"{path} has no rows. It was read as {table.form()}")
-        numbers, _ = matrix.take(None, optional=False)
-        places = numbers[:, 0]
-        for at in np.flatnonzero((places < 0) | (places >= 2**31) | (places % 1 != 0))[:1]:
-            why = f"{places[at]:g} is not a feature's number, which counts from 0"
-            raise table.error(line_of(lines, at), used[1], why)
-        self._codes, self._places = np.concatenate(codes), places.astype(np.int64)
-        self._values = numbers[:, 1] if len(used) == 3 else np.ones(len(places))
 
-    def dense(self, count: int, rows: Array | None, dtype: str) -> Array:
-        """`rows` has the row of each code, if that is not itself."""
-        size = count, int(self._places.max(initial=-1)) + 1
-        if (needed := size[0] * size[1] * np.dtype(dtype).itemsize) > free_host_bytes() // 2:
+        numbers, _ = matrix.take(None, optional=False)
+        features = numbers[:, 0]
+        bad_rows = np.flatnonzero((features < 0) | (features >= 2**31) | (features % 1 != 0))
+        if len(bad_rows):
+            row = bad_rows[0]
+            why = f"{features[row]:g} is not a feature's number, which counts from 0"
+            raise table.error(line_of(lines, row), number_columns[0], why)
+        self._codes = np.concatenate(codes)
+        self._features = features.astype(np.int64)
+        self._values = numbers[:, 1] if len(number_columns) == 2 else np.ones(len(features))
+
+    def dense(self, node_count: int, row_of_code: Array | None, dtype: str) -> Array:
+        """Return the entries as a dense matrix with a row for each node.
+
+        `row_of_code` maps the node index's codes to rows, and is None if each code is its own row.
+
+        Raises:
+            DataError: The matrix needs over half of the free memory, or `dtype` cannot hold a
+                value.
+        """
+        feature_count = int(self._features.max(initial=-1)) + 1
+        size = node_count, feature_count
+        needed_bytes = node_count * feature_count * np.dtype(dtype).itemsize
+        if needed_bytes > free_host_bytes() // 2:
             raise DataError(
                 f"{self.table.path} makes features of shape {list(size)}, which need"
-                f" {format_size(needed)}: over half of the memory that is free"
+                f" {format_size(needed_bytes)}: over half of the memory that is free"
             )
+        matrix = np.zeros(size, dtype)
         with np.errstate(all="ignore"):
-            matrix, values = np.zeros(size, dtype), self._values.astype(dtype)
+            values = self._values.astype(dtype)
         if not np.allclose(values, self._values, rtol=1e-6, atol=1e-30):
             raise DataError(f"{self.table.path} has values that {dtype} cannot hold")
-        np.add.at(
-            matrix, (self._codes if rows is None else rows[self._codes], self._places), values
-        )
+        rows = self._codes if row_of_code is None else row_of_code[self._codes]
+        np.add.at(matrix, (rows, self._features), values)
         return matrix
+
+
+def _entry_columns(table: Table) -> list[Column]:
+    """Return the columns of ids, of feature numbers and, if there is one, of values.
+
+    Raises:
+        DataError: The table does not have two or three columns of single values.
+    """
+    columns = sorted(table.plain_columns(), key=_entry_order)
+    if len(columns) not in (2, 3) or any(column.holds == "lists" for column in columns):
+        raise DataError(
+            f"{table.path} must have an id, a feature's number and perhaps a value in each row."
+            f" It was read as {table.form()}, with {len(columns)} columns"
+        )
+    return columns
+
+
+def _entry_order(column: Column) -> float:
+    """Return a key that sorts columns into the order id, feature number, value.
+
+    A column whose heading does not say which of these it holds keeps its place in the table.
+    """
+    if column.role == "id":
+        return -1
+    if column.name in ("value", "count", "weight"):
+        return -1 if column.role else math.inf
+    if column.name.startswith("feature"):
+        return 1.5
+    return column.position
+
+
+def _node_codes(table: Table, batch: Batch, column: Column, index: NodeIndex) -> Codes:
+    """Return the code of each row's node. New ids are added to `index` if no file lists the nodes.
+
+    Raises:
+        DataError: An id is empty, or is not among the listed nodes.
+    """
+    codes = index.find(table, batch, column) if index.listed else index.add(table, batch, column)
+    unknown_rows = np.flatnonzero(codes < 0)
+    if len(unknown_rows):
+        row = unknown_rows[0]
+        cell = interner(table, batch, column)[row].as_py()
+        raise table.error(batch.lines[row], column, f"{quoted(cell)} is not a node")
+    return codes

@@ -1,4 +1,7 @@
-"""The options of `read_graph`, which are also flags of `gnnserve pack` and keys of a TOML file."""
+"""This module defines the options of `read_graph`.
+
+Each option is also a flag of `gnnserve pack`, and a key in a TOML file that describes a graph.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +20,10 @@ def _columns(help: str) -> tuple[Selector, ...] | None:
 
 @dataclass(frozen=True)
 class NodeOptions(TableOptions):
-    file: Path | None = None  # without one, the nodes are those that the edges name
+    """These options say how to read one type of node: its ids, features and labels."""
+
+    # Without a table of nodes, the ids come from the feature matrix's rows or from the edges.
+    file: Path | None = None
     id: Selector | None = _column("The ids. Default: as its heading says, or the first.")
     row_ids: bool = setting(False, switch, "", "No column has ids: they are row numbers, from 0.")
     id_kind: str | None = setting(
@@ -45,6 +51,8 @@ class NodeOptions(TableOptions):
 
 @dataclass(frozen=True)
 class EdgeOptions(TableOptions):
+    """These options say how to read one table of edges."""
+
     file: Path | None = None
     source: Selector | None = _column("Where edges start. Default: by heading, or the first.")
     target: Selector | None = _column("Where edges end. Default: by heading, or the next.")

@@ -1,4 +1,4 @@
-"""The ids of one type of node, as the tables bring them."""
+"""This module collects the ids of one type of node from the tables, and gives each id a row."""
 
 import re
 from collections.abc import Callable
@@ -18,129 +18,197 @@ from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
 
 _IDS_JUDGED = 1000
-_DEBRIS = r"^[(\[][^)\]]*$|^[^(\[]*[)\]]$|^[-<>=:]{2,}$"  # as in (1, 2) and a -> b
+
+# Splitting a line such as `(1, 2)` or `a -> b` leaves unmatched brackets or arrows as cells.
+_DEBRIS = r"^[(\[][^)\]]*$|^[^(\[]*[)\]]$|^[-<>=:]{2,}$"
 
 
 class NodeIndex:
-    """Gives each id a code. Two ids are the same only if they are spelled the same.
+    """A `NodeIndex` gives each id a code, which numbers the ids in the order they are first seen.
 
-    The nodes that are listed keep their order, so that a code is their row. Others follow, sorted
-    by `finish`, so that rows do not depend on the order of the edges.
+    Two ids are the same only if they are spelled the same, except that among integer ids a cell
+    such as 7.0 can refer to node 7.
+
+    A node is *listed* if it has a row in the table of nodes or in the feature matrix. Listed nodes
+    keep their order, so their codes are their rows. `finish` sorts the other nodes and puts them
+    last, so that rows do not depend on the order of the edges.
+
+    Attributes:
+        listed: This is the number of listed nodes, or None if no file lists the nodes.
     """
 
     def __init__(self, options: NodeOptions) -> None:
-        self.listed: int | None = None  # how many nodes a table or a matrix lists, if one does
-        self._options, self._spellings = options, Interner()
+        self.listed: int | None = None
+        self._options = options
+        self._interner = Interner()
         self._is_text = options.id_kind == "text"
-        self._first_other = ""  # the first id that is not a plain integer, and its place
+        # Messages use this text to locate and quote the first id that is not a plain integer.
+        self._first_non_integer = ""
 
     def __len__(self) -> int:
-        return len(self._spellings)
+        return len(self._interner)
 
     def __contains__(self, cell: str) -> bool:
         return bool(self._find(pa.array([cell]))[0] >= 0)
 
     def list_rows(self, count: int) -> None:
         """Add the next `count` row numbers as ids."""
-        self._spellings.add(pa.array(np.arange(count) + len(self)).cast(pa.string()))
+        row_numbers = np.arange(count) + len(self)
+        self._interner.add(pa.array(row_numbers).cast(pa.string()))
 
     def find(self, table: Table, batch: Batch, column: Column) -> Codes:
-        """-1 for an id that is unknown or empty."""
+        """Return the code of each id in a batch's column, or -1 if the id is unknown or empty."""
         return self._find(interner(table, batch, column))
 
     def add(self, table: Table, batch: Batch, column: Column) -> Codes:
-        """-1 for an id that is empty. Raises DataError."""
+        """Add the new ids in a batch's column, and return each cell's code, or -1 if it is empty.
+
+        Raises:
+            DataError: A new id looks like part of a misread line, or is not an integer although
+                `id_kind` is "integer".
+        """
         cells = interner(table, batch, column)
-        codes = self._find(cells) if self.listed else self._spellings.find(cells)
-        new = np.flatnonzero(codes < 0)
-        if not len(new := new[pc.binary_length(cells.take(new)).to_numpy() > 0]):
+        codes = self._find(cells) if self.listed else self._interner.find(cells)
+        unknown_rows = np.flatnonzero(codes < 0)
+        is_filled = pc.binary_length(cells.take(unknown_rows)).to_numpy() > 0
+        new_rows = unknown_rows[is_filled]
+        if not len(new_rows):
             return codes
-        cells = self._as_asked(cells.take(new))
-        codes[new] = self._spellings.add(cells)
+        new_ids = self._normalised(cells.take(new_rows))
+        codes[new_rows] = self._interner.add(new_ids)
+
+        def place(index: int) -> str:
+            return table.place(batch.lines[new_rows[index]], column)
+
         if not self._options.file and not self._options.id_kind and not table.typed:
-            self._refuse_debris(cells, lambda at: table.place(batch.lines[new[at]], column), table)
-        if not self._is_text and not (integers := are_integers(cells)).all():
-            at = int(integers.argmin())
-            self._note_other(table.place(batch.lines[new[at]], column), cells[at].as_py())
-            self._is_text = self._are_words(cells.filter(~are_integers(as_integers(cells))))
+            self._refuse_debris(new_ids, place, table)
+        if not self._is_text:
+            self._check_integers(new_ids, place)
         if not self._options.id_kind and not self.listed:
             self._is_text |= column.is_text
         return codes
 
     def id_of(self, code: int) -> str:
-        return str(self._spellings.texts()[code].as_py())
+        return str(self._interner.texts()[code].as_py())
 
     def resembling(self, cell: str) -> str | None:
-        """An id that differs only in case, spacing, accents' form, or zeros."""
+        """Return a known id that a cell was probably meant to be, or None if there is none.
+
+        The two may differ in case, spacing, the Unicode form of accents, or padding with zeros.
+        """
 
         def loose(cells: Cells) -> Cells:
             cells = pc.utf8_lower(pc.utf8_normalize(cells, "NFKD"))
             return pc.replace_substring_regex(cells, r"^\+?0*|\.0+$|\s", "")
 
-        at = pc.index(loose(self._spellings.texts()), loose(pa.array([cell]))[0].as_py()).as_py()
-        return self.id_of(at) if at >= 0 and cell else None
+        wanted = loose(pa.array([cell]))[0].as_py()
+        code = pc.index(loose(self._interner.texts()), wanted).as_py()
+        return self.id_of(code) if code >= 0 and cell else None
 
     def finish(self) -> tuple[Any, Array | None]:
-        """The ids in row order, as a pyarrow array, and each code's row if that is not itself."""
-        if self._first_other and not self._is_text:
+        """Return the ids in row order as a pyarrow array, and the row of each code.
+
+        The second result is None if each code is its own row. No id can be added or looked up
+        after this call.
+
+        Raises:
+            DataError: The ids are integers, apart from some that are spelled like 7.0 or NA.
+        """
+        if self._first_non_integer and not self._is_text:
             say = self._options.say
             raise DataError(
-                f"{self._first_other} is not spelled as an integer, as the other ids are. Give"
-                f" {say('id_kind', 'integer')} to read 7.0 as 7, or {say('id_kind', 'text')} to"
-                " keep every spelling as an id"
+                f"{self._first_non_integer} is not spelled as an integer, as the other ids are."
+                f" Give {say('id_kind', 'integer')} to read 7.0 as 7, or"
+                f" {say('id_kind', 'text')} to keep every spelling as an id"
             )
-        self._spellings.close()
-        ids = self._spellings.texts()
-        ids = ids if self._is_text else ids.cast(pa.int64())
-        if (listed := self.listed or 0) == len(ids):
+        self._interner.close()
+        ids = self._interner.texts()
+        if not self._is_text:
+            ids = ids.cast(pa.int64())
+        listed = self.listed or 0
+        if listed == len(ids):
             return ids, None
-        order = np.r_[:listed, listed + pc.sort_indices(ids[listed:]).to_numpy().astype(np.int64)]
-        rows = np.empty(len(order), np.int32)
-        rows[order] = np.arange(len(order))
-        return ids.take(order), rows
+        unlisted_order = pc.sort_indices(ids[listed:]).to_numpy().astype(np.int64)
+        order = np.concatenate([np.arange(listed), listed + unlisted_order])
+        row_of_code = np.empty(len(order), np.int32)
+        row_of_code[order] = np.arange(len(order))
+        return ids.take(order), row_of_code
 
     def kind(self) -> str:
-        """For the user."""
+        """Return the kind of the ids as the summary names it: "text" or "integer"."""
         return "text" if self._is_text else "integer"
 
     def why_text(self) -> str:
-        """Only if it is a surprise: when most ids are integers."""
-        sample = self._spellings.texts()[:_IDS_JUDGED]
-        surprising = self._is_text and self._first_other and are_integers(sample).mean() > 0.5
-        return f"{self._first_other} is not spelled as an integer" if surprising else ""
+        """Explain why the ids are text although most look like integers, or otherwise return ""."""
+        sample = self._interner.texts()[:_IDS_JUDGED]
+        if self._is_text and self._first_non_integer and are_integers(sample).mean() > 0.5:
+            return f"{self._first_non_integer} is not spelled as an integer"
+        return ""
 
     def _find(self, cells: Cells) -> Codes:
-        codes = self._spellings.find(cells)
-        if not self._is_text and len(unknown := np.flatnonzero(codes < 0)):
-            others = as_integers(self._as_asked(cells.take(unknown)))
-            codes[unknown] = self._spellings.find(others)
+        """Look cells up as they are spelled. If the ids are integers, also look 7.0 up as 7."""
+        codes = self._interner.find(cells)
+        if self._is_text:
+            return codes
+        unknown_rows = np.flatnonzero(codes < 0)
+        if len(unknown_rows):
+            respelled = as_integers(self._normalised(cells.take(unknown_rows)))
+            codes[unknown_rows] = self._interner.find(respelled)
         return codes
 
-    def _refuse_debris(self, cells: Cells, place: Callable[[int], str], table: Table) -> None:
-        """With no table to check them against, the pieces of a misread line would become nodes."""
-        judged = cells[: _IDS_JUDGED * (len(self) - len(cells) < _IDS_JUDGED)]
-        if (at := pc.index(pc.match_substring_regex(judged, _DEBRIS), True).as_py()) >= 0:
+    def _refuse_debris(self, new_ids: Cells, place: Callable[[int], str], table: Table) -> None:
+        """Raise DataError if one of the first ids looks like a piece of a wrongly split line.
+
+        With no table of nodes to check the ids against, such pieces would silently become nodes.
+        """
+        if len(self) - len(new_ids) >= _IDS_JUDGED:
+            return
+        is_debris = pc.match_substring_regex(new_ids[:_IDS_JUDGED], _DEBRIS)
+        index = pc.index(is_debris, True).as_py()
+        if index >= 0:
             raise DataError(
-                f"{place(at)}: {quoted(cells[at].as_py())} does not look like an id. It was read as"
-                f" {table.form()}. If it is one, give {self._options.say('id_kind', 'text')}"
+                f"{place(index)}: {quoted(new_ids[index].as_py())} does not look like an id."
+                f" It was read as {table.form()}. If it is one, give"
+                f" {self._options.say('id_kind', 'text')}"
             )
 
-    def _are_words(self, others: Cells) -> bool:
-        """Among integers, with no table to list it, NA is more likely a gap than an id."""
-        gaps = not self._options.file and all(map(is_missing, others.unique()[:20].to_pylist()))
-        return len(others) > 0 and not gaps
+    def _check_integers(self, new_ids: Cells, place: Callable[[int], str]) -> None:
+        """Note the first id that is not a plain integer, and switch to text ids if it is a word.
 
-    def _as_asked(self, cells: Cells) -> Cells:
+        Raises:
+            DataError: An id is not an integer, although `id_kind` is "integer".
+        """
+        is_integer = are_integers(new_ids)
+        if is_integer.all():
+            return
+        index = int(is_integer.argmin())
+        located = f"{place(index)}: {quoted(new_ids[index].as_py())}"
+        if self._options.id_kind == "integer":
+            asked = self._options.say("id_kind", "integer")
+            raise DataError(f"{located} is not a 64-bit integer, as {asked} asks")
+        self._first_non_integer = self._first_non_integer or located
+        non_integers = new_ids.filter(~are_integers(as_integers(new_ids)))
+        self._is_text = self._are_words(non_integers)
+
+    def _are_words(self, non_integers: Cells) -> bool:
+        """Return whether some cells that are not integers show that the ids are text.
+
+        Among integers, a cell such as NA is more likely a missing value than an id, unless there
+        is a table of nodes.
+        """
+        if not len(non_integers):
+            return False
+        if self._options.file:
+            return True
+        return not all(map(is_missing, non_integers.unique()[:20].to_pylist()))
+
+    def _normalised(self, cells: Cells) -> Cells:
+        """Respell +7, 007 and 7.0 as 7 if `id_kind` is "integer", and otherwise change nothing."""
         if self._options.id_kind != "integer":
             return cells
         return as_integers(pc.replace_substring_regex(cells, r"^(?:\+|(-))?0*(\d)", r"\1\2"))
 
-    def _note_other(self, place: str, cell: str) -> None:
-        if self._options.id_kind == "integer":
-            asked = self._options.say("id_kind", "integer")
-            raise DataError(f"{place}: {quoted(cell)} is not a 64-bit integer, as {asked} asks")
-        self._first_other = self._first_other or f"{place}: {quoted(cell)}"
-
 
 def is_a_total(cell: str) -> bool:
+    """Return whether a cell is a label that spreadsheets give to a final row of totals."""
     return bool(re.fullmatch(r"(grand |sub)?totals?:?|sum|summe|gesamt", cell, re.IGNORECASE))

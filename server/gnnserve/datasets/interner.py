@@ -1,10 +1,10 @@
-"""Numbers distinct texts in the order that they come, with no Python object for any.
+"""This module numbers distinct strings in the order they arrive, without making Python objects.
 
-pyarrow's own look-ups build their hash table anew for each batch, which for a long list of edges
-would cost more than all the rest.
+pyarrow's own look-ups rebuild their hash table for each batch. For a long list of edges, that would
+cost more than all the rest of the reading.
 
-A text is known by a hash of 96 bits, so that finding it takes one read from far memory and not
-three. Among a billion texts, the odds that any two are confused are 1 in 10^11.
+Strings are compared only by a 96-bit hash, so that a look-up costs one cache miss instead of three.
+Among a billion strings, the odds that any two are confused are 1 in 10^11.
 """
 
 import numpy as np
@@ -16,48 +16,57 @@ from gnnserve.graph.kernels import Array, Indices, kernel, mix
 
 Codes = NDArray[np.int32]
 
-# A key is two words, and the low half of the second is 0. A slot holds a key with its code + 1
-# there, or is empty and all 0. The key's first word says where it belongs.
+# A string's key is its hash, held in two 64-bit words with the low half of the second left as 0. A
+# slot of the hash table holds a key, with the string's code plus 1 in that low half. An empty slot
+# is all zeros. The search for a key starts at the slot that the key's first word selects.
 _CODE_MASK = (1 << 32) - 1
 _CHUNK = 256
 
 
 class Interner:
+    """An `Interner` gives each distinct string a code: 0 to the first, 1 to the next, and so on."""
+
     def __init__(self) -> None:
         self._slots = np.zeros((16, 2), np.int64)
-        self._texts: list[Cells] = []  # by code
+        # Joined end to end, these arrays hold the strings in the order of their codes.
+        self._texts: list[Cells] = []
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
     def texts(self) -> Cells:
-        """By code."""
+        """Return all the strings as one pyarrow array, in the order of their codes."""
         if len(self._texts) != 1:
             self._texts = [pa.concat_arrays([pa.array([], pa.large_string()), *self._texts])]
         return self._texts[0]
 
     def find(self, cells: Cells) -> Codes:
-        """-1 for one that has not been added."""
+        """Return the code of each cell, or -1 for a cell that has not been added."""
         return _find(self._slots, _keys(cells))
 
     def add(self, cells: Cells) -> Codes:
-        if 2 * (most := self._count + len(cells)) > len(self._slots):
-            old, self._slots = self._slots, np.zeros((1 << (2 * most).bit_length(), 2), np.int64)
-            _move(old, self._slots)
+        """Give a code to each string that is new, and return the code of every cell."""
+        # The hash table stays at most half full, even if every cell is new.
+        slots_needed = 2 * (self._count + len(cells))
+        if slots_needed > len(self._slots):
+            old_slots = self._slots
+            self._slots = np.zeros((1 << slots_needed.bit_length(), 2), np.int64)
+            _rehash(old_slots, self._slots)
         codes, are_new = _add(self._slots, _keys(cells), self._count)
-        if len(new := cells.filter(are_new)):
-            self._texts.append(new.cast(pa.large_string()))
-            self._count += len(new)
+        new_texts = cells.filter(are_new)
+        if len(new_texts):
+            self._texts.append(new_texts.cast(pa.large_string()))
+            self._count += len(new_texts)
         return codes
 
     def close(self) -> None:
-        """Give up the memory that `find` and `add` need."""
+        """Free the hash table. Afterwards `texts` still works, but `find` and `add` do not."""
         del self._slots
 
 
 def _keys(cells: Cells) -> Indices:
-    """[cells, 2], for a pyarrow string array."""
+    """Return the key of each string in a pyarrow array, with shape [cells, 2]."""
     _, offsets, utf8 = cells.buffers()
     starts = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
     used = np.frombuffer(utf8 or b"", np.uint8)[starts[0] : starts[-1]]
@@ -68,17 +77,28 @@ def _keys(cells: Cells) -> Indices:
 
 @kernel
 def _hash(words: Array, starts: Array) -> Indices:
-    """`words` holds the texts' bytes, and one word to spare."""
+    """Hash strings eight bytes at a time, and return their keys.
+
+    `words` holds the strings' bytes as 64-bit words, followed by one spare word. String `i` runs
+    from byte `starts[i]` up to byte `starts[i + 1]`.
+    """
     keys = np.empty((len(starts) - 1, 2), np.int64)
     for i in range(len(keys)):
-        start, end = starts[i], starts[i + 1]
-        first, second = mix(1, end - start), mix(-1, end - start)
-        for at in range(start, end, 8):
-            shift, spare = np.uint64(8 * (at & 7)), np.uint64(8 * max(at + 8 - end, 0))
-            word = words[at >> 3] >> shift | words[(at >> 3) + 1] << np.uint64(1) << (
-                np.uint64(63) - shift
-            )
-            first, second = mix(first, word << spare), mix(second, word << spare)
+        start = starts[i]
+        end = starts[i + 1]
+        first = mix(1, end - start)
+        second = mix(-1, end - start)
+        for offset in range(start, end, 8):
+            # The next eight bytes may straddle two words. The second word is shifted in two steps,
+            # because a single shift by 64 bits is undefined.
+            shift = np.uint64(8 * (offset & 7))
+            low = words[offset >> 3] >> shift
+            high = words[(offset >> 3) + 1] << np.uint64(1) << (np.uint64(63) - shift)
+            # Any bytes past the end of the string are shifted out.
+            spare = np.uint64(8 * max(offset + 8 - end, 0))
+            word = (low | high) << spare
+            first = mix(first, word)
+            second = mix(second, word)
         keys[i, 0] = first
         keys[i, 1] = np.int64(second) & ~_CODE_MASK
     return keys
@@ -86,51 +106,58 @@ def _hash(words: Array, starts: Array) -> Indices:
 
 @kernel
 def _slot(slots: Indices, first: int, second: int) -> int:
-    """The one that has this key, or else the empty one where it belongs."""
-    at = first & (len(slots) - 1)
-    while slots[at, 1] and (slots[at, 0] != first or slots[at, 1] & ~_CODE_MASK != second):
-        at = (at + 1) & (len(slots) - 1)
-    return at
+    """Return the slot that holds the key `(first, second)`, or the empty slot where it belongs."""
+    slot = first & (len(slots) - 1)
+    while slots[slot, 1] and (slots[slot, 0] != first or slots[slot, 1] & ~_CODE_MASK != second):
+        slot = (slot + 1) & (len(slots) - 1)
+    return slot
 
 
 @kernel
 def _find(slots: Indices, keys: Indices) -> Codes:
-    codes, mask = np.empty(len(keys), np.int32), len(slots) - 1
+    """Return the code of each key, or -1 for a key that is not in the hash table."""
+    codes = np.empty(len(keys), np.int32)
+    mask = len(slots) - 1
     for start in range(0, len(keys), _CHUNK):
         end = min(start + _CHUNK, len(keys))
-        for i in range(start, end):  # with no branch here, the waits for memory overlap
+        # This loop reads each key's first slot without branching, so its cache misses overlap.
+        for i in range(start, end):
             codes[i] = slots[keys[i, 0] & mask, 1] & _CODE_MASK
-        for i in range(start, end):  # as `_slot` does, which costs too much to call for each
-            at = keys[i, 0] & mask
-            while codes[i] and (slots[at, 0], slots[at, 1] & ~_CODE_MASK) != (
-                keys[i, 0],
-                keys[i, 1],
-            ):
-                at = (at + 1) & mask
-                codes[i] = slots[at, 1] & _CODE_MASK
+        # This loop repeats the search in `_slot`, because a call for each key would cost too much.
+        for i in range(start, end):
+            slot = keys[i, 0] & mask
+            key = keys[i, 0], keys[i, 1]
+            while codes[i] and (slots[slot, 0], slots[slot, 1] & ~_CODE_MASK) != key:
+                slot = (slot + 1) & mask
+                codes[i] = slots[slot, 1] & _CODE_MASK
             codes[i] -= 1
     return codes
 
 
 @kernel
 def _add(slots: Indices, keys: Indices, count: int) -> tuple[Codes, Array]:
-    """Also returns whether each is the first of its kind."""
-    codes, are_new = _find(slots, keys), np.zeros(len(keys), np.bool_)
+    """Insert keys into a hash table that already holds `count` of them.
+
+    Return each key's code, and whether it is the first occurrence of a new key.
+    """
+    codes = _find(slots, keys)
+    are_new = np.zeros(len(keys), np.bool_)
     for i in np.flatnonzero(codes < 0):
-        at = _slot(slots, keys[i, 0], keys[i, 1])
-        if not slots[at, 1]:
+        slot = _slot(slots, keys[i, 0], keys[i, 1])
+        if not slots[slot, 1]:
             count += 1
-            slots[at, 0] = keys[i, 0]
-            slots[at, 1] = keys[i, 1] | count
+            slots[slot, 0] = keys[i, 0]
+            slots[slot, 1] = keys[i, 1] | count
             are_new[i] = True
-        codes[i] = (slots[at, 1] & _CODE_MASK) - 1
+        codes[i] = (slots[slot, 1] & _CODE_MASK) - 1
     return codes, are_new
 
 
 @kernel
-def _move(old: Indices, slots: Indices) -> None:
-    for each in range(len(old)):
-        if old[each, 1]:
-            at = _slot(slots, old[each, 0], old[each, 1] & ~_CODE_MASK)
-            slots[at, 0] = old[each, 0]
-            slots[at, 1] = old[each, 1]
+def _rehash(old_slots: Indices, slots: Indices) -> None:
+    """Copy every entry of a hash table into a larger, empty one."""
+    for old_slot in range(len(old_slots)):
+        if old_slots[old_slot, 1]:
+            slot = _slot(slots, old_slots[old_slot, 0], old_slots[old_slot, 1] & ~_CODE_MASK)
+            slots[slot, 0] = old_slots[old_slot, 0]
+            slots[slot, 1] = old_slots[old_slot, 1]

@@ -1,4 +1,4 @@
-"""Mirrors and merges the edges of a PyG graph, in place."""
+"""This module adds reverse edges to a PyG graph and merges its repeated edges, in place."""
 
 from typing import Any
 
@@ -14,13 +14,21 @@ from gnnserve.graph.convert import EDGE_INDEX, AnyData, edge_stores, fields_of, 
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType
 
-_RELATION = "edge_type"  # edges of different relations are never twins
+# Two edges that differ in this attribute never count as repeats or reverses of each other.
+_RELATION = "edge_type"
 
 
 def mirror_and_merge(
     data: AnyData, edge_type: EdgeType, options: EdgeOptions, account: Account
 ) -> int:
-    """As the options ask. With both, it is PyG's `ToUndirected`. Returns the count of edges."""
+    """Apply the options `undirected` and `merge_edges` to one edge type, and count its edges.
+
+    Together, the two options do what PyG's `ToUndirected` does. Edges between two node types are
+    mirrored as a new edge type, and the count then includes that type's edges.
+
+    Raises:
+        DataError: One of the options is set, but the edge type has no `edge_index`.
+    """
     store = edge_stores(data)[edge_type]
     if not options.undirected and not options.merge_edges:
         return int(store.num_edges)
@@ -32,63 +40,96 @@ def mirror_and_merge(
         for owner, name, value in fields_of(data)
         if owner == edge_type and name != EDGE_INDEX and has_rows(value, index.size(1))
     }
-    two_types = edge_type.source != edge_type.target
-    if options.undirected and not two_types:
-        lacking = slice(None) if options.merge_edges else _unmatched(index, values.get(_RELATION))
-        added = index[:, lacking].flip(0)
+    is_bipartite = edge_type.source != edge_type.target
+
+    if options.undirected and not is_bipartite:
+        # Like `ToUndirected`, merging mirrors every edge and then sums the repeats.
+        mirrored = slice(None) if options.merge_edges else _unmatched(index, values.get(_RELATION))
+        added = index[:, mirrored].flip(0)
         index = torch.cat([index, added], dim=1)
-        values = {name: torch.cat([value, value[lacking]]) for name, value in values.items()}
+        values = {name: torch.cat([value, value[mirrored]]) for name, value in values.items()}
         account.add("mirrored", f"{counted(added.size(1), 'reverse edge')} added")
     if options.merge_edges:
-        before, (index, values) = index.size(1), _merged(index, values)
-        account.add("merged", f"{counted(before - index.size(1), 'repeated edge')}, summed")
+        count_before = index.size(1)
+        index, values = _merged(index, values)
+        account.add("merged", f"{counted(count_before - index.size(1), 'repeated edge')}, summed")
     store.update({EDGE_INDEX: index, **values})
-    if options.undirected and two_types and (reverse := _missing_reverse(data, edge_type)):
-        data[tuple(reverse)].update({EDGE_INDEX: index.flip(0), **values})
-        account.add("mirrored", f"as {', '.join(map(quoted, reverse))}")
-        return 2 * int(index.size(1))
+
+    if options.undirected and is_bipartite:
+        reverse = _missing_reverse(data, edge_type)
+        if reverse:
+            data[tuple(reverse)].update({EDGE_INDEX: index.flip(0), **values})
+            account.add("mirrored", f"as {', '.join(map(quoted, reverse))}")
+            return 2 * int(index.size(1))
     return int(index.size(1))
 
 
 def _missing_reverse(data: AnyData, edge_type: EdgeType) -> EdgeType | None:
+    """Return the reverse edge type to add, or None if the graph already has one."""
     source, relation, target = edge_type
-    names = f"rev_{relation}", *[relation.removeprefix("rev_")] * relation.startswith("rev_")
-    if any((target, name, source) in edge_stores(data) for name in names):
+    reverse_relation = f"rev_{relation}"
+    possible_names = [reverse_relation]
+    if relation.startswith("rev_"):
+        possible_names.append(relation.removeprefix("rev_"))
+    if any((target, name, source) in edge_stores(data) for name in possible_names):
         return None
-    return EdgeType(target, names[0], source)
+    return EdgeType(target, reverse_relation, source)
 
 
-def _grouped(first: Array, second: Array, relations: Any) -> tuple[Array, Array]:
-    """The stable order that sorts the pairs, and whether each one in it starts a group."""
-    keys = [(first << 32) | second, *([] if relations is None else [relations.numpy()])]
+def _grouped(first: Array, second: Array, relations: Tensor | None) -> tuple[Array, Array]:
+    """Group the edges that have the same pair of nodes `(first, second)` and the same relation.
+
+    Return the stable order that sorts the edges, and for each sorted edge whether it starts a
+    group.
+    """
+    keys = [(first << 32) | second]
+    if relations is not None:
+        keys.append(relations.numpy())
     order = np.lexsort(keys[::-1])
-    starts = np.arange(len(order)) == 0
+    starts_group = np.arange(len(order)) == 0
     for key in keys:
-        starts[1:] |= np.diff(key[order]) != 0
-    return order, starts
+        starts_group[1:] |= np.diff(key[order]) != 0
+    return order, starts_group
 
 
 def _unmatched(index: Tensor, relations: Tensor | None) -> Any:
-    """Of three edges one way and one the other, the last two. A self-loop is its own reverse."""
+    """Return the positions of the edges that have no reverse edge to pair with.
+
+    For example, if three edges run from a to b and one runs from b to a, the last two of the three
+    are unmatched. A self-loop is its own reverse.
+    """
     source, target = index.numpy()
-    order, starts = _grouped(np.minimum(source, target), np.maximum(source, target), relations)
-    ways = np.sign(target - source)[order]
-    firsts = np.flatnonzero(starts)
-    sizes = np.diff(firsts, append=len(order))
-    surplus = np.repeat(np.add.reduceat(ways, firsts) if len(order) else ways, sizes)
-    in_surplus = (ways != 0) & (ways == np.sign(surplus))
-    counts = np.cumsum(in_surplus)
-    later = np.repeat(counts[firsts + sizes - 1], sizes) - counts
-    return torch.from_numpy(np.sort(order[in_surplus & (later < np.abs(surplus))]))
+    order, starts_group = _grouped(
+        np.minimum(source, target), np.maximum(source, target), relations
+    )
+    group_starts = np.flatnonzero(starts_group)
+    group_sizes = np.diff(group_starts, append=len(order))
+    group_ends = group_starts + group_sizes - 1
+
+    # An edge's direction is 1 or -1, or 0 for a self-loop. The sum over a group is its surplus,
+    # whose sign says which direction has more edges, and whose size says how many more.
+    directions = np.sign(target - source)[order]
+    group_surplus = np.add.reduceat(directions, group_starts) if len(order) else directions
+    surplus = np.repeat(group_surplus, group_sizes)
+    in_majority = (directions != 0) & (directions == np.sign(surplus))
+
+    # The unmatched edges of a group are the last `abs(surplus)` that run in the majority direction.
+    majority_so_far = np.cumsum(in_majority)
+    majority_after = np.repeat(majority_so_far[group_ends], group_sizes) - majority_so_far
+    is_unmatched = in_majority & (majority_after < np.abs(surplus))
+    return torch.from_numpy(np.sort(order[is_unmatched]))
 
 
 def _merged(index: Tensor, values: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-    order, starts = _grouped(*index.numpy(), values.get(_RELATION))  # type: ignore[call-arg]
-    firsts, groups = torch.from_numpy(order[starts]), torch.from_numpy(starts.cumsum() - 1)
-    merged = {
-        name: value[firsts]
-        if name == _RELATION
-        else torch.zeros_like(value[firsts]).index_add_(0, groups, value[order])
-        for name, value in values.items()
-    }
-    return index[:, firsts], merged
+    """Merge each set of repeated edges into one, and sum their attributes except the relation."""
+    source, target = index.numpy()
+    order, starts_group = _grouped(source, target, values.get(_RELATION))
+    first_edges = torch.from_numpy(order[starts_group])
+    groups = torch.from_numpy(starts_group.cumsum() - 1)
+    merged = {}
+    for name, value in values.items():
+        if name == _RELATION:
+            merged[name] = value[first_edges]
+        else:
+            merged[name] = torch.zeros_like(value[first_edges]).index_add_(0, groups, value[order])
+    return index[:, first_edges], merged

@@ -1,4 +1,4 @@
-"""Reads a table of nodes."""
+"""This module reads a table of nodes, with their ids, features, labels and types."""
 
 from collections.abc import Sequence
 
@@ -19,28 +19,38 @@ from gnnserve.graph.kernels import Array
 
 
 def expected_of(options: NodeOptions) -> Expected:
+    """Return what is known about a table of nodes before it is opened."""
     names = options.id, options.label, options.node_type_column
-    return Expected(1, [*names, *(options.features or ()), *(options.ignore or ())])
+    return Expected(
+        id_columns=1, names=[*names, *(options.features or ()), *(options.ignore or ())]
+    )
 
 
 class NodeTable:
-    """It lists its ids in `index`.
+    """A `NodeTable` reads a whole table of nodes when it is constructed, and fills `index`.
 
     Attributes:
-        rows: The row of the table that each node takes, or None if none is passed over.
+        id: This is the column of ids, or None if the ids are row numbers.
+        count: This is the number of rows read, including any that repeat an id.
+        rows: This gives the row of the table that each node takes its values from. It is None if
+            no id is repeated, so that every row is a node.
     """
 
     def __init__(self, table: Table, options: NodeOptions, index: NodeIndex) -> None:
-        self.table, self._options, self._index = table, options, index
+        self.table = table
+        self._options = options
+        self._index = index
         label = table.select_one("label", options.label)
         types = table.select_one("node_type_column", options.node_type_column)
         self.labels = Categories(table, label, required=False) if label else None
         self.types = Categories(table, types, required=True) if types else None
         features = table.select("features", options.features or ())
-        taken = {*filter(None, [label, types]), *table.select("ignore", options.ignore or ())}
+        ignored = table.select("ignore", options.ignore or ())
+        taken = {*filter(None, [label, types]), *ignored}
         self.id = self._id_column({*taken, *features})
         if options.features is None and not (options.feature_matrix or options.feature_entries):
-            features = [each for each in self._numeric_columns() if each not in (*taken, self.id)]
+            not_features = {*taken, self.id}
+            features = [column for column in self._numeric_columns() if column not in not_features]
         self.numbers = NumberReader(table)
         self.features = Matrix(table, self.numbers, features, options.dtype or "float32")
 
@@ -50,11 +60,17 @@ class NodeTable:
         codes = np.concatenate([np.empty(0, np.int32), *map(self._add, batches)])
         if not len(codes):
             raise DataError(f"{table.path} has no rows. It was read as {table.form()}")
-        self.count, index.listed = len(codes), len(index)
+        self.count = len(codes)
+        index.listed = len(index)
         self.rows = self._rows_taken(codes)
         self._refuse_a_total(int(codes[-1]))
 
     def _id_column(self, taken: set[Column]) -> Column | None:
+        """Return the column of ids, or None if the ids are row numbers.
+
+        Raises:
+            DataError: The options conflict, or it is unclear which column holds the ids.
+        """
         options = self._options
         if options.row_ids and options.id is not None:
             raise DataError(f"give {options.say('id')} or {options.say('row_ids')}, not both")
@@ -72,37 +88,50 @@ class NodeTable:
         return column
 
     def _numeric_columns(self) -> list[Column]:
-        """Below a header, one with no name is an index that pandas wrote."""
-        headed = any(each.heading for each in self.table.columns)
+        """Return the columns that can be features when the user names none.
+
+        In a table with a header, a column with no name is left out as an index that pandas wrote.
+        """
+        has_header = any(column.heading for column in self.table.columns)
         return [
-            each
-            for each in self.table.columns
-            if each.holds != "text" and each.role != "id" and (each.name or not headed)
+            column
+            for column in self.table.columns
+            if column.holds != "text" and column.role != "id" and (column.name or not has_header)
         ]
 
     def _add(self, batch: Batch) -> Codes:
-        before, count = len(self._index), len(batch.lines)
+        """Read one batch of nodes, and return the code that the index gives to each row's id.
+
+        Raises:
+            DataError: An id is empty or wrongly repeated, or another cell cannot be read.
+        """
+        known = len(self._index)
+        count = len(batch.lines)
         self._lines.append(batch.lines)
-        codes = in_order = np.arange(before, before + count, dtype=np.int32)
+        codes_if_all_new = np.arange(known, known + count, dtype=np.int32)
         if self.id:
             codes = self._index.add(self.table, batch, self.id)
         else:
             self._index.list_rows(count)
+            codes = codes_if_all_new
         if (codes < 0).any():
             raise self.table.error(batch.lines[int(codes.argmin())], self.id, "the id is empty")
-        if self._options.repeated_ids == "fail" and (codes != in_order).any():
-            at = int((codes != in_order).argmax())
-            raise self._repeated(batch.lines[at], int(codes[at]))
-        for each in filter(None, [self.features, self.labels, self.types]):
-            each.add(batch)
+        if self._options.repeated_ids == "fail" and (codes != codes_if_all_new).any():
+            row = int((codes != codes_if_all_new).argmax())
+            raise self._repeated(batch.lines[row], int(codes[row]))
+        for collector in filter(None, [self.features, self.labels, self.types]):
+            collector.add(batch)
         return codes
 
     def _rows_taken(self, codes: Codes) -> Array | None:
+        """Return each id's first or last row, as `repeated_ids` asks, or None if none repeats."""
         if len(codes) == len(self._index):
             return None
         if self._options.repeated_ids == "first":
-            return np.unique(codes, return_index=True)[1]
-        return len(codes) - 1 - np.unique(codes[::-1], return_index=True)[1]
+            _, first_rows = np.unique(codes, return_index=True)
+            return first_rows
+        _, rows_from_end = np.unique(codes[::-1], return_index=True)
+        return len(codes) - 1 - rows_from_end
 
     def _repeated(self, line: int, code: int) -> DataError:
         say = self._options.say
@@ -116,10 +145,14 @@ class NodeTable:
         )
 
     def _refuse_a_total(self, code: int) -> None:
-        if not self._options.id_kind and is_a_total(last := self._index.id_of(code)):
+        """Raise DataError if the last row, whose id has this code, looks like a row of totals."""
+        if self._options.id_kind:
+            return
+        last_id = self._index.id_of(code)
+        if is_a_total(last_id):
             raise self.table.error(
                 self._lines[-1][-1],
                 self.id,
-                f"{quoted(last)} looks like a row of totals. Remove it, or if it is a node, give"
+                f"{quoted(last_id)} looks like a row of totals. Remove it, or if it is a node, give"
                 f" {self._options.say('id_kind', 'text')}",
             )

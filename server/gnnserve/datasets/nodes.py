@@ -1,4 +1,4 @@
-"""Gathers the nodes that one set of options describes: their ids, features and labels."""
+"""This module gathers the ids, features and labels of the nodes that one `NodeOptions` names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,24 +21,36 @@ from gnnserve.graph.kernels import Array
 
 @dataclass(frozen=True)
 class NodeStore:
+    """A `NodeStore` holds the ids and the PyG attributes of one node type.
+
+    Attributes:
+        rows: If a column has split one table's nodes into types, this gives the rows of this
+            type's nodes among all of them. Otherwise it is None.
+    """
+
     ids: list[Any]
     attributes: dict[str, Any]
-    rows: Array | None  # among all of these nodes, if a column has split them into types
+    rows: Array | None
 
 
 class Nodes:
-    """Edges may add to `index` until `finish`.
+    """`Nodes` reads a table of nodes and their feature files, all of which are optional.
+
+    Tables of edges may add further ids to `index` until `finish` is called.
 
     Attributes:
-        rows: After `finish`, each code's row, or None if that is itself.
+        row_of_code: After `finish`, this maps the codes that `index` gave out to rows. It is None
+            if each code is its own row.
     """
 
     def __init__(self, name: str, options: NodeOptions, advance: Callable[[int], None]) -> None:
-        self.name, self.options = name, options
-        self.index, self.account = NodeIndex(options), Account()
-        self.rows: Array | None = None
+        self.name = name
+        self.options = options
+        self.index = NodeIndex(options)
+        self.account = Account()
+        self.row_of_code: Array | None = None
         self._table: NodeTable | None = None
-        self._used: list[Column | None] = []
+        self._used_columns: list[Column | None] = []
         if options.file:
             with open_table(options.file, options, expected_of(options), advance) as table:
                 self._table = NodeTable(table, options, self.index)
@@ -50,34 +62,47 @@ class Nodes:
 
     @property
     def origin(self) -> str:
-        """Where the listed ids are from, for the user."""
+        """Say for a message which file, and which column of it, lists the nodes' ids."""
         if self._table and self._table.id:
             return f"{self.options.file}, column {self._table.id}"
         return f"the row numbers of {self.options.file or self.options.feature_matrix}"
 
     def finish(self) -> dict[str, NodeStore]:
-        """By node type. Raises DataError."""
-        ids, self.rows = self.index.finish()
+        """Give every node its row, and return the ids and attributes of each node type.
+
+        Raises:
+            DataError: There are no nodes, or their ids, features or labels cannot be used.
+        """
+        ids, self.row_of_code = self.index.finish()
         if not len(ids):
             raise DataError(f"there are no nodes{self.options.say.where}: no edge names any")
         self.account.headline = f"{counted(len(ids), 'node')} with {self.index.kind()} ids"
         self._account_for_ids()
-        labels, stores = self._labels(), {}
-        for name, rows in self._types().items():
-            own = (ids if rows is None else ids.take(rows)).to_pylist()
-            attributes = self._features("x" if rows is None else quoted(name), rows) | labels
-            if labels and rows is not None:
-                attributes["y"] = labels["y"][rows]
-            if "x" not in attributes:
-                attributes["num_nodes"] = len(own)
-            stores[name] = NodeStore(own, attributes, rows)
+        labels = self._labels()
+        stores = {}
+        for name, rows in self._rows_by_type().items():
+            stores[name] = self._store(name, ids, rows, labels)
         if self._table:
             if filled := self._table.numbers.filled:
                 self.account.add("filled", f"{counted(filled, 'cell')}, with {self.options.fill:g}")
-            self.account.left_out(self._table.table, self._used)
+            self.account.add_unused_columns(self._table.table, self._used_columns)
         return stores
 
+    def _store(self, name: str, ids: Any, rows: Array | None, labels: dict[str, Any]) -> NodeStore:
+        """Build the store of one node type from the nodes in `rows`, or from all if it is None."""
+        if rows is None:
+            attributes = self._features("x", None) | labels
+        else:
+            ids = ids.take(rows)
+            attributes = self._features(quoted(name), rows) | labels
+            if labels:
+                attributes["y"] = labels["y"][rows]
+        if "x" not in attributes:
+            attributes["num_nodes"] = len(ids)
+        return NodeStore(ids.to_pylist(), attributes, rows)
+
     def _refuse_options_of_a_table(self) -> None:
+        """Raise DataError if an option names a column although there is no table of nodes."""
         for name in ("id", "features", "ignore", "label", "node_type_column"):
             if getattr(self.options, name) not in (None, ()):
                 raise DataError(
@@ -85,10 +110,17 @@ class Nodes:
                 )
 
     def _read_matrix(self) -> Array | None:
-        if not (path := self.options.feature_matrix):
+        """Read the feature matrix, if any. Without a table of nodes, its row numbers are the ids.
+
+        Raises:
+            DataError: The matrix cannot be read, or its length differs from the table's.
+        """
+        path = self.options.feature_matrix
+        if not path:
             return None
         matrix = read_matrix(path, self.options)
-        if not (table := self._table):
+        table = self._table
+        if not table:
             self.index.list_rows(len(matrix))
             self.index.listed = len(matrix)
             return matrix
@@ -97,13 +129,16 @@ class Nodes:
                 f"{path} has {len(matrix):,} rows, but {table.table.path} has {table.count:,}."
                 f" That was read as {table.table.form()}"
             )
-        return matrix if table.rows is None else matrix[table.rows]
+        return self._without_repeats(matrix)
 
     def _account_for_ids(self) -> None:
-        add, table, listed = self.account.add, self._table, self.index.listed
+        """Tell the user where the ids came from, and which nodes were skipped or added."""
+        add = self.account.add
+        table = self._table
+        listed = self.index.listed
         if table:
-            self.account.read(table.table)
-            self._used.append(table.id)
+            self.account.add_file(table.table)
+            self._used_columns.append(table.id)
         if table and table.id:
             add("ids", columns([table.id]))
         else:
@@ -115,64 +150,100 @@ class Nodes:
         if listed and listed < len(self.index):
             add("added", f"{counted(len(self.index) - listed, 'node')} that only edges name")
 
-    def _types(self) -> dict[str, Array | None]:
-        if not self._table or not (types := self._table.types):
+    def _rows_by_type(self) -> dict[str, Array | None]:
+        """Return the rows of each node type. If no column gives types, the one type has None."""
+        if not self._table or not self._table.types:
             return {self.name: None}
-        codes, found = types.numbered()
-        codes = self._of_listed(codes)
-        split = {name: np.flatnonzero(codes == at) for at, name in enumerate(found)}
-        self._used.append(types.column)
-        counts = [f"{len(rows):,} {quoted(name)}" for name, rows in split.items() if len(rows)]
+        types = self._table.types
+        type_numbers, type_names = types.numbered()
+        type_numbers = self._without_repeats(type_numbers)
+        rows_by_type: dict[str, Array | None] = {}
+        counts = []
+        for number, name in enumerate(type_names):
+            rows = np.flatnonzero(type_numbers == number)
+            if len(rows):
+                rows_by_type[name] = rows
+                counts.append(f"{len(rows):,} {quoted(name)}")
+        self._used_columns.append(types.column)
         self.account.add("types", f"{columns([types.column])}: {', '.join(counts)}")
-        return {name: rows for name, rows in split.items() if len(rows)}
+        return rows_by_type
 
     def _labels(self) -> dict[str, Any]:
-        if not self._table or not (labels := self._table.labels):
+        """Return the attribute `y` if a column gives labels, and `classes` too if they are text."""
+        if not self._table or not self._table.labels:
             return {}
+        labels = self._table.labels
         y, classes = labels.labels(self._table.numbers)
-        y = self._padded(self._of_listed(y), np.nan if y.dtype.kind == "f" else -1)
-        self._used.append(labels.column)
+        missing_label = np.nan if y.dtype.kind == "f" else -1
+        y = self._padded(self._without_repeats(y), missing_label)
+        self._used_columns.append(labels.column)
         self.account.add("y", f"{shape(y)}, from {columns([labels.column])}")
-        self.account.add("classes", names(classes or []))
-        return {"y": torch.from_numpy(y)} | ({"classes": classes} if classes else {})
+        attributes: dict[str, Any] = {"y": torch.from_numpy(y)}
+        if classes:
+            self.account.add("classes", names(classes))
+            attributes["classes"] = classes
+        return attributes
 
     def _features(self, topic: str, rows: Array | None) -> dict[str, Any]:
-        """The table's columns, then the matrix, then the entries."""
-        options, parts = self.options, {}
-        if (table := self._table) and table.features.columns:
-            taken = table.rows if rows is None else self._of_listed(np.arange(table.count))[rows]
-            optional = options.features is None or rows is not None
-            values, used = table.features.take(taken, optional=optional)
-            self._used += used
-            if used:
-                parts[columns(used)] = (
-                    values if rows is not None else self._padded(values, options.fill)
-                )
+        """Return the attribute `x`, if there are features, for `rows` or for all nodes if None.
+
+        The table's columns come first in `x`, then the feature matrix, and then the entries. The
+        summary describes `x` under `topic`.
+        """
+        options = self.options
+        dtype = options.dtype or "float32"
         chosen = slice(None) if rows is None else rows
+        parts = self._table_features(rows)
         if self._matrix is not None:
             parts[str(options.feature_matrix)] = self._padded(self._matrix, options.fill)[chosen]
         if self._entries:
-            dense = self._entries.dense(len(self.index), self.rows, options.dtype or "float32")
+            dense = self._entries.dense(len(self.index), self.row_of_code, dtype)
             parts[f"{options.feature_entries} ({self._entries.table.form()})"] = dense[chosen]
         if not parts:
             self.account.add(topic, "no features")
             return {}
-        x, *more = parts.values()
-        x = np.concatenate([x, *more], axis=1, dtype=options.dtype or "float32") if more else x
+        arrays = list(parts.values())
+        x = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=dtype)
         self.account.add(topic, f"{shape(x)}, from {' and '.join(parts)}")
         return {"x": torch.from_numpy(x)}
 
-    def _of_listed(self, by_row: Array) -> Array:
-        assert self._table
-        return by_row if self._table.rows is None else by_row[self._table.rows]
+    def _table_features(self, rows: Array | None) -> dict[str, Array]:
+        """Return the table's features, if any, keyed by a phrase that names their columns."""
+        table = self._table
+        if not table or not table.features.columns:
+            return {}
+        table_rows = table.rows
+        if rows is not None:
+            table_rows = self._without_repeats(np.arange(table.count))[rows]
+        # An entirely empty column is dropped if the user did not ask for it. It is also dropped
+        # when the nodes are split into types, because it may be meant for another type.
+        optional = self.options.features is None or rows is not None
+        values, used = table.features.take(table_rows, optional=optional)
+        if not used:
+            return {}
+        self._used_columns += used
+        if rows is None:
+            values = self._padded(values, self.options.fill)
+        return {columns(used): values}
 
-    def _padded(self, listed: Array, fill: float | None) -> Array:
-        """With rows for the nodes that edges have added."""
-        if not (added := len(self.index) - len(listed)):
-            return listed
+    def _without_repeats(self, by_table_row: Array) -> Array:
+        """Turn one value for each row of the table into one value for each distinct id in it."""
+        assert self._table
+        return by_table_row if self._table.rows is None else by_table_row[self._table.rows]
+
+    def _padded(self, values: Array, fill: float | None) -> Array:
+        """Append a row of `fill` to `values` for each node that only the edges name.
+
+        Raises:
+            DataError: There are such nodes, and `fill` is None.
+        """
+        added = len(self.index) - len(values)
+        if not added:
+            return values
         if fill is None:
             raise DataError(
                 f"edges add {counted(added, 'node')} with no features. Give"
                 f" {self.options.say('fill', 'NUMBER')} to stand in for those"
             )
-        return np.concatenate([listed, np.full((added, *listed.shape[1:]), fill, listed.dtype)])
+        padding = np.full((added, *values.shape[1:]), fill, values.dtype)
+        return np.concatenate([values, padding])

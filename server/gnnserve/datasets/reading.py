@@ -1,4 +1,4 @@
-"""The one reader behind `gnnserve.read_graph` and `gnnserve pack`."""
+"""This module reads a graph from a user's files, for `gnnserve.read_graph` and `gnnserve pack`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,11 +11,11 @@ from torch_geometric.data import Data, HeteroData
 
 from gnnserve.datasets.account import Account, counted
 from gnnserve.datasets.edge_table import EdgeTable, expected_of
-from gnnserve.datasets.edges import edge_fields
+from gnnserve.datasets.edges import EdgeName, edge_fields
 from gnnserve.datasets.mirroring import mirror_and_merge
-from gnnserve.datasets.nodes import Nodes
+from gnnserve.datasets.nodes import Nodes, NodeStore
 from gnnserve.datasets.saved import read_saved
-from gnnserve.datasets.sources import UNTYPED, Sources
+from gnnserve.datasets.sources import UNTYPED_EDGE, UNTYPED_NODE, Sources
 from gnnserve.datasets.tables.opening import open_table
 from gnnserve.graph.convert import AnyData
 from gnnserve.graph.store import EdgeType
@@ -24,18 +24,31 @@ from gnnserve.progress import phase
 
 @dataclass(frozen=True)
 class Reading:
+    """A `Reading` is a graph that has been read from files.
+
+    Attributes:
+        ids: These are the node ids in row order: a list, or for a `HeteroData` a dict of lists by
+            node type.
+        account: This summary tells the user how their files were understood.
+    """
+
     data: AnyData
-    ids: Any  # a list, or for a `HeteroData` a dict of them
+    ids: Any
     account: str
 
 
 def read(sources: Sources, *, show_progress: bool) -> Reading:
-    """Raises DataError."""
-    size = sum(map(_size, sources.files)) if not sources.saved else 0
-    with phase("Reading the graph", size or None, always=show_progress) as advance:
+    """Read the tables, or the saved graph, that `sources` describes.
+
+    Raises:
+        DataError: A file cannot be read, or can be read in more than one way.
+    """
+    total_bytes = 0 if sources.saved else sum(map(_size, sources.files))
+    with phase("Reading the graph", total_bytes or None, always=show_progress) as advance:
         if sources.saved:
-            options = sources.nodes[UNTYPED[0]], sources.edges[UNTYPED]
-            data, ids, accounts = read_saved(sources.saved, *options)
+            node_options = sources.nodes[UNTYPED_NODE]
+            edge_options = sources.edges[UNTYPED_EDGE]
+            data, ids, accounts = read_saved(sources.saved, node_options, edge_options)
         else:
             data, ids, accounts = _read_tables(sources, advance)
     pa.default_memory_pool().release_unused()
@@ -45,40 +58,78 @@ def read(sources: Sources, *, show_progress: bool) -> Reading:
 def _read_tables(
     sources: Sources, advance: Callable[[int], None]
 ) -> tuple[AnyData, Any, list[Account]]:
+    """Return the graph that the tables make, its node ids, and a summary of each table."""
     nodes = {name: Nodes(name, options, advance) for name, options in sources.nodes.items()}
-    tables = {}
-    for name, options in sources.edges.items():
-        assert options.file
-        ends = nodes[name[0]], nodes[name[2]]
-        with open_table(options.file, options, expected_of(options, ends), advance) as table:
-            tables[name] = EdgeTable(table, options, ends)
+    edge_tables = _read_edge_tables(sources, nodes, advance)
 
-    node_stores = {name: store for each in nodes.values() for name, store in each.finish().items()}
-    typed = sources.typed or any(each.rows is not None for each in node_stores.values())
-    data = HeteroData() if typed else Data()
+    # The nodes are finished only after the edges have been read, because edges may add nodes.
+    node_stores: dict[str, NodeStore] = {}
+    for name, group in nodes.items():
+        node_stores |= group.finish()
+        if sources.typed:
+            group.account.headline = f"{name}: {group.account.headline}"
+
+    is_hetero = sources.typed or any(store.rows is not None for store in node_stores.values())
+    data = HeteroData() if is_hetero else Data()
     for node_type, store in node_stores.items():
-        (data[node_type] if typed else data).update(store.attributes)
-    accounts, made = {name: Account() for name in tables}, {}
-    for name, edges in tables.items():
-        made[name] = edge_fields(name, edges, node_stores, accounts[name])
-        for edge_type, attributes in made[name].items():
-            (data[edge_type] if typed else data).update(attributes)
-    for name, options in sources.edges.items():  # only now, so that reverse types come last
-        counts = [mirror_and_merge(data, EdgeType(*t), options, accounts[name]) for t in made[name]]
-        accounts[name].headline = f"{', '.join(name)}: " * sources.typed + counted(
-            sum(counts), "edge"
-        )
-    for node_type, each in nodes.items():
-        each.account.headline = f"{node_type}: " * sources.typed + each.account.headline
+        _pyg_store(data, node_type).update(store.attributes)
+    edge_accounts = _add_edges(data, sources, edge_tables, node_stores)
 
     ids = {name: store.ids for name, store in node_stores.items()}
-    every = [*(each.account for each in nodes.values()), *accounts.values()]
-    return data, ids if typed else ids[UNTYPED[0]], every
+    accounts = [group.account for group in nodes.values()] + edge_accounts
+    return data, ids if is_hetero else ids[UNTYPED_NODE], accounts
+
+
+def _read_edge_tables(
+    sources: Sources, nodes: dict[str, Nodes], advance: Callable[[int], None]
+) -> dict[EdgeName, EdgeTable]:
+    edge_tables = {}
+    for name, options in sources.edges.items():
+        assert options.file
+        source, _, target = name
+        ends = nodes[source], nodes[target]
+        with open_table(options.file, options, expected_of(options, ends), advance) as table:
+            edge_tables[name] = EdgeTable(table, options, ends)
+    return edge_tables
+
+
+def _add_edges(
+    data: AnyData,
+    sources: Sources,
+    edge_tables: dict[EdgeName, EdgeTable],
+    node_stores: dict[str, NodeStore],
+) -> list[Account]:
+    """Add the edges of every table to `data`, and return a summary of each table."""
+    accounts = {name: Account() for name in edge_tables}
+    fields_by_table = {}
+    for name, edges in edge_tables.items():
+        fields_by_table[name] = edge_fields(name, edges, node_stores, accounts[name])
+        for edge_type, attributes in fields_by_table[name].items():
+            _pyg_store(data, edge_type).update(attributes)
+
+    # Edges are mirrored only after all the tables are added, so that reverse edge types come last.
+    for name, options in sources.edges.items():
+        account = accounts[name]
+        count = 0
+        for edge_type in fields_by_table[name]:
+            count += mirror_and_merge(data, EdgeType(*edge_type), options, account)
+        account.headline = counted(count, "edge")
+        if sources.typed:
+            account.headline = f"{', '.join(name)}: {account.headline}"
+    return list(accounts.values())
+
+
+def _pyg_store(data: AnyData, node_or_edge_type: str | EdgeName) -> Any:
+    """Return the object that holds a type's attributes, which for a `Data` is the graph itself."""
+    return data[node_or_edge_type] if isinstance(data, HeteroData) else data
 
 
 def _size(path: Path) -> int:
-    """For the progress bar. Opening it will say what is wrong with it."""
+    """Return a table's size in bytes for the progress bar, or 0 if it cannot be found.
+
+    Errors are ignored here, because opening the table will report them.
+    """
     with suppress(OSError):
-        parts = path.rglob("*.parquet") if path.is_dir() else [path]
-        return sum(each.stat().st_size for each in parts)
+        files = path.rglob("*.parquet") if path.is_dir() else [path]
+        return sum(file.stat().st_size for file in files)
     return 0

@@ -1,4 +1,4 @@
-"""Reads a graph that `torch.save` or `numpy.savez` wrote."""
+"""This module reads a graph that `torch.save` or `numpy.savez` wrote."""
 
 import zipfile
 from collections.abc import Mapping
@@ -36,8 +36,12 @@ _PYG_CLASSES = [Data, HeteroData, DataEdgeAttr, DataTensorAttr, EdgeAttr, Tensor
 _PYG_CLASSES += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage]
 _PYG_CLASSES += [storage.EdgeStorage, EdgeIndex, Index]
 
+# For a file of named arrays, these options name arrays instead of columns.
 _ARRAY_OPTIONS = "features", "source", "target", "weight"
-_FLOAT32_WHOLE_NUMBERS = 2**24  # Above this, float32 cannot hold every whole number.
+
+# Above this size, float32 cannot hold every whole number.
+_FLOAT32_WHOLE_NUMBERS = 2**24
+
 _ID_NAMES = "ids", "node_ids"
 _OTHER_NAMES = {"x": ("features", "node_features"), EDGE_INDEX: ("edges",)}
 
@@ -45,12 +49,20 @@ _OTHER_NAMES = {"x": ("features", "node_features"), EDGE_INDEX: ("edges",)}
 def read_saved(
     path: Path, nodes: NodeOptions, edges: EdgeOptions
 ) -> tuple[AnyData, Any, list[Account]]:
-    """The data, its ids, and what was found. Raises DataError."""
+    """Return the graph in a file, its node ids, and a summary of what was found.
+
+    Raises:
+        DataError: The file does not hold one usable graph, or does not suit the options.
+    """
     try:
         return _read(path, _load(path), nodes, edges)
     except DataError as error:
-        raise DataError(f"{path}: " * (str(path) not in str(error)) + str(error)) from None
-    except (RuntimeError, AttributeError, TypeError, LookupError) as error:  # of PyG's objects
+        message = str(error)
+        if str(path) not in message:
+            message = f"{path}: {message}"
+        raise DataError(message) from None
+    except (RuntimeError, AttributeError, TypeError, LookupError) as error:
+        # PyG's objects raise these errors when their saved contents are malformed.
         raise DataError(f"the graph in {path} cannot be used: {summary(error)}") from None
 
 
@@ -60,32 +72,62 @@ def _read(
     account = Account()
     if isinstance(data, Mapping):
         data = _from_arrays(path, dict(data), nodes, edges, account)
-    elif named := [name for name in _ARRAY_OPTIONS if (vars(nodes) | vars(edges))[name]]:
-        raise DataError(f"{nodes.say(named[0])} names an array, but {path} holds a whole graph")
+    else:
+        _refuse_array_options(path, nodes, edges)
     if nodes.feature_matrix:
-        if isinstance(data, HeteroData) or data.x is not None:
-            raise DataError(f"{nodes.say('feature_matrix')} is for a graph with no types and no x")
-        data.x = torch.from_numpy(read_matrix(nodes.feature_matrix, nodes))
-        if data.num_nodes != len(data.x):
-            sizes = f"{len(data.x):,} rows, but {path} has {data.num_nodes:,} nodes"
-            raise DataError(f"{nodes.feature_matrix} has {sizes}")
+        _add_feature_matrix(path, data, nodes.feature_matrix, nodes)
     ids = _take_ids(path, data, nodes, account)
-    index_ids(ids, counts := node_counts(data))
-    for each, store in edge_stores(data).items():
-        checked_index("data", store.get(EDGE_INDEX), (counts[each.source], counts[each.target]))
-    count = sum(mirror_and_merge(data, each, edges, account) for each in list(edge_stores(data)))
-    total = sum(counts.values())
-    account.headline = f"{counted(total, 'node')} and {counted(count, 'edge')}, from {path}"
-    for owner, name, value in fields_of(data):
-        where = f", of {quoted(owner if isinstance(owner, str) else tuple(owner))}" if owner else ""
-        fact = shape(value) if hasattr(value, "shape") else quoted(value)
-        account.add(quoted(name).strip("'"), fact + where * isinstance(data, HeteroData))
+
+    # `index_ids` and `checked_index` are called only to refuse bad ids and bad edges.
+    counts = node_counts(data)
+    index_ids(ids, counts)
+    for edge_type, store in edge_stores(data).items():
+        sizes = counts[edge_type.source], counts[edge_type.target]
+        checked_index("data", store.get(EDGE_INDEX), sizes)
+
+    edge_count = 0
+    for edge_type in list(edge_stores(data)):
+        edge_count += mirror_and_merge(data, edge_type, edges, account)
+    node_count = sum(counts.values())
+    account.headline = (
+        f"{counted(node_count, 'node')} and {counted(edge_count, 'edge')}, from {path}"
+    )
+    _account_for_attributes(data, account)
     return data, ids, [account]
 
 
+def _refuse_array_options(path: Path, nodes: NodeOptions, edges: EdgeOptions) -> None:
+    """Raise DataError if an option names an array, although the file holds a PyG graph."""
+    values = vars(nodes) | vars(edges)
+    for option in _ARRAY_OPTIONS:
+        if values[option]:
+            raise DataError(f"{nodes.say(option)} names an array, but {path} holds a whole graph")
+
+
+def _add_feature_matrix(path: Path, data: AnyData, matrix_path: Path, options: NodeOptions) -> None:
+    """Set `data.x` from a .npy file, or raise DataError if the matrix does not suit the graph."""
+    if isinstance(data, HeteroData) or data.x is not None:
+        raise DataError(f"{options.say('feature_matrix')} is for a graph with no types and no x")
+    data.x = torch.from_numpy(read_matrix(matrix_path, options))
+    if data.num_nodes != len(data.x):
+        sizes = f"{len(data.x):,} rows, but {path} has {data.num_nodes:,} nodes"
+        raise DataError(f"{matrix_path} has {sizes}")
+
+
+def _account_for_attributes(data: AnyData, account: Account) -> None:
+    """Add a line to the summary for each attribute of the graph."""
+    for owner, name, value in fields_of(data):
+        fact = shape(value) if hasattr(value, "shape") else quoted(value)
+        if owner and isinstance(data, HeteroData):
+            node_or_edge_type = owner if isinstance(owner, str) else tuple(owner)
+            fact += f", of {quoted(node_or_edge_type)}"
+        account.add(quoted(name).strip("'"), fact)
+
+
 def _load(path: Path) -> Any:
-    """A graph, or arrays by name."""
-    if (arrays := _load_npz(path)) is not None:
+    """Return the PyG graph or the dict of named arrays in a file, or raise DataError."""
+    arrays = _load_npz(path)
+    if arrays is not None:
         return arrays
     try:
         saved = load_saved(path, _PYG_CLASSES)
@@ -96,7 +138,8 @@ def _load(path: Path) -> Any:
         case [Data() | HeteroData() as graph] | [Data() | HeteroData() as graph, None]:
             return graph
         case [dict(stores), None, kind] if kind is Data or kind is HeteroData:
-            return kind.from_dict(stores)  # a dataset's own file
+            # PyG's `InMemoryDataset` saves its processed graph in this form.
+            return kind.from_dict(stores)
         case Data() | HeteroData() | {}:
             return saved
     found = "several graphs, or none" if isinstance(saved, list | tuple) else type(saved).__name__
@@ -104,6 +147,7 @@ def _load(path: Path) -> Any:
 
 
 def _load_npz(path: Path) -> dict[str, Any] | None:
+    """Return the arrays in a .npz archive, or None if the file is not such an archive."""
     try:
         if not zipfile.is_zipfile(path):
             return None
@@ -121,44 +165,68 @@ def _load_npz(path: Path) -> dict[str, Any] | None:
 def _from_arrays(
     path: Path, arrays: dict[Any, Any], nodes: NodeOptions, edges: EdgeOptions, account: Account
 ) -> Data:
-    has = f"It has {names(list(arrays))}"
+    """Build a `Data` from named arrays, which the options or their usual names identify.
+
+    Every other array becomes an attribute under its own name.
+
+    Raises:
+        DataError: An array that an option names is missing, or there are no valid edges.
+    """
+    contents = f"It has {names(list(arrays))}"
 
     def take(option: str, key: Any) -> Any:
+        """Remove the array `key`, note in the summary what it is used for, and return a tensor."""
         if key not in arrays:
-            raise DataError(f"{nodes.say(option)} is {quoted(key)}, which {path} lacks. {has}")
+            raise DataError(f"{nodes.say(option)} is {quoted(key)}, which {path} lacks. {contents}")
         account.add(option, f"the array {quoted(key)}")
         return _tensor(path, key, arrays.pop(key))
 
     made = {}
     if edges.source or edges.target:
-        ends = take("source", edges.source), take("target", edges.target)
-        if ends[0].dim() != 1 or ends[0].shape != ends[1].shape:
+        sources = take("source", edges.source)
+        targets = take("target", edges.target)
+        if sources.dim() != 1 or sources.shape != targets.shape:
             raise DataError(f"the sources and targets in {path} must be flat, and of one length")
-        made[EDGE_INDEX] = torch.stack(ends)
+        made[EDGE_INDEX] = torch.stack([sources, targets])
     if nodes.features:
         if len(nodes.features) > 1:
             raise DataError(f"{nodes.say('features')} must name one array of {path}")
         made["x"] = take("features", nodes.features[0])
     if edges.weight:
         made["edge_weight"] = take("weight", edges.weight)
-    for name, others in _OTHER_NAMES.items():
-        for key in [key for key in (name, *others) if key in arrays and name not in made][:1]:
-            made[name] = arrays.pop(key) if key == name else take(name, key)
-            made[name] = _tensor(path, key, made[name])
-            if name == EDGE_INDEX and made[name].shape[1:] == (2,):  # an edge to a row
-                made[name] = made[name] if key == name and len(made[name]) == 2 else made[name].T
-    if (index := made.get(EDGE_INDEX)) is None or index.dim() != 2 or len(index) != 2:
+
+    for name, other_names in _OTHER_NAMES.items():
+        keys = [key for key in (name, *other_names) if key in arrays]
+        if name in made or not keys:
+            continue
+        key = keys[0]
+        tensor = _tensor(path, key, arrays.pop(key)) if key == name else take(name, key)
+        made[name] = tensor.T if name == EDGE_INDEX and _has_edges_as_rows(key, tensor) else tensor
+
+    index = made.get(EDGE_INDEX)
+    if index is None or index.dim() != 2 or len(index) != 2:
         raise DataError(
-            f"{path} has no edge_index of shape [2, edges]. {has}. Give"
+            f"{path} has no edge_index of shape [2, edges]. {contents}. Give"
             f" {nodes.say('source', 'ARRAY')} and {nodes.say('target', 'ARRAY')}"
         )
     if index.is_floating_point() and index.numel():
         raise DataError(f"the edges in {path} must be integers, not {index.dtype}")
-    rest = {str(key): _plain(path, key, value) for key, value in arrays.items()}
+    rest = {str(key): _attribute(path, key, value) for key, value in arrays.items()}
     return Data.from_dict(rest | made | {EDGE_INDEX: index.long().contiguous()})
 
 
-def _plain(path: Path, key: Any, value: Any) -> Any:
+def _has_edges_as_rows(key: str, edges: torch.Tensor) -> bool:
+    """Return whether an array has the shape [edges, 2], and so must be transposed.
+
+    An array of shape [2, 2] is taken to be in PyG's layout only if it is called `edge_index`.
+    """
+    if key == EDGE_INDEX and edges.shape == (2, 2):
+        return False
+    return edges.shape[1:] == (2,)
+
+
+def _attribute(path: Path, key: Any, value: Any) -> Any:
+    """Convert a NumPy array to a tensor, or to Python values if it is text or a scalar."""
     if not isinstance(value, np.ndarray):
         return value
     if value.dtype.kind in "US" or not value.ndim:
@@ -174,28 +242,45 @@ def _tensor(path: Path, key: Any, value: Any) -> Any:
         raise DataError(f"{quoted(key)} in {path} must be an array of numbers")
     if value.dtype == np.float64 and (np.abs(value) > _FLOAT32_WHOLE_NUMBERS).any():
         return torch.from_numpy(value)  # For example, float32 would round Unix times to minutes.
-    kinds = {"b": np.bool_, "f": np.float32}
-    return torch.from_numpy(value.astype(kinds.get(value.dtype.kind, np.int64), copy=False))
+    dtype_by_kind = {"b": np.bool_, "f": np.float32}
+    dtype = dtype_by_kind.get(value.dtype.kind, np.int64)
+    return torch.from_numpy(value.astype(dtype, copy=False))
 
 
 def _take_ids(path: Path, data: AnyData, options: NodeOptions, account: Account) -> Any:
+    """Return the node ids as a list, or for a `HeteroData` as a dict of lists by node type.
+
+    The ids come from the attribute that the `id` option names, or by default from `ids` or
+    `node_ids`. A node type that has no such attribute uses its row numbers.
+
+    Raises:
+        DataError: The attribute does not hold valid ids, or the option names no attribute.
+    """
     stores = dict(data.node_items()) if isinstance(data, HeteroData) else {NODE: data}
     wanted = [str(options.id)] if options.id is not None else _ID_NAMES
-    ids, found = {}, []
+    ids = {}
+    origins = []
     for node_type, store in stores.items():
-        for name in [name for name in wanted if name in store][:1]:
-            try:
-                ids[node_type] = as_list(as_node_ids(store[name]))
-            except ValueError as error:
-                raise DataError(f"{quoted(name)} in {path}: {error}") from None
-            if "x" not in store and "num_nodes" not in store:
-                store.num_nodes = len(ids[node_type])
-            if options.id is None:  # and otherwise the model may read it too
-                del store[name]
-            found.append(quoted(name) + f" of {quoted(node_type)}" * isinstance(data, HeteroData))
+        present = [name for name in wanted if name in store]
+        if not present:
+            continue
+        name = present[0]
+        try:
+            ids[node_type] = as_list(as_node_ids(store[name]))
+        except ValueError as error:
+            raise DataError(f"{quoted(name)} in {path}: {error}") from None
+        if "x" not in store and "num_nodes" not in store:
+            store.num_nodes = len(ids[node_type])
+        # An attribute that the user named stays in the graph, because the model may read it too.
+        if options.id is None:
+            del store[name]
+        origin = quoted(name)
+        if isinstance(data, HeteroData):
+            origin += f" of {quoted(node_type)}"
+        origins.append(origin)
     if options.id is not None and not ids:
         has = names(sorted({str(name) for _, name, _ in fields_of(data)}))
         raise DataError(f"{options.say('id')} is {quoted(options.id)}, but {path} has only {has}")
-    account.add("ids", ", ".join(found) or "row numbers")
+    account.add("ids", ", ".join(origins) or "row numbers")
     ids = {name: ids.get(name) or list(range(count)) for name, count in node_counts(data).items()}
     return ids if isinstance(data, HeteroData) else ids[NODE]

@@ -1,4 +1,4 @@
-"""Which files make the graph, and with what options: from keywords, flags or a TOML file."""
+"""This module turns keywords, flags or a TOML file into the files to read and their options."""
 
 import tomllib
 from collections.abc import Mapping
@@ -14,8 +14,11 @@ from gnnserve.settings import parse_setting, path, require_known, settings_of
 Options = TypeVar("Options", NodeOptions, EdgeOptions)
 Given = Mapping[str, Any]
 
-UNTYPED = "node", "to", "node"
+# A graph whose types are not named is read as this one node type and this one edge type.
+UNTYPED_NODE = "node"
+UNTYPED_EDGE = UNTYPED_NODE, "to", UNTYPED_NODE
 
+# Every table has these options. A prefix, as in `edges_header`, limits one to nodes or to edges.
 _SHARED = settings_of(TableOptions)
 _FOR_ONE_TABLE = [f"{table}_{name}" for table in ("nodes", "edges") for name in _SHARED]
 _ALL = [*settings_of(NodeOptions), *settings_of(EdgeOptions), *_FOR_ONE_TABLE]
@@ -26,22 +29,38 @@ _SPLITTING = "node_type_column", "edge_type_column"
 
 @dataclass(frozen=True)
 class Sources:
+    """`Sources` lists the files that make up a graph, with the options for reading each.
+
+    Attributes:
+        nodes: This maps each node type to its options, which include its files.
+        edges: This maps each edge type to its options, which include its file.
+        typed: This is true if a TOML file names the types.
+        saved: This is the file of a saved graph, if one is to be read instead of tables.
+    """
+
     nodes: dict[str, NodeOptions]
     edges: dict[tuple[str, str, str], EdgeOptions]
-    typed: bool = False  # whether a TOML file names the types
-    saved: Path | None = None  # a graph that stands in for the tables
+    typed: bool = False
+    saved: Path | None = None
 
     @property
     def files(self) -> list[Path]:
-        named = [each.file for each in self.edges.values()]
-        named += [
-            file for each in self.nodes.values() for file in (each.file, each.feature_entries)
-        ]
-        return [each for each in named if each]
+        """Return the path of every table of edges, of nodes and of feature entries."""
+        files = [edges.file for edges in self.edges.values()]
+        for nodes in self.nodes.values():
+            files += [nodes.file, nodes.feature_entries]
+        return [file for file in files if file]
 
 
 def describe(given: Given, say: Wording) -> Sources:
-    """`given` holds graph, nodes, edges and the options. None means unset. Raises ConfigError."""
+    """Check the user's arguments, and return the files and options that they describe.
+
+    `given` maps "graph", "nodes", "edges" and the names of options to their values. A value of None
+    means that the argument is not set. `say` spells an option for a message.
+
+    Raises:
+        ConfigError: An option is unknown or invalid, or the arguments do not go together.
+    """
     for name in given:
         require_known(name, ["graph", "nodes", "edges", *_ALL])
     given = {name: value for name, value in given.items() if value is not None}
@@ -51,65 +70,85 @@ def describe(given: Given, say: Wording) -> Sources:
         raise ConfigError(f"give {say('graph')}, or {say('nodes')} and {say('edges')}, not both")
     graph = _file(given.pop("graph"), say("graph"), Path())
     if graph.suffix.lower() == ".toml":
-        return _described(graph, given)
+        return _from_toml(graph, given)
     if others := [name for name in given if name not in _FOR_SAVED]:
         raise ConfigError(f"{say(others[0])} is for tables, and {graph} is taken for a saved graph")
     return replace(_untyped(given | {"edges": graph}, say, Path()), saved=graph)
 
 
 def _untyped(given: Given, say: Wording, folder: Path) -> Sources:
+    """Describe a graph that has one table of edges and at most one table of nodes."""
     if "edges" not in given:
         raise ConfigError(f"give {say('edges', 'FILE')}, or a whole {say('graph', 'FILE')}")
 
     def options(kind: type[Options], table: str) -> Options:
-        own = {name: given[f"{table}_{name}"] for name in _SHARED if f"{table}_{name}" in given}
-        file = {"file": given[table]} if table in given else {}
-        return _options(kind, {**given, **own, **file}, replace(say, prefix=f"{table}_"), folder)
+        values = {**given, **_prefixed_options(given, table)}
+        if table in given:
+            values["file"] = given[table]
+        return _options(kind, values, replace(say, prefix=f"{table}_"), folder)
 
-    nodes, edges = options(NodeOptions, "nodes"), options(EdgeOptions, "edges")
+    nodes = options(NodeOptions, "nodes")
+    edges = options(EdgeOptions, "edges")
     if nodes.node_type_column is not None and edges.unknown_endpoints == "add":
         raise ConfigError(f"an added node would have no type for {say('node_type_column')}")
-    return Sources({UNTYPED[0]: nodes}, {UNTYPED: edges})
+    return Sources({UNTYPED_NODE: nodes}, {UNTYPED_EDGE: edges})
 
 
-def _described(file: Path, given: Given) -> Sources:
-    """Options at the top are defaults for every table. Paths start from the file's folder."""
+def _prefixed_options(given: Given, table: str) -> dict[str, Any]:
+    """Return the options that have the prefix "nodes_" or "edges_" of `table`, without it."""
+    return {name: given[f"{table}_{name}"] for name in _SHARED if f"{table}_{name}" in given}
+
+
+def _from_toml(file: Path, given: Given) -> Sources:
+    """Describe a graph from a TOML file, whose paths are relative to the file's own folder.
+
+    Options at the top of the file are defaults for every table, and `given` overrides those.
+    """
     top = _read_toml(file)
     say = Wording("toml", where=f" in {file}")
     for name in top:
         require_known(name, ["nodes", "edges", *_ALL], say.where)
-    top |= {name: v.absolute() if isinstance(v, Path) else v for name, v in given.items()}
+    for name, value in given.items():
+        # A `Path` from the caller is relative to the working folder, and not to the TOML file.
+        top[name] = value.absolute() if isinstance(value, Path) else value
     if isinstance(top.get("edges"), str):
         return _untyped(top, say, file.parent)
-    node_tables, edge_tables = top.get("nodes"), top.get("edges")
-    if not (_are_tables(edge_tables, list) and _are_tables(node_tables, dict)):
+    return _typed(file, top)
+
+
+def _typed(file: Path, top: Given) -> Sources:
+    """Describe a graph whose TOML file has a section for each node type and each edge type."""
+    node_sections = top.get("nodes")
+    edge_sections = top.get("edges")
+    if not (_are_sections(edge_sections, list) and _are_sections(node_sections, dict)):
         raise ConfigError(
             f"{file} needs a [nodes.NAME] table for each node type and an [[edges]] table for each"
             ' edge type, or else edges = "FILE"'
         )
-    assert node_tables and edge_tables
+    assert node_sections and edge_sections
 
-    def options(kind: type[Options], own: Given, table: str, heading: str) -> Options:
+    def options(kind: type[Options], section: Given, table: str, heading: str) -> Options:
         wording = Wording("toml", where=f" under {heading} in {file}")
-        for name in own:
+        for name in section:
             require_known(name, ["file", *settings_of(kind)], wording.where)
-        shared = {name: top[f"{table}_{name}"] for name in _SHARED if f"{table}_{name}" in top}
-        if splitting := [name for name in _SPLITTING if name in own or name in top]:
+        if splitting := [name for name in _SPLITTING if name in section or name in top]:
             raise ConfigError(f"{file} names its types, so it cannot have {splitting[0]}")
-        return _options(kind, {**top, **shared, **own}, wording, file.parent)
+        values = {**top, **_prefixed_options(top, table), **section}
+        return _options(kind, values, wording, file.parent)
 
     nodes = {
-        name: options(NodeOptions, own, "nodes", f"[nodes.{name}]")
-        for name, own in node_tables.items()
+        name: options(NodeOptions, section, "nodes", f"[nodes.{name}]")
+        for name, section in node_sections.items()
     }
     edges: dict[tuple[str, str, str], EdgeOptions] = {}
-    for number, own in enumerate(edge_tables, 1):
+    for number, section in enumerate(edge_sections, 1):
         heading = f"[[edges]] number {number}"
-        edge_type = _edge_type(own.pop("type", None), nodes, f"{heading} in {file}")
-        if "file" not in own or edge_type in edges:
-            fault = "repeats an earlier type" if "file" in own else 'needs file = "FILE"'
-            raise ConfigError(f"{heading} in {file} {fault}")
-        edges[edge_type] = options(EdgeOptions, own, "edges", heading)
+        edge_type = _edge_type(section.pop("type", None), nodes, f"{heading} in {file}")
+        if "file" not in section:
+            raise ConfigError(f'{heading} in {file} needs file = "FILE"')
+        if edge_type in edges:
+            raise ConfigError(f"{heading} in {file} repeats an earlier type")
+        edges[edge_type] = options(EdgeOptions, section, "edges", heading)
     return Sources(nodes, edges, typed=True)
 
 
@@ -124,12 +163,16 @@ def _read_toml(file: Path) -> dict[str, Any]:
         raise ConfigError(f"{file} is not valid TOML: {error}") from None
 
 
-def _are_tables(value: Any, within: type) -> bool:
-    tables = value.values() if isinstance(value, dict) else value
-    return bool(value) and isinstance(value, within) and all(isinstance(t, dict) for t in tables)
+def _are_sections(value: Any, container: type) -> bool:
+    """Return whether a TOML value is a non-empty `container`, a list or a dict, of sections."""
+    sections = value.values() if isinstance(value, dict) else value
+    if not value or not isinstance(value, container):
+        return False
+    return all(isinstance(section, dict) for section in sections)
 
 
 def _edge_type(value: Any, nodes: Given, where: str) -> tuple[str, str, str]:
+    """Return an [[edges]] section's `type`, or raise ConfigError if it is missing or invalid."""
     match value:
         case [str(source), str(relation), str(target)]:
             for name in (source, target):
@@ -143,19 +186,22 @@ def _edge_type(value: Any, nodes: Given, where: str) -> tuple[str, str, str]:
 
 
 def _options(kind: type[Options], given: Given, say: Wording, folder: Path) -> Options:
+    """Parse the values in `given` that are options of `kind`, with paths relative to `folder`."""
+    say_unprefixed = replace(say, prefix="")
     parsed = {
-        name: parse_setting(declared, replace(say, prefix="")(name), given[name])
+        name: parse_setting(declared, say_unprefixed(name), given[name])
         for name, declared in settings_of(kind).items()
         if name in given
     }
     if parsed.get("dtype") == "int64" and not parsed.get("fill", 0.0).is_integer():
         raise ConfigError(f"{say('fill')} must be whole, to go with {say('dtype', 'int64')}")
-    parsed |= {name: folder / v for name, v in parsed.items() if isinstance(v, Path)}
+    parsed |= {name: folder / value for name, value in parsed.items() if isinstance(value, Path)}
     file = _file(given["file"], f"a file{say.where}", folder) if "file" in given else None
     return kind(say, file=file, **parsed)
 
 
 def _file(value: Any, origin: str, folder: Path) -> Path:
+    """Resolve a path against `folder`, or raise a ConfigError that names the argument `origin`."""
     if not isinstance(value, str) and not hasattr(value, "__fspath__"):
         raise ConfigError(f"{origin} must be a path, not a {type(value).__name__}")
     try:

@@ -1,4 +1,7 @@
-"""Loads what `torch.save` wrote. No code is run, as only the classes on a list are made."""
+"""This module loads what `torch.save` wrote, without running any code from the file.
+
+Only tensors and instances of a fixed list of harmless classes are constructed.
+"""
 
 import argparse
 import pickle
@@ -21,13 +24,15 @@ _NUMPY_BUILDERS = {
     "_reconstruct": np.empty(0).__reduce__()[0],
 }
 
-# What people keep beside tensors. A pair is a harmless class, and the name that it stands in for.
+# People often save objects of these classes beside their tensors. An entry that is a pair gives a
+# harmless class or function, and the name in the pickle that it stands in for.
 _ALLOWED: list[Any] = [
     *(argparse.Namespace, UninitializedParameter, PosixPath, PurePosixPath, PureWindowsPath),
     *(dict, list, int, float, defaultdict, range, slice, np.ndarray, np.dtype),
     *dict.fromkeys(type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"),
+    # NumPy 1 pickles its builders under `numpy.core`, and NumPy 2 under `numpy._core`.
     *(
-        (builder, f"numpy.{package}.multiarray.{name}")  # as NumPy 1 and NumPy 2 write them
+        (builder, f"numpy.{package}.multiarray.{name}")
         for name, builder in _NUMPY_BUILDERS.items()
         for package in ("core", "_core")
     ),
@@ -44,20 +49,27 @@ _ALLOWED: list[Any] = [
     ),
 ]
 
-_lock = threading.Lock()  # torch has one list for the whole process
+# This lock guards torch's list of allowed classes, which the whole process shares.
+_lock = threading.Lock()
 
 
 class UnpicklingError(Exception):
-    """Its message is the cause, for a sentence that names the file."""
+    """A file could not be loaded. The message gives only the cause, so callers name the file."""
 
 
 def load_saved(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
-    """Tensors come to the CPU. Raises UnpicklingError."""
+    """Load a file that `torch.save` wrote, and put its tensors on the CPU.
+
+    Raises:
+        UnpicklingError: The file is unreadable or damaged, or holds a class that is not allowed.
+    """
     with _lock, warnings.catch_warnings(action="ignore"):
-        theirs = torch.serialization.get_safe_globals()  # which leaving the scope must not remove
-        ours = [each for each in (*_ALLOWED, *also_allowed) if each not in theirs]
+        # On exit, `safe_globals` removes all that it was given, even entries that other code had
+        # already allowed. Those entries are therefore not passed to it.
+        already_allowed = torch.serialization.get_safe_globals()
+        added = [entry for entry in (*_ALLOWED, *also_allowed) if entry not in already_allowed]
         try:
-            with torch.serialization.safe_globals(ours), path.open("rb") as file:
+            with torch.serialization.safe_globals(added), path.open("rb") as file:
                 return torch.load(file, map_location="cpu", weights_only=True)
         except OSError as error:
             raise UnpicklingError(error.strerror if error.filename else "it is damaged") from None
@@ -66,6 +78,7 @@ def load_saved(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
 
 
 def _cause(error: Exception) -> str:
+    """Explain to the user why `torch.load` raised an error."""
     if not isinstance(error, pickle.UnpicklingError):
         return f"it is damaged, or torch.save did not write it ({summary(error)})"
     if named := re.search(r"GLOBAL ([\w.]+)|but got <class '([\w.]+)'", str(error)):

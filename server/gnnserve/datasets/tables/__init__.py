@@ -1,1 +1,1 @@
-"""Users' tables, as Parquet or text, read a batch at a time. It needs no torch."""
+"""This package reads users' Parquet and text tables a batch at a time, without needing torch."""

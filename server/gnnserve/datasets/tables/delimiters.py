@@ -1,4 +1,4 @@
-"""Finds what parts a text table's cells."""
+"""This module finds the delimiter of a text table by trying each one on the first rows."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,63 +14,110 @@ T = TypeVar("T")
 
 
 def lower_half(rows: list[T]) -> list[T]:
-    """Where there are no titles."""
+    """Return the second half of the sampled rows, which is unlikely to hold a title or a header."""
     return rows[len(rows) // 2 :]
 
 
 class Split:
-    """A table's first rows, as one delimiter splits them.
+    """A `Split` holds a table's first rows as one candidate delimiter splits them.
 
     Attributes:
-        width: That of most of the lower half, or among equals, of most rows.
-        full: The rows of that width.
+        rows: These are the rows that cannot be comments, or all rows if every one could be.
+        width: This is the most common number of cells in the lower half of the rows. A tie goes
+            to the number that is most common in all the rows.
+        share: This is the fraction of the lower half that has `width` cells.
+        full_rows: These are the cells of every row that has `width` cells.
+        score: This is the number of full rows, less the number of rows with a malformed quote.
     """
 
     def __init__(self, sample: list[Record]) -> None:
         self.rows = [row for row in sample if not row.may_be_comment] or sample
         widths = [len(row.cells) for row in self.rows]
-        low, every = Counter(lower_half(widths)), Counter(widths)
-        self.width = max(low, key=lambda width: (low[width], every[width], width))
-        self.share = low[self.width] / low.total()
-        self.full = [row.cells for row in self.rows if len(row.cells) == self.width]
-        self.score = len(self.full) - sum(row.has_bad_quote for row in self.rows)
+        lower_counts = Counter(lower_half(widths))
+        all_counts = Counter(widths)
+        self.width = max(
+            lower_counts, key=lambda width: (lower_counts[width], all_counts[width], width)
+        )
+        self.share = lower_counts[self.width] / lower_counts.total()
+        self.full_rows = [row.cells for row in self.rows if len(row.cells) == self.width]
+        self.score = len(self.full_rows) - sum(row.has_bad_quote for row in self.rows)
 
-    def numeric(self) -> list[bool]:
-        return [mostly_numeric(list(cells)) for cells in zip(*lower_half(self.full), strict=True)]
+    def numeric_columns(self) -> list[bool]:
+        """Return for each column whether it is mostly numeric in the lower half of the rows."""
+        columns = zip(*lower_half(self.full_rows), strict=True)
+        return [mostly_numeric(list(cells)) for cells in columns]
 
-    def has_decimal_commas_alone(self) -> bool:
-        return all(is_number(cell) for row in self.full for cell in row if "," in cell)
+    def has_commas_only_in_numbers(self) -> bool:
+        return all(is_number(cell) for row in self.full_rows for cell in row if "," in cell)
 
 
 def find_delimiters(sample: Callable[[str], list[Record]], expected: Expected) -> list[str]:
-    """The one that splits most rows alike, or several that do so equally."""
-    readings = {each: Split(rows) for each in DELIMITERS.values() if (rows := sample(each))}
-    fits = {k: v for k, v in readings.items() if v.width > 1 and v.share >= 0.5 and v.score > 0}
-    if (spaced := fits.pop(WHITESPACE, None)) and _may_be_spaced(spaced, fits, expected):
-        fits = {WHITESPACE: spaced} | fits
-    rivals = [each for each in fits if each != "," and "," in fits]
-    if any(_explains(fits[each], fits[","], each == WHITESPACE) for each in rivals):
-        del fits[","]
-    most = max((each.score for each in fits.values()), default=0)
-    best = [each for each in fits if fits[each].score == most]
-    return ["\t"] if "\t" in best else best or [NO_DELIMITER]
+    """Return the delimiter that splits the most rows into the same number of cells.
+
+    `sample` returns the first rows as a given delimiter splits them. Several delimiters are
+    returned if they tie, except that a tab wins any tie. A table of one column has `NO_DELIMITER`.
+    """
+    candidates = _plausible_splits(sample)
+
+    spaced = candidates.pop(WHITESPACE, None)
+    if spaced and _may_be_spaced(spaced, candidates, expected):
+        candidates = {WHITESPACE: spaced} | candidates
+
+    commas = candidates.get(",")
+    if commas and any(
+        _commas_are_decimal_marks(rival, commas, spaced=delimiter == WHITESPACE)
+        for delimiter, rival in candidates.items()
+        if delimiter != ","
+    ):
+        del candidates[","]
+
+    if not candidates:
+        return [NO_DELIMITER]
+    best_score = max(split.score for split in candidates.values())
+    best = [delimiter for delimiter, split in candidates.items() if split.score == best_score]
+    return ["\t"] if "\t" in best else best
 
 
-def _explains(rival: Split, commas: Split, spaced: bool) -> bool:
-    """Whether the commas are only decimal marks, and perhaps some in a title."""
-    headed = not any(map(is_number, rival.full[0]))
-    if not rival.has_decimal_commas_alone():
+def _plausible_splits(sample: Callable[[str], list[Record]]) -> dict[str, Split]:
+    """Return the split of every delimiter that gives several columns fairly consistently."""
+    splits = {}
+    for delimiter in DELIMITERS.values():
+        if rows := sample(delimiter):
+            split = Split(rows)
+            if split.width > 1 and split.share >= 0.5 and split.score > 0:
+                splits[delimiter] = split
+    return splits
+
+
+def _commas_are_decimal_marks(rival: Split, commas: Split, *, spaced: bool) -> bool:
+    """Return whether another delimiter's split shows that the commas do not separate cells.
+
+    They must all be decimal marks in the `rival` split, apart from any in a title above the table.
+    `spaced` says that the rival delimiter is whitespace.
+    """
+    if not rival.has_commas_only_in_numbers():
         return False
-    doubtful = spaced and rival.width == 2 and not all(rival.numeric())  # as in Apollo 11,12
-    return headed or (rival.score >= commas.score and not doubtful)
+    has_header = not any(map(is_number, rival.full_rows[0]))
+    # A line such as "Apollo 11,12" is more likely a name and a number that a comma separates.
+    doubtful = spaced and rival.width == 2 and not all(rival.numeric_columns())
+    return has_header or (rival.score >= commas.score and not doubtful)
 
 
 def _may_be_spaced(spaced: Split, others: dict[str, Split], expected: Expected) -> bool:
-    """Spaces also stand within names and after other delimiters, so they need more to show."""
-    shown = any(spaced.numeric()) or any(Column.headed(0, cell).role for cell in spaced.full[0])
-    if not others:
-        return expected.ids > 1 or (spaced.share == 1 and shown)
-    low = lower_half(spaced.full)
-    return shown and not any(
-        all(any(cell.endswith(each) for cell in row) for row in low) for each in others
+    """Return whether whitespace could be the delimiter, given the `others` that are plausible.
+
+    Spaces also occur within names and after other delimiters, so they need more evidence: a column
+    of numbers, or a heading that names an id, a source or a target.
+    """
+    has_evidence = any(spaced.numeric_columns()) or any(
+        Column.from_heading(0, cell).role for cell in spaced.full_rows[0]
     )
+    if not others:
+        return expected.id_columns > 1 or (spaced.share == 1 and has_evidence)
+    rows = lower_half(spaced.full_rows)
+    return has_evidence and not any(_ends_a_cell_of_every_row(other, rows) for other in others)
+
+
+def _ends_a_cell_of_every_row(delimiter: str, rows: list[list[str]]) -> bool:
+    """Return whether rows that were split at spaces look like "a, b", with a real delimiter."""
+    return all(any(cell.endswith(delimiter) for cell in row) for row in rows)

@@ -1,4 +1,4 @@
-"""Tells a text table's header from a title above it and from the rows below it."""
+"""This module tells a text table's header from a title above it and from the data below it."""
 
 from itertools import takewhile
 
@@ -7,115 +7,181 @@ from gnnserve.datasets.tables.delimiters import lower_half
 from gnnserve.datasets.tables.headings import Column, plain_name
 from gnnserve.datasets.tables.records import Record
 from gnnserve.datasets.tables.table import Expected, Table
+from gnnserve.errors import DataError
 
 _MAX_TITLE_ROWS = 30
 
 
 class HeaderSearch:
-    """A header shows itself by familiar names, by text above numbers, or by holding no known id.
+    """A `HeaderSearch` looks for the header among the first rows of a text table.
 
-    Only the lines above a header are ever taken for a title. Where nothing shows, it asks.
+    A row is taken for the header if it has familiar column names, if it has text above columns of
+    numbers, or if it holds no known id. Only the lines above a header are ever skipped as a title.
+    When the evidence is unclear, the search raises an error that asks the user to choose.
     """
 
     def __init__(self, table: Table, rows: list[Record], width: int, expected: Expected) -> None:
-        self._table, self._rows, self._width, self._expected = table, rows, width, expected
-        self._asked = {plain_name(name) for name in expected.names if isinstance(name, str)}
-        low = [row for row in lower_half([row.cells for row in rows]) if len(row) == width]
-        self._numeric = [at for at in range(width) if mostly_numeric([row[at] for row in low])]
-        self._has_other_than_integers = any(
-            not any(row[at].isdecimal() for row in low) for at in range(width) if low[0][at]
+        self._table = table
+        self._rows = rows
+        self._width = width
+        self._expected = expected
+        self._requested_names = {
+            plain_name(name) for name in expected.names if isinstance(name, str)
+        }
+
+        # The lower half of the sample shows what a row of data looks like.
+        data = [row.cells for row in lower_half(rows) if len(row.cells) == width]
+        self._numeric_positions = [
+            position
+            for position in range(width)
+            if mostly_numeric([cells[position] for cells in data])
+        ]
+        self._has_column_without_integers = any(
+            not any(cells[position].isdecimal() for cells in data)
+            for position in range(width)
+            if data[0][position]
         )
-        self._least_filled = min(map(_filled, low))
-        self._used = max(max(at + 1 for at, cell in enumerate(row) if cell) for row in low)
+        self._fewest_filled = min(map(_count_filled, data))
+        self._used_width = max(map(_width_without_empty_tail, data))
 
     def find(self) -> Record | None:
-        """Raises DataError if the first row could be either."""
+        """Return the header, or None if the table has none.
+
+        Raises:
+            DataError: A row could be either the header or data.
+        """
         options = self._table.options
         if options.header is False:
             return None
         top = self._rows[: _MAX_TITLE_ROWS if options.skip_lines is None else 1]
-        above = list(takewhile(lambda row: not self._looks_like_data(row), top))
-        lead = top[: len(above) + 1]
-        named = max(lead, key=self._familiar)
-        if self.is_named(named):
-            return named if options.header or self._names_outweigh_numbers(named) else None
-        if not (first := top[0]).cells[0] and _counts_from_0(first.cells[1:]):
-            return first  # a pandas index, and columns that are numbered
-        for row in reversed(above):
+        above_data = list(takewhile(lambda row: not self._looks_like_data(row), top))
+        # The first row that looks like data is a candidate too, as headings can be numbers.
+        candidates = top[: len(above_data) + 1]
+
+        most_familiar = max(candidates, key=self._count_familiar)
+        if self.has_familiar_names(most_familiar):
+            if options.header or self._names_outweigh_numbers(most_familiar):
+                return most_familiar
+            return None
+
+        # pandas writes an empty heading for its index, and 0, 1, 2 for columns that have no names.
+        first = top[0]
+        if not first.cells[0] and _counts_from_0(first.cells[1:]):
+            return first
+
+        for row in reversed(above_data):
             if self._is_text_above_numbers(row) and (options.header or not self._holds_an_id(row)):
                 return row
+
+        last = candidates[-1]
         if options.header:
-            return lead[-1]
-        self._refuse_a_late_header(lead[-1], top[len(lead) :])
-        return lead[-1] if self._is_a_header_after_all(lead[-1]) else None
+            return last
+        self._refuse_a_late_header(last, top[len(candidates) :])
+        return last if self._is_a_header_after_all(last) else None
 
-    def is_named(self, row: Record) -> bool:
-        needed = 1 if self._numeric else min(self._expected.ids, self._width)
-        return self._familiar(row) >= needed
+    def has_familiar_names(self, row: Record) -> bool:
+        """Return whether a row has enough familiar column names to be taken for the header."""
+        needed = 1 if self._numeric_positions else min(self._expected.id_columns, self._width)
+        return self._count_familiar(row) >= needed
 
-    def _fits(self, row: Record) -> bool:
-        """Either the header or the rows may end in a spare delimiter."""
-        return len(row.cells) >= self._used and not any(row.cells[self._width :])
+    def _has_table_width(self, row: Record) -> bool:
+        """Return whether a row is as wide as the data, although either may end in empty cells."""
+        return len(row.cells) >= self._used_width and not any(row.cells[self._width :])
 
     def _numbers(self, row: Record) -> list[str]:
-        cells = (row.cells[at] for at in self._numeric if at < len(row.cells))
+        """Return the numbers that a row has in the table's numeric columns."""
+        cells = (
+            row.cells[position] for position in self._numeric_positions if position < len(row.cells)
+        )
         return list(filter(is_numeric, cells))
 
     def _looks_like_data(self, row: Record) -> bool:
-        full = self._fits(row) and _filled(row.cells) >= self._least_filled
-        return full and bool(self._numbers(row) or not self._numeric)
+        is_full = self._has_table_width(row) and _count_filled(row.cells) >= self._fewest_filled
+        return is_full and bool(self._numbers(row) or not self._numeric_positions)
 
-    def _familiar(self, row: Record) -> int:
-        if not self._fits(row):
+    def _count_familiar(self, row: Record) -> int:
+        """Count a row's cells that are common headings, or are names that an option asks for."""
+        if not self._has_table_width(row):
             return 0
-        columns = (Column.headed(0, cell.lstrip("#")) for cell in row.cells if not is_numeric(cell))
-        return sum(
-            each.is_familiar
-            or bool(each.name and {each.name, plain_name(each.heading)} & self._asked)
-            for each in columns
-        )
+        words = [cell.lstrip("#") for cell in row.cells if not is_numeric(cell)]
+        columns = [Column.from_heading(0, word) for word in words]
+        return sum(column.is_familiar or self._is_requested(column) for column in columns)
+
+    def _is_requested(self, column: Column) -> bool:
+        spellings = {column.name, plain_name(column.heading)}
+        return bool(column.name and spellings & self._requested_names)
 
     def _is_text_above_numbers(self, row: Record) -> bool:
-        if not self._fits(row):
+        if not self._has_table_width(row):
             return False
-        cells = [row.cells[at] for at in self._numeric]
+        cells = [row.cells[position] for position in self._numeric_positions]
         return not all(map(is_missing, cells)) and not self._numbers(row)
 
     def _holds_an_id(self, row: Record) -> bool:
-        count = self._expected.ids
-        words = [cell for cell in row.cells if cell and not is_numeric(cell)] or row.cells[:count]
-        if any(self._expected.is_id(each) for cell in words for each in {cell, cell.lower()}):
-            return True
-        below = {cell for each in self._rows if each.line > row.line for cell in each.cells[:count]}
-        return count > 1 and any(cell in below for cell in filter(None, words))
+        """Return whether a row holds a known id, or in a table of edges, one that recurs below."""
+        id_columns = self._expected.id_columns
+        words = [cell for cell in row.cells if cell and not is_numeric(cell)]
+        possible_ids = words or row.cells[:id_columns]
+        for cell in possible_ids:
+            if any(self._expected.is_id(spelling) for spelling in {cell, cell.lower()}):
+                return True
+        if id_columns <= 1:
+            return False
+        rows_below = [other for other in self._rows if other.line > row.line]
+        ids_below = {cell for other in rows_below for cell in other.cells[:id_columns]}
+        return any(cell in ids_below for cell in possible_ids if cell)
 
     def _names_outweigh_numbers(self, row: Record) -> bool:
-        """As in id,0,1,2."""
-        numbers = self._numbers(row)
-        if not numbers or len(numbers) < len(self._numeric) or _counts_up(numbers):
-            return True
-        return not self._holds_an_id(row) and self._ask(row)
+        """Return whether a row with familiar names is the header despite any numbers in it.
 
-    def _is_a_header_after_all(self, row: Record) -> bool:
+        For example, `id,0,1,2` is a header.
+
+        Raises:
+            DataError: The row could be either the header or data.
+        """
+        numbers = self._numbers(row)
+        if not numbers or len(numbers) < len(self._numeric_positions) or _counts_up(numbers):
+            return True
         if self._holds_an_id(row):
             return False
-        if self._numeric:
-            return self._may_be_numbered(row) and self._ask(row)
-        return self._expected.knows_every_id or self._ask(row)
+        raise self._ambiguous(row)
 
-    def _may_be_numbered(self, row: Record) -> bool:
-        """As pandas heads columns that have no names. But 0,1 is more often the first edge."""
+    def _is_a_header_after_all(self, row: Record) -> bool:
+        """Return whether a row that has no familiar names and looks like data is the header.
+
+        Raises:
+            DataError: The row could be either the header or data.
+        """
+        if self._holds_an_id(row):
+            return False
+        if self._numeric_positions:
+            if self._may_number_the_columns(row):
+                raise self._ambiguous(row)
+            return False
+        if self._expected.knows_every_id:
+            return True
+        raise self._ambiguous(row)
+
+    def _may_number_the_columns(self, row: Record) -> bool:
+        """Return whether a row could be the headings 0, 1, 2 that pandas gives unnamed columns."""
         numbers = [cell for cell in row.cells if is_numeric(cell)]
-        if len(numbers) == _filled(row.cells):
-            return _counts_from_0(numbers) and (len(numbers) > 3 or self._has_other_than_integers)
-        last = list(filter(None, row.cells))[-len(numbers) :] == numbers
-        return last and (_counts_from_0(numbers) or (_counts_up(numbers) and len(numbers) > 2))
+        filled = [cell for cell in row.cells if cell]
+        if len(numbers) == len(filled):
+            # In a narrow table of integers, a row such as 0,1 is more often the first edge.
+            unlike_an_edge = len(numbers) > 3 or self._has_column_without_integers
+            return _counts_from_0(numbers) and unlike_an_edge
+        if filled[-len(numbers) :] != numbers:
+            return False
+        return _counts_from_0(numbers) or (_counts_up(numbers) and len(numbers) > 2)
 
-    def _refuse_a_late_header(self, first: Record, rows: list[Record]) -> None:
-        doubtful = len(self._numbers(first)) < len(self._numeric) and not self._holds_an_id(first)
-        for at, row in enumerate(rows):
-            named = self._familiar(row) >= self._expected.ids == 2
-            if (named or (doubtful and not at)) and not self._numbers(row):
+    def _refuse_a_late_header(self, first: Record, rows_below: list[Record]) -> None:
+        """Raise DataError if a row looks like the header although `first`, above it, is data."""
+        lacks_numbers = len(self._numbers(first)) < len(self._numeric_positions)
+        first_is_doubtful = lacks_numbers and not self._holds_an_id(first)
+        for index, row in enumerate(rows_below):
+            names_both_ends = self._expected.id_columns == 2 and self._count_familiar(row) >= 2
+            follows_doubtful_row = first_is_doubtful and index == 0
+            if (names_both_ends or follows_doubtful_row) and not self._numbers(row):
                 say = self._table.say
                 raise self._table.error(
                     row.line,
@@ -124,9 +190,11 @@ class HeaderSearch:
                     f" {say('skip_lines', row.line - 1)} if it is, or {say('header', False)}",
                 )
 
-    def _ask(self, row: Record) -> bool:
-        say, shown = self._table.say, ", ".join(map(quoted, row.cells[:4]))
-        raise self._table.error(
+    def _ambiguous(self, row: Record) -> DataError:
+        """Return the error that asks the user whether a row is the header."""
+        say = self._table.say
+        shown = ", ".join(map(quoted, row.cells[:4]))
+        return self._table.error(
             row.line,
             None,
             f"{shown} could be a header or a row. Give {say('header', True)} or"
@@ -134,8 +202,12 @@ class HeaderSearch:
         )
 
 
-def _filled(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
+
+
+def _width_without_empty_tail(cells: list[str]) -> int:
+    return max(position + 1 for position, cell in enumerate(cells) if cell)
 
 
 def _counts_from_0(numbers: list[str]) -> bool:
@@ -143,8 +215,11 @@ def _counts_from_0(numbers: list[str]) -> bool:
 
 
 def _counts_up(numbers: list[str]) -> bool:
-    if not numbers or not all(
-        each.isascii() and each.isdigit() and len(each) < 9 for each in numbers
-    ):
+    """Return whether the cells are consecutive small integers, such as 3, 4, 5."""
+    are_small_integers = all(
+        number.isascii() and number.isdigit() and len(number) < 9 for number in numbers
+    )
+    if not numbers or not are_small_integers:
         return False
-    return list(map(int, numbers)) == list(range(int(numbers[0]), int(numbers[0]) + len(numbers)))
+    first = int(numbers[0])
+    return list(map(int, numbers)) == list(range(first, first + len(numbers)))

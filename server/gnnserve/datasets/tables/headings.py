@@ -1,4 +1,4 @@
-"""A table's columns: what their headings mean, and which of them an option selects."""
+"""This module works out what a column's heading means, and which columns an option selects."""
 
 import re
 import unicodedata
@@ -12,9 +12,10 @@ from gnnserve.datasets.tables.options import Selector
 
 Holds: TypeAlias = Literal["numbers", "lists", "text", "nothing"]
 
-_SHOWN = 12
+_LONGEST_RUN_SHOWN = 12
 
-# Neptune writes ~id and age:Int(single)[]. Neo4j writes name:ID(Person) and size:float[]{...}.
+# Graph databases declare a column's type or role in its heading. Neptune writes ~id and
+# age:Int(single)[], and Neo4j writes name:ID(Person) and size:float[]{...}.
 _DECLARED = re.compile(r"(?:(.*?):|~)(\w+)(?:\(.*\))?(\[\])?(?:\{.*\})?", re.DOTALL)
 _NUMBER_TYPES = {"bool", "boolean", "byte", "short", "int", "long", "float", "double"}
 _OTHER_TYPES = {"string", "char", "label", "type", "ignore", "point", "duration", "date", "time"}
@@ -23,7 +24,9 @@ _DECLARED_ROLES = {"id": "id", "from": "source", "to": "target"}
 _DECLARED_ROLES |= {"start_id": "source", "end_id": "target"}
 
 _OF_A_NODE = r"(node|vertex)?(ids?|idx|index)?"
-_NAMED_ROLES = {  # by a name's letters and digits
+
+# These patterns are matched against only the letters and digits of a heading.
+_NAMED_ROLES = {
     "id": r"(node|vertex|n)?ids?|node|vertex",
     "source": rf"(source|src|from|origin|head|subject|sender){_OF_A_NODE}"
     "|start(node|id|nodeid)|node1",
@@ -32,94 +35,148 @@ _NAMED_ROLES = {  # by a name's letters and digits
 }
 _APOC_ROLES = {"_start": "source", "_end": "target"}
 _OTHER_HEADINGS = r"name|label|class|type|weight|relation|id[ _]?[12]|.+[ _]id"
-_UNNAMED = r"|unnamed: \d+|__index_level_\d+__"  # what pandas calls an index
+
+# pandas gives these headings to an index that has no name.
+_UNNAMED = r"|unnamed: \d+|__index_level_\d+__"
 
 
 @dataclass(frozen=True)
 class Column:
-    at: int
+    """A `Column` records what is known about one column of a table.
+
+    Attributes:
+        position: This is the column's place in the table, counted from 0.
+        heading: This is the heading as the file spells it, or "" if there is none.
+        name: This is the heading as `plain_name` normalises it, without any declared type. It is
+            "" for a pandas index that has no name.
+        role: This is "id", "source" or "target" if the heading says so, and otherwise "".
+        declared: This is true if the role is in Neptune's or Neo4j's syntax, and so is certain.
+        holds: This is the kind of the values, or None until the heading or the cells show it.
+        is_text: This is true if the file stores the column as strings. Only Parquet has types.
+        sample: These are the column's first cells.
+    """
+
+    position: int
     heading: str = ""
-    name: str = ""  # the heading without a declared type, folded
-    role: str = ""  # "id", "source" or "target", if the heading says so
-    declared: bool = False  # whether it says so in Neptune's or Neo4j's way, which leaves no doubt
-    holds: Holds | None = None  # None until the heading or the cells have shown it
-    is_text: bool = False  # by its own type, which only Parquet has
-    sample: Sequence[str] = field(default=(), compare=False)  # its first cells
+    name: str = ""
+    role: str = ""
+    declared: bool = False
+    holds: Holds | None = None
+    is_text: bool = False
+    sample: Sequence[str] = field(default=(), compare=False)
 
     @classmethod
-    def headed(cls, at: int, heading: str) -> Self:
-        heading, name = heading.strip(), plain_name(heading)
+    def from_heading(cls, position: int, heading: str) -> Self:
+        """Describe a column by its heading alone."""
+        name = plain_name(heading)
+        heading = heading.strip()
         if match := _DECLARED.fullmatch(name):
-            bare, kind, many = match.groups()
-            bare = (bare or kind).strip()
-            if kind in _DECLARED_ROLES:
-                return cls(at, heading, bare, _DECLARED_ROLES[kind], declared=True, holds="text")
+            bare_name, kind, brackets = match.groups()
+            bare_name = (bare_name or kind).strip()
+            if role := _DECLARED_ROLES.get(kind):
+                return cls(position, heading, bare_name, role, declared=True, holds="text")
             if kind in _NUMBER_TYPES or kind == "vector":
-                lists = many or kind == "vector"
-                return cls(at, heading, bare, holds="lists" if lists else "numbers")
+                is_list = brackets or kind == "vector"
+                return cls(position, heading, bare_name, holds="lists" if is_list else "numbers")
             if kind in _OTHER_TYPES:
-                return cls(at, heading, bare, holds="text")
-        letters = re.sub(r"[\W_]", "", name)
-        roles = (role for role, names in _NAMED_ROLES.items() if re.fullmatch(names, letters))
-        role = next(roles, _APOC_ROLES.get(name, ""))
-        return cls(at, heading, "" if re.fullmatch(_UNNAMED, name) else name, role)
+                return cls(position, heading, bare_name, holds="text")
+        role = _role_of(name)
+        if re.fullmatch(_UNNAMED, name):
+            name = ""
+        return cls(position, heading, name, role)
 
     @property
     def is_familiar(self) -> bool:
-        """Whether the heading is one that tables of graphs often have."""
+        """Return whether the heading is one that tables of graphs often have."""
         return bool(self.role or self.holds or re.fullmatch(_OTHER_HEADINGS, self.name))
 
     @property
     def has_fractions(self) -> bool:
+        """Return whether the first cells are mostly numbers, of which some are not whole."""
         return any(map(is_fraction, self.sample)) and mostly_numeric(list(self.sample))
 
     def __str__(self) -> str:
-        return quoted(self.heading) if self.heading else str(self.at + 1)
+        return quoted(self.heading) if self.heading else str(self.position + 1)
 
 
 def plain_name(name: str) -> str:
+    """Normalise a name's case, spacing and Unicode form, so that names can be compared."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+def _role_of(name: str) -> str:
+    """Return the role that a normalised heading suggests, or "" if it suggests none."""
+    letters = re.sub(r"[\W_]", "", name)
+    for role, pattern in _NAMED_ROLES.items():
+        if re.fullmatch(pattern, letters):
+            return role
+    return _APOC_ROLES.get(name, "")
+
+
 def select(columns: Sequence[Column], selector: Selector) -> list[Column]:
-    """By name, by number, as FIRST..LAST, or by a pattern with *. Raises LookupError."""
+    """Return the columns that a name, a number, a range FIRST..LAST or a pattern with * selects.
+
+    Raises:
+        LookupError: The selector matches no column or is ambiguous. The message is a clause that
+            completes the caller's sentence.
+    """
     text = str(selector).strip()
-    if isinstance(selector, str):
-        named = [each for each in columns if each.heading == text] or [
-            each for each in columns if plain_name(text) in (each.name, plain_name(each.heading))
-        ]
-        if len(named) > 1:
-            numbers = " and ".join(str(each.at + 1) for each in named)
-            raise LookupError(f"columns {numbers} both have that name: give a number")
-        if named:
-            return named
+    if isinstance(selector, str) and (named := _select_by_name(columns, text)):
+        return named
     if re.fullmatch(r"-?[0-9]{1,9}", text):
-        if not 0 < abs(number := int(text)) <= len(columns):
-            raise LookupError(f"its columns are 1 to {len(columns):,}, or from the end, -1 down")
-        return [columns[number - (number > 0)]]
+        return [_select_by_number(columns, int(text))]
     if ".." in text:
-        first, last = text.split("..", 1)
-        start, end = select(columns, first or 1)[0].at, select(columns, last or -1)[-1].at
-        if start > end:
-            raise LookupError(f"column {columns[start]} comes after column {columns[end]}")
-        return list(columns[start : end + 1])
-    if found := [
-        each for each in columns if "*" in text and fnmatchcase(each.name, plain_name(text))
-    ]:
-        return found
-    if not any(each.heading for each in columns):
+        return _select_range(columns, text)
+    if "*" in text:
+        pattern = plain_name(text)
+        if found := [column for column in columns if fnmatchcase(column.name, pattern)]:
+            return found
+    if not any(column.heading for column in columns):
         raise LookupError("it has no header: give a number")
     raise LookupError(f"its columns are {listed(columns)}")
 
 
+def _select_by_name(columns: Sequence[Column], text: str) -> list[Column]:
+    """Return a list of the one column with this name, if any. An exact match is preferred."""
+    named = [column for column in columns if column.heading == text]
+    if not named:
+        name = plain_name(text)
+        named = [column for column in columns if name in (column.name, plain_name(column.heading))]
+    if len(named) > 1:
+        numbers = " and ".join(str(column.position + 1) for column in named)
+        raise LookupError(f"columns {numbers} both have that name: give a number")
+    return named
+
+
+def _select_by_number(columns: Sequence[Column], number: int) -> Column:
+    """Return a column by its number, where 1 is the first column and -1 is the last."""
+    if not 0 < abs(number) <= len(columns):
+        raise LookupError(f"its columns are 1 to {len(columns):,}, or from the end, -1 down")
+    return columns[number - 1] if number > 0 else columns[number]
+
+
+def _select_range(columns: Sequence[Column], text: str) -> list[Column]:
+    """Return the columns FIRST..LAST, with both ends included. Either end may be left out."""
+    first, last = text.split("..", 1)
+    start = select(columns, first or 1)[0].position
+    end = select(columns, last or -1)[-1].position
+    if start > end:
+        raise LookupError(f"column {columns[start]} comes after column {columns[end]}")
+    return list(columns[start : end + 1])
+
+
 def listed(columns: Iterable[Column]) -> str:
-    """In order, with a long run as its first and its last."""
+    """List columns for a message, showing only the first and last of a long consecutive run."""
     runs: list[list[Column]] = []
     for column in columns:
-        if runs and runs[-1][-1].at + 1 == column.at:
+        if runs and runs[-1][-1].position + 1 == column.position:
             runs[-1].append(column)
         else:
             runs.append([column])
-    return ", ".join(
-        f"{run[0]} to {run[-1]}" if len(run) > _SHOWN else ", ".join(map(str, run)) for run in runs
-    )
+    parts = []
+    for run in runs:
+        if len(run) > _LONGEST_RUN_SHOWN:
+            parts.append(f"{run[0]} to {run[-1]}")
+        else:
+            parts.extend(map(str, run))
+    return ", ".join(parts)

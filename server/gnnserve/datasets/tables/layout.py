@@ -1,108 +1,160 @@
-"""Works out from a text table's first rows how it is laid out."""
+"""This module works out a text table's delimiter, header and columns from its first rows."""
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice, takewhile
 
 from gnnserve.datasets.tables.cells import is_missing, is_numeric, mostly_numeric
 from gnnserve.datasets.tables.delimiters import Split, find_delimiters
 from gnnserve.datasets.tables.headers import HeaderSearch
 from gnnserve.datasets.tables.headings import Column, Holds
-from gnnserve.datasets.tables.options import DELIMITERS, WHITESPACE
+from gnnserve.datasets.tables.options import DELIMITERS, WHITESPACE, TableOptions
 from gnnserve.datasets.tables.records import Record, records
 from gnnserve.datasets.tables.table import Expected, Table
 from gnnserve.datasets.tables.text_blocks import Block
 from gnnserve.errors import DataError
 
 _SAMPLE_ROWS = 200
-_SEP_LINE = re.compile(r'"?sep=([\t -~])"?[,;\t]*\n', re.IGNORECASE)  # which tells Excel
+
+# A first line such as `sep=;` tells Excel which delimiter the file uses.
+_SEP_LINE = re.compile(r'"?sep=([\t -~])"?[,;\t]*\n', re.IGNORECASE)
+
+# NetworkX writes an edge as two ids and a dict of attributes, with spaces between them.
 _NETWORKX = re.compile(r"(#.*\n)*[^\s,;|]+ [^\s,;|]+ \{('.*)?\}\n")
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A `Layout` says how the lines of a text table are to be read.
+
+    Attributes:
+        title_rows: This is the number of rows above the header, which are skipped.
+        first_line: This is the number of the line at which reading starts, below any header.
+        min_cells: This is the number of cells that every row must have. Any further columns are
+            empty ones that come from a delimiter at the end of a line.
+    """
+
     delimiter: str
     columns: list[Column]
     header: Record | None
     title_rows: int
-    first_line: int  # below the header
-    needed: int  # the cells that a row must have: any further column is a spare delimiter's
+    first_line: int
+    min_cells: int
 
 
 def name_of(delimiter: str) -> str:
-    return next((name for name, each in DELIMITERS.items() if each == delimiter), delimiter)
+    """Return a delimiter's name, such as "tab", or the character itself if it has no name."""
+    for name, character in DELIMITERS.items():
+        if character == delimiter:
+            return name
+    return delimiter
 
 
 def find_layout(table: Table, head: Block, expected: Expected) -> Layout:
-    """Raises DataError if there is no table, or more than one way to read it."""
-    options, delimiter = table.options, table.options.delimiter
-    if head.first_line == 1 and (told := _SEP_LINE.match(head.text)):
-        delimiter, head = delimiter or told[1], head.since(2)
+    """Work out a table's layout from `head`, which is its first block of lines.
 
-    def sample(delimiter: str) -> list[Record]:
-        found = records(head, delimiter, options)
-        rows = (each for each in found if any(each.cells) and not each.is_comment)
-        return list(islice(rows, _SAMPLE_ROWS))
+    Raises:
+        DataError: The file holds no table, or there is more than one way to read it.
+    """
+    options = table.options
+    delimiter = options.delimiter
+    if head.first_line == 1 and (sep_line := _SEP_LINE.match(head.text)):
+        delimiter = delimiter or sep_line[1]
+        head = head.since(2)
+    delimiter = delimiter or _detect_delimiter(table, head, expected)
 
-    if not delimiter and _NETWORKX.match(head.text):
-        delimiter = WHITESPACE
-    if not delimiter:
-        delimiter, *others = find_delimiters(sample, expected)
-        if others:
-            choices = [table.say("delimiter", name_of(each)) for each in (delimiter, *others)]
-            raise DataError(f"{table.path} has several delimiters. Give {' or '.join(choices)}")
-    if not (rows := sample(delimiter)):
+    rows = _sample(head, options, delimiter)
+    if not rows:
         raise DataError(f"{table.path} is empty")
     width = Split(rows).width
     rows = [row for row in rows if not row.may_be_comment or len(row.cells) == width]
-
     if _lacks_its_first_heading(rows, width, head):
         rows[0] = rows[0]._replace(cells=["", *rows[0].cells])
 
     search = HeaderSearch(table, rows, width, expected)
     header = search.find()
-    body = [row for row in rows if not header or row.line > header.line]
-    titles = len(rows) - len(body) - bool(header)
-    if not header and options.header is None:
+    body = rows
+    title_rows = 0
+    if header:
+        body = [row for row in rows if row.line > header.line]
+        title_rows = len(rows) - len(body) - 1
+    elif options.header is None:
         header = _commented_header(head, delimiter, table, search, rows[0].line)
+
     columns = _columns(header, [row.cells for row in body if len(row.cells) == width], width)
-    needed = max(each.at + 1 for each in columns if each.heading or each.holds != "nothing")
+    min_cells = max(
+        column.position + 1 for column in columns if column.heading or column.holds != "nothing"
+    )
     first_line = head.first_line
-    if header:  # whose quoted cells may span lines
+    if header:
+        # A quoted heading may span several lines.
         first_line = header.line + 1 + sum(cell.count("\n") for cell in header.cells)
-    return Layout(delimiter, columns, header, titles, first_line, needed)
+    return Layout(delimiter, columns, header, title_rows, first_line, min_cells)
+
+
+def _sample(head: Block, options: TableOptions, delimiter: str) -> list[Record]:
+    """Split the first rows at a delimiter, leaving out blank rows and certain comments."""
+    rows = records(head, delimiter, options)
+    with_content = (row for row in rows if any(row.cells) and not row.is_comment)
+    return list(islice(with_content, _SAMPLE_ROWS))
+
+
+def _detect_delimiter(table: Table, head: Block, expected: Expected) -> str:
+    """Return the delimiter that suits the first rows best, or raise DataError if several tie."""
+    if _NETWORKX.match(head.text):
+        return WHITESPACE
+    delimiters = find_delimiters(partial(_sample, head, table.options), expected)
+    if len(delimiters) > 1:
+        choices = [table.say("delimiter", name_of(delimiter)) for delimiter in delimiters]
+        raise DataError(f"{table.path} has several delimiters. Give {' or '.join(choices)}")
+    return delimiters[0]
 
 
 def _lacks_its_first_heading(rows: list[Record], width: int, head: Block) -> bool:
-    """R's write.table quotes every heading, and gives the rows' names none."""
-    quoted = all(head.since(row.line).text.startswith('"') for row in rows[:2])
-    short = [len(row.cells) for row in rows[:2]] == [width - 1, width] and width > 2
-    return short and quoted and bool(rows[1].cells[-1])
+    """Return whether the first row is a header as R's `write.table` writes it.
+
+    R quotes every heading, and writes no heading for the first column, which names the rows.
+    """
+    start_with_quotes = all(head.since(row.line).text.startswith('"') for row in rows[:2])
+    is_one_short = [len(row.cells) for row in rows[:2]] == [width - 1, width] and width > 2
+    return is_one_short and start_with_quotes and bool(rows[1].cells[-1])
 
 
 def _commented_header(
     head: Block, delimiter: str, table: Table, search: HeaderSearch, first_line: int
 ) -> Record | None:
-    """As SNAP and `numpy.savetxt` write it."""
-    found = records(head, delimiter, table.options)
-    comments = [r for r in takewhile(lambda r: r.line < first_line, found) if r.is_comment]
-    if comments and search.is_named(last := comments[-1]) and not any(map(is_numeric, last.cells)):
+    """Return the last comment above `first_line` if it names the columns, and otherwise None.
+
+    The SNAP data sets and `numpy.savetxt` write their headers as comments.
+    """
+    rows = records(head, delimiter, table.options)
+    rows_above = takewhile(lambda row: row.line < first_line, rows)
+    comments = [row for row in rows_above if row.is_comment]
+    if not comments:
+        return None
+    last = comments[-1]
+    if search.has_familiar_names(last) and not any(map(is_numeric, last.cells)):
         return last
     return None
 
 
 def _columns(header: Record | None, rows: list[list[str]], width: int) -> list[Column]:
-    headings = [*(header.cells if header else ()), *[""] * width][:width]
+    """Describe each column by its heading and by its cells in the sampled rows."""
+    headings = header.cells[:width] if header else []
+    headings += [""] * (width - len(headings))
     headings[0] = headings[0].lstrip("#") or headings[0]
-    columns = (Column.headed(at, heading) for at, heading in enumerate(headings))
     samples = list(zip(*rows, strict=True)) or [()] * width
-    return [
-        replace(each, holds=each.holds or _holds(list(sample)), sample=sample)
-        for each, sample in zip(columns, samples, strict=True)
-    ]
+    columns = []
+    for position, (heading, sample) in enumerate(zip(headings, samples, strict=True)):
+        column = Column.from_heading(position, heading)
+        holds = column.holds or _holds(list(sample))
+        columns.append(replace(column, holds=holds, sample=sample))
+    return columns
 
 
 def _holds(cells: list[str]) -> Holds:
+    """Judge what kind of values a column holds from a sample of its cells."""
     if all(map(is_missing, cells)):
         return "numbers" if any(cells) else "nothing"
     if not mostly_numeric(cells):

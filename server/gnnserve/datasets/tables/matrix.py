@@ -1,4 +1,4 @@
-"""Gathers some columns of numbers, and of lists of them, into a matrix."""
+"""This module gathers columns of numbers, and columns of lists of numbers, into a matrix."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -19,96 +19,135 @@ Array = NDArray[Any]
 
 
 class Matrix:
-    """`add` each batch, then `take`. Empty cells are judged only then, among the rows taken."""
+    """A `Matrix` collects some of a table's columns as numbers.
+
+    Call `add` with each batch, and then call `take`. An empty cell is kept as a NaN until `take`,
+    which fills it or refuses it only if its row is taken.
+    """
 
     def __init__(
         self, table: Table, reader: NumberReader, columns: Sequence[Column], dtype: str
     ) -> None:
-        self.columns, self._table, self._reader, self._dtype = list(columns), table, reader, dtype
-        self._kept_as = np.float32 if dtype == "float32" else np.float64  # which has a NaN
+        self.columns = list(columns)
+        self._table = table
+        self._reader = reader
+        self._dtype = dtype
+        # Even integers are kept as floats until `take`, because only floats have a NaN.
+        self._kept_as = np.float32 if dtype == "float32" else np.float64
         self._groups = list(_groups(columns))
-        self._widths = [0 if each[0].holds == "lists" else len(each) for each in self._groups]
-        self._parts: list[list[Array]] = []  # by batch, then by group
+        # The width of a column of lists is 0 until its first non-empty list has been read.
+        self._widths = [0 if _holds_lists(group) else len(group) for group in self._groups]
+        # Each batch has an entry here, which holds one array for each group of columns.
+        self._parts: list[list[Array]] = []
         self._lines: list[Sequence[int]] = []
         self._whole: Array | None = None
 
     def add(self, batch: Batch) -> None:
-        parts = [
-            self._lists(batch, at) if group[0].holds == "lists" else self._scalars(batch, group)
-            for at, group in enumerate(self._groups)
-        ]
+        """Read a batch's numbers, and raise DataError if a cell cannot be read."""
+        parts = []
+        for group_index, group in enumerate(self._groups):
+            if _holds_lists(group):
+                parts.append(self._read_lists(batch, group_index))
+            else:
+                parts.append(self._read_scalars(batch, group))
         self._parts.append([part.astype(self._kept_as) for part in parts])
         self._lines.append(batch.lines)
 
     def take(self, rows: Array | None, *, optional: bool) -> tuple[Array, list[Column]]:
-        """Those rows or all, and their columns: if `optional`, only those that hold anything.
+        """Return the values in `rows`, or in all rows if it is None, and the columns they are from.
+
+        If `optional` is true, a column that is empty in all of those rows is left out.
 
         Raises:
-            DataError: A cell is empty, and there is nothing to fill it with.
+            DataError: A cell is empty, and the options give no number to fill it with.
         """
         values = self._joined() if rows is None else self._joined()[rows]
-        owners = [
-            column
-            for group, width in zip(self._groups, self._widths, strict=True)
-            for column in (group * max(width, 1) if group[0].holds == "lists" else group)
-        ]
+        origins = self._origins()
         if values.size and np.isnan(values.min()):
             empty = np.isnan(values)
-            if optional and not (kept := ~empty.all(axis=0)).all():
-                values, empty = values[:, kept], empty[:, kept]
-                owners = [owners[at] for at in np.flatnonzero(kept)]
-            if (fill := self._table.options.fill) is None and empty.any():
-                row, at = np.unravel_index(empty.argmax(), empty.shape)
-                raise self._empty(int(row if rows is None else rows[row]), owners[at])
+            if optional:
+                has_values = ~empty.all(axis=0)
+                if not has_values.all():
+                    values = values[:, has_values]
+                    empty = empty[:, has_values]
+                    origins = [origins[index] for index in np.flatnonzero(has_values)]
+            fill = self._table.options.fill
+            if fill is None and empty.any():
+                row, index = np.unravel_index(empty.argmax(), empty.shape)
+                table_row = int(row if rows is None else rows[row])
+                raise self._missing_number(table_row, origins[index])
             values[empty] = fill
             self._reader.filled += int(empty.sum())
-        return np.ascontiguousarray(values, self._dtype), list(dict.fromkeys(owners))
+        return np.ascontiguousarray(values, self._dtype), list(dict.fromkeys(origins))
+
+    def _origins(self) -> list[Column]:
+        """Return the table's column that each column of the matrix comes from."""
+        origins = []
+        for group, width in zip(self._groups, self._widths, strict=True):
+            if _holds_lists(group):
+                origins += group * max(width, 1)
+            else:
+                origins += group
+        return origins
 
     def _joined(self) -> Array:
+        """Return all the batches as one array, freeing each batch as soon as it is copied."""
         if self._whole is None:
-            edges = np.cumsum([0, *(max(width, 1) for width in self._widths)])
-            self._whole = np.empty((sum(map(len, self._lines)), edges[-1]), self._kept_as)
+            offsets = np.cumsum([0, *(max(width, 1) for width in self._widths)])
+            self._whole = np.empty((sum(map(len, self._lines)), offsets[-1]), self._kept_as)
             start = 0
             for lines in self._lines:
-                for at, part in enumerate(self._parts.pop(0)):
-                    self._whole[start : start + len(lines), edges[at] : edges[at + 1]] = part
-                start += len(lines)
+                end = start + len(lines)
+                for group_index, part in enumerate(self._parts.pop(0)):
+                    self._whole[start:end, offsets[group_index] : offsets[group_index + 1]] = part
+                start = end
         return self._whole
 
-    def _scalars(self, batch: Batch, group: list[Column]) -> Array:
-        """Columns of one type are read as one, as a table may have thousands."""
-        count, parts = len(batch.lines), []
-        for _, alike in groupby(group, lambda column: batch.cells[column.at].type):
-            columns = list(alike)
+    def _read_scalars(self, batch: Batch, group: list[Column]) -> Array:
+        """Read a group of columns that have one number in each cell.
 
-            def refuse(at: int, why: str, columns: list[Column] = columns) -> DataError:
-                return self._table.error(batch.lines[at % count], columns[at // count], why)
+        Neighbouring columns of the same type are parsed together, as a table may have thousands.
+        """
+        count = len(batch.lines)
+        parts = []
+        for _, same_type in groupby(group, lambda column: batch.cells[column.position].type):
+            columns = list(same_type)
 
-            cells = pa.concat_arrays([batch.cells[column.at] for column in columns])
+            def refuse(index: int, why: str, columns: list[Column] = columns) -> DataError:
+                column_index, row = divmod(index, count)
+                return self._table.error(batch.lines[row], columns[column_index], why)
+
+            cells = pa.concat_arrays([batch.cells[column.position] for column in columns])
             parts.append(self._reader.read(cells, self._dtype, refuse).reshape(-1, count))
         return np.concatenate(parts).T
 
-    def _lists(self, batch: Batch, group: int) -> Array:
-        [column] = self._groups[group]
-        cells = batch.cells[column.at]
-        lists = cells if is_list(cells.type) else _split(cells)
+    def _read_lists(self, batch: Batch, group_index: int) -> Array:
+        """Read a column whose cells are lists of one length. An empty list gives a row of NaNs."""
+        [column] = self._groups[group_index]
+        cells = batch.cells[column.position]
+        lists = cells if is_list(cells.type) else _split_lists(cells)
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         present = np.flatnonzero(lengths)
         if not len(present):
             return np.full((len(lists), 1), np.nan)
-        width = self._widths[group] = self._widths[group] or int(lengths[present[0]])
-        for row in present[lengths[present] != width][:1]:
+
+        if not self._widths[group_index]:
+            self._widths[group_index] = int(lengths[present[0]])
+        width = self._widths[group_index]
+        ragged_rows = present[lengths[present] != width]
+        if len(ragged_rows):
+            row = ragged_rows[0]
             why = f"this list has {lengths[row]} numbers, and those before it have {width}"
             raise self._table.error(batch.lines[row], column, why)
 
-        def refuse(at: int, why: str) -> DataError:
-            return self._table.error(batch.lines[present[at // width]], column, why)
+        def refuse(index: int, why: str) -> DataError:
+            return self._table.error(batch.lines[present[index // width]], column, why)
 
         values = np.full((len(lists), width), np.nan)
         values[present] = self._reader.read(lists.flatten(), self._dtype, refuse).reshape(-1, width)
         return values
 
-    def _empty(self, row: int, column: Column) -> DataError:
+    def _missing_number(self, row: int, column: Column) -> DataError:
         return self._table.error(
             line_of(self._lines, row),
             column,
@@ -118,13 +157,23 @@ class Matrix:
 
 
 def _groups(columns: Sequence[Column]) -> Iterator[list[Column]]:
-    """Each column of lists alone, and the others in runs."""
-    for lists, run in groupby(columns, lambda column: column.holds == "lists"):
-        alike = list(run)
-        yield from ([column] for column in alike) if lists else [alike]
+    """Yield each column of lists as a group of its own, and each run of other columns as one."""
+    for are_lists, run in groupby(columns, lambda column: column.holds == "lists"):
+        if are_lists:
+            yield from ([column] for column in run)
+        else:
+            yield list(run)
 
 
-def _split(cells: Cells) -> Any:
-    """1;2;3 as Neptune and Neo4j write a list, [1, 2, 3] as pandas does, or [1 2 3]."""
+def _holds_lists(group: list[Column]) -> bool:
+    return group[0].holds == "lists"
+
+
+def _split_lists(cells: Cells) -> Any:
+    """Split text cells into lists of strings.
+
+    Neptune and Neo4j write a list as 1;2;3, and pandas writes it as [1, 2, 3] or [1 2 3].
+    """
     bare = pc.utf8_trim(cells, "[] \n")
-    return pc.split_pattern_regex(pc.if_else(pc.equal(bare, ""), None, bare), r"\s*[,;]\s*|\s+")
+    null_if_empty = pc.if_else(pc.equal(bare, ""), None, bare)
+    return pc.split_pattern_regex(null_if_empty, r"\s*[,;]\s*|\s+")

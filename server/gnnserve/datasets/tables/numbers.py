@@ -1,4 +1,4 @@
-"""Reads cells as numbers. NaN stands for a cell that is empty."""
+"""This module reads a table's cells as numbers. An empty cell becomes a NaN."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,9 @@ from gnnserve.datasets.tables.table import Cells, Table
 from gnnserve.errors import DataError
 
 Floats = NDArray[np.float64]
-Refuse = Callable[[int, str], DataError]  # takes a cell's place among the others, and the cause
+
+# A `Refuse` function makes the error for a bad cell, given the cell's index and the reason.
+Refuse = Callable[[int, str], DataError]
 
 _LARGEST = {"float32": float(np.finfo(np.float32).max), "int64": 2.0**53}
 _MAY_BE_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
@@ -22,16 +24,27 @@ _MARKS_JUDGED = 10_000
 
 
 class NumberReader:
-    """One for a table, which has one decimal mark."""
+    """A `NumberReader` parses all the numbers of one table, so that they share one decimal mark.
+
+    Attributes:
+        filled: This counts the cells that have been replaced by the `fill` option's number.
+    """
 
     def __init__(self, table: Table) -> None:
-        self._table, self._options = table, table.options
-        self._mark = table.options.decimal  # or None until a cell has shown it
+        self._table = table
+        self._options = table.options
+        # Unless the user gives the decimal mark, it is None until a cell reveals it.
+        self._mark = table.options.decimal
         self.filled = 0
 
     def read(self, cells: Cells, dtype: str, refuse: Refuse) -> Floats:
-        """Each is one that `dtype` can hold. Raises DataError."""
-        if is_text := cells.type in (pa.string(), pa.large_string()):
+        """Return the cells as float64 values that `dtype` can hold, with NaN for an empty cell.
+
+        Raises:
+            DataError: A cell is not such a number, and cannot be filled. `refuse` makes the error.
+        """
+        is_text = cells.type in (pa.string(), pa.large_string())
+        if is_text:
             numbers = self._parse(cells, refuse)
         else:
             try:
@@ -49,30 +62,37 @@ class NumberReader:
         return values
 
     def _fill_or_refuse(
-        self, cells: Cells, values: Floats, places: Any, dtype: str, refuse: Refuse
+        self, bad_cells: Cells, values: Floats, indices: Any, dtype: str, refuse: Refuse
     ) -> None:
-        say, fill = self._table.say, self._options.fill
-        for at, cell in zip(places.tolist(), cells.to_pylist(), strict=True):
-            if np.isfinite(values[at]):
+        """Put the `fill` option's number in `values[indices]`, which came from `bad_cells`.
+
+        Raises:
+            DataError: There is no number to fill with, or a cell has a value that would be lost.
+        """
+        say = self._table.say
+        fill = self._options.fill
+        for index, cell in zip(indices.tolist(), bad_cells.to_pylist(), strict=True):
+            if np.isfinite(values[index]):
                 raise refuse(
-                    at, f"{dtype} cannot hold {quoted(cell)}. Give {say('dtype', 'float64')}"
+                    index, f"{dtype} cannot hold {quoted(cell)}. Give {say('dtype', 'float64')}"
                 )
-            if re.search(r"\d", str(cell)) and not is_missing(str(cell)):  # never filled
+            # A cell with digits in it was probably meant as a number, so it is never filled.
+            if re.search(r"\d", str(cell)) and not is_missing(str(cell)):
                 advice = "Write it with digits, a sign and a decimal mark, or leave the column out"
                 if not self._options.decimal and re.fullmatch(rf"[-+0-9.,{GROUPING}]+", str(cell)):
                     advice += f", or give {say('decimal', '.')} or {say('decimal', ',')}"
-                raise refuse(at, f"{quoted(cell)} cannot be read as a number. {advice}")
+                raise refuse(index, f"{quoted(cell)} cannot be read as a number. {advice}")
             if fill is None:
                 raise refuse(
-                    at,
+                    index,
                     f"{quoted(cell)} is not a finite number. Give {say('fill', 'NUMBER')} to"
                     " stand in for such cells, or leave the column out",
                 )
-        values[places] = fill
-        self.filled += len(places)
+        values[indices] = fill
+        self.filled += len(indices)
 
     def _parse(self, cells: Cells, refuse: Refuse) -> Any:
-        """Null where it cannot."""
+        """Parse text as a pyarrow array of float64, with a null for each cell that is no number."""
         if self._mark is None and self._table.delimiter == ";":
             self._find_mark(cells, refuse)
         if self._mark != ",":
@@ -81,25 +101,37 @@ class NumberReader:
             except pa.ArrowInvalid:
                 if self._mark is None:
                     self._find_mark(cells, refuse)
-        mark, other = (",", ".") if self._mark == "," else (".", ",")
+        return self._parse_with_patterns(cells)
+
+    def _parse_with_patterns(self, cells: Cells) -> Any:
+        """Parse what pyarrow's cast cannot: decimal commas, grouped thousands and booleans."""
+        mark = "," if self._mark == "," else "."
+        other_mark = "." if mark == "," else ","
+        # Thousands may be grouped only if the user has said which mark is the decimal one.
         if self._options.decimal:
-            group = f"[{other}{GROUPING}]"
-            grouped = _matches(cells, rf"[-+]?[1-9]\d{{0,2}}({group}\d{{3}})+(\{mark}\d*)?")
-            cells = pc.if_else(grouped, pc.replace_substring_regex(cells, group, ""), cells)
+            separator = f"[{other_mark}{GROUPING}]"
+            grouped = _matches(cells, rf"[-+]?[1-9]\d{{0,2}}({separator}\d{{3}})+(\{mark}\d*)?")
+            cells = pc.if_else(grouped, pc.replace_substring_regex(cells, separator, ""), cells)
         plain = pc.if_else(_matches(cells, NUMBER), cells, None)
-        plain = pc.if_else(pc.match_substring(plain, other), None, plain)
+        plain = pc.if_else(pc.match_substring(plain, other_mark), None, plain)
         numbers = pc.replace_substring(pc.utf8_ltrim(plain, "+"), ",", ".").cast(pa.float64())
-        truths = pc.index_in(pc.ascii_lower(cells), pa.array(["false", "true"], cells.type))
-        return pc.coalesce(numbers, truths.cast(pa.float64()))
+        booleans = pc.index_in(pc.ascii_lower(cells), pa.array(["false", "true"], cells.type))
+        return pc.coalesce(numbers, booleans.cast(pa.float64()))
 
     def _find_mark(self, cells: Cells, refuse: Refuse) -> None:
-        """1,5 and 0.125 show it. 1,234 does not, and nor does 1.234 among semicolons."""
+        """Learn the decimal mark from the first cell that reveals it, such as 1,5 or 0.125.
+
+        The mark in 1,234 could separate thousands instead. So could the mark in 1.234, if the
+        table's delimiter is a semicolon.
+
+        Raises:
+            DataError: Some numbers have a mark, and all of those are ambiguous.
+        """
         marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))[:_MARKS_JUDGED]
         numbers = list(filter(is_number, marked.to_pylist()))
         for cell in numbers:
-            if not re.fullmatch(_MAY_BE_THOUSANDS, cell) or (
-                "." in cell and self._table.delimiter != ";"
-            ):
+            has_decimal_point = "." in cell and self._table.delimiter != ";"
+            if has_decimal_point or not re.fullmatch(_MAY_BE_THOUSANDS, cell):
                 self._mark = "," if "," in cell else "."
                 return
         if numbers:
@@ -112,4 +144,5 @@ class NumberReader:
 
 
 def _matches(cells: Cells, pattern: str) -> Any:
+    """Return for each cell whether the whole of it matches a pattern."""
     return pc.match_substring_regex(cells, f"^(?:{pattern})$")

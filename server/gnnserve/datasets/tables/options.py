@@ -1,4 +1,4 @@
-"""What a user may say about any table, and how a message tells them to say it."""
+"""This module defines the options that every table has, and how messages spell an option."""
 
 import codecs
 import io
@@ -11,10 +11,15 @@ from typing import Any, Literal, TypeAlias
 
 from gnnserve.settings import flag, integer, matching, one_of, setting, settings_of, switch
 
-Selector: TypeAlias = str | int  # a column's name or number, a range of them, or a pattern
+# A `Selector` picks columns by a name, a number, a range such as 5..9, or a pattern such as f_*.
+Selector: TypeAlias = str | int
 
-WHITESPACE = " "  # as a delimiter, it stands for any run of spaces and tabs
+# As a delimiter, a space stands for any run of spaces and tabs.
+WHITESPACE = " "
+
+# A table of one column is split at this control character, which ordinary text never contains.
 NO_DELIMITER = "\x1f"
+
 DELIMITERS = {
     "tab": "\t",
     "semicolon": ";",
@@ -27,15 +32,26 @@ DELIMITERS = {
 
 @dataclass(frozen=True)
 class Wording:
-    """Spells an option as this user would: as a flag, a keyword, or a key in a TOML file."""
+    """A `Wording` spells an option for a message, in the way that the user gave their options.
+
+    Attributes:
+        style: This says whether the user gave flags, Python keywords or keys in a TOML file.
+        prefix: This is "nodes_" or "edges_" if an option of `TableOptions` needs that prefix to
+            apply to one table only.
+        where: This phrase locates a TOML key, as in " under [nodes.user] in graph.toml".
+    """
 
     style: Literal["flag", "keyword", "toml"]
-    prefix: str = ""  # what confines one of `TableOptions` to this table
+    prefix: str = ""
     where: str = ""
 
     def __call__(self, name: str, value: Any = None) -> str:
-        """A value in capitals is a placeholder."""
-        name = self.prefix * (name in settings_of(TableOptions)) + name
+        """Spell an option, with its value if one is given.
+
+        A value in capitals, such as "COLUMN", is a placeholder and is shown without quotes.
+        """
+        if name in settings_of(TableOptions):
+            name = self.prefix + name
         if self.style == "flag":
             if value is None or isinstance(value, bool):
                 return flag(f"no_{name}" if value is False else name)
@@ -45,25 +61,36 @@ class Wording:
         shown = json.dumps(value, ensure_ascii=False)
         if str(value).isupper() or (self.style == "keyword" and isinstance(value, bool)):
             shown = str(value)
-        return f"{name}={shown}" if self.style == "keyword" else f"{name} = {shown}{self.where}"
+        if self.style == "keyword":
+            return f"{name}={shown}"
+        return f"{name} = {shown}{self.where}"
 
 
 def selector(value: Any) -> Selector:
+    """Return an option's value as a selector of columns, or raise ValueError if it is not one."""
     if isinstance(value, bool) or not isinstance(value, str | int) or value == "":
         raise ValueError("a column's name or number")
     return value
 
 
 def selectors(value: Any) -> tuple[Selector, ...]:
+    """Return the selectors in a list, in a comma-separated string or in a single number.
+
+    Raises:
+        ValueError: The value is none of these.
+    """
     if isinstance(value, str):
-        value = [each for each in value.split(",") if each.strip()]
-    if not isinstance(value, int) and not hasattr(value, "__iter__"):
+        value = [part for part in value.split(",") if part.strip()]
+    elif isinstance(value, int):
+        value = [value]
+    elif not hasattr(value, "__iter__"):
         raise ValueError("a list of columns")
-    return tuple(map(selector, [value] if isinstance(value, int) else value))
+    return tuple(map(selector, value))
 
 
 def _delimiter(value: Any) -> str:
-    found = {**DELIMITERS, r"\t": "\t"}.get(str(value), str(value))
+    by_name = {**DELIMITERS, r"\t": "\t"}
+    found = by_name.get(str(value), str(value))
     if not re.fullmatch(r"[\t\x1f !#-~\x01]", found):
         raise ValueError(f"one character, or one of {', '.join(DELIMITERS)}")
     return found
@@ -71,7 +98,9 @@ def _delimiter(value: Any) -> str:
 
 def _encoding(value: Any) -> str:
     try:
-        return codecs.lookup(io.TextIOWrapper(io.BytesIO(), str(value)).encoding).name
+        # Unlike `codecs.lookup`, a `TextIOWrapper` refuses codecs that are not for text, like hex.
+        wrapper = io.TextIOWrapper(io.BytesIO(), str(value))
+        return codecs.lookup(wrapper.encoding).name
     except LookupError:
         raise ValueError("an encoding, such as cp1251 or shift_jis") from None
 
@@ -85,7 +114,7 @@ def _number(value: Any) -> float:
 
 @dataclass(frozen=True)
 class TableOptions:
-    """What is None is worked out from the file."""
+    """These options say how to read any table. An option left as None is detected or defaulted."""
 
     say: Wording
     delimiter: str | None = setting(

@@ -1,4 +1,4 @@
-"""A Parquet file, or a folder of them as Spark writes."""
+"""This module reads a Parquet file, or a folder of Parquet files such as Spark writes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,71 +20,93 @@ _SAMPLE_ROWS = 200
 
 
 class ParquetTable(Table):
+    """A `ParquetTable` reads Parquet. Any pandas index is its first column, as in a CSV file."""
+
     unit = "row"
     typed = True
 
     def __init__(self, path: Path, options: TableOptions, advance: Callable[[int], None]) -> None:
         super().__init__(path, options)
         self._advance = advance
-        self._parts = pa.dataset.dataset(path, format="parquet", partitioning="hive")
-        if not self._parts.files or not self._parts.schema.names:
+        self._dataset = pa.dataset.dataset(path, format="parquet", partitioning="hive")
+        schema = self._dataset.schema
+        if not self._dataset.files or not schema.names:
             raise DataError(f"{path} holds no Parquet table")
-        # A pandas index comes first, as it does in a CSV. One that is a range is not stored.
-        index = (self._parts.schema.pandas_metadata or {}).get("index_columns", [])
-        self._ranges = {str(e["name"]): e for e in index if isinstance(e, dict) and e["name"]}
-        stored = [name for name in index if name in self._parts.schema.names]
-        self._names = list(dict.fromkeys([*self._ranges, *stored, *self._parts.schema.names]))
-        head = self._parts.head(_SAMPLE_ROWS)
+
+        indexes = (schema.pandas_metadata or {}).get("index_columns", [])
+        # pandas stores no column for a `RangeIndex`, only a dict with its name, start and step.
+        self._range_indexes = {
+            str(index["name"]): index
+            for index in indexes
+            if isinstance(index, dict) and index["name"]
+        }
+        stored_indexes = [index for index in indexes if index in schema.names]
+        self._names = list(dict.fromkeys([*self._range_indexes, *stored_indexes, *schema.names]))
+        head = self._dataset.head(_SAMPLE_ROWS)
         self.columns = [
-            _column(at, name, self._cells(head, name, 0)) for at, name in enumerate(self._names)
+            _column(position, name, self._cells(head, name, 0))
+            for position, name in enumerate(self._names)
         ]
 
     def form(self) -> str:
         return "Parquet"
 
     def batches(self, wanted: Sequence[Column], *, keep_blank: bool = False) -> Iterator[Batch]:
-        names = {each.at: self._names[each.at] for each in wanted}
-        size = sum(Path(each).stat().st_size for each in self._parts.files)
-        rows, done = self._parts.count_rows(), 0
-        for batch in self._parts.to_batches(
-            columns=[name for name in names.values() if name not in self._ranges],
+        names = {column.position: self._names[column.position] for column in wanted}
+        total_bytes = sum(Path(file).stat().st_size for file in self._dataset.files)
+        total_rows = self._dataset.count_rows()
+        start = 0
+        for batch in self._dataset.to_batches(
+            columns=[name for name in names.values() if name not in self._range_indexes],
             batch_size=_BATCH_ROWS,
             batch_readahead=2,
             fragment_readahead=1,
         ):
-            if count := batch.num_rows:
-                cells = {at: self._cells(batch, name, done) for at, name in names.items()}
-                yield Batch(cells, range(done + 1, done + count + 1))
-                self._advance(size * (done + count) // rows - size * done // rows)
-                done += count
+            if not batch.num_rows:
+                continue
+            end = start + batch.num_rows
+            cells = {position: self._cells(batch, name, start) for position, name in names.items()}
+            yield Batch(cells, range(start + 1, end + 1))
+            # Progress is counted in bytes, which are estimated from the share of the rows read.
+            self._advance(total_bytes * end // total_rows - total_bytes * start // total_rows)
+            start = end
 
-    def _cells(self, rows: Any, name: str, first: int) -> Any:
-        if index := self._ranges.get(name):
-            return pa.array(index["start"] + index["step"] * (first + np.arange(rows.num_rows)))
-        (cells := rows[name]).validate(full=True)  # Parquet's reader takes text on trust
+    def _cells(self, rows: Any, name: str, first_row: int) -> Any:
+        """Return one column of a pyarrow batch or table, which starts at row `first_row`."""
+        if index := self._range_indexes.get(name):
+            row_numbers = first_row + np.arange(rows.num_rows)
+            return pa.array(index["start"] + index["step"] * row_numbers)
+        cells = rows[name]
+        # pyarrow's Parquet reader does not check that text is valid UTF-8.
+        cells.validate(full=True)
         return cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
 
 
-def _column(at: int, name: str, head: Any) -> Column:
-    column, holds = Column.headed(at, name), _holds(head.type)
-    is_text = head.type in (pa.string(), pa.large_string())
-    sample = list(map(str, head.drop_null().to_pylist())) if is_text or holds == "numbers" else []
-    if is_text and mostly_numeric(sample):
+def _column(position: int, name: str, first_cells: Any) -> Column:
+    """Describe a column by its name, its Arrow type and its first cells."""
+    column = Column.from_heading(position, name)
+    holds = _holds(first_cells.type)
+    is_text = first_cells.type in (pa.string(), pa.large_string())
+    sample = []
+    if is_text or holds == "numbers":
+        sample = list(map(str, first_cells.drop_null().to_pylist()))
+    if column.holds == "text":
+        holds = "text"
+    elif is_text and mostly_numeric(sample):
         holds = "numbers"
-    holds = "text" if column.holds == "text" else holds
     return replace(column, holds=holds, is_text=is_text, sample=sample)
 
 
-def is_list(kind: Any) -> bool:
-    types = pa.types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+def is_list(arrow_type: Any) -> bool:
+    tests = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
+    return any(test(arrow_type) for test in tests)
 
 
-def _holds(kind: Any) -> Holds:
+def _holds(arrow_type: Any) -> Holds:
     types = pa.types
-    if is_list(kind):
-        return "lists" if _holds(kind.value_type) == "numbers" else "text"
-    numeric = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
-    if any(test(kind) for test in numeric):
+    if is_list(arrow_type):
+        return "lists" if _holds(arrow_type.value_type) == "numbers" else "text"
+    numeric_tests = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
+    if any(test(arrow_type) for test in numeric_tests):
         return "numbers"
-    return "nothing" if types.is_null(kind) else "text"
+    return "nothing" if types.is_null(arrow_type) else "text"

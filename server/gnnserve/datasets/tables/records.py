@@ -1,55 +1,90 @@
-"""Splits text into rows one at a time, which is slow, and knows the line of each."""
+"""This module splits text into rows in Python, which is slow but gives each row's line number."""
 
 import csv
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 from gnnserve.datasets.tables.options import WHITESPACE, TableOptions
 from gnnserve.datasets.tables.text_blocks import MAX_LINE, Block
 
-# `# this` is a comment, and so is KONECT's `% this`. `#this` may be one, or an id.
+# A line such as `# text` is a comment, and so is `% text`, which the KONECT data sets use. A line
+# such as `#text` may be a comment, or may be a row whose id starts with #.
 MAY_BE_COMMENT = re.compile(r"^ *(#|% )", re.MULTILINE)
 _COMMENT = re.compile(r" *(#[\s#]|% )")
 _SPACING = re.compile(r'("[^"]*")|[ \t]+')
-_SPACED_CELL = re.compile(r"\{'.*\}$|[^ \t\n]+")  # NetworkX ends a line with a dict
+
+# NetworkX ends a line with a dict, which is one cell although it contains spaces.
+_SPACED_CELL = re.compile(r"\{'.*\}$|[^ \t\n]+")
 
 
 class Record(NamedTuple):
+    """A `Record` is one row of a text table, or one comment.
+
+    Attributes:
+        line: This is the number of the line on which the row starts, counted from 1.
+        cells: These are the cells without the spaces around them. A comment's cells come from the
+            text after its # or %.
+        is_comment: This is true if the line is certainly a comment.
+        may_be_comment: This is true if the line starts as a comment does.
+        has_bad_quote: This is true if the row's quoting is malformed. Such a row is cut off at the
+            end of its first line.
+    """
+
     line: int
-    cells: list[str]  # without the spaces around them. A comment's are those after its mark
+    cells: list[str]
     is_comment: bool = False
     may_be_comment: bool = False
-    has_bad_quote: bool = False  # and so it has been cut off at the end of its line
+    has_bad_quote: bool = False
 
 
 def records(block: Block, delimiter: str, options: TableOptions) -> Iterator[Record]:
-    """Empty lines are left out."""
+    """Yield the rows and comments of a block, leaving out empty lines."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
-    lines, at = block.text.split("\n")[:-1], 0
-
-    def tidy(line: str) -> str:
-        if delimiter == WHITESPACE:
-            line = _SPACING.sub(lambda match: match[1] or " ", line.strip())
-        return line + "\n"
-
-    while at < len(lines):
-        line, taken, bad = lines[at] + "\n", 1, False
-        marked = options.comments is not False and bool(MAY_BE_COMMENT.match(line))
-        if comment := marked and bool(options.comments or _COMMENT.match(line)):
-            cells = tidy(lines[at].lstrip(" #%")).split(delimiter)
+    lines = block.text.split("\n")[:-1]
+    index = 0
+    while index < len(lines):
+        line = lines[index] + "\n"
+        lines_used = 1
+        has_bad_quote = False
+        may_be_comment = options.comments is not False and bool(MAY_BE_COMMENT.match(line))
+        is_comment = may_be_comment and bool(options.comments or _COMMENT.match(line))
+        if is_comment:
+            cells = _tidy(lines[index].lstrip(" #%"), delimiter).split(delimiter)
         elif options.quotes and '"' in line:
-            end = at + 1 if delimiter == WHITESPACE else len(lines)  # of what the row may span
-            rows = reader((tidy(lines[each]) for each in range(at, end)), strict=True)
-            try:
-                cells, taken = next(rows), rows.line_num
-            except csv.Error:
-                cells, bad = next(reader([tidy(lines[at])])), True
+            cells, lines_used, has_bad_quote = _split_quoted(lines, index, delimiter)
+        elif delimiter == WHITESPACE:
+            cells = _SPACED_CELL.findall(line)
         else:
-            cells = _SPACED_CELL.findall(line) if delimiter == WHITESPACE else line.split(delimiter)
+            cells = line.split(delimiter)
         cells = [cell.strip() for cell in cells]
-        if comment or bad or len(cells) > 1 or any(cells):
-            yield Record(block.first_line + at, cells, comment, marked, bad)
-        at += taken
+        if is_comment or has_bad_quote or len(cells) > 1 or any(cells):
+            yield Record(block.first_line + index, cells, is_comment, may_be_comment, has_bad_quote)
+        index += lines_used
+
+
+def _split_quoted(lines: list[str], start: int, delimiter: str) -> tuple[list[str], int, bool]:
+    """Split the row that begins at `lines[start]` and contains a quote.
+
+    Returns:
+        The result is the row's cells, the number of lines it spans, and whether its quoting is
+        malformed.
+    """
+    # A quoted cell may span lines, unless the delimiter is whitespace.
+    end = start + 1 if delimiter == WHITESPACE else len(lines)
+    tidy_lines = (_tidy(lines[index], delimiter) for index in range(start, end))
+    reader = csv.reader(tidy_lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        cells = next(reader)
+    except csv.Error:
+        first_line = _tidy(lines[start], delimiter)
+        lenient_reader = csv.reader([first_line], delimiter=delimiter, skipinitialspace=True)
+        return next(lenient_reader), 1, True
+    return cells, reader.line_num, False
+
+
+def _tidy(line: str, delimiter: str) -> str:
+    """Add a line's newline, and if whitespace separates its cells, put one space between them."""
+    if delimiter == WHITESPACE:
+        line = _SPACING.sub(lambda match: match[1] or " ", line.strip())
+    return line + "\n"

@@ -1,4 +1,4 @@
-"""What the readers of ids and numbers know of a table, whatever its format."""
+"""This module defines the interface through which text and Parquet tables are both read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,45 +11,76 @@ from gnnserve.datasets.tables.headings import Column, select
 from gnnserve.datasets.tables.options import Selector, TableOptions
 from gnnserve.errors import DataError
 
-Cells: TypeAlias = Any  # a pyarrow array
+# `Cells` stands for a pyarrow array, which has no type annotations of its own.
+Cells: TypeAlias = Any
 
 
 @dataclass(frozen=True)
 class Batch:
-    cells: dict[int, Cells]  # by `Column.at`
-    lines: Sequence[int]  # the line on which each row starts, or in Parquet its row, from 1
+    """A `Batch` holds some consecutive rows of a table, column by column.
+
+    Attributes:
+        cells: This maps the `Column.position` of each requested column to its cells.
+        lines: This gives the line on which each row starts, or in Parquet the row's number. Both
+            are counted from 1.
+    """
+
+    cells: dict[int, Cells]
+    lines: Sequence[int]
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What the caller knows of a table, which helps to tell a header from a row."""
+    """`Expected` holds what a caller knows about a table, which helps to tell a header from data.
 
-    ids: int  # how many of its columns hold ids
-    names: Sequence[Selector | None] = ()  # the columns that options ask for
-    is_id: Callable[[str], bool] = lambda cell: False  # as far as is known
+    Attributes:
+        id_columns: This is the number of columns that hold ids: 1 for nodes, and 2 for edges.
+        names: These are the columns that the user's options ask for.
+        is_id: This function returns whether a cell is known to be a node's id.
+        knows_every_id: This is true if a cell that `is_id` rejects cannot be an id.
+    """
+
+    id_columns: int
+    names: Sequence[Selector | None] = ()
+    is_id: Callable[[str], bool] = lambda cell: False
     knows_every_id: bool = False
 
 
 class Table(ABC):
-    """It is read once, from the top."""
+    """A `Table` is a user's file of rows and columns, which is read once from top to bottom.
+
+    Attributes:
+        unit: This is the word with which messages give a place in the file: "line" or "row".
+        typed: This is true if the file stores a type for each column, as Parquet does.
+        say: This function spells an option for a message, as the user would write it.
+    """
 
     unit = "line"
-    typed = False  # whether its columns have types of their own
+    typed = False
     delimiter: str | None = None
     columns: list[Column]
 
     def __init__(self, path: Path, options: TableOptions) -> None:
-        self.path, self.options, self.say = path, options, options.say
+        self.path = path
+        self.options = options
+        self.say = options.say
 
     @abstractmethod
     def batches(self, wanted: Sequence[Column], *, keep_blank: bool = False) -> Iterator[Batch]:
-        """A row of empty cells is passed over, unless `keep_blank`. Raises DataError."""
+        """Yield the `wanted` columns a batch at a time.
+
+        A text table skips a row whose cells are all empty, unless `keep_blank` is true.
+
+        Raises:
+            DataError: A row is malformed.
+        """
 
     @abstractmethod
     def form(self) -> str:
-        """How it was read, for the user."""
+        """Describe for the user how the file was read, such as its delimiter and its encoding."""
 
     def select(self, option: str, selectors: Iterable[Selector]) -> list[Column]:
+        """Return the columns that an option selects, or raise DataError if one cannot be found."""
         found = []
         for selector in selectors:
             try:
@@ -62,26 +93,42 @@ class Table(ABC):
         return found
 
     def select_one(self, option: str, selector: Selector | None) -> Column | None:
-        found = self.select(option, [] if selector is None else [selector])
+        """Return the column that an option selects, or None if the option is not set.
+
+        Raises:
+            DataError: The option selects no column, or several.
+        """
+        if selector is None:
+            return None
+        found = self.select(option, [selector])
         if len(found) > 1:
             raise DataError(f"{self.say(option)} must be one column, not {len(found)}")
         return next(iter(found), None)
 
     def plain_columns(self) -> list[Column]:
-        """Without a spare delimiter's, or the index that pandas and R write before two others."""
-        found = [each for each in self.columns if each.name or each.holds != "nothing"]
-        is_index = len(found) > 2 and not found[0].name and found[1].heading
-        return found[1:] if is_index else found
+        """Return the columns that hold the user's data.
+
+        An empty column with no name is left out, as it comes from a spare delimiter. The unnamed
+        index that pandas and R write first is left out too, if two or more columns follow it.
+        """
+        found = [column for column in self.columns if column.name or column.holds != "nothing"]
+        starts_with_index = len(found) > 2 and not found[0].name and found[1].heading
+        return found[1:] if starts_with_index else found
 
     def place(self, line: int, column: Column | None = None) -> str:
-        return f"{self.path}, {self.unit} {line}" + (f", column {column}" if column else "")
+        """Name a place in the file for a message, such as "nodes.csv, line 3, column 'age'"."""
+        place = f"{self.path}, {self.unit} {line}"
+        if column:
+            place += f", column {column}"
+        return place
 
     def error(self, line: int, column: Column | None, message: str) -> DataError:
+        """Return an error whose message begins with a place in the file."""
         return DataError(f"{self.place(line, column)}: {message}")
 
 
 def line_of(lines_by_batch: Iterable[Sequence[int]], row: int) -> int:
-    """The line of a row that is counted through the whole table."""
+    """Return the line number of a row, where rows are counted from 0 across all the batches."""
     for lines in lines_by_batch:
         if row < len(lines):
             break

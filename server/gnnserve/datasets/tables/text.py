@@ -1,4 +1,8 @@
-"""A text table. pyarrow parses the blocks that have one plain row a line, and `records` others."""
+"""This module reads a text table, such as a CSV file, in blocks that are parsed in parallel.
+
+pyarrow parses a block in which every line is one ordinary row. Any other block, such as one with a
+comment or a blank line, goes to the slower `records`.
+"""
 
 import io
 from collections import deque
@@ -22,13 +26,18 @@ from gnnserve.resources import usable_cores
 from gnnserve.sizes import KIB, MIB
 
 BLOCK_SIZE = MIB
-BLOCK_SIZE_A_COLUMN = 8 * KIB  # each column of each block has a fixed cost
+# A wide table gets larger blocks, because each column of each block has a fixed cost.
+BLOCK_SIZE_A_COLUMN = 8 * KIB
 _MAX_BLOCK_SIZE = 32 * MIB
 _MAX_THREADS = 4
-_SPACES = " \t\x0b\x0c\x1c\x1d\x1e\x1f"  # all that `str.strip` takes from ASCII, but line ends
+
+# These are all the ASCII characters that `str.strip` removes, apart from line endings.
+_SPACES = " \t\x0b\x0c\x1c\x1d\x1e\x1f"
 
 
 class TextTable(Table):
+    """A `TextTable` reads delimited text, whose layout it works out from the first block."""
+
     delimiter: str
 
     def __init__(
@@ -36,28 +45,35 @@ class TextTable(Table):
     ) -> None:
         super().__init__(path, options)
         self._blocks = Blocks(path, options, file)
-        self._comments: list[int] = []  # their lines
+        self._comment_lines: list[int] = []
         head = self._read_head()
         self._layout = find_layout(self, head, expected)
-        self.columns, self.delimiter = self._layout.columns, self._layout.delimiter
+        self.columns = self._layout.columns
+        self.delimiter = self._layout.delimiter
         self._head = head.since(self._layout.first_line)
-        self._header_line = ""  # which must not come again
-        if (header := self._layout.header) and len(header.cells) > 1 and not header.is_comment:
+        # The header's text is kept so that a second copy of it among the rows can be refused.
+        self._header_line = ""
+        header = self._layout.header
+        if header and len(header.cells) > 1 and not header.is_comment:
             self._header_line = head.since(header.line).text.partition("\n")[0] + "\n"
 
     def form(self) -> str:
-        layout, name = self._layout, name_of(self.delimiter)
+        layout = self._layout
+        name = name_of(self.delimiter)
         parts = [
             "one column" if self.delimiter == NO_DELIMITER else f"{name}-separated",
             self._blocks.encoding,
             f"header on line {layout.header.line}" if layout.header else "no header",
         ]
-        for count, what in ((layout.title_rows, "title"), (len(self._comments), "comment")):
-            parts += [f"{count:,} {what} line{'s' * (count > 1)} passed over"] * (count > 0)
+        skipped = {"title": layout.title_rows, "comment": len(self._comment_lines)}
+        for kind, count in skipped.items():
+            if count > 0:
+                noun = "lines" if count > 1 else "line"
+                parts.append(f"{count:,} {kind} {noun} passed over")
         return ", ".join(parts)
 
     def batches(self, wanted: Sequence[Column], *, keep_blank: bool = False) -> Iterator[Batch]:
-        places = list(dict.fromkeys(each.at for each in wanted)) or [0]
+        positions = list(dict.fromkeys(column.position for column in wanted)) or [0]
         size = min(max(BLOCK_SIZE, BLOCK_SIZE_A_COLUMN * len(self.columns)), _MAX_BLOCK_SIZE)
         threads = min(usable_cores(), _MAX_THREADS)
         parsing: deque[Future[Batch]] = deque()
@@ -65,53 +81,61 @@ class TextTable(Table):
         with ThreadPoolExecutor(threads, "gnnserve-table") as pool:
             while block or parsing:
                 while block and len(parsing) <= threads:
-                    parsing.append(pool.submit(self._parse, block, places, keep_blank))
+                    parsing.append(pool.submit(self._parse, block, positions, keep_blank))
                     block = self._blocks.read(size)
-                if (batch := parsing.popleft().result()).lines:
+                batch = parsing.popleft().result()
+                if batch.lines:
                     yield batch
 
     def _read_head(self) -> Block:
-        """From the first line that is not skipped, with enough lines to judge by."""
+        """Read the first block after any skipped lines, with enough lines to show the layout."""
         first = (self.options.skip_lines or 0) + 1
         head = Block("", first, 0)
-        while head.lines < 3 and (block := self._blocks.read(BLOCK_SIZE)):
+        while head.line_count < 3 and (block := self._blocks.read(BLOCK_SIZE)):
             block = block.since(first)
-            head = Block(head.text + block.text, first, head.lines + block.lines)
+            head = Block(head.text + block.text, first, head.line_count + block.line_count)
         return head
 
-    def _parse(self, block: Block, places: list[int], keep_blank: bool) -> Batch:
-        return self._parse_plain(block, places) or self._parse_any(block, places, keep_blank)
+    def _parse(self, block: Block, positions: list[int], keep_blank: bool) -> Batch:
+        return self._parse_plain(block, positions) or self._parse_any(block, positions, keep_blank)
 
-    def _parse_plain(self, block: Block, places: list[int]) -> Batch | None:
-        """None if any line is other than a full row."""
+    def _parse_plain(self, block: Block, positions: list[int]) -> Batch | None:
+        """Parse a block with pyarrow, or return None if some line may not be one full row."""
         text = _squeezed(block.text) if self.delimiter == WHITESPACE else block.text
         if not text or self._has_odd_lines(text):
             return None
-        names = [str(at) for at in range(len(self.columns))]
+        names = [str(position) for position in range(len(self.columns))]
+        wanted_names = [names[position] for position in positions]
+        utf8 = text.encode()
         try:
             parsed = pa.csv.read_csv(
-                pa.py_buffer(utf8 := text.encode()),
+                pa.py_buffer(utf8),
                 pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(utf8) + 1),
                 pa.csv.ParseOptions(
-                    delimiter=self.delimiter, quote_char=self.options.quotes and '"'
+                    delimiter=self.delimiter, quote_char='"' if self.options.quotes else False
                 ),
                 pa.csv.ConvertOptions(
                     check_utf8=False,
-                    column_types={names[at]: pa.string() for at in places},
-                    include_columns=[names[at] for at in places],
+                    column_types=dict.fromkeys(wanted_names, pa.string()),
+                    include_columns=wanted_names,
                 ),
             )
         except pa.ArrowInvalid:
             return None
-        cells: list[Cells] = [each.combine_chunks() for each in parsed.columns]
-        if not text.isascii() or any(c in text for c in _SPACES if c != self.delimiter):
-            cells = [pc.utf8_trim_whitespace(each) for each in cells]
-        if len(parsed) != block.lines or not pc.min(pc.binary_length(cells[0])).as_py():
+        cells: list[Cells] = [column.combine_chunks() for column in parsed.columns]
+        spaces = _SPACES.replace(self.delimiter, "")
+        if not text.isascii() or any(space in text for space in spaces):
+            cells = [pc.utf8_trim_whitespace(column) for column in cells]
+        if len(parsed) != block.line_count:
             return None
-        lines = range(block.first_line, block.first_line + block.lines)
-        return Batch(dict(zip(places, cells, strict=True)), lines)
+        # An empty cell in the first wanted column may belong to a row that is entirely blank.
+        if not pc.min(pc.binary_length(cells[0])).as_py():
+            return None
+        lines = range(block.first_line, block.first_line + block.line_count)
+        return Batch(dict(zip(positions, cells, strict=True)), lines)
 
     def _has_odd_lines(self, text: str) -> bool:
+        """Return whether text may hold a comment, a repeated header or an irregular quote."""
         has_mark = self.options.comments is not False and ("#" in text or "%" in text)
         if has_mark and MAY_BE_COMMENT.search(text):
             return True
@@ -119,26 +143,37 @@ class TextTable(Table):
             return True
         if not self.options.quotes or '"' not in text:
             return False
-        # pyarrow lets a stray quote swallow lines, or vanish from a cell.
-        mark = f"\\x{ord(self.delimiter):02x}"
-        cell = rf'(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)'
+        # pyarrow lets a stray quote swallow lines or vanish from a cell. It is therefore trusted
+        # only if every cell either has no quote, or is wholly quoted within one line.
+        delimiter = f"\\x{ord(self.delimiter):02x}"
+        cell = rf'(?:"(?:[^"\n]|"")*"|[^"\n{delimiter}]*)'
+        regular_lines = rf"\A(?:{cell}(?:{delimiter}{cell})*\n)*\z"
         whole = pa.array([text.encode()], pa.large_binary())
-        return not pc.match_substring_regex(whole, rf"\A(?:{cell}(?:{mark}{cell})*\n)*\z")[
-            0
-        ].as_py()
+        return not pc.match_substring_regex(whole, regular_lines)[0].as_py()
 
-    def _parse_any(self, block: Block, places: list[int], keep_blank: bool) -> Batch:
-        width, rows, lines = len(self.columns), [], []
+    def _parse_any(self, block: Block, positions: list[int], keep_blank: bool) -> Batch:
+        """Parse a block row by row, and raise DataError at the first row that is malformed."""
+        width = len(self.columns)
+        rows = []
+        lines = []
         for row in records(block, self.delimiter, self.options):
-            if row.is_comment or (row.may_be_comment and self._is_remark(row)):
-                self._comments.append(row.line)
+            if row.is_comment or (row.may_be_comment and self._is_really_a_comment(row)):
+                self._comment_lines.append(row.line)
             elif keep_blank or any(row.cells) or row.has_bad_quote:
                 self._check(row)
                 rows.append(row.cells + [""] * (width - len(row.cells)))
                 lines.append(row.line)
-        return Batch({at: pa.array([row[at] for row in rows], pa.string()) for at in places}, lines)
+        cells = {}
+        for position in positions:
+            cells[position] = pa.array([row[position] for row in rows], pa.string())
+        return Batch(cells, lines)
 
-    def _is_remark(self, row: Record) -> bool:
+    def _is_really_a_comment(self, row: Record) -> bool:
+        """Return True for a line such as `#text` if its number of cells differs from the table's.
+
+        Raises:
+            DataError: The line has as many cells as a row, so it could be a comment or a row.
+        """
         if len(row.cells) != len(self.columns):
             return True
         raise self.error(
@@ -149,6 +184,7 @@ class TextTable(Table):
         )
 
     def _check(self, row: Record) -> None:
+        """Raise DataError if a row has a bad quote, repeats the header or has the wrong width."""
         if row.has_bad_quote:
             raise self.error(
                 row.line,
@@ -156,7 +192,8 @@ class TextTable(Table):
                 "a quote is not closed, or text follows it within its cell. If quotes are part"
                 f" of the text, give {self.say('quotes', False)}",
             )
-        if self._header_line and (header := self._layout.header) and row.cells == header.cells:
+        header = self._layout.header
+        if self._header_line and header and row.cells == header.cells:
             raise self.error(
                 row.line,
                 None,
@@ -164,24 +201,31 @@ class TextTable(Table):
                 f" {self.say('skip_lines', header.line)} and"
                 f" {self.say('header', False)}",
             )
-        if len(row.cells) < self._layout.needed or any(row.cells[len(self.columns) :]):
+        if len(row.cells) < self._layout.min_cells or any(row.cells[len(self.columns) :]):
             raise self._ragged(row)
 
     def _ragged(self, row: Record) -> DataError:
-        count, shown = len(row.cells), quoted(self.delimiter.join(row.cells))
+        """Return the error for a row that has too few cells or too many."""
+        count = len(row.cells)
+        noun = "cells" if count > 1 else "cell"
+        shown = quoted(self.delimiter.join(row.cells))
         advice = f"If that is wrong, give {self.say('delimiter', 'CHAR')}"
         if not self._layout.header and row.line < 100:
             advice += f", or if it lies above the table, {self.say('skip_lines', row.line)}"
         return self.error(
             row.line,
             None,
-            f"{shown} has {count} cell{'s' * (count > 1)}, but the table has {len(self.columns)}."
+            f"{shown} has {count} {noun}, but the table has {len(self.columns)}."
             f" It was read as {self.form()}. {advice}",
         )
 
 
 def _squeezed(text: str) -> str:
-    """With one space between cells. Quotes and dicts may hold more, and are left to `records`."""
+    """Return whitespace-separated text with exactly one space between its cells.
+
+    The result is "" if the text has a quote or a NetworkX dict. Spaces within those do not separate
+    cells, so such text is left to `records`.
+    """
     if '"' in text or "{'" in text:
         return ""
     text = text.replace("\t", " ")

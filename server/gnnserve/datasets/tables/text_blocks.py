@@ -1,4 +1,4 @@
-"""Turns a file's bytes into blocks of text that end where a row does."""
+"""This module decodes a file's bytes into blocks of text, each of which ends with a whole row."""
 
 import codecs
 import io
@@ -11,47 +11,67 @@ from gnnserve.errors import DataError
 from gnnserve.sizes import MIB, format_size
 
 MAX_LINE = 64 * MIB
-_MAX_OPEN_QUOTE = MIB  # past this, a lone quote is taken for a stray one
 
-_MARKS = {
+# A quote that is still open after this many characters is assumed to be a stray one.
+_MAX_OPEN_QUOTE = MIB
+
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
 _NAMES = {"cp1252": "Windows-1252"}
-_UNDECODED = re.compile("[\udc80-\udcff]")  # where "surrogateescape" keeps a byte
-_DECODED = re.compile("[^\0-\x7f\udc80-\udcff]")
+
+# The "surrogateescape" error handler turns each byte that it cannot decode into one of these.
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_DECODED_NON_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
+
+# Western European text rarely has four non-ASCII bytes in a row, but other alphabets often do.
 _NOT_WESTERN = re.compile("[\udc80-\udcff]{4}")
 
 
 class Block(NamedTuple):
-    text: str  # every line ends in \n
+    """A `Block` holds consecutive whole lines of a file, each of which ends in a newline."""
+
+    text: str
     first_line: int
-    lines: int
+    line_count: int
 
     def since(self, line: int) -> "Block":
-        """From that line on."""
-        skipped = min(max(line - self.first_line, 0), self.lines)
+        """Return the part of this block that starts at a given line of the file."""
+        skipped = min(max(line - self.first_line, 0), self.line_count)
         text = self.text.split("\n", skipped)[-1]
-        return Block(text, self.first_line + skipped, self.lines - skipped)
+        return Block(text, self.first_line + skipped, self.line_count - skipped)
 
 
 class Blocks:
-    """A file that names no encoding is UTF-8, or Windows-1252 if none of it is."""
+    """`Blocks` reads a text file one block at a time.
+
+    The encoding comes from the options or from the file's first bytes. If neither gives one, the
+    file is read as UTF-8, or as Windows-1252 if none of its non-ASCII text is valid UTF-8.
+    """
 
     def __init__(self, path: Path, options: TableOptions, file: io.BufferedReader) -> None:
-        self._path, self._options, self._line = path, options, 1
-        stated = options.encoding or _marked(file.peek())
-        self._encoding, self._may_be_western = stated or "utf-8", not stated
+        self._path = path
+        self._options = options
+        self._line = 1
+        stated = options.encoding or _encoding_from_first_bytes(file.peek())
+        self._encoding = stated or "utf-8"
+        self._may_be_western = not stated
         self._text = io.TextIOWrapper(file, self._encoding, "surrogateescape")
 
     @property
     def encoding(self) -> str:
+        """Return the encoding's name as messages show it."""
         return _NAMES.get(self._encoding, self._encoding.upper())
 
     def read(self, size: int) -> Block | None:
-        """About `size` characters, or None at the end. Raises DataError."""
+        """Return the next block, of about `size` characters, or None at the end of the file.
+
+        Raises:
+            DataError: The text is not in the expected encoding, or a line is too long.
+        """
         try:
             text = self._text.read(size)
             text += self._rest_of_line(text)
@@ -62,21 +82,27 @@ class Blocks:
         if not text:
             return None
         if not text.isascii():
-            text = self._decoded(text.removeprefix("\ufeff").replace("\n\ufeff", "\n"))
-        text += "\n" * (not text.endswith("\n"))
+            # Where files have been concatenated, a byte-order mark can start any line.
+            text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+            text = self._decoded(text)
+        if not text.endswith("\n"):
+            text += "\n"
         block = Block(text, self._line, text.count("\n"))
-        self._line += block.lines
+        self._line += block.line_count
         return block
 
     def _rest_of_line(self, before: str) -> str:
-        if len(rest := self._text.readline(MAX_LINE)) == MAX_LINE:
+        """Read to the end of the line. `before`, the block so far, serves to number it."""
+        rest = self._text.readline(MAX_LINE)
+        if len(rest) == MAX_LINE:
             line = self._line + before.count("\n")
             raise DataError(f"{self._path}, line {line}: it is over {format_size(MAX_LINE)} long")
         return rest
 
     def _rest_of_cell(self) -> str:
-        """Up to the line that closes a quote."""
-        lines, size = [], 0
+        """Read up to and including the line that closes an open quote."""
+        lines = []
+        size = 0
         while size < _MAX_OPEN_QUOTE and (line := self._rest_of_line("")):
             lines.append(line)
             size += len(line)
@@ -85,7 +111,12 @@ class Blocks:
         return "".join(lines)
 
     def _decoded(self, text: str) -> str:
-        if self._encoding == "utf-8" and self._may_be_western and _DECODED.search(text):
+        """Finish decoding non-ASCII text, switching to Windows-1252 if the file turns out to be so.
+
+        Raises:
+            DataError: Some bytes cannot be decoded.
+        """
+        if self._encoding == "utf-8" and self._may_be_western and _DECODED_NON_ASCII.search(text):
             self._may_be_western = False
         if self._may_be_western and not _NOT_WESTERN.search(text):
             self._encoding = "cp1252"
@@ -100,9 +131,9 @@ class Blocks:
         return DataError(f"{message}. Save it as UTF-8, or give {option}, such as cp1251")
 
 
-def _marked(head: bytes) -> str | None:
-    """By its byte-order mark, or by the zeros that ASCII has in UTF-16."""
-    for mark, encoding in _MARKS.items():
+def _encoding_from_first_bytes(head: bytes) -> str | None:
+    """Detect an encoding from a byte-order mark, or from the zero bytes of ASCII text in UTF-16."""
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
     if 4 * head.count(0) > len(head):
