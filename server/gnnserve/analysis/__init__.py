@@ -1,1 +1,1 @@
-"""Finds out at start-up which plan is exact for a model, and which changes it can take."""
+"""This package finds which plan is exact for a model, and which changes the model accepts."""

@@ -1,8 +1,9 @@
-"""Finds the attributes that a model uses as indices or as categories, by watching one run.
+"""This module watches one run to find the attributes that a model uses as indices or categories.
 
-One bad index would fail every answer near its node for good, and on a GPU end the process. Trying
-values is no way to find out, as some of torch's kernels trust their indices. A category that the
-graph lacks may lead into code that the probe has never seen at work.
+Changes to such attributes must be checked. One bad index would fail every answer near its node for
+good, and on a GPU it would end the process. A category that the graph lacks may lead into code that
+the probe has never run. Bad values cannot simply be tried, because some of torch's kernels trust
+their indices.
 """
 
 from typing import Any, NamedTuple
@@ -19,90 +20,141 @@ from gnnserve.model.trace import storage_of, tensors_in
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.subgraph import whole
 
-# Operations whose first argument is an index, and those whose later ones are.
+# An operation whose name starts with one of these takes an index as its first argument.
 _INDEX_FIRST = ("embedding", "one_hot", "bincount", "_convert_indices")
+# An operation whose name starts with one of these takes indices as its later arguments.
 _INDEX_LATER = ("__getitem__", "__setitem__", "index_", "gather", "take", "scatter", "repeat_inter")
 _CASTS = {"to", "type", "type_as", "long", "int"}
+# These operations cast, copy or rearrange values without computing new ones.
 _KEEP_VALUES = _CASTS | {"clone", "contiguous", "reshape", "flatten", "__getitem__", "index_select"}
-_BOUND = ("remainder", "__mod__", "fmod", "arg", "bucketize", "searchsorted")
+# An operation whose name starts with one of these has a bounded result, whatever its input is.
+_BOUNDED = ("remainder", "__mod__", "fmod", "arg", "bucketize", "searchsorted")
 _EQUALITIES = {"eq", "ne", "__eq__", "__ne__"}
-# What a float may go through on its way to becoming an index.
+# A float attribute may pass through these operations on its way to becoming an index.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "floordiv", "floor_divide", "neg", "abs"}
 _ARITHMETIC |= {"round", "floor", "ceil", "trunc", "log", "log2", "log10", "log1p", "sqrt"}
 _ARITHMETIC |= {"clamp", "clip", "clamp_min", "clamp_max", "float", "double"}
 
 
-class Use(NamedTuple):
+class AttributeUse(NamedTuple):
+    """An `AttributeUse` records that the model uses an attribute as an index or as a category.
+
+    Attributes:
+        attribute: This is the attribute's node type or edge type, and its name.
+        columns: These positions within a flattened row of the attribute are used.
+        exact: This is True if the index is the attribute's own value, and not computed from it.
+        table_rows: If an exact index is looked up in an embedding, this is the embedding's length.
+        compared_with: If the attribute is used as a category, the model tests it for this value.
+    """
+
     attribute: tuple[StoreKey, str]
-    columns: frozenset[int]  # within a flattened row
-    exact: bool = True  # whether the index is the attribute's own value
-    table_rows: int | None = None  # if it is, and goes into an embedding
-    compared_with: int | None = None  # if it is no index, but is tested for this value
+    columns: frozenset[int]
+    exact: bool = True
+    table_rows: int | None = None
+    compared_with: int | None = None
 
 
-def find_indices(model: Model, graph: Graph) -> set[Use]:
+def find_indices(model: Model, graph: Graph) -> set[AttributeUse]:
+    """Run the model on a graph, and return each use of an attribute as an index or a category."""
     batch = gather(Features(graph), whole(graph))
     stores: dict[Any, dict[str, Tensor]] = {**batch.nodes, **batch.edges}
-    given = {
-        (store_key, k): each for store_key, store in stores.items() for k, each in store.items()
-    }
+    attributes = {}
+    for store_key, store in stores.items():
+        for name, tensor in store.items():
+            if tensor.numel():
+                attributes[store_key, name] = tensor
     feed = model.feed(batch)
-    with _Watch({key: each for key, each in given.items() if each.numel()}) as watch:
+    watcher = _Watcher(attributes)
+    with watcher:
         model.run(feed)
-    return watch.uses  # type: ignore[no-any-return]
+    return watcher.uses
 
 
-class _Watch(TorchFunctionMode):
+class _Watcher(TorchFunctionMode):
+    """A `_Watcher` follows attributes through torch operations, and records their `uses`."""
+
     def __init__(self, attributes: dict[tuple[StoreKey, str], Tensor]) -> None:
         super().__init__()
-        self._given = {storage_of(each): (key, each) for key, each in attributes.items()}
-        # By storage. Each tensor is held, so that no other takes its place.
-        self._derived: dict[int, tuple[set[Use], Tensor]] = {}
-        self.uses: set[Use] = set()
+        self._attributes = {storage_of(tensor): (key, tensor) for key, tensor in attributes.items()}
+        # This dict holds the origins of each tensor that was computed from attributes, keyed by
+        # `storage_of`. The tensor is held too, so that no other tensor gets its address.
+        self._derived: dict[int, tuple[set[AttributeUse], Tensor]] = {}
+        self.uses: set[AttributeUse] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
-        carried: set[Use] = set()
-        for at, argument in enumerate([*args, *kwargs.values()]):
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        arguments = [*args, *kwargs.values()]
+        carried: set[AttributeUse] = set()
+        for position, argument in enumerate(arguments):
+            indexing_operations = _INDEX_FIRST if position == 0 else _INDEX_LATER
             for tensor in tensors_in(argument):
                 is_float = tensor.is_floating_point()
-                if not is_float and name.startswith(_INDEX_LATER if at else _INDEX_FIRST):
-                    rows = len(args[1]) if name == "embedding" and len(args) > 1 else None
-                    self.uses |= {
-                        each._replace(table_rows=rows if each.exact else None)
-                        for each in self._sources(tensor)
-                    }
-                elif name in _EQUALITIES and not is_float and type(args[-1]) is int:
-                    exact = (each for each in self._sources(tensor) if each.exact)
-                    self.uses |= {each._replace(compared_with=args[-1]) for each in exact}
-                elif _carries(name, is_float, [*args, *kwargs.values()]):
-                    same = name in _KEEP_VALUES
-                    carried |= {
-                        each._replace(exact=each.exact and same and len(each.columns) == 1)
-                        for each in self._sources(tensor)
-                    }
-        for tensor in tensors_in(result) if carried else ():
-            known = (storage := storage_of(tensor)) in self._derived or storage in self._given
-            if not known and tensor.dtype != torch.bool:
-                self._derived[storage] = carried, tensor
+                if not is_float and name.startswith(indexing_operations):
+                    table_rows = len(args[1]) if name == "embedding" and len(args) > 1 else None
+                    self._record_index(tensor, table_rows)
+                elif not is_float and name in _EQUALITIES and type(args[-1]) is int:
+                    self._record_comparison(tensor, args[-1])
+                elif _carries(name, is_float, arguments):
+                    carried |= self._origins_after(name, tensor)
+        if carried:
+            self._record_derived(result, carried)
         return result
 
-    def _sources(self, tensor: Tensor) -> set[Use]:
-        if (storage := storage_of(tensor)) not in self._given:
-            return self._derived.get(storage, (set(), None))[0]
-        key, attribute = self._given[storage]
-        if tensor.numel() == attribute.numel():
-            return {Use(key, frozenset(range(attribute[0].numel())))}
-        columns = torch.arange(attribute[0].numel()).repeat(len(attribute))
-        viewed = columns.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return {Use(key, frozenset(np.unique(viewed.numpy()).tolist()))}
+    def _record_index(self, index: Tensor, table_rows: int | None) -> None:
+        for origin in self._origins(index):
+            self.uses.add(origin._replace(table_rows=table_rows if origin.exact else None))
+
+    def _record_comparison(self, tensor: Tensor, value: int) -> None:
+        for origin in self._origins(tensor):
+            if origin.exact:
+                self.uses.add(origin._replace(compared_with=value))
+
+    def _record_derived(self, result: Any, origins: set[AttributeUse]) -> None:
+        for tensor in tensors_in(result):
+            storage = storage_of(tensor)
+            is_known = storage in self._derived or storage in self._attributes
+            if not is_known and tensor.dtype != torch.bool:
+                self._derived[storage] = origins, tensor
+
+    def _origins_after(self, operation: str, tensor: Tensor) -> set[AttributeUse]:
+        """Return the origins that an operation's result inherits from one of its inputs."""
+        origins = set()
+        for origin in self._origins(tensor):
+            exact = origin.exact and operation in _KEEP_VALUES and len(origin.columns) == 1
+            origins.add(origin._replace(exact=exact))
+        return origins
+
+    def _origins(self, tensor: Tensor) -> set[AttributeUse]:
+        """Return a tensor's *origins*: the attribute columns that it views or was computed from."""
+        storage = storage_of(tensor)
+        if storage in self._attributes:
+            key, attribute = self._attributes[storage]
+            return {AttributeUse(key, _columns_viewed(tensor, attribute))}
+        if storage in self._derived:
+            origins, _ = self._derived[storage]
+            return origins
+        return set()
+
+
+def _columns_viewed(view: Tensor, attribute: Tensor) -> frozenset[int]:
+    """Return the positions within a flattened row of an attribute that a view of it covers."""
+    width = attribute[0].numel()
+    if view.numel() == attribute.numel():
+        return frozenset(range(width))
+    # The same view is taken of a tensor in which each element holds the number of its column.
+    columns = torch.arange(width).repeat(len(attribute))
+    viewed = columns.as_strided(view.shape, view.stride(), view.storage_offset())
+    return frozenset(np.unique(viewed.numpy()).tolist())
 
 
 def _carries(name: str, is_float: bool, arguments: list[Any]) -> bool:
-    """Whether an operation's result can be as far out of range as its input is."""
-    if name.startswith(("clamp", "clip")) and sum(each is not None for each in arguments) == 3:
-        return False
+    """Return whether an out-of-range input can give this operation an out-of-range result."""
+    if name.startswith(("clamp", "clip")):
+        given = [argument for argument in arguments if argument is not None]
+        if len(given) == 3:
+            return False  # The tensor is clamped at both ends.
     if is_float:
         return name in _KEEP_VALUES or name.strip("_") in _ARITHMETIC
-    return not name.startswith(_BOUND)
+    return not name.startswith(_BOUNDED)

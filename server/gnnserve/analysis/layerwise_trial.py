@@ -1,4 +1,4 @@
-"""The probe's test of the layered plan: does one hop at a time give the reference's outputs?"""
+"""This module tests whether a model gives the right outputs when it runs one hop at a time."""
 
 import math
 
@@ -8,12 +8,14 @@ import torch
 from gnnserve.analysis.trial import Judge
 from gnnserve.graph.columns import Column
 from gnnserve.graph.features import Features
+from gnnserve.graph.kernels import Indices
 from gnnserve.graph.store import Graph
 from gnnserve.model.accuracy import Outputs, worst_deviation
 from gnnserve.model.layerwise import LayerwiseModel
 from gnnserve.plans.layer_state import LayerState
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.sampler import Sampler
+from gnnserve.sampling.subgraph import Targets
 
 _BLOCKS = 3
 
@@ -21,37 +23,53 @@ _BLOCKS = 3
 def layerwise_error(
     judge: Judge, layerwise: LayerwiseModel, graph: Graph, reference: Outputs
 ) -> float:
-    """How far the staged outputs of a small graph's first rows are from `reference`."""
+    """Compute a small graph one depth at a time, and return the deviation from `reference`.
+
+    `reference` may cover only the first rows of each node type. A run that fails gives infinity.
+    """
     device = next(iter(reference.values())).device
-    features, sampler = Features(graph, device), Sampler(graph, layerwise.trimmed.receptive_field)
-    # Some blocks are a single node, as a request's is. Its neighbourhood is the most cut off.
-    rng, counts = np.random.default_rng(0), {name: n.count for name, n in graph.nodes.items()}
-    orders = {name: rng.permutation(count) for name, count in counts.items()}
-    blocks = [{name: order[:1]} for name, order in orders.items() if len(order)]
-    blocks += [
-        {name: np.array_split(order[1:], _BLOCKS)[at] for name, order in orders.items()}
-        for at in range(_BLOCKS)
-    ]
-    subgraphs = [sampler.extract(block) for block in blocks if any(map(len, block.values()))]
-    tables = [
-        torch.full(
-            (counts[layer_output.rows.node_type], *layer_output.rows.shape),
-            torch.nan,
-            dtype=judge.dtype(layer_output.rows.dtype),
-            device=device,
-        )
-        for layer_output in layerwise.kept
-    ]
+    features = Features(graph, device)
+    sampler = Sampler(graph, layerwise.trimmed.receptive_field)
+    rng = np.random.default_rng(0)
+    orders = {name: rng.permutation(nodes.count) for name, nodes in graph.nodes.items()}
+    subgraphs = [sampler.extract(block) for block in _blocks(orders)]
+    tensors = _nan_tensors(judge, layerwise, graph, device)
     try:
-        state = LayerState(layerwise, list(map(Column, tables)))
+        state = LayerState(layerwise, [Column(tensor) for tensor in tensors])
+        # Only the last depth gives the model's outputs, so the earlier lists are dropped.
         for depth in range(1, layerwise.depth + 1):
-            outputs = [
-                state.advance(judge.cast(gather(features, each)), depth) for each in subgraphs
-            ]
-        in_order = {
-            name: torch.cat([each[name] for each in outputs])[orders[name].argsort()[: len(wanted)]]
-            for name, wanted in reference.items()
-        }
+            batches = (judge.cast(gather(features, subgraph)) for subgraph in subgraphs)
+            block_outputs = [state.advance(batch, depth) for batch in batches]
+        actual = {}
+        for name, expected in reference.items():
+            shuffled = torch.cat([outputs[name] for outputs in block_outputs])
+            positions = orders[name].argsort()
+            actual[name] = shuffled[positions[: len(expected)]]
     except Exception:
         return math.inf
-    return worst_deviation(in_order, reference)
+    return worst_deviation(actual, reference)
+
+
+def _blocks(orders: dict[str, Indices]) -> list[Targets]:
+    """Split the rows of every node type into blocks of targets, keeping the order given.
+
+    The first row of each type is a block by itself, like a request for one node. Such a block has
+    the smallest subgraph, so it is the likeliest to show that a layer reads beyond one hop.
+    """
+    blocks = [{name: order[:1]} for name, order in orders.items()]
+    splits = {name: np.array_split(order[1:], _BLOCKS) for name, order in orders.items()}
+    for number in range(_BLOCKS):
+        blocks.append({name: parts[number] for name, parts in splits.items()})
+    return [block for block in blocks if any(len(rows) for rows in block.values())]
+
+
+def _nan_tensors(
+    judge: Judge, layerwise: LayerwiseModel, graph: Graph, device: torch.device
+) -> list[torch.Tensor]:
+    """Return a tensor for each kept layer output, full of NaN so that a premature read shows."""
+    tensors = []
+    for layer_output in layerwise.kept:
+        rows = layer_output.rows
+        shape = (graph.nodes[rows.node_type].count, *rows.shape)
+        tensors.append(torch.full(shape, torch.nan, dtype=judge.dtype(rows.dtype), device=device))
+    return tensors

@@ -1,10 +1,11 @@
-"""The probe: learns what is exact for a model by running it, and never from a class's name.
+"""The probe learns which ways of running a model are exact, by trying them on small graphs.
 
-It works on the CPU. A shortcut that does not suit a layer can index out of bounds, which is an
-exception here, but on a GPU ruins the process. Only what has passed is then tried on the device.
+It never trusts the name of a layer's class. It works on the CPU, because an optimisation that does
+not suit a layer can index out of bounds. That only raises an exception on the CPU, but on a GPU it
+ruins the process. Only what has passed on the CPU is then tried on the serving device.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
@@ -13,7 +14,7 @@ from gnnserve.analysis.layerwise_trial import layerwise_error
 from gnnserve.analysis.receptive_field import find_receptive_field
 from gnnserve.analysis.search import fallbacks, find_optimisations
 from gnnserve.analysis.spot_check import real_trials
-from gnnserve.analysis.trial import Judge, Trial, extractor, strictest_judge
+from gnnserve.analysis.trial import Extractor, Judge, Trial, extractor, strictest_judge
 from gnnserve.device import CPU
 from gnnserve.errors import ModelError, Unsuitable, summary
 from gnnserve.graph.features import Features
@@ -26,22 +27,34 @@ from gnnserve.model.runner import Model
 from gnnserve.model.trace import trace
 from gnnserve.plans.footprint import Footprint, measure_footprint
 from gnnserve.sampling.batch import gather
-from gnnserve.sampling.probe_graph import make_probe_graph
+from gnnserve.sampling.probe_graph import ProbeGraph, make_probe_graph
 from gnnserve.sampling.sampler import ReceptiveField, Sampler, Sampling
-from gnnserve.sampling.subgraph import Subgraph, as_graph, whole
+from gnnserve.sampling.subgraph import as_graph, whole
 from gnnserve.sizes import GIB
 
 _SPOT_CHECK_BYTES = 2 * GIB
-_SPARE_HOPS = 24  # of path beyond the traced depth, for propagation that is written by hand
-_PROBE_GRAPH_FANOUT = 2  # few enough to sample even a specimen's nodes
+# A probe graph's path reaches this many hops beyond the traced depth, so that it can also measure
+# propagation that is written by hand, which the trace does not see.
+_SPARE_HOPS = 24
+# On a probe graph the fan-out is capped at this, so that even its low degrees are really sampled.
+_PROBE_GRAPH_FANOUT = 2
 
 
 class Probe:
-    """Call `find_reach` first. A `find_` puts the model on the CPU, and a `confirm` moves it."""
+    """A `Probe` finds the receptive field, optimisations and layer outputs that suit one model.
+
+    Call `find_receptive_field` first. Each `find_` method puts the model on the CPU, and each
+    `confirm` method moves it to the serving device.
+    """
 
     def __init__(self, model: Model, graph: Graph, memory_bytes: int, for_gpu: bool) -> None:
-        """Raises Unsuitable if the model runs on no graph but its own."""
-        self._model, self._graph = model, graph
+        """Trace the model, and make its probe graphs.
+
+        Raises:
+            Unsuitable: The model runs on no graph but its own.
+        """
+        self._model = model
+        self._graph = graph
         self._for_gpu = for_gpu
         self._spot_check_bytes = min(memory_bytes, _SPOT_CHECK_BYTES)
         self._real_trials: list[Trial] = []
@@ -50,33 +63,37 @@ class Probe:
         if reason := why_fixed(model, graph):
             raise Unsuitable(reason)
         try:
-            first = make_probe_graph(graph).graph
-            self._trace = trace(model, model.feed(gather(Features(first), whole(first))))
-            # Two, so that every check also follows a change of graph.
+            traced_graph = make_probe_graph(graph).graph
+            batch = gather(Features(traced_graph), whole(traced_graph))
+            self._trace = trace(model, model.feed(batch))
             radius = self._trace.depth + _SPARE_HOPS
+            # With two probe graphs, every check also shows that the model copes with a new graph.
             self._probe_graphs = [
-                make_probe_graph(graph, radius, 1),
-                make_probe_graph(graph, radius, 2, extreme=True),
+                make_probe_graph(graph, radius, seed=1),
+                make_probe_graph(graph, radius, seed=2, extreme=True),
             ]
             for probe_graph in self._probe_graphs:
-                self._node_types = list(model.run_on(probe_graph.graph))  # that have outputs
+                self._output_types = list(model.run_on(probe_graph.graph))
         except Exception as error:
             raise Unsuitable(f"the model runs only on its own graph ({summary(error)})") from None
 
     def find_receptive_field(self) -> ReceptiveField:
-        """The smallest subgraphs that give exact answers. Raises Unsuitable."""
-        probe_graph = self._probe_graphs[0].graph
+        """Return the smallest receptive field whose subgraphs give exact answers.
+
+        Raises:
+            Unsuitable: No subgraphs are exact, either on the probe graphs or on the real graph.
+        """
         with self._judge() as judge:
             receptive_field, self._tolerance = find_receptive_field(
                 judge, self._trace, self._probe_graphs
             )
         plain = self._plain(receptive_field)
-        footprint = measure_footprint(plain, probe_graph, CPU)
+        footprint = self.footprint(plain, CPU)
         with self._judge() as judge:
             trials = real_trials(
                 judge,
                 self._graph,
-                self._node_types,
+                self._output_types,
                 receptive_field,
                 footprint,
                 self._spot_check_bytes,
@@ -91,46 +108,49 @@ class Probe:
     def find_optimisations(
         self, receptive_field: ReceptiveField | None, sampling: Sampling | None
     ) -> TrimmedModel:
-        """The model with its shortcuts for subgraphs, or with no `reach` for the whole graph."""
+        """Return the model with the optimisations that are exact on its subgraphs.
+
+        If `receptive_field` is None, the optimisations are for a pass over the whole graph.
+        """
         plain = self._plain(receptive_field or ReceptiveField(max(self._trace.depth, 1)))
         with self._judge() as judge:
             trials = self._trials(judge, receptive_field, sampling, CPU)
-            tolerance = self._tolerance or judge.tolerances[0]
-            found = find_optimisations(
-                plain,
-                lambda optimisations: judge.passes(plain.using(optimisations), trials, tolerance),
-                trim=bool(receptive_field),
-                for_gpu=self._for_gpu,
-            )
-            real = self._real_trials if receptive_field and not sampling else []
-            return _first_exact(judge, plain.using(found), real, self._real_tolerance(judge))
+            tolerance = self._probe_tolerance(judge)
+
+            def is_exact(optimisations: Optimisations) -> bool:
+                return judge.passes(plain.using(optimisations), trials, tolerance)
+
+            trim = receptive_field is not None
+            found = find_optimisations(plain, is_exact, trim=trim, for_gpu=self._for_gpu)
+            spot_checks = self._real_trials if trim and not sampling else []
+            return _first_exact(judge, plain.using(found), spot_checks, self._real_tolerance(judge))
 
     def find_layer_outputs(self, trimmed: TrimmedModel) -> list[LayerwiseModel]:
-        """The exact ways to run the model one hop at a time, fastest first. Raises Unsuitable."""
+        """Return the fastest exact way to run the model one hop at a time, and then slower ways.
+
+        The slower ways use fewer optimisations. `confirm_layerwise` may fall back on them.
+
+        Raises:
+            Unsuitable: No way of running one hop at a time is exact.
+        """
         if trimmed.receptive_field.hops > self._trace.depth:
             raise Unsuitable("some of its hops are not made by a MessagePassing layer")
         with self._judge() as judge:
-            strict, lax = self._tolerance or judge.tolerances[0], self._real_tolerance(judge)
-            cases = [
-                (*self._reference(judge, each.graph, CPU), strict) for each in self._probe_graphs
-            ]
-            cases += [
-                (as_graph(t.extract(False), self._graph), t.reference, lax)
-                for t in self._real_trials
-            ]
-            for layers in (True, False):
-                if (layer_outputs := find_layer_outputs(self._trace, layers=layers)) is None:
+            cases = self._layerwise_cases(judge)
+            for prefer_layers in (True, False):
+                layer_outputs = find_layer_outputs(self._trace, prefer_layers=prefer_layers)
+                if layer_outputs is None:
                     continue
                 ways = [
-                    LayerwiseModel(trimmed.using(s), layer_outputs)
-                    for s in (*fallbacks(trimmed.optimisations), Optimisations())
+                    LayerwiseModel(trimmed.using(optimisations), layer_outputs)
+                    for optimisations in (*fallbacks(trimmed.optimisations), Optimisations())
                 ]
-                for at, layerwise in enumerate(ways):
+                for position, layerwise in enumerate(ways):
                     if all(
-                        layerwise_error(judge, layerwise, graph, wanted) <= limit
-                        for graph, wanted, limit in cases
+                        layerwise_error(judge, layerwise, graph, reference) <= tolerance
+                        for graph, reference, tolerance in cases
                     ):
-                        return ways[at:]
+                        return ways[position:]
         raise Unsuitable("its answers from kept layers differ from the whole graph's")
 
     def confirm(
@@ -140,30 +160,44 @@ class Probe:
         sampling: Sampling | None,
         device: torch.device,
     ) -> TrimmedModel:
-        """Keep the shortcuts that hold as served, since kernels differ by device and type."""
+        """Return the model with the optimisations that stay exact on the serving device and dtype.
+
+        They must be checked again because each device and dtype has kernels of its own.
+
+        Raises:
+            ModelError: The model fails on the device even without optimisations.
+        """
         with self._serving_judge(device) as judge:
-            return _first_exact(
-                judge, trimmed, self._trials(judge, receptive_field, sampling, device), TOLERANCE
-            )
+            trials = self._trials(judge, receptive_field, sampling, device)
+            return _first_exact(judge, trimmed, trials, TOLERANCE)
 
     def confirm_layerwise(self, ways: list[LayerwiseModel], device: torch.device) -> LayerwiseModel:
-        """The first way that holds as it will be served. Raises Unsuitable."""
+        """Return the first of `ways` that stays exact on the serving device and dtype.
+
+        Raises:
+            Unsuitable: None of the ways is exact there.
+            ModelError: A plain pass of the model fails on the device.
+        """
+        graph = self._probe_graphs[0].graph
         with self._serving_judge(device) as judge:
-            graph, reference = self._reference(judge, self._probe_graphs[0].graph, device)
+            reference = judge.plain(Features(graph, device), whole(graph))
         for layerwise in ways:
             if layerwise_error(judge, layerwise, graph, reference) <= TOLERANCE:
                 return layerwise
         raise Unsuitable(f"on {device}, its answers from kept layers differ from the whole graph's")
 
     def footprint(self, trimmed: TrimmedModel, device: torch.device) -> Footprint:
+        """Measure on a probe graph how much memory a run of the model takes."""
         return measure_footprint(trimmed, self._probe_graphs[0].graph, device)
 
     def _judge(self) -> AbstractContextManager[Judge]:
+        """Move the model to the CPU, and return a context that gives its strictest judge."""
         self._model.to(CPU)
         return strictest_judge(self._model, self._probe_graphs[0].graph)
 
     @contextmanager
     def _serving_judge(self, device: torch.device) -> Iterator[Judge]:
+        """Yield a judge for the serving device and dtype. Any failure becomes a ModelError."""
         try:
             self._model.to(device)
             yield Judge(self._model, float64=False)
@@ -171,15 +205,28 @@ class Probe:
             advice = "" if device == CPU else ". It runs on the CPU, so --device cpu would serve it"
             raise ModelError(f"the model fails on {device}: {summary(error)}{advice}") from error
 
-    def _reference(self, judge: Judge, graph: Graph, device: torch.device) -> tuple[Graph, Outputs]:
-        return graph, judge.plain(Features(graph, device), whole(graph))
-
     def _plain(self, receptive_field: ReceptiveField) -> TrimmedModel:
         return TrimmedModel(self._model, self._trace, receptive_field, Optimisations())
 
+    def _probe_tolerance(self, judge: Judge) -> float:
+        """Return the tolerance that plain subgraphs met, or the strictest if none has been met."""
+        return self._tolerance or judge.tolerances[0]
+
     def _real_tolerance(self, judge: Judge) -> float:
-        """Less strict than on a specimen, as rounding grows with a hub's degree."""
-        return min(1000 * (self._tolerance or judge.tolerances[0]), TOLERANCE)
+        """Return a looser tolerance for the real graph, as rounding grows with a hub's degree."""
+        return min(1000 * self._probe_tolerance(judge), TOLERANCE)
+
+    def _layerwise_cases(self, judge: Judge) -> list[tuple[Graph, Outputs, float]]:
+        """Return (graph, reference, tolerance) for each probe graph and each spot check."""
+        cases = []
+        for probe_graph in self._probe_graphs:
+            graph = probe_graph.graph
+            reference = judge.plain(Features(graph, CPU), whole(graph))
+            cases.append((graph, reference, self._probe_tolerance(judge)))
+        for trial in self._real_trials:
+            graph = as_graph(trial.extract(False), self._graph)
+            cases.append((graph, trial.reference, self._real_tolerance(judge)))
+        return cases
 
     def _trials(
         self,
@@ -188,29 +235,45 @@ class Probe:
         sampling: Sampling | None,
         device: torch.device,
     ) -> list[Trial]:
-        """What the plan would run for the specimens, each with a plain pass as its reference."""
+        """Return trials of the subgraphs that a plan would take from the probe graphs.
+
+        The reference of each trial is a plain pass over the same subgraph.
+        """
         if sampling:
-            sampling = Sampling(tuple(min(n, _PROBE_GRAPH_FANOUT) for n in sampling.fanout), 0)
+            fanout = tuple(min(count, _PROBE_GRAPH_FANOUT) for count in sampling.fanout)
+            sampling = Sampling(fanout, seed=0)
         trials = []
         for probe_graph in self._probe_graphs:
-            features, everything = Features(probe_graph.graph, device), whole(probe_graph.graph)
-            extracts: list[Callable[[bool], Subgraph]] = [lambda _, it=everything: it]  # type: ignore[misc]
-            if receptive_field:
-                sampler = Sampler(probe_graph.graph, receptive_field, sampling)
-                extracts = [
-                    extractor(sampler, each) for each in probe_graph.batches(self._node_types)
-                ]
-            for extract in extracts:
-                outputs = judge.plain(features, subgraph := extract(False))
-                trials.append(Trial(features, extract, of_targets(outputs, subgraph)))
+            features = Features(probe_graph.graph, device)
+            for extract in self._extractors(probe_graph, receptive_field, sampling):
+                subgraph = extract(False)
+                reference = of_targets(judge.plain(features, subgraph), subgraph)
+                trials.append(Trial(features, extract, reference))
         return trials
+
+    def _extractors(
+        self,
+        probe_graph: ProbeGraph,
+        receptive_field: ReceptiveField | None,
+        sampling: Sampling | None,
+    ) -> list[Extractor]:
+        """Return an extractor for each of a probe graph's batches of targets.
+
+        If `receptive_field` is None, return a single extractor, which gives the whole graph.
+        """
+        if receptive_field is None:
+            whole_graph = whole(probe_graph.graph)
+            return [lambda leaves: whole_graph]
+        sampler = Sampler(probe_graph.graph, receptive_field, sampling)
+        return [extractor(sampler, targets) for targets in probe_graph.batches(self._output_types)]
 
 
 def _first_exact(
     judge: Judge, trimmed: TrimmedModel, trials: list[Trial], tolerance: float
 ) -> TrimmedModel:
-    ways = map(trimmed.using, fallbacks(trimmed.optimisations))
-    return next(
-        (way for way in ways if judge.passes(way, trials, tolerance)),
-        trimmed.using(Optimisations()),
-    )
+    """Return the model with the first of its `fallbacks` that passes, or with no optimisations."""
+    for optimisations in fallbacks(trimmed.optimisations):
+        candidate = trimmed.using(optimisations)
+        if judge.passes(candidate, trials, tolerance):
+            return candidate
+    return trimmed.using(Optimisations())

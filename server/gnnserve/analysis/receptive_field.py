@@ -1,7 +1,7 @@
-"""Finds how much of the graph a node's answer depends on."""
+"""This module finds a model's receptive field: the part of the graph that an answer depends on."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.nn import Module
 from gnnserve.analysis.trial import Judge, Trial, extractor, rows_of
 from gnnserve.errors import Unsuitable
 from gnnserve.graph.features import Features
-from gnnserve.graph.store import Direction
+from gnnserve.graph.kernels import Indices
+from gnnserve.graph.store import Direction, Graph
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.model.trace import Trace, tensors_in
@@ -26,22 +27,29 @@ from gnnserve.sampling.subgraph import whole
 def find_receptive_field(
     judge: Judge, trace: Trace, probe_graphs: list[ProbeGraph]
 ) -> tuple[ReceptiveField, float]:
-    """The cheapest reach that is exact, and the tolerance that it met. Raises Unsuitable.
+    """Return the cheapest receptive field that is exact, and the tolerance that it met.
 
-    Hops are measured and not searched for, because a far node's effect can be below any tolerance
-    on the specimen and still matter on the real graph.
+    The number of hops is measured with a NaN, and not found by trying ever more hops. A far node's
+    effect can be below any tolerance on a probe graph, and still matter on the real graph.
+
+    Raises:
+        Unsuitable: The model is not local, or no receptive field is seen to be exact.
     """
-    downstream, upstream = _spread_nan(judge, probe_graphs[0])
+    downstream, upstream = _measure_nan_travel(judge, probe_graphs[0])
     hops = max(trace.depth, downstream, upstream)
-    direction_followed = Direction.OUT if upstream else Direction.IN
     if upstream and downstream:
         direction_followed = Direction.BOTH
+    elif upstream:
+        direction_followed = Direction.OUT
+    else:
+        direction_followed = Direction.IN
 
     features = [Features(probe_graph.graph) for probe_graph in probe_graphs]
     references = [
-        judge.plain(f, whole(s.graph)) for f, s in zip(features, probe_graphs, strict=True)
+        judge.plain(values, whole(probe_graph.graph))
+        for values, probe_graph in zip(features, probe_graphs, strict=True)
     ]
-    if any(each.isfinite().float().mean() < 0.5 for some in references for each in some.values()):
+    if any(_is_mostly_not_finite(reference) for reference in references):
         raise Unsuitable("its outputs on the probe's graph are mostly NaN, which proves nothing")
 
     def trials(receptive_field: ReceptiveField) -> Iterator[Trial]:
@@ -61,8 +69,15 @@ def find_receptive_field(
     )
 
 
+def _is_mostly_not_finite(outputs: Outputs) -> bool:
+    return any(output.isfinite().float().mean() < 0.5 for output in outputs.values())
+
+
 def _candidates(hops: int, direction_followed: Direction) -> list[ReceptiveField]:
-    """Cheapest first. True degrees cost far less than one more hop."""
+    """Return the receptive fields to try, with the cheapest first.
+
+    Keeping the true degrees of the outermost nodes costs far less than one more hop.
+    """
     found = [
         ReceptiveField(hops + extra, direction, degrees)
         for direction in (direction_followed, Direction.BOTH)
@@ -72,54 +87,78 @@ def _candidates(hops: int, direction_followed: Direction) -> list[ReceptiveField
     return list(dict.fromkeys(found))
 
 
-def _spread_nan(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int]:
-    """Poison the middle of the one-way path. Returns how far the NaN went, with and against it."""
-    model, graph, radius = judge.model, probe_graph.graph, len(probe_graph.path) // 2
-    features, everything = Features(graph), whole(graph)
-    common = int(probe_graph.apart[-1]) + 1  # the rows that every type has
+def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int]:
+    """Put NaN in the middle node of the probe graph's one-way path, and see which outputs get it.
 
-    def spoiled(outputs: Outputs) -> Any:
-        return np.any([_has_nan(each)[:common] for each in outputs.values()], axis=0)
+    Return how many hops the NaN travelled along the path's edges, and how many against them.
 
-    clean = spoiled(judge.plain(features, everything))
-    batch = judge.cast(gather(features, everything))
-    middle, apart = int(probe_graph.path[radius]), probe_graph.apart[~clean[probe_graph.apart]]
-    for values in (each for attributes in batch.nodes.values() for each in attributes.values()):
-        if values.is_floating_point():
-            values[middle] = torch.nan
-    lengths = {(nodes.count,) for nodes in graph.nodes.values()}
-    culprits: list[str] = []
+    Raises:
+        Unsuitable: The NaN reached an end of the path, or a node that no edges join to the path.
+    """
+    model = judge.model
+    graph = probe_graph.graph
+    features = Features(graph)
+    whole_graph = whole(graph)
+    radius = len(probe_graph.path) // 2
+    # Node types differ in their counts, but every type has at least this many rows.
+    num_common_rows = int(probe_graph.apart[-1]) + 1
 
-    def watch(name: str, layer: Module, args: Any, kwargs: Any, result: Any) -> None:
-        """Blame a module that is given clean rows for the other components, and spoils them."""
-        given, made = (
-            [_has_nan(t)[apart].any() for t in tensors_in(values) if t.shape[:1] in lengths]
-            for values in ((args, kwargs), result)
-        )
-        if given and not any(given) and any(made):
-            culprits.append(f"{name or 'forward'} ({type(layer).__name__})")
+    def rows_with_nan(outputs: Outputs) -> Any:
+        return np.any([_has_nan(output)[:num_common_rows] for output in outputs.values()], axis=0)
+
+    # Rows that have a NaN even without the planted one show nothing, so they are left out.
+    already_nan = rows_with_nan(judge.plain(features, whole_graph))
+    unconnected = probe_graph.apart[~already_nan[probe_graph.apart]]
+
+    batch = judge.cast(gather(features, whole_graph))
+    middle = int(probe_graph.path[radius])
+    for attributes in batch.nodes.values():
+        for values in attributes.values():
+            if values.is_floating_point():
+                values[middle] = torch.nan
 
     try:
-        with ExitStack() as hooks:
-            for name, layer in model.module.named_modules():
-                if not isinstance(layer, torch.jit.ScriptModule):
-                    hooks.enter_context(
-                        layer.register_forward_hook(partial(watch, name), with_kwargs=True)
-                    )
-            poisoned = spoiled(model.run(model.feed(batch))) & ~clean
-    except Exception:  # it refuses NaN, so the count of propagations must do
-        return 0, 0
+        with _finding_culprits(model.module, graph, unconnected) as culprits:
+            reached = rows_with_nan(model.run(model.feed(batch))) & ~already_nan
+    except Exception:
+        return 0, 0  # The model refuses NaN, so the caller must rely on the depth of the trace.
 
-    if poisoned[apart].any():
-        raise Unsuitable(
-            f"{culprits[0] if culprits else 'the model'} mixes rows that no edge joins"
-        )
-    offsets = np.flatnonzero(poisoned[probe_graph.path]) - radius
+    if reached[unconnected].any():
+        culprit = culprits[0] if culprits else "the model"
+        raise Unsuitable(f"{culprit} mixes rows that no edge joins")
+    offsets = np.flatnonzero(reached[probe_graph.path]) - radius
     if np.abs(offsets).max(initial=0) == radius:
         raise Unsuitable(f"a node affects answers {radius} or more hops away")
     return int(offsets.max(initial=0)), int(-offsets.min(initial=0))
 
 
+@contextmanager
+def _finding_culprits(module: Module, graph: Graph, unconnected: Indices) -> Iterator[list[str]]:
+    """Yield a list that collects the names of the modules that put NaN in the `unconnected` rows.
+
+    A module is blamed if those rows are free of NaN in its per-node inputs, but not in its result.
+    """
+    node_counts = {(nodes.count,) for nodes in graph.nodes.values()}
+    culprits: list[str] = []
+
+    def nan_flags(value: Any) -> list[bool]:
+        per_node = [tensor for tensor in tensors_in(value) if tensor.shape[:1] in node_counts]
+        return [_has_nan(tensor)[unconnected].any() for tensor in per_node]
+
+    def watch(name: str, layer: Module, args: Any, kwargs: Any, result: Any) -> None:
+        in_inputs = nan_flags((args, kwargs))
+        in_result = nan_flags(result)
+        if in_inputs and not any(in_inputs) and any(in_result):
+            culprits.append(f"{name or 'forward'} ({type(layer).__name__})")
+
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hook = layer.register_forward_hook(partial(watch, name), with_kwargs=True)
+                hooks.enter_context(hook)
+        yield culprits
+
+
 def _has_nan(values: Tensor) -> Any:
-    """Whether each row has a NaN, as an array."""
+    """Return a NumPy array that says whether each row has a NaN."""
     return values.to_dense().isnan().reshape(len(values), -1).any(dim=1).numpy()

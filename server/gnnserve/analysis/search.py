@@ -1,64 +1,89 @@
-"""Finds the fastest shortcuts that leave a model's answers as they are."""
+"""This module searches for the fastest optimisations that leave a model's answers unchanged."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from gnnserve.graph.store import Direction
-from gnnserve.model.optimisations import (
-    Inputs,
-    Messages,
-    Optimisations,
-    TrimmedModel,
-)
+from gnnserve.model.optimisations import Inputs, Messages, Optimisations, TrimmedModel
+from gnnserve.model.trace import Trace
 from gnnserve.sampling.sampler import ReceptiveField
-
-Test = Callable[[Optimisations], bool]
 
 
 def find_optimisations(
-    plain: TrimmedModel, is_exact: Test, *, trim: bool, for_gpu: bool
+    plain: TrimmedModel, is_exact: Callable[[Optimisations], bool], *, trim: bool, for_gpu: bool
 ) -> Optimisations:
-    """Add one shortcut at a time, for each class of layer, keeping the first that stays exact.
+    """Add one optimisation at a time, and keep each one with which the model stays exact.
 
-    Without `trim`, every node is a target, and only sparse products can help.
+    Each class of layer gets the cheapest mode that is exact for it. Without `trim`, every node is
+    a target, so only sparse aggregation can help.
     """
-    best, receptive_field, trace = Optimisations(), plain.receptive_field, plain.trace
+    trace = plain.trace
+    best = Optimisations()
 
     def first_exact(candidates: Iterable[Optimisations]) -> Optimisations:
+        """Return the first candidate that is exact, or else the best optimisations so far."""
         return next(filter(is_exact, candidates), best)
 
-    inputs = [
-        *[Inputs.PAIR] * (receptive_field.direction_followed is Direction.IN),
-        Inputs.PREFIX,
-        *[Inputs.DEGREES] * bool(receptive_field.degrees),
-    ]
-    for kind in dict.fromkeys(
-        type(layer_call.layer) for layer_call in trace.layer_calls if trim and layer_call.edges
-    ):
-        best = first_exact(replace(best, inputs={**best.inputs, kind: mode}) for mode in inputs)
+    if trim:
+        with_edges = [type(call.layer) for call in trace.layer_calls if call.edges]
+        for layer_class in dict.fromkeys(with_edges):
+            best = first_exact(
+                replace(best, inputs={**best.inputs, layer_class: mode})
+                for mode in _input_modes(plain.receptive_field)
+            )
 
-    for kind in dict.fromkeys(
-        type(call.layer) for call in trace.propagations if call.listed and call.rows
-    ):
-        sparse = any(call.product for call in trace.propagations if type(call.layer) is kind)
-        modes = [Messages.NARROW, Messages.SPARSE] * sparse + [Messages.NEEDED] * trim
-        best = first_exact(replace(best, messages={**best.messages, kind: mode}) for mode in modes)
+    with_edge_index = [
+        type(call.layer) for call in trace.propagations if call.has_edge_index and call.rows
+    ]
+    for layer_class in dict.fromkeys(with_edge_index):
+        best = first_exact(
+            replace(best, messages={**best.messages, layer_class: mode})
+            for mode in _message_modes(trace, layer_class, trim)
+        )
 
     if trim and trace.layer_calls:
         best = first_exact([replace(best, shrink=True)])
-        if (
-            receptive_field == ReceptiveField(trace.depth)
-            and trace.propagations
-            and trace.propagations[0].product
-        ):
+        if _may_read_in_place(trace, plain.receptive_field):
             best = first_exact([replace(best, direct=True)])
     if for_gpu and best.messages:
         best = first_exact([replace(best, unfiltered=True)])
     return best
 
 
+def _input_modes(receptive_field: ReceptiveField) -> list[Inputs]:
+    """Return the ways to trim a layer's arguments that are worth trying, cheapest first."""
+    modes = []
+    if receptive_field.direction_followed is Direction.IN:
+        modes.append(Inputs.PAIR)
+    modes.append(Inputs.PREFIX)
+    if receptive_field.degrees:
+        modes.append(Inputs.DEGREES)
+    return modes
+
+
+def _message_modes(trace: Trace, layer_class: type, trim: bool) -> list[Messages]:
+    """Return the ways to run a layer class's `propagate` that are worth trying, cheapest first."""
+    modes = []
+    if any(call.aggregation for call in trace.propagations if type(call.layer) is layer_class):
+        modes += [Messages.NARROW, Messages.SPARSE]
+    if trim:
+        modes.append(Messages.NEEDED)
+    return modes
+
+
+def _may_read_in_place(trace: Trace, receptive_field: ReceptiveField) -> bool:
+    """Return whether the first propagation might read the outermost features from the store.
+
+    That propagation must be a sparse aggregation. The model must also make only the traced hops,
+    follow only in-edges, and need no degrees.
+    """
+    if receptive_field != ReceptiveField(trace.depth) or not trace.propagations:
+        return False
+    return trace.propagations[0].aggregation is not None
+
+
 def fallbacks(optimisations: Optimisations) -> list[Optimisations]:
-    """These shortcuts, and then the same without sparse products."""
+    """Return the given optimisations, followed by a safer set that has no sparse aggregation."""
     messages = dict.fromkeys(optimisations.messages, Messages.NEEDED)
     return [
         optimisations,

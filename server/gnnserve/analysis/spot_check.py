@@ -1,4 +1,4 @@
-"""Checks the probe's findings on the real graph, whose hubs no specimen can match."""
+"""This module checks the probe's findings on the real graph, whose hubs dwarf a probe graph's."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -13,9 +13,10 @@ from gnnserve.graph.store import Graph
 from gnnserve.model.optimisations import of_targets
 from gnnserve.plans.footprint import Footprint
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
-from gnnserve.sampling.subgraph import Targets, whole
+from gnnserve.sampling.subgraph import Subgraph, Targets, whole
 
-_HUB_RANKS = (0, 1, 3, 10, 100, 1_000, 10_000)  # by in-degree
+# The nodes at these ranks by in-degree are tried in turn, until enough of them fit in memory.
+_HUB_RANKS = (0, 1, 3, 10, 100, 1_000, 10_000)
 _HUBS_CHECKED = 2
 _RANDOM_TARGETS = 4
 
@@ -28,40 +29,56 @@ def real_trials(
     footprint: Footprint,
     limit_bytes: int,
 ) -> list[Trial]:
-    """Trials for the largest hubs that fit in memory, and for a few random nodes.
+    """Return trials for the largest hubs that fit in memory, and for a few random nodes.
 
-    The reference is a plain pass over the most that fits: the whole graph, a subgraph one hop
-    wider, or the same subgraph, which still tests the shortcuts.
+    A trial's reference is a plain pass over the largest of these that fits: the whole graph, a
+    subgraph that is one hop wider, or the trial's own subgraph. The last tests only optimisations.
     """
-    features, limit_bytes = Features(graph), limit_bytes // (2 if judge.float64 else 1)
-    fits = footprint.of(graph.num_nodes, graph.num_edges) <= limit_bytes
-    everything = judge.plain(features, whole(graph)) if fits else None
+    features = Features(graph)
+    if judge.float64:
+        limit_bytes //= 2  # A run in float64 can take twice the memory that the footprint says.
+    whole_outputs = None
+    hop_counts = [receptive_field.hops]
+    if footprint.of(graph.num_nodes, graph.num_edges) <= limit_bytes:
+        whole_outputs = judge.plain(features, whole(graph))
+    else:
+        hop_counts.append(receptive_field.hops + 1)
+
+    def widest_subgraph(targets: Targets) -> Subgraph | None:
+        """Return the targets' widest subgraph that fits in memory, or None if none fits."""
+        widest = None
+        for hops in hop_counts:
+            sampler = Sampler(graph, replace(receptive_field, hops=hops))
+            try:
+                subgraph = sampler.extract(targets, limit_bytes / footprint.edge_bytes)
+                footprint.require(subgraph.num_nodes, subgraph.num_edges, limit_bytes)
+            except TooLargeError:
+                break
+            widest = subgraph
+        return widest
 
     def trials(batches: list[Targets]) -> Iterator[Trial]:
+        """Yield a trial for each batch of targets that fits in memory."""
         for targets in batches:
-            subgraphs = []
-            try:
-                for hops in range(receptive_field.hops, receptive_field.hops + (1 if fits else 2)):
-                    sampler = Sampler(graph, replace(receptive_field, hops=hops))
-                    subgraph = sampler.extract(targets, limit_bytes / footprint.edge_bytes)
-                    footprint.require(subgraph.num_nodes, subgraph.num_edges, limit_bytes)
-                    subgraphs.append(subgraph)
-            except TooLargeError:
-                if not subgraphs:
-                    continue
-            if everything is None:
-                outputs = of_targets(judge.plain(features, subgraphs[-1]), subgraphs[-1])
-                reference = {name: each.clone() for name, each in outputs.items()}
+            subgraph = widest_subgraph(targets)
+            if subgraph is None:
+                continue
+            if whole_outputs is None:
+                outputs = of_targets(judge.plain(features, subgraph), subgraph)
+                reference = {name: output.clone() for name, output in outputs.items()}
             else:
-                reference = rows_of(everything, targets)
+                reference = rows_of(whole_outputs, targets)
             yield Trial(features, extractor(Sampler(graph, receptive_field), targets), reference)
 
-    found: list[Trial] = []
-    rng, neighbours, others = np.random.default_rng(0), Sampler(graph, ReceptiveField(1)), {}
+    rng = np.random.default_rng(0)
+    one_hop = Sampler(graph, ReceptiveField(1))
+    hub_trials: list[Trial] = []
+    random_targets = {}
     for name in node_types:
         rows = np.arange(graph.nodes[name].count)
-        by_degree = np.argsort(-neighbours.costs(name, rows), kind="stable")
+        by_degree = np.argsort(-one_hop.costs(name, rows), kind="stable")
         hubs = [{name: by_degree[rank : rank + 1]} for rank in _HUB_RANKS if rank < len(rows)]
-        found += islice(trials(hubs), max(_HUBS_CHECKED // len(node_types), 1))
-        others[name] = np.unique(rng.choice(rows, _RANDOM_TARGETS))
-    return [*found, *trials([others])]
+        hubs_per_type = max(_HUBS_CHECKED // len(node_types), 1)
+        hub_trials += islice(trials(hubs), hubs_per_type)
+        random_targets[name] = np.unique(rng.choice(rows, _RANDOM_TARGETS))
+    return [*hub_trials, *trials([random_targets])]

@@ -1,4 +1,4 @@
-"""The probe's one test: does this way of running the model give the reference's answers?"""
+"""This module tests whether one way of running a model gives the same outputs as a reference."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -17,48 +17,65 @@ from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.sampler import Sampler
 from gnnserve.sampling.subgraph import Subgraph, Targets, whole
 
+# An extractor returns the subgraph of a trial. Its argument is the sampler's `leaves` option, which
+# says whether each edge of the last hop may end in a node of its own.
+Extractor = Callable[[bool], Subgraph]
+
 
 @dataclass(frozen=True)
 class Trial:
+    """A `Trial` is a subgraph to run the model on, and the `reference` outputs of its targets."""
+
     features: Features
-    extract: Callable[[bool], Subgraph]  # given whether the sampler may end in leaves
-    reference: Outputs  # for the subgraph's targets
+    extract: Extractor
+    reference: Outputs
 
 
-def extractor(sampler: Sampler, targets: Targets) -> Callable[[bool], Subgraph]:
+def extractor(sampler: Sampler, targets: Targets) -> Extractor:
+    """Return a function that extracts the targets' subgraph, and caches it for later calls."""
     return cache(lambda leaves: replace(sampler, leaves=leaves).extract(targets))
 
 
 def rows_of(outputs: Outputs, targets: Targets) -> Outputs:
-    """The targets' rows of a whole graph's outputs."""
-    return {k: each[targets[k]] if k in targets else each[:0] for k, each in outputs.items()}
+    """Return the targets' rows of a whole graph's outputs. A type with no targets gets no rows."""
+    return {
+        name: output[targets[name]] if name in targets else output[:0]
+        for name, output in outputs.items()
+    }
 
 
 class Judge:
-    """Runs a model in one precision."""
+    """A `Judge` runs trials of a model, either in float64 or in the model's own precision.
+
+    Attributes:
+        tolerances: These limits on the deviation are tried in order. The second allows for a model
+            that takes some step in float32 whatever the dtype of its inputs.
+    """
 
     def __init__(self, model: Model, float64: bool) -> None:
-        self.model, self.float64 = model, float64
-        # Tried in order. In float32 a wrong plan can come within 4e-6 on a small graph and then
-        # fail at a real hub, hence float64. The second allows for a model that still takes some
-        # step in float32.
+        self.model = model
+        self.float64 = float64
         self.tolerances = (1e-9, 1e-6) if float64 else (1e-6, 1e-5)
 
     def dtype(self, served: torch.dtype) -> torch.dtype:
+        """Return the dtype that a tensor has in this judge's runs, given its dtype when served."""
         return torch.float64 if self.float64 and served == torch.float32 else served
 
     def cast(self, batch: Batch) -> Batch:
         return batch.in_float64() if self.float64 else batch
 
     def plain(self, features: Features, subgraph: Subgraph) -> Outputs:
-        """The outputs of all of a subgraph's nodes, with no shortcut."""
-        return self.model.run(self.model.feed(self.cast(gather(features, subgraph))))
+        """Return the outputs of all of a subgraph's nodes, computed with no optimisations."""
+        batch = self.cast(gather(features, subgraph))
+        return self.model.run(self.model.feed(batch))
 
     def error(self, trimmed: TrimmedModel, trial: Trial) -> float:
-        batch = trimmed.gather(trial.features, trial.extract(trimmed.optimisations.direct))
+        """Return a model's deviation from a trial's reference, or infinity if the run fails."""
+        subgraph = trial.extract(trimmed.optimisations.direct)
+        batch = trimmed.gather(trial.features, subgraph)
         try:
             return worst_deviation(trimmed.run(self.cast(batch)), trial.reference)
-        except Exception:  # most unsuitable shortcuts end in a shape error
+        except Exception:  # Most unsuitable optimisations end in a shape error.
             return math.inf
 
     def passes(self, trimmed: TrimmedModel, trials: Iterable[Trial], tolerance: float) -> bool:
@@ -67,14 +84,22 @@ class Judge:
 
 @contextmanager
 def strictest_judge(model: Model, probe_graph: Graph) -> Iterator[Judge]:
-    """Judge in float64 if the model runs in it. The model is back in its own type afterwards."""
+    """Yield a float64 judge if the model runs in float64, or else a judge in its own precision.
+
+    Float64 is preferred because in float32 a wrong plan can come within 4e-6 on a small graph, and
+    then fail at a real hub. The model is back in its own precision when the context ends.
+    """
     with model.in_float64():
         judge = Judge(model, float64=True)
-        try:
-            judge.plain(Features(probe_graph), whole(probe_graph))
-        except Exception:
-            pass
-        else:
+        if _can_run(judge, probe_graph):
             yield judge
             return
     yield Judge(model, float64=False)
+
+
+def _can_run(judge: Judge, graph: Graph) -> bool:
+    try:
+        judge.plain(Features(graph), whole(graph))
+    except Exception:
+        return False
+    return True

@@ -1,1 +1,1 @@
-"""The user's model: building it, binding its inputs, running it, and hooking its layers."""
+"""This package builds the user's model, binds its inputs, runs it and hooks its layers."""

@@ -1,4 +1,4 @@
-"""What it means for two sets of outputs to be equal."""
+"""This module defines how close two sets of outputs must be to count as equal."""
 
 import math
 from collections.abc import Mapping
@@ -6,25 +6,33 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-Outputs: TypeAlias = dict[str, Tensor]  # by node type
+# A model's outputs are one tensor for each node type, with a row for each node.
+Outputs: TypeAlias = dict[str, Tensor]
 
-TOLERANCE = 1e-4  # the promise, in float32
+# A served float32 output may have at most this `deviation` from a pass over the whole graph.
+TOLERANCE = 1e-4
 
 
 def deviation(actual: Tensor, reference: Tensor) -> float:
-    """max |difference| over max(1, max |reference|). NaN and infinity equal only themselves."""
+    """Return the largest absolute difference, divided by max(1, largest |reference|).
+
+    NaN and infinity equal only themselves. Tensors of different shapes are infinitely far apart.
+    """
     if actual.shape != reference.shape:
         return math.inf
     if not reference.numel():
         return 0.0
-    actual, reference = actual.cpu().double(), reference.cpu().double()
+    actual = actual.cpu().double()
+    reference = reference.cpu().double()
     same = (actual == reference) | (actual.isnan() & reference.isnan())
-    difference = (actual - reference).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
-    return float(difference.max() / reference.abs().nan_to_num(0, 0).max().clamp(min=1))
+    difference = (actual - reference).abs().nan_to_num(nan=math.inf, posinf=math.inf)
+    difference = difference.masked_fill(same, 0)
+    scale = reference.abs().nan_to_num(nan=0, posinf=0).max().clamp(min=1)
+    return float(difference.max() / scale)
 
 
 def worst_deviation(actual: Mapping[Any, Tensor], reference: Mapping[Any, Tensor]) -> float:
-    """Each key is judged on its own scale."""
+    """Return the largest `deviation` between two dicts of tensors, each key on its own scale."""
     if actual.keys() != reference.keys():
         return math.inf
     return max((deviation(actual[key], reference[key]) for key in reference), default=0.0)

@@ -1,7 +1,8 @@
-"""Propagation as a sparse product, which never holds a message for each edge.
+"""This module runs `propagate` as a sparse aggregation, which stores no message for each edge.
 
-`embedding_bag` is torch's fastest one: on a CPU it takes under half the time of a CSR product.
-It also keeps each node's edges in order, repeats and all, and has a maximum on CUDA.
+A sparse aggregation multiplies the adjacency matrix by the node features. `embedding_bag` is
+torch's fastest way to do that: on a CPU it takes under half the time of a CSR matrix product. It
+also keeps each node's edges in order, including repeated ones, and can take a maximum on CUDA.
 """
 
 from dataclasses import dataclass
@@ -15,83 +16,117 @@ from torch_geometric.nn import MessagePassing, aggr
 
 _REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean", aggr.MaxAggregation: "max"}
 
-# All that `message` may do. A comparison of numbers would miss one that clips only rare values.
-_SCALING = {"mul", "__mul__", "__rmul__", "view", "reshape", "unsqueeze", "__getitem__"}
-_SHAPE = {"size", "dim", "__get__", "__len__"}
+# A layer's `message` may use only the operations below, which scale a tensor or read its shape.
+# Operations are checked by name, because comparing results would miss a `message` that clips only
+# rare values.
+_SCALING_OPERATIONS = {"mul", "__mul__", "__rmul__", "view", "reshape", "unsqueeze", "__getitem__"}
+_SHAPE_OPERATIONS = {"size", "dim", "__get__", "__len__"}
 
 _EDGES_PER_SPARE_ROW = 32
 
 
 @dataclass(frozen=True)
 class SparseAggregation:
-    """A propagation that only reduces the rows of one keyword, perhaps weighted by another."""
+    """A `SparseAggregation` replaces a `propagate` call that only reduces the neighbours' rows.
+
+    Attributes:
+        source: This keyword of `propagate` holds the rows to reduce, and is usually "x".
+        weight: This keyword of `propagate` holds the edge weights. It is None if there are none.
+        reduction: The reduction is "sum", "mean" or "max".
+    """
 
     source: str
     weight: str | None
     reduction: str
 
     def __call__(
-        self, x: Tensor, sources: Tensor, targets: Tensor, weights: Any, rows: int
+        self, x: Tensor, sources: Tensor, targets: Tensor, weights: Any, num_rows: int
     ) -> Tensor:
-        """Reduce x[sources] into `rows` rows. `targets` must be sorted, and below `rows`."""
+        """Reduce `x[sources]` into `num_rows` rows. `targets` must be sorted and below that."""
         if not len(sources):
-            return x.new_zeros(rows, x.size(1))
-        starts = index2ptr(targets, rows)
+            return x.new_zeros(num_rows, x.size(1))
+        starts = index2ptr(targets, num_rows)
         if weights is not None:
             weights = weights.reshape(-1).to(x.dtype)
-        mode = "max" if self.reduction == "max" else "sum"  # torch's own mean is slower
-        found = embedding_bag(
+        # A mean is taken as a sum and a division, because `embedding_bag`'s own mean is slower.
+        mode = "max" if self.reduction == "max" else "sum"
+        reduced = embedding_bag(
             sources, x, starts, mode=mode, per_sample_weights=weights, include_last_offset=True
         )
-        return (
-            found.div_(starts.diff().clamp_(min=1)[:, None]) if self.reduction == "mean" else found
-        )
+        if self.reduction == "mean":
+            degrees = starts.diff().clamp_(min=1)
+            return reduced.div_(degrees[:, None])
+        return reduced
 
 
-def as_product(
+def as_sparse_aggregation(
     layer: MessagePassing, kwargs: dict[str, Any], per_edge: list[str], operations: set[str]
 ) -> SparseAggregation | None:
-    """The product that a call of `propagate` looks like, given what its `message` did."""
-    reduction = _REDUCTIONS.get(type(layer.aggr_module))
-    captured = [
-        name for name in layer.inspector.get_param_names("message") if name[-2:] in ("_i", "_j")
-    ]
-    if (
-        reduction is None
-        or any(
-            getattr(type(layer), step) is not getattr(MessagePassing, step)
-            for step in ("aggregate", "update")
-        )
-        or not operations <= _SHAPE | (_SCALING if per_edge and reduction != "max" else set())
-        or len(per_edge) > 1
-        or [name[-2:] for name in captured] != ["_j"]
-        or layer.flow != "source_to_target"
-    ):
+    """Return the sparse aggregation that can replace a call of `propagate`, or None if none can.
+
+    `kwargs` are the call's keywords, and `per_edge` names those that have a row for each edge.
+    `operations` names the torch functions that the layer's `message` was seen to call.
+    """
+    reduction = _plain_reduction(layer)
+    if reduction is None or layer.flow != "source_to_target" or len(per_edge) > 1:
         return None
-    source = sides(kwargs.get(captured[0][:-2]))[0]
-    if not isinstance(source, Tensor) or source.dim() != 2 or not torch.is_floating_point(source):
+
+    allowed = _SHAPE_OPERATIONS
+    if per_edge and reduction != "max":
+        allowed = allowed | _SCALING_OPERATIONS
+    if not operations <= allowed:
         return None
-    weight = per_edge[0] if operations & _SCALING else None
-    if weight and torch.promote_types(source.dtype, kwargs[weight].dtype) != source.dtype:
-        return None  # The product would round the weights to the rows' type.
-    return SparseAggregation(captured[0][:-2], weight, reduction)
+
+    source = _source_keyword(layer)
+    if source is None:
+        return None
+    x, _ = source_and_target(kwargs.get(source))
+    if not isinstance(x, Tensor) or x.dim() != 2 or not torch.is_floating_point(x):
+        return None
+
+    weight = per_edge[0] if operations & _SCALING_OPERATIONS else None
+    if weight and torch.promote_types(x.dtype, kwargs[weight].dtype) != x.dtype:
+        return None  # A sparse aggregation would round the weights to the dtype of the rows.
+    return SparseAggregation(source, weight, reduction)
+
+
+def _plain_reduction(layer: MessagePassing) -> str | None:
+    """Return "sum", "mean" or "max" if the layer does only that to its messages, or else None."""
+    for step in ("aggregate", "update"):
+        if getattr(type(layer), step) is not getattr(MessagePassing, step):
+            return None
+    return _REDUCTIONS.get(type(layer.aggr_module))
+
+
+def _source_keyword(layer: MessagePassing) -> str | None:
+    """Return the name of the one node feature that `message` takes, such as "x" for `x_j`.
+
+    Return None unless `message` takes exactly one node feature, and takes it from the source node.
+    """
+    parameters = layer.inspector.get_param_names("message")
+    gathered = [name for name in parameters if name.endswith(("_i", "_j"))]
+    if len(gathered) == 1 and gathered[0].endswith("_j"):
+        return str(gathered[0].removesuffix("_j"))
+    return None
 
 
 def set_aside(edge_index: Tensor, needed: int) -> tuple[Tensor, int]:
-    """Lead each edge whose target is not among the first `needed` rows into a spare row after them.
+    """Point each edge whose target is not among the first `needed` rows at a spare row after them.
 
-    Returns the new edges and the number of spare rows. Each spare row gets only a few edges,
-    because a GPU adds up one row's edges in turn.
+    Return the new edges and the number of spare rows. Each spare row gets only a few edges,
+    because a GPU adds up the edges of one row one after another.
     """
     sources, targets = edge_index.unbind()
     is_needed = targets < needed
     spare = needed + torch.arange(len(targets), device=targets.device) // _EDGES_PER_SPARE_ROW
-    led = torch.stack([sources.where(is_needed, 0), targets.where(is_needed, spare)])
-    return led, len(targets) // _EDGES_PER_SPARE_ROW + 1
+    new_edges = torch.stack([sources.where(is_needed, 0), targets.where(is_needed, spare)])
+    return new_edges, len(targets) // _EDGES_PER_SPARE_ROW + 1
 
 
-def sides(x: Any) -> tuple[Any, Any]:
-    """The sources' rows and the targets', from one tensor or from a bipartite pair."""
-    if isinstance(x, tuple | list):
-        return x[0], x[0] if x[1] is None else x[1]
-    return x, x
+def source_and_target(x: Any) -> tuple[Any, Any]:
+    """Return the features of the source and target nodes, from one tensor or a bipartite pair."""
+    if not isinstance(x, tuple | list):
+        return x, x
+    if x[1] is None:
+        return x[0], x[0]
+    return x[0], x[1]

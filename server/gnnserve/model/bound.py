@@ -1,4 +1,4 @@
-"""A model together with its graph, and a small sample to check it by."""
+"""This module pairs a model with its graph, and with a small sample to check the model by."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,12 @@ from gnnserve.model.runner import Model
 
 @dataclass(frozen=True)
 class BoundModel:
-    """A model whose inputs have been bound to the attributes of a graph.
+    """A `BoundModel` is a model whose inputs have been bound to the attributes of a graph.
 
     Attributes:
-        golden_graph: A probe graph, or `graph` itself if the model runs on no other.
-        answers: The model's outputs on `golden_graph`. Together they are the *golden sample*.
+        golden_graph: This is a small probe graph, or `graph` itself if the model runs on no other.
+        answers: These are the model's outputs on `golden_graph`. That graph and these outputs make
+            up the *golden sample*, which shows whether a rebuilt model still behaves the same.
     """
 
     model: Model

@@ -1,42 +1,65 @@
-"""Keeps a model from remembering a graph. A layer that caches would pin the first one it sees."""
+"""This module keeps a model from remembering a graph between runs.
 
-from typing import Any
+Every batch is a different subgraph, but a layer that caches would keep using the first one it saw.
+"""
+
+from typing import Any, NamedTuple
 
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
+# Every torch module has these attributes, so they are never the user's caches.
+_TORCH_FIELDS = set(vars(Module()))
+
+
+class _LayerFields(NamedTuple):
+    """This record holds a layer's live `__dict__`, and what was in it before the first run."""
+
+    fields: dict[str, Any]
+    original_names: set[str]
+    originally_none: list[str]
+
 
 class Caches:
-    """Turns PyG's caches off, and undoes the ways that people write their own: an attribute that
-    starts as None, one that starts as an empty container, and one that is not there at first."""
+    """This class turns PyG's caches off, and clears the caches that users write themselves.
+
+    It knows three kinds of user's cache: an attribute that starts as None, one that starts as an
+    empty dict or list, and one that does not exist at first.
+    """
 
     def __init__(self, module: Module) -> None:
-        self._layers: list[tuple[dict[str, Any], set[str], list[str]]] = []
+        self._layers: list[_LayerFields] = []
         self._containers: list[Any] = []
         for layer in module.modules():
+            _turn_off_pyg_cache(layer)
             fields = vars(layer)
-            if isinstance(layer, MessagePassing) and fields.get("cached") is True:
-                fields["cached"] = False
-            # GCNConv reads a filled cache even with the flag off.
-            fields.update({name: None for name in fields if name.startswith("_cached")})
-            blanks = [k for k, v in fields.items() if v is None and k not in vars(_PLAIN_MODULE)]
-            self._layers.append((fields, set(fields), blanks))
-            self._containers += [
-                value
-                for name, value in fields.items()
-                if type(value) in (dict, list) and not value and name not in vars(_PLAIN_MODULE)
-            ]
+            originally_none = []
+            for name, value in fields.items():
+                if name in _TORCH_FIELDS:
+                    continue
+                if value is None:
+                    originally_none.append(name)
+                elif type(value) in (dict, list) and not value:
+                    self._containers.append(value)
+            self._layers.append(_LayerFields(fields, set(fields), originally_none))
 
     def clear(self) -> None:
-        for fields, original, blanks in self._layers:
-            if len(fields) > len(original):
-                for name in fields.keys() - original:
+        """Remove whatever the model has cached since this object was made."""
+        for fields, original_names, originally_none in self._layers:
+            if len(fields) > len(original_names):
+                for name in fields.keys() - original_names:
                     del fields[name]
-            for name in blanks:
+            for name in originally_none:
                 if fields.get(name) is not None:
                     fields[name] = None
-        for container in filter(None, self._containers):
-            container.clear()
+        for container in self._containers:
+            if container:
+                container.clear()
 
 
-_PLAIN_MODULE = Module()
+def _turn_off_pyg_cache(layer: Module) -> None:
+    fields = vars(layer)
+    if isinstance(layer, MessagePassing) and fields.get("cached") is True:
+        fields["cached"] = False
+    # The cache must be emptied too, because GCNConv reads a filled one even when `cached` is False.
+    fields.update({name: None for name in fields if name.startswith("_cached")})

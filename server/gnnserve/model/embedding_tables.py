@@ -1,7 +1,8 @@
-"""Finds the model's tensors that have a row for each node, and that it uses whole.
+"""This module finds a model's embedding tables: tensors with a row for each node, used whole.
 
-On a subgraph such a table must be cut to the subgraph's rows, and one that the model indexes for
-itself must not be. A shape cannot tell them apart, or from a weight that happens to be as long.
+On a subgraph, a table that the model uses whole must be cut to the subgraph's rows. A table that
+the model indexes for itself must not be cut. Shapes cannot tell these two apart, nor either from a
+weight that happens to be as long, so each choice is tried by running the model.
 """
 
 from contextlib import suppress
@@ -23,43 +24,69 @@ _MAX_CHOICES = 256
 
 
 def table_choices(module: Module, graph: Graph) -> list[dict[str, str]]:
-    """Each way to give tables a node type, likeliest first."""
-    weights: dict[str, list[str | None]] = {}
-    tables: dict[str, list[str | None]] = {}
+    """Return the possible choices of embedding tables, with the likeliest first.
+
+    A choice maps the dotted path of each table to its node type. The empty choice is always there.
+    """
+    # Both dicts list the node types that a tensor may belong to, where None means "not a table".
+    likely_weights: dict[str, list[str | None]] = {}
+    likely_tables: dict[str, list[str | None]] = {}
     for path, tensor in (*module.named_parameters(), *module.named_buffers()):
-        rows = None if is_lazy(tensor) else tensor.shape[:1]
-        if types := [name for name, nodes in graph.nodes.items() if rows == (nodes.count,)]:
-            owner = module.get_submodule(path.rpartition(".")[0])
-            stock = type(owner).__module__.startswith(("torch.nn.", "torch_geometric.nn."))
-            if stock and not isinstance(owner, Embedding | ParameterDict | ParameterList):
-                weights[path] = [None, *types]
-            else:
-                tables[path] = [*sorted(types, key=lambda name: name not in path), None]
-    options = weights | tables  # the last vary first
-    choices = [
-        {path: name for path, name in zip(options, names, strict=True) if name is not None}
-        for names in islice(product(*options.values()), _MAX_CHOICES)
-    ]
-    return choices if {} in choices else [*choices, {}]
+        if is_lazy(tensor):
+            continue
+        types = [name for name, nodes in graph.nodes.items() if tensor.shape[:1] == (nodes.count,)]
+        if not types:
+            continue
+        if _is_library_weight(module, path):
+            likely_weights[path] = [None, *types]
+        else:
+            named_in_path_first = sorted(types, key=lambda name: name not in path)
+            likely_tables[path] = [*named_in_path_first, None]
+
+    # `product` varies its last arguments fastest, so the likely tables are varied first.
+    options = likely_weights | likely_tables
+    choices = []
+    for node_types in islice(product(*options.values()), _MAX_CHOICES):
+        pairs = zip(options, node_types, strict=True)
+        choices.append({path: name for path, name in pairs if name is not None})
+    if {} not in choices:
+        choices.append({})
+    return choices
+
+
+def _is_library_weight(module: Module, path: str) -> bool:
+    """Return whether a tensor belongs to a torch or PyG layer that is not made to hold tables."""
+    owner = module.get_submodule(path.rpartition(".")[0])
+    from_library = type(owner).__module__.startswith(("torch.nn.", "torch_geometric.nn."))
+    return from_library and not isinstance(owner, Embedding | ParameterDict | ParameterList)
 
 
 def follows_its_nodes(model: Model, probe_graph: Graph) -> bool:
-    """Whether shuffling the nodes only shuffles the answers, as it does if the tables are right."""
+    """Return whether shuffling the nodes only shuffles the model's outputs in the same way.
+
+    That holds if the model's embedding tables have been chosen rightly.
+    """
     rng = np.random.default_rng(0)
     order = {name: rng.permutation(nodes.count) for name, nodes in probe_graph.nodes.items()}
-    shuffled = gather(Features(probe_graph), Sampler(probe_graph, ReceptiveField(1)).extract(order))
-    wanted = {name: answers[order[name]] for name, answers in model.run_on(probe_graph).items()}
-    return worst_deviation(model.run(model.feed(shuffled)), wanted) <= TOLERANCE
+    subgraph = Sampler(probe_graph, ReceptiveField(1)).extract(order)
+    shuffled = gather(Features(probe_graph), subgraph)
+    expected = {name: output[order[name]] for name, output in model.run_on(probe_graph).items()}
+    return worst_deviation(model.run(model.feed(shuffled)), expected) <= TOLERANCE
 
 
 def why_fixed(model: Model, graph: Graph) -> str | None:
-    """If the model is tied to the structure that it was trained on, why. To follow "because"."""
+    """Return why the model is tied to the structure of its training graph, or None if it is not.
+
+    The reason is worded to follow "because" in a message.
+    """
     advice = ". Are some of its edges outside data.edge_index, in a global or another attribute?"
     try:
-        model.run_on(probe_graph := make_probe_graph(graph, seed=1, radius=20).graph)
+        probe_graph = make_probe_graph(graph, seed=1, radius=20).graph
+        model.run_on(probe_graph)
     except Exception:
         return "the model runs only on a graph of the packed one's size" + advice
-    with suppress(Exception):  # it may need its edges in another order
+    # A failure on shuffled nodes proves nothing, as the model may need its edges in another order.
+    with suppress(Exception):
         if not follows_its_nodes(model, probe_graph):
             return "the model knows nodes by their place in the packed graph" + advice
     return None

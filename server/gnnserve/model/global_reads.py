@@ -1,4 +1,8 @@
-"""Finds which globals a piece of code reads, from its bytecode."""
+"""This module finds which global variables a piece of code reads.
+
+It reads bytecode, which tells a global `data` from a parameter of the same name. A syntax tree
+does not.
+"""
 
 import dis
 import inspect
@@ -6,44 +10,33 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-# A global and the steps taken from it: attributes, constant keys, and calls of `_QUESTIONS`.
-# For example ("args", "hidden"), or ("data", "['user']", "x", "size", "(1,)").
+# A chain is the name of a global, followed by the steps that the code takes from it. A step is an
+# attribute, a constant key, or a call of one of `_DESCRIBING_METHODS` with constant arguments. For
+# example, `args.hidden` is ("args", "hidden"), and `data["user"].x.size(1)` is
+# ("data", "['user']", "x", "size", "(1,)").
 Chain = tuple[str, ...]
 
-_QUESTIONS = ("metadata", "size", "max", "min", "unique")  # which describe a graph or a tensor
+# These methods only describe a graph or a tensor, so a call of one can be a step of a chain.
+_DESCRIBING_METHODS = ("metadata", "size", "max", "min", "unique")
 _GRAPH_FIELDS = {"x", "edge_index", "adj_t", "x_dict", "edge_index_dict"}
 
 
 def global_reads(source: str | CodeType) -> Iterator[Chain]:
-    """Bytecode tells a global `data` from a parameter of the same name, as a syntax tree cannot."""
+    """Yield a chain for each read of a global, including reads in nested functions and classes."""
     code = compile(source, "<lifted>", "exec") if isinstance(source, str) else source
-    chain: list[str] = []
-    constants: list[Any] = []  # loaded since the chain's last step
-    stored = set()
-    for instruction in dis.get_instructions(code):
-        operation, name = instruction.opname, instruction.argval
-        if operation in ("EXTENDED_ARG", "PRECALL"):
-            continue
-        if chain and operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            constants.append(name)
-            continue
-        step, constants = chain and _step(instruction, chain[-1], constants), []
-        if step:
-            chain.append(step)
-            continue
-        if chain:
-            yield tuple(chain)
-        is_global = operation == "LOAD_GLOBAL" or (operation == "LOAD_NAME" and name not in stored)
-        chain = [name] if is_global else []
-        if operation == "STORE_NAME":
-            stored.add(name)
-    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        given = graph_global(inner)  # at each call, so none of it need be kept
-        yield from (chain for chain in global_reads(inner) if chain[0] != given)
+    yield from _direct_reads(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            # The server supplies a method's global graph at each call, so reads of it are left out.
+            graph_name = graph_global(constant)
+            yield from (chain for chain in global_reads(constant) if chain[0] != graph_name)
 
 
 def graph_global(code: CodeType) -> str | None:
-    """The one global that a method with no parameters reads a graph from, if there is one."""
+    """Return the name of the global that a method reads its graph from.
+
+    Return None unless the method takes only `self`, and reads graph fields from exactly one global.
+    """
     parameters = inspect.getargs(code)
     if parameters != (["self"], None, None) or code.co_name.startswith("__"):
         return None
@@ -51,13 +44,45 @@ def graph_global(code: CodeType) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
-def _step(instruction: dis.Instruction, last: str, constants: list[Any]) -> str | None:
-    """How an instruction carries a chain on, if it does."""
+def _direct_reads(code: CodeType) -> Iterator[Chain]:
+    """Yield the chains of one code object, without those of the code that is nested in it."""
+    chain: list[str] = []
+    # These are the constants that have been loaded since the chain's last step.
+    constants: list[Any] = []
+    assigned_names = set()
+    for instruction in dis.get_instructions(code):
+        operation = instruction.opname
+        argument = instruction.argval
+        if operation in ("EXTENDED_ARG", "PRECALL"):
+            continue
+        if chain:
+            if operation in ("LOAD_CONST", "LOAD_SMALL_INT"):
+                constants.append(argument)
+                continue
+            step = _step(instruction, chain[-1], constants)
+            constants = []
+            if step:
+                chain.append(step)
+                continue
+            yield tuple(chain)
+            chain = []
+        if operation == "STORE_NAME":
+            assigned_names.add(argument)
+        elif operation == "LOAD_GLOBAL" or (
+            operation == "LOAD_NAME" and argument not in assigned_names
+        ):
+            chain = [argument]
+
+
+def _step(instruction: dis.Instruction, last_step: str, constants: list[Any]) -> str | None:
+    """Return the step that an instruction adds to a chain, or None if the chain ends there."""
     operation = instruction.opname
     if operation in ("LOAD_ATTR", "LOAD_METHOD") and not constants:
         return str(instruction.argval)
-    if (operation == "BINARY_SUBSCR" or instruction.argrepr == "[]") and len(constants) == 1:
+    is_subscript = operation == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+    if is_subscript and len(constants) == 1:
         return repr(constants)
-    if operation == "CALL" and last in _QUESTIONS and instruction.arg == len(constants):
+    is_describing_call = operation == "CALL" and last_step in _DESCRIBING_METHODS
+    if is_describing_call and instruction.arg == len(constants):
         return repr(tuple(constants))
     return None

@@ -1,4 +1,4 @@
-"""Steps into a model's message-passing layers for the length of one run."""
+"""This module intercepts the calls of a model's message-passing layers during one run."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
@@ -8,30 +8,38 @@ from typing import Any
 
 from torch_geometric.nn import MessagePassing
 
-Slot = int | str  # an argument's position or keyword
+# A slot is the position or the keyword of an argument of a layer's `forward`.
+Slot = int | str
 Arguments = dict[Slot, Any]
-Given = tuple[Any, Any, dict[str, Any]]  # to `propagate`: edge_index, size, and the keywords
+# A call of `propagate` has these arguments: `edge_index`, `size`, and the other keywords.
+PropagateArguments = tuple[Any, Any, dict[str, Any]]
 
 
 class Hooks(ABC):
-    """Stands between a model and its layers. Each method decides whether and how to go on."""
+    """A `Hooks` object stands between a model and its message-passing layers.
 
-    _nested = False
+    Each hook is handed the original method. It may call that, with any arguments, or skip it.
+    """
+
+    _inside_layer = False
 
     @abstractmethod
     def call_layer(
         self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
     ) -> Any:
-        """A layer is called from outside any other layer."""
+        """Handle a call of a layer's `forward`. A layer called inside another is not hooked."""
 
     @abstractmethod
-    def propagate(self, layer: MessagePassing, propagate: Callable[..., Any], given: Given) -> Any:
-        """A layer calls its `propagate`."""
+    def propagate(
+        self, layer: MessagePassing, propagate: Callable[..., Any], arguments: PropagateArguments
+    ) -> Any:
+        """Handle a call of a layer's `propagate`."""
 
     @contextmanager
     def attached(self, layers: Collection[MessagePassing]) -> Iterator[None]:
-        # Shadowing a method costs far less than registering a hook, and can also skip the call.
+        """Send the layers' `forward` and `propagate` calls to these hooks, within the context."""
         originals = [(vars(layer), dict(vars(layer))) for layer in layers]
+        # Shadowing a method costs far less than registering a torch hook, and can skip the call.
         for layer in layers:
             vars(layer).update(
                 forward=partial(self._forward, layer, layer.forward),
@@ -40,26 +48,28 @@ class Hooks(ABC):
         try:
             yield
         finally:
-            for fields, original in originals:  # which also undoes whatever the layer cached
+            # Restoring every field also removes whatever a layer cached during the run.
+            for fields, original in originals:
                 fields.clear()
                 fields.update(original)
 
     def _forward(
         self, layer: MessagePassing, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._nested:
+        if self._inside_layer:
             return forward(*args, **kwargs)
 
         def call(arguments: Arguments) -> Any:
-            return forward(
-                *(arguments[at] for at in range(len(args))), **{k: arguments[k] for k in kwargs}
-            )
+            positional = [arguments[position] for position in range(len(args))]
+            keywords = {name: arguments[name] for name in kwargs}
+            return forward(*positional, **keywords)
 
-        self._nested = True
+        by_slot: Arguments = dict([*enumerate(args), *kwargs.items()])
+        self._inside_layer = True
         try:
-            return self.call_layer(layer, call, dict([*enumerate(args), *kwargs.items()]))
+            return self.call_layer(layer, call, by_slot)
         finally:
-            self._nested = False
+            self._inside_layer = False
 
     def _propagate(
         self,

@@ -1,4 +1,7 @@
-"""How a model's outputs are read as classes: their names, and whether they are probabilities."""
+"""This module decides how a model's outputs are read as classes.
+
+It checks the names of the classes, and finds out whether the outputs are logits or probabilities.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,18 +20,20 @@ from gnnserve.model.trace import storage_of
 
 log = logging.getLogger("gnnserve")
 
-_SHAKES = 3
-_SHAKE_SIZE = 4  # The standard deviation of the noise that is added to each weight.
+_NOISY_RUNS = 3
+# The noise that is added to each weight in a noisy run has this standard deviation.
+_NOISE_STD = 4
 
 
 @dataclass(frozen=True)
 class Labelling:
-    """How clients turn one node type's outputs into labels.
+    """A `Labelling` tells clients how to turn one node type's outputs into labels.
 
     Attributes:
-        activation: "softmax" if a node has one class, or "sigmoid" if each is a yes or no.
-        probabilities: Whether the model has applied its activation itself, so that clients must
-            not. None until that has been decided.
+        activation: This is "softmax" if a node has one class, or "sigmoid" if each class is a
+            separate yes or no.
+        probabilities: This is True if the model applies the activation itself, so that clients
+            must not. It is None until that has been decided.
     """
 
     classes: tuple[str, ...]
@@ -39,12 +44,17 @@ class Labelling:
 def label_types(
     classes: Any, activation: Any, probabilities: Any, bound: BoundModel
 ) -> dict[str, Labelling]:
-    """Check `pack`'s options, each of which may be a dict by node type. Raises ModelError."""
+    """Return each node type's labelling from `pack`'s options, which may be dicts by node type.
+
+    Raises:
+        ModelError: An option is invalid, or does not match the model's outputs.
+    """
 
     def by_type(option: str, value: Any, default: Any) -> dict[str, Any]:
         if not isinstance(value, Mapping) or not bound.model.signature.typed:
             return dict.fromkeys(bound.answers, value)
-        if unknown := [name for name in value if name not in bound.answers]:
+        unknown = [name for name in value if name not in bound.answers]
+        if unknown:
             raise ModelError(f"{option} has {unknown}, but the model gives {list(bound.answers)}")
         return dict.fromkeys(bound.answers, default) | dict(value)
 
@@ -59,14 +69,15 @@ def label_types(
 
 
 def decided(labellings: dict[str, Labelling], bound: BoundModel) -> dict[str, Labelling]:
-    """Find out which outputs are probabilities, wherever nobody has said."""
+    """Return the labellings with `probabilities` worked out wherever it is still None."""
     return {
-        name: replace(each, probabilities=_are_probabilities(bound, name, each))
-        for name, each in labellings.items()
+        name: replace(labelling, probabilities=_are_probabilities(bound, name, labelling))
+        for name, labelling in labellings.items()
     }
 
 
 def _checked(classes: Any, activation: Any, probabilities: Any, shape: Sequence[int]) -> Labelling:
+    """Check one node type's options against the `shape` of a node's output, or raise ModelError."""
     if activation not in ("softmax", "sigmoid"):
         raise ModelError(f"activation must be 'softmax' or 'sigmoid', not {activation!r}")
     if not isinstance(probabilities, bool | None):
@@ -75,7 +86,8 @@ def _checked(classes: Any, activation: Any, probabilities: Any, shape: Sequence[
         return Labelling((), activation, probabilities)
     if isinstance(classes, str | dict | set):
         raise ModelError("classes must be a list of names, in the order of the output's columns")
-    names, columns = tuple(map(str, classes)), list(shape) or [1]
+    names = tuple(map(str, classes))
+    columns = list(shape) or [1]
     yes_or_no = columns == [1] and len(names) == 2 and activation == "sigmoid"
     if columns != [len(names)] and not yes_or_no:
         raise ModelError(f"there are {len(names)} classes, but a node's output has shape {columns}")
@@ -83,7 +95,10 @@ def _checked(classes: Any, activation: Any, probabilities: Any, shape: Sequence[
 
 
 def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) -> bool:
-    """Logits can lie between 0 and 1 by chance. Probabilities do so whatever the weights are."""
+    """Return whether a node type's outputs are probabilities, and warn if that is a guess.
+
+    Logits can lie between 0 and 1 by chance, but probabilities do so whatever the weights are.
+    """
     if labelling.probabilities is not None:
         return labelling.probabilities
     answers = bound.answers[node_type]
@@ -108,7 +123,7 @@ def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) 
 
 
 def _lie_in_unit_range(outputs: Tensor) -> bool:
-    """NaN is passed over."""
+    """Return whether every output that is not NaN lies between 0 and 1."""
     return not bool(((outputs < -TOLERANCE) | (outputs > 1 + TOLERANCE)).any())
 
 
@@ -119,19 +134,23 @@ def _sum_to_one(outputs: Tensor) -> bool:
 
 
 def _stay_in_unit_range(bound: BoundModel, node_type: str) -> bool:
-    """Run the model a few times, with loud noise added to its weights."""
-    noise = torch.Generator().manual_seed(0)
-    parameters = (each for each in bound.model.tensors().values() if isinstance(each, Parameter))
-    weights = {storage_of(each) for each in parameters if each.is_floating_point()}
+    """Return whether the outputs stay between 0 and 1 when strong noise is added to the weights."""
+    generator = torch.Generator().manual_seed(0)
+    weights = {
+        storage_of(tensor)
+        for tensor in bound.model.tensors().values()
+        if isinstance(tensor, Parameter) and tensor.is_floating_point()
+    }
 
-    def shaken(tensor: Tensor) -> Tensor:
+    def with_noise(tensor: Tensor) -> Tensor:
         if storage_of(tensor) not in weights:
             return tensor
-        return tensor + _SHAKE_SIZE * torch.randn(tensor.shape, generator=noise).to(tensor.dtype)
+        noise = torch.randn(tensor.shape, generator=generator).to(tensor.dtype)
+        return tensor + _NOISE_STD * noise
 
-    for _ in range(_SHAKES):
-        # A model that refuses such weights has shown nothing either way.
-        with suppress(Exception), bound.model.altered(shaken):
+    for _ in range(_NOISY_RUNS):
+        # A run that fails with noisy weights is no evidence either way, so it is ignored.
+        with suppress(Exception), bound.model.altered(with_noise):
             if not _lie_in_unit_range(bound.model.run_on(bound.golden_graph)[node_type]):
                 return False
     return True

@@ -1,12 +1,13 @@
-"""Runs an unmodified model one hop at a time.
+"""This module runs an unmodified model one hop at a time.
 
-A *stage* is a result that is worth keeping for every node: a layer's output or, where a layer
-propagates several times in a row, each propagation's. A layer that yields several node types has
-a stage for each. A stage's *depth* is the number of hops behind it.
+A *layer output* is a result that is worth keeping for every node. It is what a layer returns or,
+where a layer propagates several times in a row, what each propagation returns. A layer that returns
+several node types has a layer output for each. A layer output's *depth* is the number of hops that
+it takes to compute it from the input features.
 
-To compute the stages of one depth, the whole model is run on the targets and their direct
-neighbours. Every other stage is skipped, and its kept rows are put in its place. Whatever lies
-between the stages, such as norms, residuals and jumping knowledge, runs as it was written.
+To compute the layer outputs of one depth, the whole model is run on the targets and their direct
+neighbours. The calls that make other layer outputs are skipped, and kept rows are put in their
+place. The code between the layers, such as norms, residuals and jumping knowledge, runs as written.
 """
 
 import math
@@ -17,8 +18,8 @@ from typing import Any
 from torch import Tensor
 
 from gnnserve.model.accuracy import Outputs
-from gnnserve.model.hooks import Arguments, Given
-from gnnserve.model.optimisations import Diverged, Pass, TrimmedModel, of_targets, resized
+from gnnserve.model.hooks import Arguments, PropagateArguments
+from gnnserve.model.optimisations import Diverged, OptimisedPass, TrimmedModel, of_targets, resized
 from gnnserve.model.runner import Feed
 from gnnserve.model.trace import LayerCall, Propagation, Rows, Trace
 from gnnserve.sampling.batch import Batch
@@ -26,8 +27,15 @@ from gnnserve.sampling.batch import Batch
 
 @dataclass(frozen=True, eq=False)
 class LayerOutput:
+    """A `LayerOutput` describes one result of a layer or a propagation, for one node type.
+
+    Attributes:
+        call: This call in the trace makes the result.
+        key: This is the result's key in a dict that the layer returns, or None if there is no dict.
+    """
+
     call: LayerCall | Propagation
-    key: Any  # within a layer's results
+    key: Any
     depth: int
     rows: Rows
 
@@ -36,130 +44,166 @@ class LayerOutput:
         return math.prod(self.rows.shape) * self.rows.dtype.itemsize
 
 
-def find_layer_outputs(trace: Trace, *, layers: bool) -> list[LayerOutput] | None:
-    """None if some propagation does not give a row for each node.
+def find_layer_outputs(trace: Trace, *, prefer_layers: bool) -> list[LayerOutput] | None:
+    """Return a model's layer outputs, or None if one would not have a row for each node.
 
-    With `layers`, a layer's output stands for its propagations where it can. It is often far
-    narrower, and keeping it saves the layer's own work too.
+    With `prefer_layers`, a layer's result is used instead of its propagations' where possible. The
+    layer's result is often far narrower, and keeping it also saves the rest of the layer's work.
     """
-    layer_outputs: dict[LayerCall | Propagation, list[LayerOutput]] = {}
-    owners = {
+    layer_call_of = {
         call: layer_call for layer_call in trace.layer_calls for call in layer_call.propagations
     }
+    by_call: dict[LayerCall | Propagation, list[LayerOutput]] = {}
     for call in trace.propagations:
-        layer_call, depth = owners.get(call), call.hops_before + 1
-        single = layer_call and len({each.hops_before for each in layer_call.propagations}) == 1
-        if layers and layer_call and single and any(layer_call.results.values()):
-            layer_outputs[layer_call] = [
-                LayerOutput(layer_call, key, depth, r) for key, r in layer_call.results.items() if r
+        layer_call = layer_call_of.get(call)
+        depth = call.hops_before + 1
+        if prefer_layers and layer_call and _can_keep_result(layer_call):
+            by_call[layer_call] = [
+                LayerOutput(layer_call, key, depth, rows)
+                for key, rows in layer_call.results.items()
+                if rows
             ]
         elif call.rows:
-            layer_outputs[call] = [LayerOutput(call, None, depth, call.rows)]
+            by_call[call] = [LayerOutput(call, None, depth, call.rows)]
         else:
             return None
-    return [layer_output for some in layer_outputs.values() for layer_output in some]
+    return [output for outputs in by_call.values() for output in outputs]
+
+
+def _can_keep_result(layer_call: LayerCall) -> bool:
+    """Return whether a layer makes exactly one hop, and returns a row for each node."""
+    depths = {call.hops_before for call in layer_call.propagations}
+    return len(depths) == 1 and any(layer_call.results.values())
 
 
 class LayerwiseModel:
+    """A `LayerwiseModel` computes one depth of a model at a time, from one-hop subgraphs.
+
+    Attributes:
+        trimmed: This is the model with a receptive field of at most one hop.
+        layer_outputs: This dict holds all layer outputs, by the call that makes them.
+        depth: This is the last depth. The pass for it runs on to the model's own output.
+        kept: These layer outputs are stored for every node. Those of the last depth are not.
+    """
+
     def __init__(self, trimmed: TrimmedModel, layer_outputs: list[LayerOutput]) -> None:
-        """`trimmed` has the reach of the whole model."""
-        receptive_field = replace(
-            trimmed.receptive_field, hops=min(trimmed.receptive_field.hops, 1)
-        )
+        """Wrap `trimmed`, which must have the receptive field of the whole model."""
+        one_hop = replace(trimmed.receptive_field, hops=min(trimmed.receptive_field.hops, 1))
         optimisations = replace(trimmed.optimisations, shrink=False, direct=False)
-        self.trimmed = TrimmedModel(trimmed.model, trimmed.trace, receptive_field, optimisations)
+        self.trimmed = TrimmedModel(trimmed.model, trimmed.trace, one_hop, optimisations)
         self.layer_outputs: dict[LayerCall | Propagation, list[LayerOutput]] = {}
-        for layer_output in layer_outputs:
-            self.layer_outputs.setdefault(layer_output.call, []).append(layer_output)
-        # The pass for the last depth runs on to the model's output, and keeps no stage.
+        for output in layer_outputs:
+            self.layer_outputs.setdefault(output.call, []).append(output)
         self.depth = max(trimmed.trace.depth, 1)
-        self.kept = [
-            layer_output for layer_output in layer_outputs if layer_output.depth < self.depth
-        ]
+        self.kept = [output for output in layer_outputs if output.depth < self.depth]
 
     def kept_at(self, depth: int) -> list[LayerOutput]:
-        return [layer_output for layer_output in self.kept if layer_output.depth == depth]
+        return [output for output in self.kept if output.depth == depth]
 
     def types_at(self, depth: int) -> list[str]:
-        return list(
-            dict.fromkeys(layer_output.rows.node_type for layer_output in self.kept_at(depth))
-        )
+        """Return the distinct node types that have a kept layer output at a depth."""
+        return list(dict.fromkeys(output.rows.node_type for output in self.kept_at(depth)))
 
     def run(
         self, batch: Batch, depth: int, read: Callable[[LayerOutput], Tensor]
     ) -> tuple[dict[LayerOutput, Tensor], Outputs]:
-        """The targets' rows of `kept_at(depth)`, and at the last depth of the model's outputs.
+        """Compute one depth for a batch's targets, and return (layer outputs, model outputs).
 
-        `read` gives a stage's rows for the batch's nodes. Only those of lower depths must be right.
+        At the last depth, only the model outputs are filled in. At any other, only the layer
+        outputs of `kept_at(depth)` are. `read` must return a layer output's rows for all of the
+        batch's nodes, but its values matter only for lower depths.
+
+        Raises:
+            Diverged: The run does not match the trace.
         """
         model = self.trimmed.model
-        this = _LayerwisePass(self, feed := model.feed(batch), depth, read)
+        feed = model.feed(batch)
+        hooks = _LayerwisePass(self, feed, depth, read)
         try:
-            with this.attached(self.trimmed.trace.layers):
+            with hooks.attached(self.trimmed.trace.layers):
                 outputs = model.run(feed)
         except _Finished:
-            return this.results, {}
+            return hooks.results, {}
         if depth < self.depth:
             raise Diverged
         return {}, of_targets(outputs, batch.subgraph)
 
 
 class _Finished(BaseException):
-    """Every stage of the depth is computed. The model's own `except Exception` must not see it."""
+    """This exception ends a run as soon as every layer output of the wanted depth is computed.
+
+    It derives from `BaseException` so that an `except Exception` in the model does not catch it.
+    """
 
 
-class _LayerwisePass(Pass):
+class _LayerwisePass(OptimisedPass):
+    """A `_LayerwisePass` computes the layer outputs of one depth, and reads all others.
+
+    Attributes:
+        results: This dict holds the targets' rows of each layer output that is computed so far.
+    """
+
     def __init__(
-        self, owner: LayerwiseModel, feed: Feed, depth: int, read: Callable[[LayerOutput], Tensor]
+        self,
+        layerwise: LayerwiseModel,
+        feed: Feed,
+        depth: int,
+        read: Callable[[LayerOutput], Tensor],
     ) -> None:
-        super().__init__(owner.trimmed, feed)
-        self._layer_outputs, self._depth, self._read = owner.layer_outputs, depth, read
-        self._wanted = len(owner.kept_at(depth))
+        super().__init__(layerwise.trimmed, feed)
+        self._layer_outputs = layerwise.layer_outputs
+        self._depth = depth
+        self._read = read
+        self._num_wanted = len(layerwise.kept_at(depth))
         self._nodes = feed.batch.subgraph.nodes
         self.results: dict[LayerOutput, Tensor] = {}
 
     def level(self, call: Propagation) -> int:
+        """Return 0, because a pass for one depth computes only the rows of its targets."""
         return 0
 
     def run_layer(
         self, layer_call: LayerCall, forward: Callable[[Arguments], Any], arguments: Arguments
     ) -> Any:
-        if not (layer_outputs := self._layer_outputs.get(layer_call)):
+        outputs = self._layer_outputs.get(layer_call)
+        if not outputs:
             return forward(arguments)
-        if layer_outputs[0].depth == self._depth:
-            self._shrink = (
-                len(self.results) + len(layer_outputs) == self._wanted
-            )  # the run ends with it
-            parts = layer_call.parts(super().run_layer(layer_call, forward, arguments))
-            found = {
-                layer_output.key: self._note(layer_output, parts[layer_output.key])
-                for layer_output in layer_outputs
-            }
+        if outputs[0].depth == self._depth:
+            # If the run ends with this layer, nothing reads its result, so padding it is a waste.
+            self._shrink = len(self.results) + len(outputs) == self._num_wanted
+            parts = layer_call.split_result(super().run_layer(layer_call, forward, arguments))
+            found = {}
+            for output in outputs:
+                found[output.key] = parts[output.key]
+                self._record(output, parts[output.key])
         else:
             self.skip(layer_call)
-            found = {layer_output.key: self._read(layer_output) for layer_output in layer_outputs}
-        return layer_call.whole(dict.fromkeys(layer_call.results) | found)
+            found = {output.key: self._read(output) for output in outputs}
+        return layer_call.join_result(dict.fromkeys(layer_call.results) | found)
 
     def run_propagation(
-        self, call: Propagation, propagate: Callable[..., Any], given: Given
+        self, call: Propagation, propagate: Callable[..., Any], arguments: PropagateArguments
     ) -> Any:
         if call not in self._layer_outputs:
-            return super().run_propagation(call, propagate, given)
-        [layer_output] = self._layer_outputs[call]
-        if layer_output.depth != self._depth:
-            return self._read(layer_output).movedim(0, layer_output.rows.axis)
-        result = super().run_propagation(call, propagate, given).movedim(layer_output.rows.axis, 0)
-        rows = resized(result, self._nodes[layer_output.rows.node_type].cum_sampled_nodes[-1])
-        return self._note(layer_output, rows).movedim(0, layer_output.rows.axis)
+            return super().run_propagation(call, propagate, arguments)
+        [output] = self._layer_outputs[call]
+        # Kept rows have their nodes on axis 0, but a propagation may have them on another axis.
+        node_axis = output.rows.axis
+        if output.depth != self._depth:
+            return self._read(output).movedim(0, node_axis)
+        result = super().run_propagation(call, propagate, arguments)
+        num_nodes = self._nodes[output.rows.node_type].cum_sampled_nodes[-1]
+        rows = resized(result.movedim(node_axis, 0), num_nodes)
+        self._record(output, rows)
+        return rows.movedim(0, node_axis)
 
-    def _note(self, layer_output: LayerOutput, rows: Tensor) -> Tensor:
-        if self._wanted:
-            self.results[layer_output] = rows[
-                : self._nodes[layer_output.rows.node_type].cum_sampled_nodes[0]
-            ]
-            if len(self.results) == self._wanted:
-                raise _Finished
-            self.results[layer_output] = self.results[
-                layer_output
-            ].clone()  # the model may write to `rows`
-        return rows
+    def _record(self, output: LayerOutput, rows: Tensor) -> None:
+        """Save the targets' rows of a layer output, and raise `_Finished` if it is the last."""
+        if not self._num_wanted:
+            return
+        num_targets = self._nodes[output.rows.node_type].cum_sampled_nodes[0]
+        self.results[output] = rows[:num_targets]
+        if len(self.results) == self._num_wanted:
+            raise _Finished
+        # The model runs on and may write to `rows`, so the saved rows must be a copy.
+        self.results[output] = self.results[output].clone()

@@ -1,4 +1,4 @@
-"""Scores pairs of nodes from their outputs, which are here called z, as in PyG."""
+"""This module scores pairs of nodes from the nodes' outputs, which are called `z`, as in PyG."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,68 +12,99 @@ from gnnserve.model.accuracy import Outputs
 from gnnserve.model.runner import Model
 from gnnserve.model.signature import Link, find_method
 
-COSINE_EPSILON = 1e-8  # the least that a norm counts as, as in torch's cosine_similarity
+# A smaller norm is rounded up to this value, as in torch's `cosine_similarity`.
+COSINE_EPSILON = 1e-8
 SAMPLE_PAIRS = 23
 
 
-def _stacked(z_src: Tensor, z_dst: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+def _dict_and_index(
+    edge_type: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor
+) -> tuple[Outputs, Tensor]:
+    if edge_type.source != edge_type.target:
+        return {edge_type.source: z_src.clone(), edge_type.target: z_dst.clone()}, index.clone()
+    z, index = _stacked_and_index(edge_type, z_src, z_dst, index)
+    return {edge_type.source: z}, index
+
+
+def _stacked_and_index(
+    edge_type: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor]:
     return torch.cat([z_src, z_dst]), torch.stack([index[0], index[1] + len(z_src)])
 
 
-def _by_type(
-    store_key: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor
-) -> tuple[Outputs, Tensor]:
-    if store_key.source != store_key.target:
-        return {store_key.source: z_src, store_key.target: z_dst}, index.clone()
-    z, index = _stacked(z_src, z_dst, index)
-    return {store_key.source: z}, index
+def _ends_and_index(
+    edge_type: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    return z_src.clone(), z_dst.clone(), index.clone()
 
 
-# The arguments of each form of decoder. They are copies, so it may write to them.
+def _gathered_ends(
+    edge_type: EdgeType, z_src: Tensor, z_dst: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor]:
+    return z_src[index[0]], z_dst[index[1]]
+
+
+# A *form* is a list of parameters that a model's own decoder may have. Each form maps to the
+# function that makes its arguments. The arguments are copies, so the decoder may write to them.
 FORMS: dict[str, Callable[[EdgeType, Tensor, Tensor, Tensor], tuple[Any, ...]]] = {
-    "(z_dict, index)": lambda store_key, a, b, index: _by_type(
-        store_key, a.clone(), b.clone(), index
-    ),
-    "(z, index)": lambda store_key, a, b, index: _stacked(a, b, index),
-    "(z_src, z_dst, index)": lambda store_key, a, b, index: (a.clone(), b.clone(), index.clone()),
-    "(z_src, z_dst)": lambda store_key, a, b, index: (a[index[0]], b[index[1]]),
+    "(z_dict, index)": _dict_and_index,
+    "(z, index)": _stacked_and_index,
+    "(z_src, z_dst, index)": _ends_and_index,
+    "(z_src, z_dst)": _gathered_ends,
 }
 
 
 def score(model: Model, link: Link, z_src: Tensor, z_dst: Tensor, index: Tensor) -> Tensor:
-    """A row for each pair of z_src[index[0]] and z_dst[index[1]]. One column comes back flat."""
+    """Return a row of scores for each pair of `z_src[index[0]]` and `z_dst[index[1]]`.
+
+    If the decoder gives one score for each pair, the result has one dimension.
+    """
     if link.form is None:
         return (_scaled(link, z_src)[index[0]] * _scaled(link, z_dst)[index[1]]).sum(dim=1)
     decoder = find_method(model.module, link.decoder, "links")
     with model.evaluating(link.decoder):
-        scores: Tensor = decoder(*FORMS[link.form](link.edge_type, z_src, z_dst, index))
-    # A decoder that ends in squeeze() gives a lone pair no dimension of its own.
-    scores = scores.reshape(1, -1) if index.size(1) == 1 and scores.dim() < 2 else scores
-    return (scores.squeeze(1) if scores.dim() == 2 else scores).to(z_src)
+        arguments = FORMS[link.form](link.edge_type, z_src, z_dst, index)
+        scores: Tensor = decoder(*arguments)
+    # A decoder that ends in `squeeze()` drops the dimension of the pairs if there is only one pair.
+    if index.size(1) == 1 and scores.dim() < 2:
+        scores = scores.reshape(1, -1)
+    if scores.dim() == 2:
+        scores = scores.squeeze(1)
+    return scores.to(z_src)
 
 
 def score_all(model: Model, link: Link, z_src: Tensor, z_dst: Tensor) -> Tensor:
-    """Every pair's score: [sources, destinations]."""
+    """Return the score of every source with every destination, as [sources, destinations]."""
     if link.form is None:
         return _scaled(link, z_src) @ _scaled(link, z_dst).T
-    rows, columns = (torch.arange(len(z), device=z.device) for z in (z_src, z_dst))
+    rows = torch.arange(len(z_src), device=z_src.device)
+    columns = torch.arange(len(z_dst), device=z_dst.device)
     index = torch.stack([rows.repeat_interleave(len(columns)), columns.repeat(len(rows))])
     return score(model, link, z_src, z_dst, index).reshape(len(rows), len(columns))
 
 
 def sample_scores(model: Model, z: Outputs) -> dict[int, Tensor]:
-    """The scores of the same few pairs each time, by the link's position."""
-    links = enumerate(model.signature.links)
-    return {at: score(model, link, *sample_pairs(link.edge_type, z)) for at, link in links}
+    """Return each link's scores for its `sample_pairs`, by the link's position in the signature."""
+    return {
+        position: score(model, link, *sample_pairs(link.edge_type, z))
+        for position, link in enumerate(model.signature.links)
+    }
 
 
 def sample_pairs(edge_type: EdgeType, z: Outputs) -> tuple[Tensor, Tensor, Tensor]:
-    """Bundles store these pairs' scores, so which they are is part of the format."""
-    ends = z[edge_type.source], z[edge_type.target]
-    steps = torch.arange(SAMPLE_PAIRS, device=ends[0].device)
-    return *ends, torch.stack([(3 * steps + 1) % len(ends[0]), (7 * steps + 2) % len(ends[1])])
+    """Return `z_src`, `z_dst` and `index` for a few pairs that are the same each time.
+
+    Bundles store the scores of these pairs, so the choice of pairs is part of the bundle format.
+    """
+    z_src = z[edge_type.source]
+    z_dst = z[edge_type.target]
+    steps = torch.arange(SAMPLE_PAIRS, device=z_src.device)
+    sources = (3 * steps + 1) % len(z_src)
+    targets = (7 * steps + 2) % len(z_dst)
+    return z_src, z_dst, torch.stack([sources, targets])
 
 
 def _scaled(link: Link, z: Tensor) -> Tensor:
+    """Flatten each node's output, and scale it to unit length if the decoder is "cosine"."""
     z = z.reshape(len(z), -1)
     return normalize(z, eps=COSINE_EPSILON) if link.decoder == "cosine" else z

@@ -1,4 +1,4 @@
-"""Moves all that a model holds to a device. `Module.to` moves only parameters and buffers."""
+"""This module moves all that a model holds to a device, as `Module.to` moves only its weights."""
 
 import re
 import sys
@@ -15,11 +15,12 @@ from torch_geometric.data.data import BaseData
 from gnnserve.model.source import PACKAGE_PREFIX
 
 _DEVICE_NAME = re.compile(r"(cpu|mps|cuda)(:\d+)?")
-_TORCH_FIELDS = set(vars(Module()))  # Every module has these, and `Module.to` sees to them.
+# Every torch module has these attributes, and `Module.to` moves the tensors in them.
+_TORCH_FIELDS = set(vars(Module()))
 
 
 def names_a_device(name: object, value: object) -> bool:
-    """Whether a variable holds a device, as an object or as text such as "cuda:0"."""
+    """Return whether a variable holds a device, as an object or as text such as "cuda:0"."""
     if isinstance(value, str):
         return "device" in str(name).lower() and bool(_DEVICE_NAME.fullmatch(value))
     return isinstance(value, torch.device)
@@ -28,23 +29,36 @@ def names_a_device(name: object, value: object) -> bool:
 def move(module: Module, device: torch.device, functions: Iterable[Any] = ()) -> None:
     """Move a model's weights, and every other tensor or device that it holds, in place.
 
-    The globals of a bundle's code are moved too. `functions` are those that run the model. The
-    globals of a script that is running are its user's, and are left for `Redirection`.
+    If the model, or one of the `functions` that run it, comes from a bundle, the globals of that
+    bundle's code are moved too. The globals of a running script belong to its user, so they stay
+    where they are, and `Redirection` handles them.
     """
     mover = _Mover(device)
     mover.moved(module)
-    homes = {getattr(each, "__module__", None) or "" for each in (*module.modules(), *functions)}
-    packages = {home.partition(".")[0] for home in homes if home.startswith(PACKAGE_PREFIX)}
+    packages = _bundle_packages([*module.modules(), *functions])
     if packages:
-        for name, source_file in list(sys.modules.items()):
+        for name, python_module in list(sys.modules.items()):
             if name.partition(".")[0] in packages:
-                mover.move_fields(source_file)
+                mover.move_fields(python_module)
+
+
+def _bundle_packages(objects: Iterable[Any]) -> set[str]:
+    """Return the names of the packages of bundled code that define any of the objects."""
+    packages = set()
+    for defined in objects:
+        module_name = getattr(defined, "__module__", None) or ""
+        if module_name.startswith(PACKAGE_PREFIX):
+            packages.add(module_name.partition(".")[0])
+    return packages
 
 
 class _Mover:
+    """A `_Mover` walks nested containers and objects, and moves their contents to one device."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._visited: dict[int, Any] = {}  # by id(). Holding each keeps its id from being reused.
+        # Visited objects are keyed by `id()`. Holding each object keeps its id from being reused.
+        self._visited: dict[int, Any] = {}
 
     def moved(self, value: Any, name: object = "") -> Any:
         """Return the value on the device. A list, a dict or an object is changed in place."""
@@ -56,7 +70,9 @@ class _Mover:
             items = [self.moved(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
-            return getattr(type(value), "_make", type(value))(items)  # A named tuple has `_make`.
+            # A named tuple is built by its `_make`, and any other tuple by its class.
+            make_tuple = getattr(type(value), "_make", type(value))
+            return make_tuple(items)
         if isinstance(value, list | dict) or _has_fields_to_move(value):
             self._move_contents(value)
         return value
@@ -74,7 +90,8 @@ class _Mover:
         if isinstance(holder, list | dict):
             entries = holder.items() if isinstance(holder, dict) else enumerate(holder)
             for key, item in list(entries):
-                if (moved := self.moved(item, key)) is not item:
+                moved = self.moved(item, key)
+                if moved is not item:
                     holder[key] = moved
         elif isinstance(holder, Module):
             for layer in holder.to(self._device).modules():
@@ -85,7 +102,10 @@ class _Mover:
 
 
 def _has_fields_to_move(value: Any) -> bool:
-    """A library's other objects are left alone, as they may be shared with the whole process."""
+    """Return whether a value is a torch module, a namespace, or an object of a user's own class.
+
+    Other objects come from libraries and are left alone, as the whole process may share them.
+    """
     if isinstance(value, Module | Namespace | SimpleNamespace):
         return True
     is_users = type(value).__module__.startswith((PACKAGE_PREFIX, "__main__"))

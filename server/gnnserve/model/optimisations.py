@@ -1,8 +1,9 @@
-"""Hooks that make an unmodified model compute only what its targets need.
+"""This module hooks an unmodified model so that it computes only what its target nodes need.
 
-With r hops still to come, only the nodes of level r or lower matter, and they are a prefix of
-the subgraph. Any of these shortcuts can be silently wrong for some layer, so the probe tries
-each against a plain forward pass before it is used.
+A node's *level* is its distance in hops from the targets, and a subgraph's nodes are sorted by
+level. With r hops still to come, only the nodes of level r or lower matter, so the *needed* rows
+are always a prefix of the subgraph. Any optimisation here can be silently wrong for some layer, so
+the probe tries each against a plain forward pass before it is used.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,68 +20,89 @@ from gnnserve.graph.features import Features
 from gnnserve.graph.store import Direction, EdgeType
 from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
-from gnnserve.model.aggregation import set_aside, sides
-from gnnserve.model.hooks import Arguments, Given, Hooks
+from gnnserve.model.aggregation import SparseAggregation, set_aside, source_and_target
+from gnnserve.model.hooks import Arguments, Hooks, PropagateArguments
 from gnnserve.model.runner import Feed, Model
 from gnnserve.model.trace import LayerCall, Propagation, Trace
 from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Subgraph
 
-_MAX_UNFILTERED_EDGES = 1 << 18  # Past this, a wait is a small part of a propagation's time.
+# A propagation with more edges than this always drops its unneeded edges, because waiting for the
+# GPU to count them is then a small part of its time.
+_MAX_UNFILTERED_EDGES = 1 << 18
 
 
 class Inputs(Enum):
-    """What a layer is handed, cheapest first."""
+    """This enum lists the ways to trim the arguments of a layer, with the cheapest first."""
 
-    PAIR = "bipartite blocks"  # (source rows, target rows), and the edges between them
-    PREFIX = "trimmed inputs"  # the rows that it reads, and the edges into the rows that it yields
-    DEGREES = "trimmed inputs with degrees"  # also the edges that make up those rows' degrees
+    # The layer gets a pair of source rows and target rows, and the edges between them.
+    PAIR = "bipartite blocks"
+    # The layer gets the rows that it reads, and the edges into the rows that it must compute.
+    PREFIX = "trimmed inputs"
+    # The layer gets the same as with `PREFIX`, and also the edges that make up those rows' degrees.
+    DEGREES = "trimmed inputs with degrees"
 
 
 class Messages(Enum):
-    """What its `propagate` does, cheapest first. Each leaves out the edges into unneeded rows."""
+    """This enum lists the ways to run a layer's `propagate`, with the cheapest first.
 
+    Each way leaves out the edges into rows that are not needed.
+    """
+
+    # A sparse aggregation replaces `propagate`, and returns only the needed rows.
     NARROW = "sparse products for needed rows"
+    # A sparse aggregation replaces `propagate`, and returns as many rows as `propagate` would.
     SPARSE = "sparse products"
+    # The layer's own `propagate` runs on the edges that remain.
     NEEDED = "only needed messages"
 
 
 @dataclass(frozen=True)
 class Optimisations:
-    inputs: Mapping[type, Inputs] = field(default_factory=dict)  # by the layer's class
+    """An `Optimisations` object says which optimisations a model runs with.
+
+    Attributes:
+        inputs: For each class of layer, this says how its arguments are trimmed.
+        messages: For each class of layer, this says how its `propagate` is run.
+        shrink: If this is True, a layer's output keeps only the rows that are still needed.
+            Otherwise the output is padded back to full size, which residual connections require.
+        direct: If this is True, the features of the outermost nodes, which are most of a subgraph,
+            are never gathered. The first layer's sparse aggregation reads them from the store.
+        unfiltered: If this is True, a small propagation keeps unneeded edges that its layer has
+            mixed with the needed ones. To drop them on a GPU, the host would wait for their count.
+    """
+
+    inputs: Mapping[type, Inputs] = field(default_factory=dict)
     messages: Mapping[type, Messages] = field(default_factory=dict)
-    # Whether a layer's output keeps only the rows still needed. If not, it is padded back to full
-    # size, which residual connections require.
     shrink: bool = False
-    # Whether the outermost nodes, which are most of a subgraph, are never gathered: the first
-    # layer's product reads their features from the store.
     direct: bool = False
-    # Whether a small propagation keeps the unneeded edges that a layer has mixed with the others.
-    # On a GPU, the host would have to wait to learn how many there are.
     unfiltered: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.inputs or self.messages or self.shrink)
 
     def __str__(self) -> str:
-        tables: list[Mapping[type, Enum]] = [self.inputs, self.messages]
-        parts = [
-            f"{kind.__name__}: {', '.join(table[kind].value for table in tables if kind in table)}"
-            for kind in {**self.inputs, **self.messages}
-        ]
-        parts += ["outputs shrink"] * self.shrink
-        parts += ["outermost features are read in place"] * self.direct
-        parts += ["the device is not waited for"] * self.unfiltered
+        parts = []
+        for layer_class in {**self.inputs, **self.messages}:
+            modes = (self.inputs.get(layer_class), self.messages.get(layer_class))
+            described = ", ".join(mode.value for mode in modes if mode)
+            parts.append(f"{layer_class.__name__}: {described}")
+        if self.shrink:
+            parts.append("outputs shrink")
+        if self.direct:
+            parts.append("outermost features are read in place")
+        if self.unfiltered:
+            parts.append("the device is not waited for")
         return "; ".join(parts) or "none"
 
 
 class Diverged(Exception):
-    """A run does not fit the trace, as when the model's control flow depends on the data."""
+    """A run does not match the trace, for example because control flow depends on the data."""
 
 
 class TrimmedModel:
-    """A model with shortcuts. Its hooks are in place only during a run."""
+    """A `TrimmedModel` runs a model with optimisations, and hooks its layers only during a run."""
 
     def __init__(
         self,
@@ -89,56 +111,62 @@ class TrimmedModel:
         receptive_field: ReceptiveField,
         optimisations: Optimisations,
     ) -> None:
-        self.model, self.trace, self.receptive_field, self.optimisations = (
-            model,
-            trace,
-            receptive_field,
-            optimisations,
-        )
+        self.model = model
+        self.trace = trace
+        self.receptive_field = receptive_field
+        self.optimisations = optimisations
 
     def using(self, optimisations: Optimisations) -> "TrimmedModel":
+        """Return the same model with other optimisations."""
         return TrimmedModel(self.model, self.trace, self.receptive_field, optimisations)
 
     def gathering(self) -> "TrimmedModel":
-        """For features that no product can read in place, as when they are on another device."""
-        return (
-            self.using(replace(self.optimisations, direct=False))
-            if self.optimisations.direct
-            else self
-        )
+        """Return the same model, set to gather every node's features instead of reading in place.
+
+        Features cannot be read in place if, for example, they are stored on another device.
+        """
+        if not self.optimisations.direct:
+            return self
+        return self.using(replace(self.optimisations, direct=False))
 
     def rows_to_gather(self, subgraph: Subgraph) -> int:
+        """Return the number of nodes whose features `gather` will copy for a subgraph."""
         level = -2 if self.optimisations.direct else -1
         return sum(block.cum_sampled_nodes[level] for block in subgraph.nodes.values())
 
     def gather(self, features: Features, subgraph: Subgraph) -> Batch:
+        """Return a subgraph as a batch, without the features that the model will read in place."""
         return gather(features, subgraph, outermost=not self.optimisations.direct)
 
     def run(self, batch: Batch) -> Outputs:
-        """The outputs of the batch's targets. Raises Diverged, or whatever the model raises."""
+        """Return the outputs of the batch's targets. The model's own exceptions pass through.
+
+        Raises:
+            Diverged: The run does not match the trace.
+        """
         feed = self.model.feed(batch)
-        with Pass(self, feed).attached(self.trace.layers if self.optimisations else ()):
+        hooked_layers = self.trace.layers if self.optimisations else ()
+        with OptimisedPass(self, feed).attached(hooked_layers):
             return of_targets(self.model.run(feed), batch.subgraph)
 
 
-class Pass(Hooks):
-    """One run, and how far through the trace it has come."""
+class OptimisedPass(Hooks):
+    """An `OptimisedPass` applies the optimisations to one run, and keeps its place in the trace."""
 
-    def __init__(self, owner: TrimmedModel, feed: Feed) -> None:
-        self._optimisations, self._receptive_field, self._feed = (
-            owner.optimisations,
-            owner.receptive_field,
-            feed,
-        )
-        self._shrink = owner.optimisations.shrink
-        self._layout = owner.model.signature.sparse_layout
-        self._layer_calls, self._propagations = (
-            iter(owner.trace.layer_calls),
-            iter(owner.trace.propagations),
-        )
-        # Hops that the trace did not see, such as a hand-written product, may come at any point.
-        self._slack = max(owner.receptive_field.hops - owner.trace.depth, 0)
-        self._handed: list[tuple[Tensor, EdgeType]] = []  # to the last layer, if sorted by target
+    def __init__(self, trimmed: TrimmedModel, feed: Feed) -> None:
+        self._optimisations = trimmed.optimisations
+        self._receptive_field = trimmed.receptive_field
+        self._batch = feed.batch
+        self._shrink = trimmed.optimisations.shrink
+        self._sparse_layout = trimmed.model.signature.sparse_layout
+        self._layer_calls = iter(trimmed.trace.layer_calls)
+        self._propagations = iter(trimmed.trace.propagations)
+        # The model may make hops that the trace cannot see, such as a hand-written matrix product.
+        # They may come at any point, so every propagation must compute this many extra levels.
+        self._untraced_hops = max(trimmed.receptive_field.hops - trimmed.trace.depth, 0)
+        # These `edge_index` tensors were handed to the last trimmed layer, and are known to be
+        # sorted by target.
+        self._sorted_edges: list[tuple[Tensor, EdgeType]] = []
 
     def call_layer(
         self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
@@ -148,184 +176,260 @@ class Pass(Hooks):
             raise Diverged
         return self.run_layer(layer_call, forward, arguments)
 
-    def propagate(self, layer: MessagePassing, propagate: Callable[..., Any], given: Given) -> Any:
-        return self.run_propagation(self.next_propagation(layer), propagate, given)
+    def propagate(
+        self, layer: MessagePassing, propagate: Callable[..., Any], arguments: PropagateArguments
+    ) -> Any:
+        return self.run_propagation(self.next_propagation(layer), propagate, arguments)
 
     def next_propagation(self, layer: MessagePassing) -> Propagation:
+        """Return the trace's next propagation, or raise Diverged if `layer` does not make it."""
         call = next(self._propagations, None)
         if call is None or call.layer is not layer:
             raise Diverged
         return call
 
     def skip(self, layer_call: LayerCall) -> None:
+        """Move on in the trace, past the propagations of a layer that will not be run."""
         for call in layer_call.propagations:
             self.next_propagation(call.layer)
 
     def level(self, call: Propagation) -> int:
-        """The last level of nodes that a propagation must get right."""
-        return call.hops_after + self._slack
+        """Return the highest level of nodes that a propagation must compute correctly."""
+        return call.hops_after + self._untraced_hops
 
     def run_layer(
         self, layer_call: LayerCall, forward: Callable[[Arguments], Any], arguments: Arguments
     ) -> Any:
+        """Run a layer on trimmed arguments, and resize its results for the code that follows."""
         levels = [self.level(call) for call in layer_call.propagations]
         if not levels or not layer_call.per_node:
             return forward(arguments)
-        level, mode = min(levels), self._optimisations.inputs.get(type(layer_call.layer))
+        level = min(levels)
+        mode = self._optimisations.inputs.get(type(layer_call.layer))
         results = {key: rows for key, rows in layer_call.results.items() if rows}
-        if (
-            mode
-            and results
-            and not any(self._nodes_to(r.node_type, level) for r in results.values())
-        ):
-            self.skip(layer_call)  # it yields only types that are not needed
-            like = layer_call.per_node[0].get(arguments)
-            empty = {key: like.new_zeros(0, *rows.shape) for key, rows in results.items()}
+        needed = {key: self._nodes_to(rows.node_type, level) for key, rows in results.items()}
+
+        if mode and results and not any(needed.values()):
+            # The layer returns only node types that have no needed row, so it is not run.
+            self.skip(layer_call)
+            template = layer_call.per_node[0].get(arguments)
+            empty = {key: template.new_zeros(0, *rows.shape) for key, rows in results.items()}
             parts: dict[Any, Any] = dict.fromkeys(layer_call.results) | empty
         else:
-            block = (
-                self._block(layer_call, arguments, mode, levels)
-                if mode and layer_call.edges
-                else arguments
-            )
+            trimmed = arguments
+            if mode and layer_call.edges:
+                trimmed = dict(arguments)
+                self._trim_edge_arguments(layer_call, arguments, trimmed, mode, levels)
+                self._trim_node_arguments(layer_call, arguments, trimmed, mode, levels)
             if not results:
-                return forward(block)
-            parts = dict(layer_call.parts(forward(block)))
-        given = {
-            leaf.store_key: leaf.get(arguments).size(0) for leaf in reversed(layer_call.per_node)
-        }
+                return forward(trimmed)
+            parts = dict(layer_call.split_result(forward(trimmed)))
+
         for key, rows in results.items():
-            full = (
-                given.get(rows.node_type)
-                or self._feed.batch.subgraph.nodes[rows.node_type].cum_sampled_nodes[-1]
-            )
-            shrunk = self._nodes_to(rows.node_type, level)
-            parts[key] = resized(parts[key], shrunk if self._shrink else full)
-        return layer_call.whole(parts)
+            if self._shrink:
+                num_rows = needed[key]
+            else:
+                num_rows = self._untrimmed_rows(layer_call, arguments, rows.node_type)
+            parts[key] = resized(parts[key], num_rows)
+        return layer_call.join_result(parts)
 
     def run_propagation(
-        self, call: Propagation, propagate: Callable[..., Any], given: Given
+        self, call: Propagation, propagate: Callable[..., Any], arguments: PropagateArguments
     ) -> Any:
-        (edge_index, size, kwargs), layer = given, call.layer
-        mode = self._optimisations.messages.get(type(layer))
-        if mode is None or not call.listed or not call.rows:
+        """Run a propagation without its unneeded edges, as a sparse aggregation if that is set."""
+        edge_index, size, kwargs = arguments
+        mode = self._optimisations.messages.get(type(call.layer))
+        if mode is None or not call.has_edge_index or not call.rows:
             return propagate(edge_index, size=size, **kwargs)
-        product = None if mode is Messages.NEEDED else call.product
+        aggregation = None if mode is Messages.NEEDED else call.aggregation
         needed = self._nodes_to(call.rows.node_type, self.level(call))
+
         spare_rows = 0
-        if edge_type := next(
-            (store_key for each, store_key in self._handed if each is edge_index), None
-        ):
-            # The needed edges are a prefix, so a GPU need not be waited for.
-            if (count := self._edges_to(edge_type, self.level(call))) < edge_index.size(1):
+        if edge_type := self._type_if_sorted(edge_index):
+            # The needed edges are a prefix of known length, so the host need not wait for a GPU.
+            count = self._edges_to(edge_type, self.level(call))
+            if count < edge_index.size(1):
                 edge_index = edge_index[:, :count]
                 kwargs |= {name: kwargs[name][:count] for name in call.per_edge}
         elif self._optimisations.unfiltered and edge_index.size(1) <= _MAX_UNFILTERED_EDGES:
-            if product:
+            if aggregation:
                 edge_index, spare_rows = set_aside(edge_index, needed)
-                edge_index, kwargs = _picked(
-                    edge_index[1].argsort(stable=True), edge_index, kwargs, call
-                )
+                by_target = edge_index[1].argsort(stable=True)
+                edge_index, kwargs = _select_edges(by_target, edge_index, kwargs, call)
         else:
-            targets = edge_index[1 if layer.flow == "source_to_target" else 0]
+            targets = edge_index[1] if call.layer.flow == "source_to_target" else edge_index[0]
             keep = (targets < needed).nonzero().squeeze(1)
-            if product:
+            if aggregation:
                 keep = keep[targets[keep].argsort(stable=True)]
-            edge_index, kwargs = _picked(keep, edge_index, kwargs, call)
-        if product is None:
+            edge_index, kwargs = _select_edges(keep, edge_index, kwargs, call)
+
+        if aggregation is None:
             return propagate(edge_index, size=size, **kwargs)
+        return self._aggregate(aggregation, mode, edge_index, kwargs, needed, spare_rows)
 
-        (x, x_target), (sources, targets) = sides(kwargs[product.source]), edge_index.unbind()
-        rows = needed if mode is Messages.NARROW else x_target.size(0)
-        if rows < needed:
+    def _aggregate(
+        self,
+        aggregation: SparseAggregation,
+        mode: Messages,
+        edge_index: Tensor,
+        kwargs: dict[str, Any],
+        needed: int,
+        spare_rows: int,
+    ) -> Tensor:
+        """Run a sparse aggregation over edges that are sorted by target.
+
+        Each edge leads into one of the `needed` rows, or into one of the `spare_rows` after them.
+        """
+        x, x_target = source_and_target(kwargs[aggregation.source])
+        sources, targets = edge_index.unbind()
+        num_rows = needed if mode is Messages.NARROW else x_target.size(0)
+        if num_rows < needed:
             raise Diverged
-        if stored := self._feed.batch.stored(x):
-            x, sources = stored.table, stored.rows.index_select(0, sources)
-        weights = product.weight and kwargs[product.weight]
+        if stored := self._batch.stored(x):
+            # The outermost nodes were not gathered, so all features are read from the store.
+            x = stored.table
+            sources = stored.rows.index_select(0, sources)
+        weights = kwargs[aggregation.weight] if aggregation.weight else None
         if spare_rows:
-            return resized(
-                product(x, sources, targets, weights, needed + spare_rows)[:needed], rows
-            )
-        return product(x, sources, targets, weights, rows)
+            with_spares = aggregation(x, sources, targets, weights, needed + spare_rows)
+            return resized(with_spares[:needed], num_rows)
+        return aggregation(x, sources, targets, weights, num_rows)
 
-    def _block(
-        self, layer_call: LayerCall, given: Arguments, mode: Inputs, levels: list[int]
-    ) -> Arguments:
-        """The new arguments of a layer whose propagations must get `levels` right."""
-        block, level, self._handed = dict(given), max(levels), []
-        stand_ins = int(mode is Inputs.DEGREES)  # the next row stands in for every node beyond
+    def _trim_edge_arguments(
+        self,
+        layer_call: LayerCall,
+        given: Arguments,
+        trimmed: Arguments,
+        mode: Inputs,
+        levels: list[int],
+    ) -> None:
+        """Put into `trimmed` the edges and edge attributes that a layer needs.
+
+        `levels` holds the highest level that each of the layer's propagations must compute.
+        """
+        level = max(levels)
+        target_level = min(levels) if mode is Inputs.PAIR else level + 1
+        stand_ins = _stand_in_rows(mode)
+        self._sorted_edges = []
         counts = {}
-        for leaf in layer_call.edges:
-            edges = self._edge_block(leaf.store_key, mode, level)
-            counts[leaf.store_key] = count = edges.size(1)
+        for argument in layer_call.edges:
+            edge_type = argument.store_key
+            edges = self._trimmed_edge_index(edge_type, mode, level)
+            counts[edge_type] = edges.size(1)
             if self._receptive_field.direction_followed is Direction.IN:
-                self._handed.append((edges, leaf.store_key))
-            if leaf.get(given).layout != torch.strided:
-                last = min(levels) if mode is Inputs.PAIR else level + 1
-                shape = (
-                    self._nodes_to(leaf.store_key.target, last) + stand_ins,
-                    self._nodes_to(leaf.store_key.source, level + 1) + stand_ins,
-                )
-                values = self._feed.batch.edges[leaf.store_key][ADJ_T][:count]
-                edges = sparse.adj_t(edges, values, shape, self._layout)
-            leaf.put(block, edges)
-        for leaf in layer_call.per_edge:
-            leaf.put(block, leaf.get(given)[: counts.get(leaf.store_key)])
+                self._sorted_edges.append((edges, edge_type))
+            if argument.get(given).layout != torch.strided:
+                num_targets = self._nodes_to(edge_type.target, target_level) + stand_ins
+                num_sources = self._nodes_to(edge_type.source, level + 1) + stand_ins
+                values = self._batch.edges[edge_type][ADJ_T][: counts[edge_type]]
+                edges = sparse.adj_t(edges, values, (num_targets, num_sources), self._sparse_layout)
+            argument.put(trimmed, edges)
+        for argument in layer_call.per_edge:
+            # An attribute stays whole if the layer was not given the edges of its type.
+            count = counts.get(argument.store_key)
+            argument.put(trimmed, argument.get(given)[:count])
 
-        for at, nodes in enumerate(layer_call.per_node):
-            x, paired = nodes.get(given), mode is Inputs.PAIR
-            if paired and not isinstance(nodes.key, int | None):
+    def _trim_node_arguments(
+        self,
+        layer_call: LayerCall,
+        given: Arguments,
+        trimmed: Arguments,
+        mode: Inputs,
+        levels: list[int],
+    ) -> None:
+        """Put into `trimmed` the rows of each per-node argument that a layer needs.
+
+        `levels` holds the highest level that each of the layer's propagations must compute.
+        """
+        source_level = max(levels) + 1
+        target_level = min(levels)
+        paired = mode is Inputs.PAIR
+        for position, argument in enumerate(layer_call.per_node):
+            x = argument.get(given)
+            if paired and not isinstance(argument.key, int | None):
+                raise Diverged  # A layer that takes a dict of node types cannot take a pair.
+            is_target_side = paired and argument.key == 1
+            level = target_level if is_target_side else source_level
+            num_rows = self._nodes_to(argument.store_key, level)
+            if x.size(0) >= num_rows:
+                x = resized(x, num_rows + _stand_in_rows(mode))
+            elif not self._batch.stored(x):
+                # Rows may be missing only if a sparse aggregation can read them from the store.
                 raise Diverged
-            rows = self._nodes_to(
-                nodes.store_key, min(levels) if paired and nodes.key == 1 else level + 1
-            )
-            if x.size(0) >= rows:
-                x = resized(x, rows + stand_ins)
-            elif not self._feed.batch.stored(x):  # if it is, a product will fetch what it lacks
-                raise Diverged
-            if paired and at == 0 and nodes.key is None:
-                nodes.put(block, (x, resized(x, self._nodes_to(nodes.store_key, min(levels)))))
+            if paired and position == 0 and argument.key is None:
+                x_target = resized(x, self._nodes_to(argument.store_key, target_level))
+                argument.put(trimmed, (x, x_target))
             else:
-                nodes.put(block, x)
-        return block
+                argument.put(trimmed, x)
 
-    def _edge_block(self, edge_type: EdgeType, mode: Inputs, level: int) -> Tensor:
-        edges, receptive_field = self._feed.batch.edge_index[edge_type], self._receptive_field
+    def _trimmed_edge_index(self, edge_type: EdgeType, mode: Inputs, level: int) -> Tensor:
+        """Return the edges of one type that a layer needs to compute the nodes up to `level`."""
+        edges = self._batch.edge_index[edge_type]
         if mode is not Inputs.DEGREES:
             return edges[:, : self._edges_to(edge_type, level)]
-        count = (
-            self._edges_to(edge_type, level + 1)
-            if receptive_field.degrees in receptive_field.direction_followed
-            else None
-        )
-        ends = zip(edges[:, :count], (edge_type.source, edge_type.target), strict=True)
-        return torch.stack([end.clamp(max=self._nodes_to(name, level + 1)) for end, name in ends])
+        # The edges that make up the degrees are a prefix only if the sampler followed that
+        # direction. Otherwise every edge is kept.
+        if self._receptive_field.degrees in self._receptive_field.direction_followed:
+            edges = edges[:, : self._edges_to(edge_type, level + 1)]
+        # Each end that lies beyond the rows that the layer reads is moved to the stand-in row.
+        sources, targets = edges.unbind()
+        sources = sources.clamp(max=self._nodes_to(edge_type.source, level + 1))
+        targets = targets.clamp(max=self._nodes_to(edge_type.target, level + 1))
+        return torch.stack([sources, targets])
+
+    def _untrimmed_rows(self, layer_call: LayerCall, given: Arguments, node_type: str) -> int:
+        """Return how many rows of a node type the layer would return if nothing were trimmed."""
+        in_subgraph = self._batch.subgraph.nodes[node_type].cum_sampled_nodes[-1]
+        for argument in layer_call.per_node:
+            if argument.store_key == node_type:
+                return argument.get(given).size(0) or in_subgraph
+        return in_subgraph
+
+    def _type_if_sorted(self, edge_index: Tensor) -> EdgeType | None:
+        """Return the edge type of a tensor that is one of `_sorted_edges`, or else None."""
+        for edges, edge_type in self._sorted_edges:
+            if edges is edge_index:
+                return edge_type
+        return None
 
     def _nodes_to(self, node_type: str, level: int) -> int:
-        return self._feed.batch.subgraph.nodes[node_type].cum_sampled_nodes[: level + 1][-1]
+        """Return the number of the subgraph's nodes of a type that are of `level` or lower."""
+        return self._batch.subgraph.nodes[node_type].cum_sampled_nodes[: level + 1][-1]
 
     def _edges_to(self, edge_type: EdgeType, level: int) -> int:
-        return self._feed.batch.subgraph.edges[edge_type].cum_sampled_edges[: level + 1][-1]
+        """Return the number of edges of a type that were found from nodes of `level` or lower."""
+        return self._batch.subgraph.edges[edge_type].cum_sampled_edges[: level + 1][-1]
 
 
-def _picked(
-    edges: Tensor, edge_index: Tensor, kwargs: dict[str, Any], call: Propagation
+def _stand_in_rows(mode: Inputs) -> int:
+    """Return how many rows follow those that a layer reads, to stand in for all further nodes.
+
+    `DEGREES` needs one such row, because it keeps edges whose other end the layer does not read.
+    """
+    return 1 if mode is Inputs.DEGREES else 0
+
+
+def _select_edges(
+    positions: Tensor, edge_index: Tensor, kwargs: dict[str, Any], call: Propagation
 ) -> tuple[Tensor, dict[str, Any]]:
-    """Return a propagation's arguments with only some of its edges, in the order given."""
-    per_edge = {name: kwargs[name].index_select(0, edges) for name in call.per_edge}
-    return edge_index.index_select(1, edges), kwargs | per_edge
+    """Return a propagation's arguments with only the edges at `positions`, in that order."""
+    per_edge = {name: kwargs[name].index_select(0, positions) for name in call.per_edge}
+    return edge_index.index_select(1, positions), kwargs | per_edge
 
 
 def of_targets(outputs: Outputs, subgraph: Subgraph) -> Outputs:
+    """Return only the target nodes' rows of the outputs for a subgraph."""
     return {
         name: output[: subgraph.nodes[name].cum_sampled_nodes[0]]
         for name, output in outputs.items()
     }
 
 
-def resized(tensor: Tensor, rows: int) -> Tensor:
-    """Cut to `rows`, or padded with zeros."""
-    spare = tensor.size(0) - rows
-    if spare >= 0:
-        return tensor[:rows] if spare else tensor
-    return torch.cat([tensor, tensor.new_zeros(-spare, *tensor.shape[1:])])
+def resized(tensor: Tensor, num_rows: int) -> Tensor:
+    """Return a tensor with exactly `num_rows` rows, by cutting it or by padding it with zeros."""
+    missing = num_rows - tensor.size(0)
+    if missing == 0:
+        return tensor
+    if missing < 0:
+        return tensor[:num_rows]
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])

@@ -1,4 +1,8 @@
-"""How changes are taken in: `pack`'s transform and reverse."""
+"""This module checks `pack`'s `transform` and `reverse` options, which preprocess changes.
+
+A transform turns the raw `x` rows of a change into the features that the model reads. The reverse
+of an edge type is the type that holds the same edges in the other direction.
+"""
 
 import ast
 from collections.abc import Callable, Mapping
@@ -21,7 +25,13 @@ _ROWS_TRIED = 8
 
 @dataclass(frozen=True)
 class Transform:
-    """Its source is apart from the model's, so that a new model can be seen to have the same."""
+    """A `Transform` is a user's function on `x` rows, stored as source code.
+
+    Its source is kept apart from the model's, so that the transforms of two models can be compared.
+
+    Attributes:
+        reference: This names the function within `source`, as "module:name".
+    """
 
     source: Source
     reference: str
@@ -30,66 +40,96 @@ class Transform:
         return self.resolve()(x)
 
     def resolve(self) -> Any:
+        """Import and return the function, or raise ModelError if the import fails."""
         return self.source.resolve(self.reference)
 
-    @property
-    def essence(self) -> tuple[str, list[str]]:
-        """Its code, whatever it and its file are called, and whatever the comments say."""
-        name, trees = self.reference.partition(":")[2], map(ast.parse, self.source.files.values())
-        files, renamed = [], False
-        for tree in trees:
+    def normalised_code(self) -> tuple[str, list[str]]:
+        """Return the code in a form that ignores comments and the function's and files' names."""
+        function_name = self.reference.partition(":")[2]
+        is_defined_here = False
+        dumps = []
+        for text in self.source.files.values():
+            tree = ast.parse(text)
             for node in ast.walk(tree):
-                if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module):
-                    node.body = node.body[ast.get_docstring(node) is not None :]
-                if isinstance(node, ast.FunctionDef) and node.name == name:
-                    node.name, renamed = "transform", True
-            files.append(ast.dump(tree))
-        return "" if renamed else self.reference, sorted(files)
+                _drop_docstring(node)
+                if isinstance(node, ast.FunctionDef) and node.name == function_name:
+                    node.name = "transform"
+                    is_defined_here = True
+            dumps.append(ast.dump(tree))
+        # If no file has a `def` of the function, only the reference tells which function it is.
+        reference = "" if is_defined_here else self.reference
+        return reference, sorted(dumps)
+
+
+def _drop_docstring(node: ast.AST) -> None:
+    if not isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module):
+        return
+    if ast.get_docstring(node) is not None:
+        node.body = node.body[1:]
 
 
 def require_same(new: dict[str, Transform], old: dict[str, Transform]) -> None:
-    """Raises ModelError."""
-    if {k: each.essence for k, each in new.items()} != {k: v.essence for k, v in old.items()}:
-        fault = "its code or its constants differ" if new and old else "it has none"
-        raise ModelError(
-            f"the bundle has another transform than the graph's rows went through:"
-            f" {fault if old else 'there was none'}. Pack it with"
-            " transform=gnnserve.load_transform(snapshot)"
-        )
+    """Raise ModelError unless a new bundle has the transforms that the stored rows went through."""
+    new_code = {name: transform.normalised_code() for name, transform in new.items()}
+    old_code = {name: transform.normalised_code() for name, transform in old.items()}
+    if new_code == old_code:
+        return
+    if not old:
+        fault = "there was none"
+    elif not new:
+        fault = "it has none"
+    else:
+        fault = "its code or its constants differ"
+    raise ModelError(
+        f"the bundle has another transform than the graph's rows went through: {fault}."
+        " Pack it with transform=gnnserve.load_transform(snapshot)"
+    )
 
 
 def on_arrays(transform: Callable[..., Any], rows: Array) -> Array:
+    """Apply a transform, which takes a tensor, to a NumPy array of rows, on the CPU."""
     with torch.no_grad(), Redirection():
-        return torch.as_tensor(transform(torch.from_numpy(rows))).detach().cpu().numpy()
+        result = transform(torch.from_numpy(rows))
+        return torch.as_tensor(result).detach().cpu().numpy()
 
 
 def transforms_by_type(given: Any, graph: Graph) -> dict[str, Any]:
-    """One function is for every type that has an x. Raises ModelError."""
-    having = [name for name, nodes in graph.nodes.items() if "x" in nodes.attributes]
-    if given is not None and not having:
+    """Return `pack`'s `transform` by node type. A single function applies to each type with an `x`.
+
+    Raises:
+        ModelError: A transform is given for a type with no `x`, or is one of PyG's transforms.
+    """
+    types_with_x = [name for name, nodes in graph.nodes.items() if "x" in nodes.attributes]
+    if given is not None and not types_with_x:
         raise ModelError("transform is applied to x, and the model reads no x")
-    by_type = dict(given) if isinstance(given, Mapping) else dict.fromkeys(having, given)
-    if others := [name for name in by_type if name not in having]:
-        raise ModelError(f"transform has {others}, but the model reads the x of {having}")
-    for each in by_type.values():
-        if isinstance(each, BaseTransform):
+    by_type = dict(given) if isinstance(given, Mapping) else dict.fromkeys(types_with_x, given)
+    others = [name for name in by_type if name not in types_with_x]
+    if others:
+        raise ModelError(f"transform has {others}, but the model reads the x of {types_with_x}")
+    for transform in by_type.values():
+        if isinstance(transform, BaseTransform):
             raise ModelError(
-                f"transform is PyG's {type(each).__name__}, which works on a whole Data. Write what"
-                " it does to x as a function from a tensor of rows to another"
+                f"transform is PyG's {type(transform).__name__}, which works on a whole Data."
+                " Write what it does to x as a function from a tensor of rows to another"
             )
-    return {name: each for name, each in by_type.items() if each is not None}
+    return {name: transform for name, transform in by_type.items() if transform is not None}
 
 
 def require_row_wise(transform: Callable[..., Any], x: Array) -> None:
-    """As far as rows that are transformed already can show it. Raises ModelError."""
+    """Raise ModelError if a transform's result for one row depends on the other rows.
+
+    The check can miss a fault, because it has only rows of `x`, which are already transformed.
+    """
     rows = np.array(x[:_ROWS_TRIED])
-    if rows.dtype.kind == "f":  # or normalising them again might change nothing
-        rows *= np.arange(1, len(rows) + 1).reshape(-1, *[1] * (rows.ndim - 1))
+    if rows.dtype.kind == "f":
+        # Each row is scaled differently, as normalising normalised rows might change nothing.
+        factors = np.arange(1, len(rows) + 1)
+        rows *= factors.reshape(-1, *[1] * (rows.ndim - 1))
     try:
         together = on_arrays(transform, rows.copy())
         apart = np.concatenate([on_arrays(transform, row[None].copy()) for row in rows])
-    except Exception:  # raw rows may have another width
-        return
+    except Exception:
+        return  # The transform may expect raw rows of another width, so a failure proves nothing.
     if deviation(torch.from_numpy(apart), torch.from_numpy(together)) > TOLERANCE:
         raise ModelError(
             "transform must be row-wise, but a row's result depends on the rows beside it."
@@ -98,24 +138,37 @@ def require_row_wise(transform: Callable[..., Any], x: Array) -> None:
 
 
 def find_reverses(given: Any, graph: Graph) -> dict[EdgeType, EdgeType]:
-    """Both ways round, with the `rev_` types that PyG's ToUndirected makes. Raises ModelError."""
+    """Return a map from each edge type to its reverse, with every pair entered both ways round.
+
+    The pairs are those of `pack`'s `reverse`, and the `rev_` types that PyG's `ToUndirected` makes.
+
+    Raises:
+        ModelError: `given` is not a dict of opposite edge types, or gives a type two reverses.
+    """
     if not isinstance(given, Mapping | None):
         raise ModelError("reverse must be a dict from an edge type to its reverse")
     reverses: dict[EdgeType, EdgeType] = {}
     for pair in (given or {}).items():
-        if unknown := [
-            each for each in pair if not isinstance(each, tuple) or each not in graph.edges
-        ]:
-            types = list(map(tuple, graph.edges))
-            raise ModelError(f"reverse has {unknown[0]!r}, but the edge types are {types}")
-        there, back = (EdgeType(*each) for each in pair)
-        if (there.source, there.target) != (back.target, back.source):
-            raise ModelError(f"{pair[1]} does not lead back from where {pair[0]} leads")
-        for one, other in ((there, back), (back, there)):
-            if reverses.setdefault(one, other) != other:
-                raise ModelError(f"reverse gives {tuple(one)} two reverses")
+        there, back = _opposite_types(pair, graph)
+        for edge_type, reverse in ((there, back), (back, there)):
+            if reverses.setdefault(edge_type, reverse) != reverse:
+                raise ModelError(f"reverse gives {tuple(edge_type)} two reverses")
     for there in graph.edges:
         back = EdgeType(there.target, f"rev_{there.relation}", there.source)
         if back in graph.edges and there not in reverses and back not in reverses:
-            reverses |= {there: back, back: there}
+            reverses[there] = back
+            reverses[back] = there
     return reverses
+
+
+def _opposite_types(pair: tuple[Any, Any], graph: Graph) -> tuple[EdgeType, EdgeType]:
+    """Return a user's pair as two opposite edge types of the graph, or raise ModelError."""
+    for given in pair:
+        if not isinstance(given, tuple) or given not in graph.edges:
+            types = list(map(tuple, graph.edges))
+            raise ModelError(f"reverse has {given!r}, but the edge types are {types}")
+    there = EdgeType(*pair[0])
+    back = EdgeType(*pair[1])
+    if (there.source, there.target) != (back.target, back.source):
+        raise ModelError(f"{pair[1]} does not lead back from where {pair[0]} leads")
+    return there, back

@@ -1,4 +1,4 @@
-"""How to construct the model, and how to put trained weights into it."""
+"""This module constructs the user's model, and loads trained weights into it."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -16,24 +16,39 @@ from gnnserve.model.redirection import Redirection
 from gnnserve.model.sequential import contained, give_own_forward
 from gnnserve.model.source import Source
 
-_WRAPPERS = ("module", "_orig_mod")  # what DistributedDataParallel and torch.compile add to keys
+# `DistributedDataParallel` and `torch.compile` add these names to the keys of a state dict.
+_WRAPPERS = ("module", "_orig_mod")
+_MAX_PREFIX_NAMES = 3
 _KEYS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A `Recipe` holds all that is needed to construct a model, apart from its weights.
+
+    Attributes:
+        build: This names the class or function that makes the model, as "module:name".
+        args: These keyword arguments are passed to that class or function.
+    """
+
     source: Source
-    build: str  # "module:name"
+    build: str
     args: dict[str, Any]
 
     def construct(self, node_types: Iterable[str], edge_types: Iterable[EdgeType]) -> Module:
-        """A new module on the CPU, with untrained weights. Raises ModelError."""
-        builder, args = self.source.resolve(self.build), dict(self.args)
+        """Return a new module on the CPU, with untrained weights.
+
+        Raises:
+            ModelError: The builder cannot be imported, fails, or does not return a torch module.
+        """
+        builder = self.source.resolve(self.build)
+        args = dict(self.args)
         try:
             if "metadata" in inspect.signature(builder).parameters:
                 args.setdefault("metadata", (list(node_types), list(edge_types)))
             match args.get("metadata"):
-                case [[*nodes], [*edges]]:  # JSON has no tuples, and PyG keys dicts by these
+                case [[*nodes], [*edges]]:
+                    # JSON stores edge types as lists, but PyG needs tuples to use as dict keys.
                     args["metadata"] = nodes, list(map(tuple, edges))
             with contained(), torch.random.fork_rng(devices=[]), Redirection():
                 module = builder(**args)
@@ -48,7 +63,7 @@ class Recipe:
 
 
 def unwrap(module: Module) -> Module:
-    """The user's own module, from inside torch.compile's and DistributedDataParallel's."""
+    """Return the user's own module from inside any `torch.compile` or data-parallel wrappers."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrap(module.module)
     inner = module._modules.get("_orig_mod")
@@ -56,72 +71,113 @@ def unwrap(module: Module) -> Module:
 
 
 def weights_of(module: Module) -> dict[str, Tensor]:
-    """The state dict, without the lazy layers that the model never calls."""
+    """Return the module's state dict, without the lazy layers that the model never calls.
+
+    Raises:
+        ModelError: The state dict holds a value that is not a tensor.
+    """
     state = module.state_dict(keep_vars=True)
-    if odd := [key for key, value in state.items() if not isinstance(value, Tensor)]:
-        raise ModelError(f"the model's state holds values that are not tensors: {_some(odd)}")
+    others = [key for key, value in state.items() if not isinstance(value, Tensor)]
+    if others:
+        raise ModelError(f"the model's state holds values that are not tensors: {_preview(others)}")
     return {key: value.detach() for key, value in state.items() if not is_lazy(value)}
 
 
 def match_precision(module: Module, weights: Mapping[str, Tensor]) -> None:
-    """A model that was trained in float64 is served in float64."""
+    """Convert the module to float64 if all of its trained floating-point weights are float64."""
     dtypes = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
     if dtypes == {torch.float64}:
         module.double()
 
 
 def load_weights(module: Module, weights: Mapping[str, Tensor]) -> None:
-    """Load strictly. Lazy layers must be built already, or their first call would reset them.
+    """Load trained weights into a module, and require that they match it exactly.
+
+    Lazy layers must be built already, because their first call would reset the loaded weights.
 
     Raises:
-        ModelError: The keys or shapes differ by more than wrappers' prefixes.
+        ModelError: The shapes differ, or the keys differ by more than the prefixes of wrappers.
     """
     wanted = weights_of(module)
-    matches = _match(wanted, weights)
-    state = module.state_dict(keep_vars=True)
-    missing = [key for key in wanted if key not in matches]
-    unexpected = [
-        key
-        for key in weights.keys() - matches.values()
-        if not any(is_lazy(value) and key.endswith(name) for name, value in state.items())
-    ]
-    misshapen = [
-        f"{key} is {list(weights[match].shape)}, not {list(wanted[key].shape)}"
-        for key, match in matches.items()
-        if weights[match].shape != wanted[key].shape
-    ]
-    faults = {"missing": missing, "unexpected": sorted(unexpected), "wrong shape": misshapen}
-    if any(faults.values()):
-        listed = "".join(f"\n  {fault}: {_some(keys)}" for fault, keys in faults.items() if keys)
-        if unexpected and not missing and not misshapen:
-            listed += "\nIf the model is one part of these weights, name that part as weights_key"
-        raise ModelError(f"the weights do not fit the model that build and args make:{listed}")
+    matches = _match_keys(wanted, weights)
+    _require_full_match(module, wanted, weights, matches)
     loaded = module.state_dict()
     loaded.update({key: weights[match] for key, match in matches.items()})
     module.load_state_dict(loaded)
 
 
-def _match(wanted: Iterable[str], given: Iterable[str]) -> dict[str, str]:
-    """The given key for each wanted one, under whichever reading of the keys matches most."""
+def _require_full_match(
+    module: Module,
+    wanted: Mapping[str, Tensor],
+    given: Mapping[str, Tensor],
+    matches: dict[str, str],
+) -> None:
+    """Raise a ModelError that lists the missing, unexpected and misshapen weights, if any are."""
+    state = module.state_dict(keep_vars=True)
+    # Weights may be given for a lazy layer that the model never calls. They are ignored.
+    lazy_keys = tuple(key for key, value in state.items() if is_lazy(value))
+    unmatched = given.keys() - matches.values()
 
-    def bare(key: str) -> str:
-        *modules, last = key.split(".")
-        return ".".join([*(name for name in modules if name not in _WRAPPERS), last])
-
-    wanted, given = list(wanted), list(given)
-    readings = []
-    for spell in (str, bare):  # as they stand first, so that a real submodule `module` survives
-        spelled = {spell(key): key for key in given}
-        # Lightning puts one name, or a few, before every key.
-        prefixes = {key[: at + 1] for key in spelled for at, c in enumerate(key) if c == "."}
-        for prefix in ["", *sorted(p for p in prefixes if p.count(".") <= 3)]:
-            found = {key: spelled.get(prefix + spell(key)) for key in wanted}
-            readings.append({key: match for key, match in found.items() if match})
-            if len(readings[-1]) == len(wanted):
-                return readings[-1]
-    return max(readings, key=len)
+    missing = [key for key in wanted if key not in matches]
+    unexpected = sorted(key for key in unmatched if not key.endswith(lazy_keys))
+    misshapen = [
+        f"{key} is {list(given[match].shape)}, not {list(wanted[key].shape)}"
+        for key, match in matches.items()
+        if given[match].shape != wanted[key].shape
+    ]
+    faults = {"missing": missing, "unexpected": unexpected, "wrong shape": misshapen}
+    if not any(faults.values()):
+        return
+    listed = "".join(f"\n  {fault}: {_preview(keys)}" for fault, keys in faults.items() if keys)
+    if unexpected and not missing and not misshapen:
+        listed += "\nIf the model is one part of these weights, name that part as weights_key"
+    raise ModelError(f"the weights do not fit the model that build and args make:{listed}")
 
 
-def _some(keys: list[str]) -> str:
+def _match_keys(wanted: Iterable[str], given: Iterable[str]) -> dict[str, str]:
+    """Return the given key for each wanted key, allowing for wrappers and for a common prefix.
+
+    If no way of reading the keys matches them all, return the one that matches the most.
+    """
+    wanted = list(wanted)
+    given = list(given)
+    partial_matches = []
+    # The keys are tried unchanged first, so that a real submodule called `module` keeps its name.
+    for normalise in (str, _without_wrappers):
+        originals = {normalise(key): key for key in given}
+        for prefix in _prefixes(originals):
+            matches = {}
+            for key in wanted:
+                if match := originals.get(prefix + normalise(key)):
+                    matches[key] = match
+            if len(matches) == len(wanted):
+                return matches
+            partial_matches.append(matches)
+    return max(partial_matches, key=len)
+
+
+def _without_wrappers(key: str) -> str:
+    *modules, last = key.split(".")
+    kept = [name for name in modules if name not in _WRAPPERS]
+    return ".".join([*kept, last])
+
+
+def _prefixes(keys: Iterable[str]) -> list[str]:
+    """Return the empty prefix, and then each short dotted prefix of the keys, such as "model.".
+
+    Lightning, for example, puts one name or a few before every key of a checkpoint.
+    """
+    prefixes = {""}
+    for key in keys:
+        *modules, _ = key.split(".")
+        prefix = ""
+        for name in modules[:_MAX_PREFIX_NAMES]:
+            prefix += f"{name}."
+            prefixes.add(prefix)
+    return sorted(prefixes)
+
+
+def _preview(keys: list[str]) -> str:
+    """Return the first few keys as text, with a count of the rest."""
     more = f" and {len(keys) - _KEYS_SHOWN} more" if len(keys) > _KEYS_SHOWN else ""
     return ", ".join(keys[:_KEYS_SHOWN]) + more

@@ -1,4 +1,4 @@
-"""Runs the user's module on a batch."""
+"""This module runs the user's model on a batch."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,123 +27,126 @@ from gnnserve.model.signature import NUM_NODES, Signature, find_method
 from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.subgraph import whole
 
+# Attributes are held by node type or edge type, and then by name.
+_Stores = dict[Any, dict[str, Any]]
+
 
 class WrongTypeError(ModelError):
-    """An output belongs to another node type than it is said to."""
+    """An output that is said to be for one node type has a row for each node of another type."""
 
 
 @dataclass(frozen=True)
 class Feed:
-    """One call's inputs, and the edges that were among them."""
+    """A `Feed` holds the inputs for one call of the model.
+
+    Attributes:
+        values: This dict holds the value for each of the model's parameters or `Data` fields.
+        edges: This dict holds the very `edge_index` or `adj_t` that the model gets for each type.
+    """
 
     batch: Batch
     values: dict[str, Any]
-    edges: dict[EdgeType, Tensor]  # edge_index or adj_t, as the model gets it
+    edges: dict[EdgeType, Tensor]
 
 
 class Model:
-    """A module that is ours alone: it is put in eval mode, moved and hooked.
+    """A `Model` calls a user's module in the way that its signature says.
 
-    One thread at a time may run it.
+    Nothing else may use the module, because it is put in eval mode, moved and hooked. Only one
+    thread at a time may run it.
+
+    Attributes:
+        on_data: If the model takes a `Data`, that object first passes through this function.
     """
 
     def __init__(
         self, module: Module, signature: Signature, function: Callable[..., Any] | None = None
     ) -> None:
+        """Wrap a module. If `function` is given, `function(module, data)` runs the model."""
         self.module = module.eval()
         self.signature = signature
         method = partial(function, module) if function else find_method(module, signature.method)
         self._call: Callable[..., Any] = taking_data(method) or method
-        self.on_data: Callable[[AnyData], AnyData] = lambda data: data  # before the model gets it
-
-        for traced in module.modules():  # as to_hetero's are, each with a class of its own
-            if isinstance(traced, torch.fx.GraphModule):
-                # Its own call prints every error, and the probe causes many on purpose.
-                type(traced).__call__ = Module.__call__  # type: ignore[method-assign]
+        self.on_data: Callable[[AnyData], AnyData] = lambda data: data
         self._function = function
-        # Whether a method names other devices than the one that it runs on. Its first run tells.
+        # For each method and device, this dict says whether the method names some other device.
+        # The method's first run on the device decides that.
         self._needs_redirection: dict[tuple[str, torch.device], bool] = {}
+        _silence_graph_modules(module)
         self._caches = Caches(module)
         self.to(CPU)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Parameters, buffers, and tensors that are plain attributes, by dotted path."""
-        return {
-            f"{path}.{name}".lstrip("."): value
-            for path, layer in self.module.named_modules()
-            for name, value in (vars(layer) | layer._parameters | layer._buffers).items()
-            if isinstance(value, Tensor) and not is_lazy(value)
-        }
+        """Return the parameters, buffers and plain tensor attributes, by their dotted paths."""
+        tensors = {}
+        for path, layer in self.module.named_modules():
+            fields = vars(layer) | layer._parameters | layer._buffers
+            for name, value in fields.items():
+                if isinstance(value, Tensor) and not is_lazy(value):
+                    tensors[f"{path}.{name}".lstrip(".")] = value
+        return tensors
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors().values())
 
     def to(self, device: torch.device) -> None:
+        """Move the module, and every tensor that it holds, to a device."""
         move(self.module, device, [self._function])
         self.device = device
 
     def altered(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
-        """Within the block, each of the model's tensors has the contents that `change` gives it."""
+        """Return a context in which each of the model's tensors holds `change(tensor)`."""
         return _swapped([(tensor, change(tensor.data)) for tensor in self.tensors().values()])
 
     def in_float64(self) -> AbstractContextManager[None]:
-        return self.altered(lambda each: each.double() if each.dtype == torch.float32 else each)
+        """Return a context in which the model's float32 tensors are float64."""
+
+        def widened(tensor: Tensor) -> Tensor:
+            return tensor.double() if tensor.dtype == torch.float32 else tensor
+
+        return self.altered(widened)
 
     def feed(self, batch: Batch) -> Feed:
-        signature, edges = self.signature, dict(batch.edge_index)
-        counts = {name: block.cum_sampled_nodes[-1] for name, block in batch.subgraph.nodes.items()}
-        stores: dict[Any, dict[str, Any]] = {
-            name: values | {NUM_NODES: counts[name]} for name, values in batch.nodes.items()
-        }
-        for edge_type, values in batch.edges.items():
-            stores[tuple(edge_type)] = store = values | {EDGE_INDEX: edges[edge_type]}
-            if ADJ_T in values:
-                shape = counts[edge_type.target], counts[edge_type.source]
-                store[ADJ_T] = edges[edge_type] = sparse.adj_t(
-                    edges[edge_type], values[ADJ_T], shape, signature.sparse_layout
-                )
+        """Return the model's inputs for a batch."""
+        signature = self.signature
+        stores, edges = _stores_of(batch, signature.sparse_layout)
         if signature.typed:
-            known = {
-                name: {key: store[name] for key, store in stores.items() if name in store}
-                for name in signature.inputs.values()
-                if name
-            } | batch.constants
+            available = _by_attribute(stores, signature) | batch.constants
         else:
-            known = batch.constants | stores[NODE] | stores[EDGE]
-        return Feed(batch, {name: to and known[to] for name, to in signature.inputs.items()}, edges)
+            available = batch.constants | stores[NODE] | stores[EDGE]
+        values = {
+            name: available[attribute] if attribute else None
+            for name, attribute in signature.inputs.items()
+        }
+        return Feed(batch, values, edges)
 
     def run(self, feed: Feed) -> Outputs:
-        """The model's outputs, which should have a row for each node. It may raise anything."""
-        signature, values, nodes = self.signature, feed.values, feed.batch.nodes
+        """Run the model, and return its outputs, which should have a row for each node.
+
+        The model is the user's code, so this method may raise any exception.
+        """
+        signature = self.signature
         tensors = self.tensors() if signature.tables else {}
-        with (
-            self.evaluating(signature.method),
-            _swapped(
-                [
-                    (tensors[k], tensors[k][nodes[store_key][TABLE_ROW]])
-                    for k, store_key in signature.tables.items()
-                ]
-            ),
-        ):
-            if signature.form == "data":
-                data = _typed_data(feed, signature) if signature.typed else Data(**values)
-                result = self._call(self.on_data(data))
-            elif signature.form == "positions":
-                result = self._call(*values.values())
-            else:
-                result = self._call(**values)
-            # Detached in here, as one may be a table itself.
-            outputs = _select(result, signature, nodes)
-            return {name: each.detach().to(self.device) for name, each in outputs.items()}
+        with self.evaluating(signature.method), self._tables_cut_to(feed.batch, tensors):
+            result = self._call_with(feed)
+            outputs = _select(result, signature, feed.batch.nodes)
+            # An output may be an embedding table itself, so it is detached while that is still cut.
+            return {name: output.detach().to(self.device) for name, output in outputs.items()}
 
     @contextmanager
     def evaluating(self, method: str) -> Iterator[None]:
-        """Surround any call of one of the module's methods. The module remembers nothing of it."""
-        needed = self._needs_redirection.get(key := (method, self.device))
-        redirection = Redirection(self.device)  # It slows every operation down.
+        """Provide the context that every call of one of the module's methods must be made in.
+
+        Gradients are off, and other GPUs are redirected. The module's caches are cleared on exit.
+        """
+        key = (method, self.device)
+        needed = self._needs_redirection.get(key)
+        redirection = Redirection(self.device)
+        # Redirection slows every operation down, so it is left out once it is known to be needless.
+        context = nullcontext() if needed is False else redirection
         try:
-            with torch.no_grad(), nullcontext() if needed is False else redirection:
+            with torch.no_grad(), context:
                 yield
             if needed is None:
                 self._needs_redirection[key] = redirection.was_needed or names_a_gpu(self.module)
@@ -151,46 +154,99 @@ class Model:
             self._caches.clear()
 
     def run_on(self, graph: Graph, device: torch.device = CPU) -> Outputs:
-        """A plain pass over a whole graph. Raises ModelError unless it gives a row a node.
+        """Return the outputs of a plain forward pass over a whole graph.
 
-        The first one settles which node type a single tensor is for.
+        If a typed model returns a single tensor, the first such pass finds which node type the
+        tensor is for, and records that in the signature.
+
+        Raises:
+            ModelError: An output does not have exactly one row for each node of its type.
         """
-        outputs = self.run(self.feed(gather(Features(graph, device), whole(graph))))
+        batch = gather(Features(graph, device), whole(graph))
+        outputs = self.run(self.feed(batch))
         for name, output in outputs.items():
             if output.is_floating_point():  # A float64 attribute can widen the model's output.
                 outputs[name] = output.to(float_dtype(self.module))
-        counts = {name: nodes.count for name, nodes in graph.nodes.items()}
-        lengths: dict[Any, str] = {(count,): name for name, count in counts.items()}
-        for name, output in list(outputs.items()):
-            among = {name: counts[name]} if name else counts
-            fitting = [each for each, count in among.items() if output.shape[:1] == (count,)]
-            if name and not fitting and (other := lengths.get(output.shape[:1])):
-                raise WrongTypeError(f"the output for {name!r} has a row for each {other!r} node")
-            if len(fitting) != 1:
-                nodes = " or ".join(
-                    f"{n:,} {f'{each!r} ' * self.signature.typed}nodes" for each, n in among.items()
-                )
-                raise ModelError(
-                    f"{self.signature.method} gave shape {list(output.shape)} for {nodes}, and must"
-                    " give one row a node. Choose another with method= or output="
-                )
+        for name, output in outputs.items():
+            node_type = self._node_type_of(output, name, graph)
             if not name:
-                self.signature = replace(self.signature, output_type=fitting[0])
-                return {fitting[0]: output}
+                self.signature = replace(self.signature, output_type=node_type)
+                return {node_type: output}
         return outputs
+
+    def _tables_cut_to(
+        self, batch: Batch, tensors: dict[str, Tensor]
+    ) -> AbstractContextManager[None]:
+        """Return a context in which the embedding tables have only the rows of a batch's nodes."""
+        pairs = []
+        for path, node_type in self.signature.tables.items():
+            table = tensors[path]
+            pairs.append((table, table[batch.nodes[node_type][TABLE_ROW]]))
+        return _swapped(pairs)
+
+    def _call_with(self, feed: Feed) -> Any:
+        signature = self.signature
+        if signature.form == "data":
+            data = _typed_data(feed, signature) if signature.typed else Data(**feed.values)
+            return self._call(self.on_data(data))
+        if signature.form == "positions":
+            return self._call(*feed.values.values())
+        return self._call(**feed.values)
+
+    def _node_type_of(self, output: Tensor, claimed: str, graph: Graph) -> str:
+        """Return the one node type that has a node for each row of an output, or raise ModelError.
+
+        `claimed` is the type that the output is said to be for, or is empty if that is not known.
+        """
+        counts = {name: nodes.count for name, nodes in graph.nodes.items()}
+        matching = [name for name, count in counts.items() if output.shape[:1] == (count,)]
+        if claimed:
+            if claimed in matching:
+                return claimed
+            if matching:
+                raise WrongTypeError(
+                    f"the output for {claimed!r} has a row for each {matching[-1]!r} node"
+                )
+            counts = {claimed: counts[claimed]}
+        elif len(matching) == 1:
+            return matching[0]
+
+        if self.signature.typed:
+            expected = [f"{count:,} {name!r} nodes" for name, count in counts.items()]
+        else:
+            expected = [f"{count:,} nodes" for count in counts.values()]
+        raise ModelError(
+            f"{self.signature.method} gave shape {list(output.shape)} for {' or '.join(expected)},"
+            " and must give one row a node. Choose another with method= or output="
+        )
 
 
 def float_dtype(module: Module) -> torch.dtype:
-    """The type of the model's weights, which is also that of its answers."""
+    """Return the dtype of the model's weights, which is also the dtype of its answers.
+
+    Raises:
+        ModelError: The model has half-precision weights.
+    """
     found = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()}
     if found - {torch.float32, torch.float64}:
         raise ModelError("the model has half-precision weights: serve model.float() instead")
     return torch.float64 if found == {torch.float64} else torch.float32
 
 
+def _silence_graph_modules(module: Module) -> None:
+    """Stop each `GraphModule` in a model, such as `to_hetero` makes, from printing its errors.
+
+    The probe causes many errors on purpose. Each `GraphModule` has a class of its own, so replacing
+    the class's `__call__` affects no other model.
+    """
+    for layer in module.modules():
+        if isinstance(layer, torch.fx.GraphModule):
+            type(layer).__call__ = Module.__call__  # type: ignore[method-assign]
+
+
 @contextmanager
 def _swapped(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Give each tensor other contents for a while."""
+    """Give the first tensor of each pair the contents of the second, within the context."""
     originals = [(tensor, tensor.data) for tensor, _ in pairs]
     try:
         for tensor, contents in pairs:
@@ -201,35 +257,86 @@ def _swapped(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
             tensor.data = original
 
 
+def _stores_of(batch: Batch, sparse_layout: str) -> tuple[_Stores, dict[EdgeType, Tensor]]:
+    """Return the attributes of each node type and edge type, and the edges that the model gets.
+
+    The attributes include `num_nodes`, `edge_index` and, if the graph stores one, `adj_t`.
+    """
+    counts = {name: block.cum_sampled_nodes[-1] for name, block in batch.subgraph.nodes.items()}
+    stores: _Stores = {
+        name: attributes | {NUM_NODES: counts[name]} for name, attributes in batch.nodes.items()
+    }
+    edges = dict(batch.edge_index)
+    for edge_type, attributes in batch.edges.items():
+        store = attributes | {EDGE_INDEX: edges[edge_type]}
+        if ADJ_T in attributes:
+            shape = counts[edge_type.target], counts[edge_type.source]
+            store[ADJ_T] = sparse.adj_t(edges[edge_type], attributes[ADJ_T], shape, sparse_layout)
+            edges[edge_type] = store[ADJ_T]
+        stores[tuple(edge_type)] = store
+    return stores, edges
+
+
+def _by_attribute(stores: _Stores, signature: Signature) -> dict[str, Any]:
+    """Return a dict by type, such as PyG's `x_dict`, for each attribute that the model takes."""
+    by_attribute = {}
+    for name in signature.inputs.values():
+        if name:
+            by_attribute[name] = {
+                key: store[name] for key, store in stores.items() if name in store
+            }
+    return by_attribute
+
+
 def _typed_data(feed: Feed, signature: Signature) -> HeteroData:
     data = HeteroData()
-    for name, value in sorted(feed.values.items(), key=lambda item: item[0] != NUM_NODES):
+    # `num_nodes` is set first, because every node type has it, and so the types get their order.
+    for name in sorted(feed.values, key=lambda name: name != NUM_NODES):
+        value = feed.values[name]
         if value is None or signature.inputs[name] in feed.batch.constants:
             setattr(data, name, value)
         else:
-            for key, each in value.items():  # num_nodes is first, and puts the types in order
-                data[key][name] = each
+            for store_key, attribute in value.items():
+                data[store_key][name] = attribute
     return data
 
 
 def _select(result: Any, signature: Signature, node_types: Collection[str]) -> Outputs:
-    output, picked = signature.output, result
+    """Return the outputs by node type from whatever the model returned.
+
+    Raises:
+        ModelError: `signature.output` picks neither a tensor nor a dict of tensors by node type.
+    """
+    output = signature.output
     names_a_type = signature.typed and output in node_types
-    if output is not None and not (names_a_type and isinstance(result, Tensor)):
-        try:
-            picked = None if isinstance(result, Tensor) else result[output]
-        except (LookupError, TypeError):
-            picked = None
+    picked = _pick(result, output, names_a_type)
     if isinstance(picked, Tensor):
-        return {str(output) if names_a_type else signature.output_type: picked}
-    by_type = picked if signature.typed and isinstance(picked, dict) else {}
-    # A type that no edge enters comes out of some layers as None.
-    outputs = {key: each for key, each in by_type.items() if isinstance(each, Tensor)}
-    if outputs and all(key in node_types for key in outputs):
-        return outputs
+        node_type = str(output) if names_a_type else signature.output_type
+        return {node_type: picked}
+    if signature.typed and isinstance(picked, dict):
+        # Some layers return None for a node type that no edge enters. Such a type is left out.
+        outputs = {key: value for key, value in picked.items() if isinstance(value, Tensor)}
+        if outputs and all(key in node_types for key in outputs):
+            return outputs
+
     if isinstance(result, dict | tuple | list):
         choices = list(result) if isinstance(result, dict) else list(range(len(result)))
         advice = f"pass output= with the one of {choices} that has a row for each node"
+    elif isinstance(result, Tensor):
+        advice = "leave output= out"
     else:
-        advice = "leave output= out" if isinstance(result, Tensor) else "it must be a tensor"
+        advice = "it must be a tensor"
     raise ModelError(f"the model returned a {type(result).__name__} (output={output!r}): {advice}")
+
+
+def _pick(result: Any, output: Any, names_a_type: bool) -> Any:
+    """Return the part of a model's result that `output` names, or None if it has no such part."""
+    if output is None:
+        return result
+    if isinstance(result, Tensor):
+        # A single tensor has no parts, but `output` may say which node type the tensor is for.
+        return result if names_a_type else None
+    try:
+        return result[output]
+    except (LookupError, TypeError):
+        return None

@@ -1,7 +1,8 @@
-"""Contains what making or copying PyG's `Sequential` does to the rest of the process.
+"""This module keeps PyG's `Sequential` from affecting the rest of the process.
 
-It generates its `forward` from a template that imports the caller's file by name, and then sets
-that `forward` on the class as well. One whose import fails runs the class's: another model's.
+When a `Sequential` is made or copied, it generates its `forward` from a template that imports the
+caller's file by name. It then sets that `forward` on the class as well as on itself. A `Sequential`
+whose import fails therefore runs the class's `forward`, which belongs to another model.
 """
 
 import sys
@@ -16,11 +17,16 @@ from torch_geometric.nn import Sequential
 
 @contextmanager
 def contained(module: Module | None = None) -> Iterator[None]:
-    """Leave the class as it was, and import none of the files that made `module`."""
+    """Restore `Sequential.forward` when the context ends, and block imports of the callers' files.
+
+    A *caller* is a file that made a `Sequential` in `module`. Within the context, an empty module
+    stands in for each caller that is not already imported.
+    """
     layers = module.modules() if module is not None else ()
+    callers = {layer._caller_module for layer in layers if isinstance(layer, Sequential)}
     with ExitStack() as stack:
         stack.callback(setattr, Sequential, "forward", Sequential.forward)
-        for caller in {layer._caller_module for layer in layers if isinstance(layer, Sequential)}:
+        for caller in callers:
             if caller not in sys.modules:
                 sys.modules[caller] = ModuleType(caller)
                 stack.callback(sys.modules.pop, caller)
@@ -28,6 +34,7 @@ def contained(module: Module | None = None) -> Iterator[None]:
 
 
 def give_own_forward(module: Module) -> None:
+    """Generate a `forward` for each `Sequential` in the module that would use the class's."""
     with contained(module):
         layer: Any
         for layer in module.modules():

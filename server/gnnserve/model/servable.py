@@ -1,4 +1,4 @@
-"""A model and its graph, ready to be served: what a bundle holds."""
+"""This module defines `Servable`, which is what a bundle holds once it is loaded."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ import torch
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.precision import float_types, with_float_types
-from gnnserve.graph.store import EdgeType, Graph
+from gnnserve.graph.store import EdgeType, Graph, Nodes
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.labelling import Labelling
 from gnnserve.model.preprocessing import Transform
@@ -24,56 +24,86 @@ from gnnserve_client.wire.ids import preview
 
 @dataclass(frozen=True)
 class Code:
-    """The source of all that a bundle runs."""
+    """A `Code` object holds the source of everything that a bundle runs.
+
+    Attributes:
+        method: This names the method to call, in the same way as `Signature.method`.
+    """
 
     recipe: Recipe
-    method: str  # as in the signature
+    method: str
     transforms: dict[str, Transform]
 
 
 @dataclass(frozen=True)
 class Servable:
+    """A `Servable` is a model and its graph, ready to be served.
+
+    Attributes:
+        labellings: Each node type that has outputs has a labelling.
+        transforms: A node type may have a function that preprocesses its incoming `x` rows.
+        reverses: An edge type may have a reverse, which holds its edges in the other direction.
+        code: This function returns the source code. For a model that was not loaded from a bundle,
+            it captures the source when it is called, and raises ModelError if that fails.
+        path: This is the path of the bundle, if the model was loaded from one.
+    """
+
     bound: BoundModel
-    labellings: dict[str, Labelling]  # by node type
+    labellings: dict[str, Labelling]
     model_version: str
-    transforms: dict[str, Callable[..., Any]]  # by node type
+    transforms: dict[str, Callable[..., Any]]
     reverses: dict[EdgeType, EdgeType]
-    code: Callable[[], Code]  # for a live model, it is lifted when asked. Raises ModelError
-    path: Path | None = None  # of its bundle
+    code: Callable[[], Code]
+    path: Path | None = None
 
     def on(self, graph: Graph) -> "Servable":
+        """Return the same model with another graph, which is taken as it is."""
         return replace(self, bound=replace(self.bound, graph=graph))
 
     def following(self, graph: Graph) -> "Servable":
-        """The same model on a later version of its graph. Raises ModelError.
+        """Return the same model on a later version of its graph.
 
-        Each node keeps its row in the model's tables, wherever it now lies in the graph.
-        Float attributes get the types that this model was packed with.
+        Each node keeps its row in the model's embedding tables, wherever it now lies in the graph.
+        Float attributes get the dtypes that this model was packed with.
+
+        Raises:
+            ModelError: The graph has a node that the model's embedding tables have no row for.
         """
-        graph, nodes = with_float_types(graph, float_types(self.bound.graph)), {}
-        for name, each in graph.nodes.items():
-            attributes = {k: array for k, array in each.attributes.items() if k != TABLE_ROW}
-            if TABLE_ROW in (own := self.bound.graph.nodes[name]).attributes:
-                rows = own.ids.rows(each.ids.of(np.arange(each.count)))
-                if (rows < 0).any():
-                    stranger = preview([each.ids.id_of(int(rows.argmin()))])
-                    raise ModelError(f"the model's table has no row for {name} {stranger}")
-                attributes[TABLE_ROW] = own.attributes[TABLE_ROW][rows]
-            nodes[name] = replace(each, attributes=attributes)
-        return self.on(replace(graph, nodes=nodes))
+        graph = with_float_types(graph, float_types(self.bound.graph))
+        nodes_by_type = {
+            node_type: _with_table_rows(node_type, nodes, self.bound.graph.nodes[node_type])
+            for node_type, nodes in graph.nodes.items()
+        }
+        return self.on(replace(graph, nodes=nodes_by_type))
+
+
+def _with_table_rows(node_type: str, nodes: Nodes, packed: Nodes) -> Nodes:
+    """Return `nodes` with the embedding table rows that the same ids have in the `packed` nodes."""
+    attributes = {name: array for name, array in nodes.attributes.items() if name != TABLE_ROW}
+    if TABLE_ROW in packed.attributes:
+        ids = nodes.ids.of(np.arange(nodes.count))
+        packed_rows = packed.ids.rows(ids)
+        if (packed_rows < 0).any():
+            unknown_id = preview([nodes.ids.id_of(int(packed_rows.argmin()))])
+            raise ModelError(f"the model's table has no row for {node_type} {unknown_id}")
+        attributes[TABLE_ROW] = packed.attributes[TABLE_ROW][packed_rows]
+    return replace(nodes, attributes=attributes)
 
 
 def model_version(model: Model, labellings: dict[str, Labelling], code: object) -> str:
-    """A hash of all that decides a model's answers on a given graph. `code` must be JSON."""
-    labels = {name: asdict(each) for name, each in labellings.items()}
-    for each in labels.values():
-        if not each["probabilities"]:  # So a model of logits has the version that 0.1.0 gave it.
-            del each["probabilities"]
+    """Return a hash of everything that decides a model's answers on a given graph.
+
+    `code` describes the model's source, and must be serialisable as JSON.
+    """
+    labels = {name: asdict(labelling) for name, labelling in labellings.items()}
+    for fields in labels.values():
+        # Leaving this field out keeps the version that release 0.1.0 gives to a model of logits.
+        if not fields["probabilities"]:
+            del fields["probabilities"]
     facts = [code, asdict(model.signature), labels]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for key, weight in sorted(weights_of(model.module).items()):
+        flat = weight.to_dense().cpu().contiguous().reshape(-1)
         digest.update(key.encode())
-        digest.update(
-            weight.to_dense().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-        )
+        digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

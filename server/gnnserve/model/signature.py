@@ -1,4 +1,4 @@
-"""Which of the graph's attributes goes to which of the model's parameters."""
+"""This module decides which of the graph's attributes goes to which of the model's parameters."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,8 +14,10 @@ from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, OWN_METHOD, TABLE_ROW, Any
 from gnnserve.graph.store import NODE, EdgeType
 from gnnserve.model.graph_global import taking_data
 
-NUM_NODES = "num_nodes"  # always that of the graph that the model is running on
+# The model's `num_nodes` input always counts the graph or subgraph that the model is running on.
+NUM_NODES = "num_nodes"
 
+# A first parameter with one of these names is taken to be a whole `Data` object.
 _DATA_NAMES = {
     "data",
     "batch",
@@ -30,27 +32,37 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Link(NamedTuple):
-    """How to score the pairs of one edge type."""
+    """A `Link` says how to score pairs of nodes for one edge type.
+
+    Attributes:
+        decoder: This is "dot", "cosine", or the dotted path of a decoder on the model.
+        form: This key of `links.FORMS` gives the parameters of the model's own decoder. It is None
+            for "dot" and "cosine".
+    """
 
     edge_type: EdgeType
-    decoder: str  # "dot", "cosine", or a dotted path on the model
-    form: str | None  # the parameters of the model's own decoder
+    decoder: str
+    form: str | None
 
 
 @dataclass(frozen=True)
 class Signature:
-    """How to call the model. A bundle stores it as it stands.
+    """A `Signature` says how to call the model. A bundle stores its fields under these names.
 
     Attributes:
-        method: A dotted path on the model, or "module:function" for function(model, data).
-        form: Whether the inputs are passed by keyword, by position, or as the fields of a `Data`.
-        inputs: The graph attribute for each parameter or field. None passes None.
-        output: The index or key to take from the result.
-        sparse_layout: "csr" or "coo": how the model was given `adj_t`.
-        tables: The model's tensors that have a row for each node of a type and are used whole,
-            with that type. On a subgraph, they are cut down to its rows.
-        typed: Whether the model knows types: each input is then a dict, or `Data` a `HeteroData`.
-        output_type: The node type of an output that is one tensor. Empty until it is known.
+        method: This is a dotted path on the model, or "module:function" for a function that is
+            called as `function(model, data)`.
+        form: The inputs are passed by keyword, by position, or as the fields of a `Data`.
+        inputs: This dict names the graph attribute for each parameter or field. A parameter that
+            maps to None is passed None.
+        output: This index or key picks the output from what the model returns.
+        sparse_layout: The model takes `adj_t` in this layout, which is "csr" or "coo".
+        tables: This dict gives the node type of each embedding table that the model uses whole,
+            by the table's dotted path. On a subgraph, such a table is cut to the subgraph's rows.
+        typed: This is True for a heterogeneous model. Each input is then a dict by type, or the
+            `Data` is a `HeteroData`.
+        output_type: If the output is a single tensor, this is its node type. It is empty until
+            the type is known.
     """
 
     method: str
@@ -65,20 +77,28 @@ class Signature:
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
+        """Return the signature that a bundle's manifest stores."""
         tables = entry["tables"]
-        if isinstance(tables, list):  # as in a bundle of version 1
+        if isinstance(tables, list):  # A bundle of version 1 lists its tables without node types.
             tables = dict.fromkeys(tables, NODE)
-        links = tuple(Link(EdgeType(*each), *rest) for each, *rest in entry.get("links", ()))
+        links = tuple(
+            Link(EdgeType(*edge_type), *rest) for edge_type, *rest in entry.get("links", ())
+        )
         return replace(cls(**entry), tables=tables, links=links)
 
     @property
     def attributes(self) -> list[str]:
-        """What must be stored with the graph."""
+        """Return the names of the attributes that must be stored with the graph."""
         names = self.inputs.values()
         return list(dict.fromkeys(name for name in names if name and name != NUM_NODES))
 
 
 def find_method(module: Module, path: str, option: str = "method") -> Callable[..., Any]:
+    """Return the method at a dotted path on the module, or the module itself for "forward".
+
+    Raises:
+        ModelError: The path leads to nothing that can be called. The message blames `option`.
+    """
     try:
         method: Callable[..., Any] = reduce(getattr, path.split("."), module)
     except AttributeError as error:
@@ -89,70 +109,139 @@ def find_method(module: Module, path: str, option: str = "method") -> Callable[.
 
 
 def parameters_of(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The named parameters. An autoencoder's `encode(*args)` has those of its encoder."""
-    found = _all_parameters(method)
-    named = {name: each for name, each in found.items() if each.kind not in _VARIADIC}
-    encoder = getattr(
-        getattr(getattr(method, "forward", method), "__self__", None), "encoder", None
-    )
-    return parameters_of(encoder) if found and not named and encoder else named
+    """Return a method's named parameters.
+
+    An autoencoder's `encode(*args)` names none, so the parameters of its `encoder` are returned.
+    """
+    parameters = _all_parameters(method)
+    named = {name: p for name, p in parameters.items() if p.kind not in _VARIADIC}
+    bound_method = getattr(method, "forward", method)
+    owner = getattr(bound_method, "__self__", None)
+    encoder = getattr(owner, "encoder", None)
+    if parameters and not named and encoder:
+        return parameters_of(encoder)
+    return named
 
 
 def bind(module: Module, data: AnyData, method: str, chosen: Mapping[str, str | None]) -> Signature:
-    """Bind by name, except where `chosen` says otherwise. Raises ModelError.
+    """Bind each of a method's parameters to the attribute of the same name, or to the `chosen` one.
 
     A model that takes a `Data` is offered every field, as only running it shows what it reads.
+
+    Raises:
+        ModelError: `method` or `chosen` is invalid, or a required parameter has no attribute.
     """
-    offered: dict[str, str | None] = {"n_id": TABLE_ROW, NUM_NODES: NUM_NODES}
-    typed, names = isinstance(data, HeteroData), [name for _, name, _ in fields_of(data)]
-    offered |= {name: name for name in names}
-    structure = ADJ_T if ADJ_T in names and EDGE_INDEX not in names else EDGE_INDEX
-    signature = partial(Signature, method, typed=typed, output_type="" if typed else NODE)
-    has = f"data has only {', '.join(sorted(set(names)))}"
-
-    def bare(name: str) -> str:
-        """For a typed model, x and x_dict both mean each type's x."""
-        return name.removesuffix("_dict") if typed and name not in names else name
-
+    fields = _Fields(data)
+    output_type = "" if fields.typed else NODE
+    signature = partial(Signature, method, typed=fields.typed, output_type=output_type)
     function = None if ":" in method else find_method(module, method)
     parameters = parameters_of(function) if function else {}
-    required = [name for name, each in parameters.items() if each.default is each.empty]
-    first = next(iter(parameters), "")
 
-    if odd := [name for name, to in chosen.items() if not isinstance(to, str | None)]:
-        raise ModelError(f"inputs must give {odd[0]} one attribute's name, or None. {OWN_METHOD}")
-    takes_data = (not function or bool(taking_data(function))) or (
-        set(required) <= {first}
-        and (chosen.get(first) == "data" or _is_data(parameters.get(first)))
-    )
-    picked = {
-        name: to and bare(to) for name, to in chosen.items() if not (takes_data and name == first)
-    }
-    for name, attribute in picked.items():
-        if attribute is not None and attribute not in {*offered, EDGE_INDEX}:
-            raise ModelError(f"inputs binds {name} to {attribute!r}, but {has}")
+    for name, attribute in chosen.items():
+        if not isinstance(attribute, str | None):
+            raise ModelError(f"inputs must give {name} one attribute's name, or None. {OWN_METHOD}")
+    takes_data = _takes_data(function, parameters, chosen)
+    first = next(iter(parameters), "")
+    picked = {}
+    for name, attribute in chosen.items():
+        if takes_data and name == first:
+            continue  # This parameter takes the `Data` itself, and not one of its attributes.
+        picked[name] = fields.resolve(name, attribute)
         if parameters and not takes_data and name not in parameters:
             raise ModelError(f"inputs names {name!r}, but {method} takes {', '.join(parameters)}")
-    picked = {name: to and offered.get(to, to) for name, to in picked.items()}
+
+    structure = fields.structure
     if takes_data:
-        return signature("data", {structure: structure} | offered | picked)
+        return signature("data", {structure: structure} | fields.offered | picked)
     if function and not _all_parameters(function):
         raise ModelError(
             f"{method} takes no input, so no graph can be given to it. Write it as"
             " `def forward(self, x, edge_index)`, or as `def forward(self, data)`"
         )
-    if not parameters:  # forward(*args)
+    if not parameters:  # The method takes only `*args` or `**kwargs`.
         return signature("positions", picked or {"x": "x", structure: structure})
+    return signature("keywords", _bind_keywords(method, parameters, fields, picked))
 
-    offered = {EDGE_INDEX: structure, ADJ_T: structure} | offered
-    inputs = {name: offered[bare(name)] for name in parameters if bare(name) in offered} | picked
-    if unbound := [name for name in required if name not in inputs]:
+
+class _Fields:
+    """A `_Fields` object describes the attributes of a `Data` that a model's inputs can bind to.
+
+    Attributes:
+        offered: This dict maps each name that a model may ask for to the attribute that it gets.
+        structure: This names the attribute that holds the edges, `edge_index` or `adj_t`.
+    """
+
+    def __init__(self, data: AnyData) -> None:
+        self.typed = isinstance(data, HeteroData)
+        self._names = [name for _, name, _ in fields_of(data)]
+        self.offered: dict[str, str | None] = {"n_id": TABLE_ROW, NUM_NODES: NUM_NODES}
+        self.offered |= {name: name for name in self._names}
+        has_only_adj_t = ADJ_T in self._names and EDGE_INDEX not in self._names
+        self.structure = ADJ_T if has_only_adj_t else EDGE_INDEX
+
+    def describe(self) -> str:
+        return f"data has only {', '.join(sorted(set(self._names)))}"
+
+    def without_dict_suffix(self, name: str) -> str:
+        """Return "x" for "x_dict", because for a typed model both mean each node type's `x`."""
+        if self.typed and name not in self._names:
+            return name.removesuffix("_dict")
+        return name
+
+    def resolve(self, parameter: str, chosen: str | None) -> str | None:
+        """Return the attribute that the user chose for a parameter, or raise ModelError."""
+        if chosen is None:
+            return None
+        name = self.without_dict_suffix(chosen)
+        if name not in self.offered and name != EDGE_INDEX:
+            raise ModelError(f"inputs binds {parameter} to {name!r}, but {self.describe()}")
+        return self.offered.get(name, name)
+
+
+def _bind_keywords(
+    method: str,
+    parameters: dict[str, inspect.Parameter],
+    fields: _Fields,
+    picked: dict[str, str | None],
+) -> dict[str, str | None]:
+    """Return the attribute for each parameter, or raise ModelError if a required one has none."""
+    offered = {EDGE_INDEX: fields.structure, ADJ_T: fields.structure} | fields.offered
+    inputs = {}
+    for name in parameters:
+        field_name = fields.without_dict_suffix(name)
+        if name in picked:
+            inputs[name] = picked[name]
+        elif field_name in offered:
+            inputs[name] = offered[field_name]
+    unbound = [name for name in _required(parameters) if name not in inputs]
+    if unbound:
         example = ", ".join(f'"{name}": ...' for name in unbound)
         raise ModelError(
-            f"{method} needs {', '.join(unbound)}, but {has}. Pass inputs={{{example}}}"
-            f" with an attribute's name, or None, for each. {OWN_METHOD}"
+            f"{method} needs {', '.join(unbound)}, but {fields.describe()}."
+            f" Pass inputs={{{example}}} with an attribute's name, or None, for each. {OWN_METHOD}"
         )
-    return signature("keywords", {name: inputs[name] for name in parameters if name in inputs})
+    return inputs
+
+
+def _takes_data(
+    function: Callable[..., Any] | None,
+    parameters: dict[str, inspect.Parameter],
+    chosen: Mapping[str, str | None],
+) -> bool:
+    """Return whether the model takes one `Data` object, and not separate tensors.
+
+    `function` is None for a "module:function", which always takes a `Data`.
+    """
+    if not function or taking_data(function):
+        return True
+    first = next(iter(parameters), "")
+    if any(name != first for name in _required(parameters)):
+        return False
+    return chosen.get(first) == "data" or _is_data(parameters.get(first))
+
+
+def _required(parameters: dict[str, inspect.Parameter]) -> list[str]:
+    return [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
 
 
 def _all_parameters(method: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -160,6 +249,7 @@ def _all_parameters(method: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 
 
 def _is_data(parameter: inspect.Parameter | None) -> bool:
+    """Return whether a parameter's name or annotation says that it takes a `Data`."""
     if parameter is None:
         return False
     kind = getattr(parameter.annotation, "__name__", parameter.annotation)

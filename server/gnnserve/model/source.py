@@ -1,8 +1,8 @@
-"""The model's own source files, and importing them under a name that holds their hash.
+"""This module holds a model's source files, and imports them under a name that has their hash.
 
-PyG caches the `propagate` code that it generates by module and class name. Two models that both
-call their file `model.py` would otherwise run each other's. The hashed name also keeps the files
-apart from whatever else is on `sys.path`, the training script above all.
+PyG caches the `propagate` code that it generates by module and class name. Without the hash, two
+models that both call their file `model.py` would run each other's generated code. The hashed name
+also keeps the files apart from whatever else is on `sys.path`, above all the training script.
 """
 
 import builtins
@@ -24,9 +24,16 @@ PACKAGE_PREFIX = "gnnserve_model_"
 
 @dataclass(frozen=True)
 class Source:
-    files: dict[str, str] = field(default_factory=dict)  # text by path, such as "net/layers.py"
-    # Another copy has globals of its own. A model that is being reloaded moves a global `device`
-    # to the CPU for its probe, while the model in service still reads it.
+    """A `Source` is a set of Python files that are held in memory and can be imported.
+
+    Attributes:
+        files: This dict maps each path, such as "net/layers.py", to the text of that file.
+        copy: Sources with different `copy` numbers are imported separately, and so have separate
+            globals. A reload needs that, because probing the new model moves a global `device` to
+            the CPU while the model in service still reads it.
+    """
+
+    files: dict[str, str] = field(default_factory=dict)
     copy: int = 0
 
     @cached_property
@@ -34,9 +41,14 @@ class Source:
         return hashlib.sha256(json.dumps(self.files, sort_keys=True).encode()).hexdigest()
 
     def resolve(self, reference: str) -> Any:
-        """Import "module:name", from these files or else from what is installed."""
+        """Import and return "module:name", from these files or else from an installed package.
+
+        Raises:
+            ModelError: The import fails, or the module has no such name.
+        """
         module, _, name = reference.partition(":")
-        importer = _Importer(PACKAGE_PREFIX + self.digest[:16] + "_" * self.copy, self.files)
+        package = PACKAGE_PREFIX + self.digest[:16] + "_" * self.copy
+        importer = _Importer(package, self.files)
         if importer not in sys.meta_path:
             sys.meta_path.insert(0, importer)
         try:
@@ -48,21 +60,28 @@ class Source:
 
 @dataclass(frozen=True)
 class _Importer:
-    """An import finder and loader for one package, whose modules are held in memory."""
+    """An `_Importer` finds and loads the modules of one package, whose files are held in memory."""
 
     package: str
     files: dict[str, str]
 
     def redirect(self, module: str) -> str:
-        own = self._lookup(f"{self.package}.{module.partition('.')[0]}") is not None
-        return f"{self.package}.{module}" if own else module
+        """Return a module's name within this package, or its plain name if it is not held here."""
+        top_level = module.partition(".")[0]
+        if self._lookup(f"{self.package}.{top_level}") is None:
+            return module
+        return f"{self.package}.{module}"
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name.partition(".")[0] != self.package or not (found := self._lookup(name)):
+        if name.partition(".")[0] != self.package:
             return None
-        # PyG's Sequential imports the module that is named by its caller's file, less ".py".
-        # With this file name, that is the very module that called it.
-        spec = ModuleSpec(name, self, origin=f"{name}.py", is_package=found[1])  # type: ignore[arg-type]
+        found = self._lookup(name)
+        if found is None:
+            return None
+        _, is_package = found
+        # PyG's `Sequential` takes its caller's file name, removes ".py", and imports the result.
+        # With this `origin`, it imports the very module that called it.
+        spec = ModuleSpec(name, self, origin=f"{name}.py", is_package=is_package)  # type: ignore[arg-type]
         spec.has_location = True
         return spec
 
@@ -76,19 +95,29 @@ class _Importer:
             exec(code, vars(module))
 
     def get_source(self, name: str) -> str:
-        """For tracebacks, and for PyG, which reads a layer's source."""
-        return (self._lookup(name) or ("", False))[0]
+        """Return a module's text, for tracebacks and for PyG, which reads a layer's source."""
+        found = self._lookup(name)
+        if found is None:
+            return ""
+        text, _ = found
+        return text
 
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
-        if level or (target := self.redirect(name)) == name:
+        """Stand in for `__import__` in the model's files, so that they find each other first."""
+        is_relative = level != 0
+        target = name if is_relative else self.redirect(name)
+        if target == name:
             return __import__(name, globals, locals, fromlist, level)
         module = __import__(target, globals, locals, fromlist)
-        return module if fromlist else sys.modules[self.redirect(name.partition(".")[0])]
+        if fromlist:
+            return module
+        # The statement `import a.b` must bind the module `a`, and not the hashed package above it.
+        return sys.modules[self.redirect(name.partition(".")[0])]
 
     def _lookup(self, name: str) -> tuple[str, bool] | None:
-        """A module's text, and whether it is a package."""
+        """Return a module's text and whether it is a package, or None if it is not held here."""
         stem = "".join(f"{part}/" for part in name.split(".")[1:])
         if any(path.startswith(stem) for path in self.files):
             return self.files.get(f"{stem}__init__.py", ""), True

@@ -1,4 +1,4 @@
-"""Edges as a torch sparse matrix with a row for each target, for models that take `adj_t`."""
+"""This module turns edges into a torch sparse matrix, for models that take `adj_t`."""
 
 import warnings
 
@@ -11,15 +11,23 @@ warnings.filterwarnings("ignore", "Sparse invariant checks", module=__name__)
 
 
 def adj_t(edge_index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:
-    """Sorted within each row, as torch's own are. Raises IndexError if an edge does not fit."""
-    # torch's sparse kernels trust their indices, and the probe tries shortcuts that do not fit.
-    # It does so on the CPU. On a GPU the check would cost a synchronisation.
+    """Return edges as a "csr" or "coo" matrix with a row for each target node.
+
+    The entries of each row are sorted by source node, as they are in the matrices that torch makes.
+
+    Raises:
+        IndexError: An edge lies outside `shape`. This is checked only on the CPU.
+    """
+    # The sparse kernels of torch trust their indices, and the probe tries optimisations that can
+    # give bad ones. The probe runs on the CPU. On a GPU, this check would cost a synchronisation.
     if edge_index.is_cpu and edge_index.numel():
         last_source, last_target = edge_index.numpy().max(axis=1)
         if last_target >= shape[0] or last_source >= shape[1]:
             raise IndexError(f"an edge lies outside a matrix of shape {shape}")
     order = (edge_index[1] * shape[1] + edge_index[0]).argsort(stable=True)
-    edge_index, values, size = edge_index[:, order], values[order], (*shape, *values.shape[1:])
+    edge_index = edge_index[:, order]
+    values = values[order]
+    size = (*shape, *values.shape[1:])
     if layout == "coo":
         indices = edge_index.flip(0)
         return torch.sparse_coo_tensor(indices, values, size, check_invariants=False).coalesce()

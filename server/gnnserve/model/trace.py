@@ -1,4 +1,7 @@
-"""Watches one forward pass, to learn how its message-passing layers depend on each other."""
+"""This module watches one forward pass, to learn how its layers depend on each other.
+
+The result is a *trace*: the model's calls of message-passing layers and of `propagate`, in order.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,27 +14,37 @@ from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import MessagePassing
 
 from gnnserve.graph.store import EdgeType
-from gnnserve.model.aggregation import SparseAggregation, as_product
-from gnnserve.model.hooks import Arguments, Given, Hooks, Slot
+from gnnserve.model.aggregation import SparseAggregation, as_sparse_aggregation
+from gnnserve.model.hooks import Arguments, Hooks, PropagateArguments, Slot
 from gnnserve.model.runner import Feed, Model
 
 T = TypeVar("T")
 
 
 class Rows(NamedTuple):
-    """A result with a row for each node."""
+    """A `Rows` record describes a result that has a row for each node of one type.
+
+    Attributes:
+        axis: This axis of the result runs over the nodes.
+        shape: These are the sizes of the other axes, which make up one node's row.
+    """
 
     node_type: str
-    axis: int  # the one that runs over nodes
-    shape: tuple[int, ...]  # of the others
+    axis: int
+    shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class Leaf(NamedTuple, Generic[T]):
-    """A tensor among a layer's arguments, and the type of node or edge that it is about."""
+class TensorArgument(NamedTuple, Generic[T]):
+    """A `TensorArgument` says where one tensor lies among the arguments of a layer.
+
+    Attributes:
+        key: This is the tensor's place within a pair or a dict, or None if it is a whole argument.
+        store_key: This is the node type or edge type that the tensor belongs to.
+    """
 
     slot: Slot
-    key: Any  # within a pair or a dict, or None if it is the argument itself
+    key: Any
     store_key: T
 
     def get(self, arguments: Arguments) -> Tensor:
@@ -39,61 +52,88 @@ class Leaf(NamedTuple, Generic[T]):
         return value if self.key is None else value[self.key]
 
     def put(self, arguments: Arguments, value: Any) -> None:
-        """A pair or a dict is copied, as it is the model's own."""
-        if isinstance(old := arguments[self.slot], dict):
-            value = old | {self.key: value}
+        """Replace the tensor. A pair or a dict around it is copied, because the model owns that."""
+        old = arguments[self.slot]
+        if isinstance(old, dict):
+            arguments[self.slot] = old | {self.key: value}
         elif self.key is not None:
-            value = type(old)(value if at == self.key else each for at, each in enumerate(old))
-        arguments[self.slot] = value
+            items = [value if position == self.key else item for position, item in enumerate(old)]
+            arguments[self.slot] = type(old)(items)
+        else:
+            arguments[self.slot] = value
 
 
 @dataclass(eq=False)
 class Propagation:
-    """One call of `propagate`."""
+    """A `Propagation` records one call of `propagate`.
+
+    Attributes:
+        has_edge_index: This is True if the edges were an `edge_index`, and not a sparse matrix.
+        per_edge: These keywords of the call have a row for each edge.
+        aggregation: This sparse aggregation may replace the call. It is None if none can.
+        rows: This describes the result. It is None unless the result has a row for each node.
+        hops_before: This is the length of the longest chain of propagations that feeds this one.
+        hops_after: This is the length of the longest chain of propagations that this one feeds.
+    """
 
     layer: MessagePassing
-    listed: bool = False  # whether its edges are an `edge_index`, and not a sparse matrix
-    per_edge: list[str] = field(default_factory=list)  # the keywords with a row for each edge
-    product: SparseAggregation | None = None
+    has_edge_index: bool = False
+    per_edge: list[str] = field(default_factory=list)
+    aggregation: SparseAggregation | None = None
     rows: Rows | None = None
-    hops_before: int = 0  # the longest chain of earlier propagations that feeds it
-    hops_after: int = 0  # the longest chain of later propagations that its result feeds
+    hops_before: int = 0
+    hops_after: int = 0
 
 
 @dataclass(eq=False)
 class LayerCall:
-    """One call of a message-passing layer from outside any other."""
+    """A `LayerCall` records one call of a message-passing layer from outside any other such layer.
+
+    Attributes:
+        edges: These arguments are the graph's own `edge_index` or `adj_t`, passed on unchanged.
+        per_node: These arguments have a row for each node.
+        per_edge: These arguments have a row for each edge.
+        propagations: These calls of `propagate` were made during the layer's call.
+        results: This describes each value of a dict that the layer returned, or its single result
+            under the key None. It is empty unless each value has a row for each node or is None.
+    """
 
     layer: MessagePassing
-    edges: list[Leaf[EdgeType]]  # the graph's own, untouched
-    per_node: list[Leaf[str]]
-    per_edge: list[Leaf[EdgeType]]
-    propagations: list[Propagation]
-    # Its result, under the key None, or each value of a dict. Empty unless all are rows or None.
-    results: dict[Any, Rows | None]
+    edges: list[TensorArgument[EdgeType]] = field(default_factory=list)
+    per_node: list[TensorArgument[str]] = field(default_factory=list)
+    per_edge: list[TensorArgument[EdgeType]] = field(default_factory=list)
+    propagations: list[Propagation] = field(default_factory=list)
+    results: dict[Any, Rows | None] = field(default_factory=dict)
 
-    def parts(self, result: Any) -> dict[Any, Any]:
+    def split_result(self, result: Any) -> dict[Any, Any]:
+        """Return what the layer returned as a dict with the same keys as `results`."""
         return {None: result} if None in self.results else result
 
-    def whole(self, parts: dict[Any, Any]) -> Any:
+    def join_result(self, parts: dict[Any, Any]) -> Any:
+        """Turn a dict from `split_result` back into the form that the layer returns."""
         return parts.get(None, parts)
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A `Trace` lists the layer calls and the propagations of one forward pass, in order."""
+
     layer_calls: list[LayerCall]
     propagations: list[Propagation]
 
     @cached_property
     def layers(self) -> set[MessagePassing]:
-        return {layer_call.layer for layer_call in self.layer_calls} | {
-            call.layer for call in self.propagations
-        }
+        called = {layer_call.layer for layer_call in self.layer_calls}
+        propagating = {call.layer for call in self.propagations}
+        return called | propagating
 
     @cached_property
     def depth(self) -> int:
-        """The longest chain of propagations. Parallel ones, such as R-GCN's, count once."""
-        return max((each.hops_after + 1 for each in self.propagations), default=0)
+        """Return the length of the longest chain of propagations.
+
+        Parallel propagations, such as those of R-GCN's relations, count once.
+        """
+        return max((call.hops_after + 1 for call in self.propagations), default=0)
 
 
 def message_passing_layers(model: Model) -> list[MessagePassing]:
@@ -101,70 +141,79 @@ def message_passing_layers(model: Model) -> list[MessagePassing]:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Yield each tensor in a value, which may be nested in lists, tuples and dicts."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, dict):
+        for item in value.values():
             yield from tensors_in(item)
 
 
 def storage_of(tensor: Tensor) -> int:
-    """The same number for a tensor and its views, while they live."""
-    dense = tensor.layout == torch.strided and tensor.numel()
-    return tensor.untyped_storage().data_ptr() if dense else id(tensor)
+    """Return a number that identifies a tensor and all of its views, for as long as they live."""
+    if tensor.layout == torch.strided and tensor.numel():
+        return tensor.untyped_storage().data_ptr()
+    return id(tensor)
 
 
 def trace(model: Model, feed: Feed) -> Trace:
-    """The feed's types must all have different counts, as they tell the arguments apart."""
+    """Run the model once, and return the trace of that run.
+
+    No two node types or edge types of the feed may have the same count, because a tensor's length
+    is what tells which type it belongs to.
+    """
     tracer = _Tracer(feed)
     with tracer.attached(message_passing_layers(model)), tracer:
         model.run(feed)
     calls = tracer.propagations
-    for call, sources in reversed(list(zip(calls, tracer.sources, strict=True))):
-        for source in sources:
-            calls[source].hops_after = max(calls[source].hops_after, call.hops_after + 1)
+    for number in reversed(range(len(calls))):
+        for earlier_number in tracer.dependencies[number]:
+            earlier = calls[earlier_number]
+            earlier.hops_after = max(earlier.hops_after, calls[number].hops_after + 1)
     return Trace(tracer.layer_calls, calls)
 
 
 class _Tracer(TorchFunctionMode, Hooks):
-    """Marks every tensor with the propagations that went into it."""
+    """A `_Tracer` marks every tensor with the propagations that it was computed from.
+
+    A *mark* is the number of a propagation, which is its position in `propagations`.
+
+    Attributes:
+        dependencies: For each propagation, this list holds the marks on its inputs.
+    """
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()
         self.layer_calls: list[LayerCall] = []
         self.propagations: list[Propagation] = []
-        self.sources: list[set[int]] = []  # for each propagation, the earlier ones that it read
+        self.dependencies: list[set[int]] = []
         subgraph = feed.batch.subgraph
-        self._node_types = {
+        self._node_type_by_count = {
             block.cum_sampled_nodes[-1]: name for name, block in subgraph.nodes.items()
         }
-        self._edge_types = {
+        self._edge_type_by_count = {
             block.cum_sampled_edges[-1]: name for name, block in subgraph.edges.items()
         }
-        self._own_edges = {id(tensor): edge_type for edge_type, tensor in feed.edges.items()}
+        self._edge_type_by_id = {id(tensor): edge_type for edge_type, tensor in feed.edges.items()}
         self._operations: list[str] = []
-        # By storage. The tensor is held so that no other is given its address.
+        # Marks are keyed by `storage_of`. Each tensor is held so that no other gets its address.
         self._marks: dict[int, tuple[Tensor, set[int]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self._operations.append(getattr(func, "__name__", ""))
         if marks := self._marks_on((args, kwargs)):
-            self._mark(args[:1] if func is Tensor.__setitem__ else result, marks)
+            written = args[:1] if func is Tensor.__setitem__ else result
+            self._mark(written, marks)
         return result
 
     def call_layer(
         self, layer: MessagePassing, forward: Callable[[Arguments], Any], arguments: Arguments
     ) -> Any:
-        layer_call = LayerCall(layer, [], [], [], [], {})
-        for slot, argument in arguments.items():
-            for key, value in _tensors_of(argument).items():
-                if edge_type := self._own_edges.get(id(value)):
-                    layer_call.edges.append(Leaf(slot, key, edge_type))
-                elif value.dim() and len(value) in self._node_types:
-                    layer_call.per_node.append(Leaf(slot, key, self._node_types[len(value)]))
-                elif value.dim() and len(value) in self._edge_types:
-                    layer_call.per_edge.append(Leaf(slot, key, self._edge_types[len(value)]))
+        layer_call = self._new_layer_call(layer, arguments)
         first = len(self.propagations)
         result = forward(arguments)
         layer_call.propagations = self.propagations[first:]
@@ -175,15 +224,21 @@ class _Tracer(TorchFunctionMode, Hooks):
         self.layer_calls.append(layer_call)
         return result
 
-    def propagate(self, layer: MessagePassing, propagate: Callable[..., Any], given: Given) -> Any:
-        edge_index, size, kwargs = given
+    def propagate(
+        self, layer: MessagePassing, propagate: Callable[..., Any], arguments: PropagateArguments
+    ) -> Any:
+        edge_index, size, kwargs = arguments
+        number = len(self.propagations)
         call = Propagation(layer)
+        dependencies = self._marks_on((edge_index, kwargs))
         self.propagations.append(call)
-        self.sources.append(self._marks_on((edge_index, kwargs)))
-        number, span = len(self.sources) - 1, []
+        self.dependencies.append(dependencies)
+
+        # This list gets the positions in `_operations` at which `message` starts and ends.
+        message_span: list[int] = []
 
         def note_position(*_: Any) -> None:
-            span.append(len(self._operations))
+            message_span.append(len(self._operations))
 
         with (
             layer.register_message_forward_pre_hook(note_position),
@@ -193,27 +248,47 @@ class _Tracer(TorchFunctionMode, Hooks):
         self._mark(result, {number})
         call.rows = self._rows(result, layer.node_dim)
         call.hops_before = max(
-            (self.propagations[n].hops_before + 1 for n in self.sources[number]), default=0
+            (self.propagations[earlier].hops_before + 1 for earlier in dependencies), default=0
         )
         if isinstance(edge_index, Tensor) and edge_index.layout == torch.strided:
-            call.listed = True
-            call.per_edge = _with_rows(kwargs, edge_index.size(1))
-            if len(span) == 2:
-                call.product = as_product(
-                    layer, kwargs, call.per_edge, set(self._operations[slice(*span)])
-                )
+            call.has_edge_index = True
+            call.per_edge = _keywords_of_length(kwargs, edge_index.size(1))
+            if len(message_span) == 2:
+                start, end = message_span
+                operations = set(self._operations[start:end])
+                call.aggregation = as_sparse_aggregation(layer, kwargs, call.per_edge, operations)
         return result
 
+    def _new_layer_call(self, layer: MessagePassing, arguments: Arguments) -> LayerCall:
+        """Return a record of a call, with its tensors sorted into edges, per-node and per-edge."""
+        layer_call = LayerCall(layer)
+        for slot, argument in arguments.items():
+            for key, tensor in _tensors_of(argument).items():
+                if edge_type := self._edge_type_by_id.get(id(tensor)):
+                    layer_call.edges.append(TensorArgument(slot, key, edge_type))
+                elif tensor.dim() and len(tensor) in self._node_type_by_count:
+                    node_type = self._node_type_by_count[len(tensor)]
+                    layer_call.per_node.append(TensorArgument(slot, key, node_type))
+                elif tensor.dim() and len(tensor) in self._edge_type_by_count:
+                    edge_type = self._edge_type_by_count[len(tensor)]
+                    layer_call.per_edge.append(TensorArgument(slot, key, edge_type))
+        return layer_call
+
     def _rows(self, result: Any, axis: int) -> Rows | None:
+        """Describe a result that has a row for each node along `axis`, or else return None."""
         if not isinstance(result, Tensor) or not -result.dim() <= axis < result.dim():
             return None
         count, *shape = result.movedim(axis, 0).shape
-        node_type = self._node_types.get(count)
+        node_type = self._node_type_by_count.get(count)
         return None if node_type is None else Rows(node_type, axis, tuple(shape), result.dtype)
 
     def _marks_on(self, value: Any) -> set[int]:
-        found = (self._marks.get(storage_of(tensor)) for tensor in tensors_in(value))
-        return {mark for entry in found if entry for mark in entry[1]}
+        found: set[int] = set()
+        for tensor in tensors_in(value):
+            if entry := self._marks.get(storage_of(tensor)):
+                _, marks = entry
+                found |= marks
+        return found
 
     def _mark(self, value: Any, marks: set[int]) -> None:
         for tensor in tensors_in(value):
@@ -221,11 +296,16 @@ class _Tracer(TorchFunctionMode, Hooks):
 
 
 def _tensors_of(argument: Any) -> dict[Any, Tensor]:
+    """Return the tensors in one argument of a layer, each under its `TensorArgument.key`."""
     if type(argument) in (tuple, list):
         argument = dict(enumerate(argument))
     parts = argument if isinstance(argument, dict) else {None: argument}
     return {key: value for key, value in parts.items() if isinstance(value, Tensor)}
 
 
-def _with_rows(values: dict[Any, Any], count: int) -> list[Any]:
-    return [k for k, v in values.items() if isinstance(v, Tensor) and v.shape[:1] == (count,)]
+def _keywords_of_length(kwargs: dict[str, Any], length: int) -> list[str]:
+    return [
+        name
+        for name, value in kwargs.items()
+        if isinstance(value, Tensor) and value.shape[:1] == (length,)
+    ]
