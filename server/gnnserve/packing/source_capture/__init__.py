@@ -1,4 +1,4 @@
-"""Takes the definitions that a model needs out of the user's code, without running that code."""
+"""This package takes the definitions that a model needs from user code, without running it."""
 
 from gnnserve.packing.source_capture.capturer import SourceCapturer
 

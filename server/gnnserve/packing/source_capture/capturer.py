@@ -1,26 +1,29 @@
-"""Follows a builder's names through the user's scripts, and writes out only what it reaches.
+"""This module follows the names that a model's builder uses, and keeps only the code behind them.
 
 Most training scripts have no main guard, so importing one would train again. Each module is
 instead cut down to the classes, functions, imports and plain values that the builder needs.
+
+A `Chain` describes one read of a global: the global's name, followed by each step that is taken
+from it. For example, `args.hidden` is ("args", "hidden").
 """
 
 import ast
 import builtins
-import copy
 import importlib.util
 import linecache
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from gnnserve.errors import ModelError
 from gnnserve.model.global_reads import Chain, global_reads
 from gnnserve.model.source import Source
 from gnnserve.packing.source_capture import literals
+from gnnserve.packing.source_capture.excerpt import Excerpt, import_line
 from gnnserve.packing.source_capture.library import Library, is_installed
 from gnnserve.packing.source_capture.script import (
     Definition,
@@ -31,66 +34,88 @@ from gnnserve.packing.source_capture.script import (
     read_cells,
 )
 
-# PyG evaluates types that stand only in comments and strings, where bytecode does not show them.
-_TYPE_MODULES = ("typing", "torch", "torch_geometric")
-
-
-@dataclass
-class _Excerpt:
-    """What is kept of one script."""
-
-    whole: bool = False
-    reads: set[Chain] = field(default_factory=set)
-    imports: set[str] = field(default_factory=set)
-    constants: dict[str, str] = field(default_factory=dict)
-    statements: set[Statement] = field(default_factory=set)
-
 
 class SourceCapturer:
+    """A `SourceCapturer` collects the source that some classes and functions need.
+
+    Call `add` for each of them, and then `source` for the files that go into the bundle.
+    """
+
     def __init__(self, include: Sequence[Path] = ()) -> None:
-        """Files in `include` are kept whole. Raises ModelError."""
+        """Make a capturer that keeps the files and folders in `include` whole.
+
+        Raises:
+            ModelError: A path in `include` is neither a .py file nor a folder.
+        """
         self._include = [path.resolve() for path in include]
         for path in self._include:
             if not (path.is_dir() or (path.is_file() and path.suffix == ".py")):
                 raise ModelError(f"include takes .py files and folders, and {path} is neither")
+        parents = [path.parent for path in self._include]
         folders = [path for path in self._include if path.is_dir()]
-        self._library = Library([*(path.parent for path in self._include), *folders])
-        self._excerpts: defaultdict[Script, _Excerpt] = defaultdict(_Excerpt)
-        self._entries: set[Script] = set()
+        self._library = Library([*parents, *folders])
+        self._excerpts: defaultdict[Script, Excerpt] = defaultdict(Excerpt)
+        # An entry script is one that defines a class or a function that was given to `add`.
+        self._entry_scripts: set[Script] = set()
 
     def add(self, target: str | Callable[..., Any]) -> str:
-        """Lift a class or function. Returns "module:name" for `Source.resolve`."""
-        script, module, name = (
-            self._by_name(target) if isinstance(target, str) else self._by_value(target)
-        )
+        """Capture a class or a function, and return its "module:name" for `Source.resolve`.
+
+        Raises:
+            ModelError: Its source cannot be found, or it reads a global that cannot be captured.
+        """
+        if isinstance(target, str):
+            script, module, name = self._locate_by_name(target)
+        else:
+            script, module, name = self._locate_by_value(target)
         if script:
-            self._entries.add(script)
-            if not self._use(script, tuple(name.split("."))):
+            self._entry_scripts.add(script)
+            if not self._capture_read(script, tuple(name.split("."))):
                 raise ModelError(f"{script} does not define {name}")
         return f"{module}:{name}"
 
     def source(self) -> Source:
-        files = {}
-        for root in self._include:  # what nothing imports by name may be imported at run time
-            for path in [root] if root.is_file() else sorted(root.rglob("*.py")):
-                parts = path.relative_to(root.parent).with_suffix("").parts
-                met = any(script.path == path for script in self._excerpts)
-                if not met and all(part.isidentifier() for part in parts):
-                    files["/".join(parts) + ".py"] = "".join(read_cells(path))
+        """Return the files that hold everything that has been captured so far."""
+        files = self._unimported_included_files()
         for script, excerpt in self._excerpts.items():
-            path_in_bundle = script.name.replace(".", "/") + "/__init__" * script.is_package + ".py"
-            files[path_in_bundle] = script.text if excerpt.whole else _render(script, excerpt)
+            stem = script.name.replace(".", "/")
+            path_in_bundle = f"{stem}/__init__.py" if script.is_package else f"{stem}.py"
+            files[path_in_bundle] = excerpt.render(script)
         return Source(files)
 
-    def _by_name(self, target: str) -> tuple[Script | None, str, str]:
+    def _unimported_included_files(self) -> dict[str, str]:
+        """Return the text of each file in `include` that no captured code imports, by its path.
+
+        The bundle keeps these files too, because the model may import them dynamically.
+        """
+        files = {}
+        for root in self._include:
+            paths = [root] if root.is_file() else sorted(root.rglob("*.py"))
+            for path in paths:
+                parts = path.relative_to(root.parent).with_suffix("").parts
+                is_captured = any(script.path == path for script in self._excerpts)
+                if not is_captured and all(part.isidentifier() for part in parts):
+                    files["/".join(parts) + ".py"] = "".join(read_cells(path))
+        return files
+
+    def _locate_by_name(self, target: str) -> tuple[Script | None, str, str]:
+        """Return the script, the module and the name for a reference such as "file.py:name".
+
+        The script is None if the module is not one of the user's own.
+        """
         place, _, name = target.rpartition(":")
         if not place or not name:
             raise ModelError(f"{target!r} must be 'file.py:name' or 'package.module:name'")
         is_file = place.endswith((".py", ".ipynb"))
-        script = self._library.at(Path(place)) if is_file else self._library.find(place)
-        return script, script.name if script else place, name
+        script = self._library.from_file(Path(place)) if is_file else self._library.find(place)
+        module = script.name if script else place
+        return script, module, name
 
-    def _by_value(self, target: Any) -> tuple[Script | None, str, str]:
+    def _locate_by_value(self, target: Any) -> tuple[Script | None, str, str]:
+        """Return the script, the module and the name of a class or a function in this process.
+
+        The script is None if the target comes from an installed package.
+        """
         if not hasattr(target, "__qualname__"):
             raise ModelError(
                 f"expected a class, a function or 'file.py:name', but got an instance of"
@@ -102,139 +127,182 @@ class SourceCapturer:
         path = Path(namespace.get("__file__") or "").resolve()
         if path.is_file() and is_installed(target.__module__, path):
             return None, target.__module__, target.__qualname__
-        if "_ih" in namespace:
-            script = self._library.notebook(namespace)
+        if "_ih" in namespace:  # IPython keeps the cells that it has run in `_ih`.
+            script = self._library.from_running_notebook(namespace)
         elif path.is_file():
-            script = self._library.at(path, namespace)
+            script = self._library.from_file(path, namespace)
         else:
             raise ModelError(
                 f"Python kept no source for {target.__qualname__}: put it in a file or a notebook"
             )
 
-        script.enter(target.__qualname__)
+        script.add_enclosing_scopes(target.__qualname__)
         name = target.__qualname__.rpartition(".<locals>.")[2]
         if name == "<lambda>":
             name = f"lambda_{len(script.statements)}"
-            script.statements.append(_as_definition(target, name))
+            script.statements.append(_lambda_as_definition(target, name))
         if "." not in name:
             script.values[name] = target
         return script, script.name, name
 
-    def _use(self, script: Script, chain: Chain) -> bool:
-        """Keep what `chain` needs from a script. Returns whether the script has that name."""
-        excerpt = self._open(script)
+    def _capture_read(self, script: Script, chain: Chain) -> bool:
+        """Keep what one read of a global needs, and return whether the script has that global.
+
+        Raises:
+            _UncapturableGlobalError: Only running the script could make the global.
+        """
+        excerpt = self._excerpt_of(script)
         if not chain or excerpt.whole or chain in excerpt.reads:
             return True
         excerpt.reads.add(chain)
-        name, bindings = chain[0], script.bindings(chain[0])
-        running, value = name in script.values, script.values.get(name)
-        definitions = [each for each in bindings if isinstance(each.node, Definition)]
-        imports = [each.node for each in bindings if isinstance(each.node, Import)]
+        name = chain[0]
+        bindings = script.bindings(name)
+        if name.startswith("__") and not bindings:
+            return True  # Python gives every module globals such as `__name__`.
+        if self._keep_global(script, chain, bindings):
+            return True
+        if not bindings:
+            if script.is_package and (submodule := self._library.find(f"{script.name}.{name}")):
+                return self._capture_read(submodule, chain[1:])
+            if hasattr(builtins, name) or self._keep_star_imports(script, chain):
+                return True
+        if bindings or name in script.values:
+            raise _UncapturableGlobalError(script, chain, bindings)
+        excerpt.reads.discard(chain)
+        return False
 
-        if name.startswith("__") and not bindings:  # __name__ and the like
-            pass
-        elif running and (constant := literals.literal(value, name)):
-            excerpt.constants[name] = constant
+    def _keep_global(self, script: Script, chain: Chain, bindings: list[Statement]) -> bool:
+        """Keep a global in the first form that suits it, and return False if none does.
+
+        In order, the forms are a literal, a definition, a stand-in object, an import and a harmless
+        assignment. A literal or a stand-in needs the global's value, so the script must be running.
+        """
+        excerpt = self._excerpts[script]
+        name = chain[0]
+        has_value = name in script.values
+        value = script.values.get(name)
+        definitions = [binding for binding in bindings if isinstance(binding.node, Definition)]
+        imports = [binding.node for binding in bindings if isinstance(binding.node, Import)]
+
+        if has_value and (literal := literals.literal(value, name)):
+            excerpt.constants[name] = literal
         elif definitions:
             script.values.update(literals.closure_of(value))
-            lines = {function.__code__.co_firstlineno for function in literals.functions_of(value)}
-            ran = [each for each in definitions if script.path and lines & set(each.span)]
-            self._keep(script, (ran or definitions)[-1])
-        elif running and (constant := self._stand_in(excerpt, name, value)):
-            excerpt.constants[name] = constant
+            self._keep_statement(script, _definition_in_use(script, definitions, value))
+        elif has_value and (stand_in := _stand_in(excerpt, name, value)):
+            excerpt.constants[name] = stand_in
         elif imports:
-            for node in imports[:1] if script.path else imports[-1:]:
-                for alias in node.names:
-                    if bound_name(alias) == name:
-                        excerpt.imports.add(_import_line(node, alias))
-                        self._follow(script, node, alias, chain[1:])
+            # In a file, later imports of a name are usually fallbacks. In a notebook, the import
+            # that ran last is the one in force.
+            self._keep_import(script, imports[0] if script.path else imports[-1], chain)
         elif len(bindings) == 1 and literals.is_harmless(bindings[0].node):
-            self._keep(script, bindings[0])
-        elif not bindings and (
-            child := script.is_package and self._library.find(f"{script.name}.{name}")
-        ):
-            return self._use(child, chain[1:])
-        elif not bindings and (hasattr(builtins, name) or self._use_star(script, chain)):
-            pass
-        elif bindings or running:
-            raise _Obstacle(script, chain, bindings)
+            self._keep_statement(script, bindings[0])
         else:
-            excerpt.reads.discard(chain)
             return False
         return True
 
-    def _stand_in(self, excerpt: _Excerpt, name: str, value: Any) -> str | None:
-        if isinstance(value, type | type(sys)):  # classes and modules are imported
-            return None
-        return literals.stand_in(value, {chain[1:] for chain in excerpt.reads if chain[0] == name})
+    def _keep_import(self, script: Script, node: Import, chain: Chain) -> None:
+        """Keep the part of an import statement that binds the global that `chain` reads."""
+        for alias in node.names:
+            if bound_name(alias) == chain[0]:
+                self._excerpts[script].imports.add(import_line(node, alias))
+                self._follow_import(script, node, alias, chain[1:])
 
-    def _use_star(self, script: Script, chain: Chain) -> bool:
+    def _keep_star_imports(self, script: Script, chain: Chain) -> bool:
+        """Keep each `import *` that may provide a global, and return whether there was one."""
         found = False
-        for each in script.bindings("*"):
-            assert isinstance(each.node, ast.ImportFrom)
-            origin = self._library.find(_origin(script, each.node))
-            if origin is None or self._use(origin, chain):
-                # By name where we can, as the excerpt has lost its module's __all__.
+        for statement in script.bindings("*"):
+            assert isinstance(statement.node, ast.ImportFrom)
+            origin = self._library.find(_imported_module(script, statement.node))
+            if origin is None or self._capture_read(origin, chain):
+                # A global from the user's own module is imported by name, because the excerpt of
+                # that module has lost its `__all__`.
                 alias = ast.alias(chain[0] if origin else "*")
-                self._excerpts[script].imports.add(_import_line(each.node, alias))
+                self._excerpts[script].imports.add(import_line(statement.node, alias))
                 found = True
         return found
 
-    def _open(self, script: Script) -> _Excerpt:
-        is_new, excerpt = script not in self._excerpts, self._excerpts[script]
-        if is_new and script.path and script.values.get("__name__") != "__main__":
-            # A folder may hold the training script, which is kept whole only if it is named.
-            places = [script.path, *([] if script in self._entries else script.path.parents)]
-            excerpt.whole = any(place in self._include for place in places)
-            if excerpt.whole:
-                self._follow_imports(script, script.text)
+    def _excerpt_of(self, script: Script) -> Excerpt:
+        """Return a script's excerpt. On first use, decide whether the script is kept whole."""
+        is_new = script not in self._excerpts
+        excerpt = self._excerpts[script]
+        if is_new and self._is_kept_whole(script):
+            excerpt.whole = True
+            self._follow_imports_in(script, script.text)
         return excerpt
 
-    def _keep(self, script: Script, statement: Statement) -> None:
+    def _is_kept_whole(self, script: Script) -> bool:
+        """Return whether `include` covers a script. The running main script is never kept whole."""
+        if not script.path or script.values.get("__name__") == "__main__":
+            return False
+        if script.path in self._include:
+            return True
+        # An entry script may be the training script, so including its folder is not enough.
+        if script in self._entry_scripts:
+            return False
+        return any(folder in self._include for folder in script.path.parents)
+
+    def _keep_statement(self, script: Script, statement: Statement) -> None:
+        """Keep a statement, and everything that it reads or imports."""
         excerpt = self._excerpts[script]
-        if statement not in excerpt.statements:
-            excerpt.statements.add(statement)
-            for chain in global_reads(statement.text):
-                try:
-                    self._use(script, chain)
-                except _Obstacle as obstacle:
-                    raise ModelError(obstacle.explain(statement)) from None
-            self._follow_imports(script, statement.text)
+        if statement in excerpt.statements:
+            return
+        excerpt.statements.add(statement)
+        for chain in global_reads(statement.text):
+            try:
+                self._capture_read(script, chain)
+            except _UncapturableGlobalError as error:
+                raise ModelError(error.explain(statement)) from None
+        self._follow_imports_in(script, statement.text)
 
-    def _follow_imports(self, script: Script, text: str) -> None:
-        """Follow the import statements that stand inside `text`."""
-        for node in ast.walk(ast.parse(text)):
-            if isinstance(node, Import):
-                for alias in node.names:
-                    name = re.escape(bound_name(alias))
-                    for rest in {"", *re.findall(rf"\b{name}\.([\w.]*\w)", text)}:
-                        self._follow(script, node, alias, tuple(filter(None, rest.split("."))))
+    def _follow_imports_in(self, script: Script, text: str) -> None:
+        """Follow every import statement in `text`, for each dotted name that `text` reads by it."""
+        imports = [node for node in ast.walk(ast.parse(text)) if isinstance(node, Import)]
+        for node in imports:
+            for alias in node.names:
+                name = re.escape(bound_name(alias))
+                dotted_paths = re.findall(rf"\b{name}\.([\w.]*\w)", text)
+                for dotted_path in {"", *dotted_paths}:
+                    steps = tuple(filter(None, dotted_path.split(".")))
+                    self._follow_import(script, node, alias, steps)
 
-    def _follow(self, script: Script, node: Import, alias: ast.alias, rest: Chain) -> None:
-        """If an import names the user's own module, keep what is then read from it."""
+    def _follow_import(self, script: Script, node: Import, alias: ast.alias, steps: Chain) -> None:
+        """If an import names one of the user's own modules, keep what is read from that module.
+
+        `steps` are the attributes that the code reads from the imported name.
+        """
         if isinstance(node, ast.ImportFrom):
-            module, rest = _origin(script, node), (alias.name, *rest)
+            module = _imported_module(script, node)
+            steps = (alias.name, *steps)
         else:
             module = alias.name if alias.asname else bound_name(alias)
             if imported := self._library.find(alias.name):
-                self._open(imported)
-        if origin := self._library.find(module):
-            for chain in [rest] if alias.name != "*" else global_reads(script.text):
-                self._use(origin, chain)
+                # `import a.b` needs the module `a.b` in the bundle, even if nothing reads from it.
+                self._excerpt_of(imported)
+        origin = self._library.find(module)
+        if origin is None:
+            return
+        chains = global_reads(script.text) if alias.name == "*" else [steps]
+        for chain in chains:
+            self._capture_read(origin, chain)
 
 
-class _Obstacle(ModelError):
-    """A global that only running the script could make."""
+class _UncapturableGlobalError(ModelError):
+    """The code reads a global that only running the script could make."""
 
     def __init__(self, script: Script, chain: Chain, bindings: list[Statement]) -> None:
-        made = f" (`{bindings[-1].text.splitlines()[0][:80]}`)" if bindings else ""
-        super().__init__(
-            f"`{literals.spelled(chain)}` is not a plain value, and only running {script} could make"
-            f" `{chain[0]}`{made}"
+        message = (
+            f"`{literals.chain_as_source(chain)}` is not a plain value, and only running {script}"
+            f" could make `{chain[0]}`"
         )
+        if bindings:
+            first_line = bindings[-1].text.splitlines()[0]
+            message += f" (`{first_line[:80]}`)"
+        super().__init__(message)
         self._name = chain[0]
 
     def explain(self, reader: Statement) -> str:
+        """Return the user's message, with advice on changing `reader`, which reads the global."""
         name = getattr(reader.node, "name", "Net")
         return (
             f"{name} reads a global that cannot be packed: {self}.\n"
@@ -248,47 +316,45 @@ class _Obstacle(ModelError):
         )
 
 
-def _origin(script: Script, node: ast.ImportFrom) -> str:
+def _definition_in_use(script: Script, definitions: list[Statement], value: Any) -> Statement:
+    """Choose the definition that made `value` or, if its line numbers cannot tell, the last one."""
+    first_lines = {function.__code__.co_firstlineno for function in literals.functions_of(value)}
+    if script.path:  # A notebook's line numbers restart in each cell, so they identify nothing.
+        for definition in reversed(definitions):
+            if first_lines & set(definition.span):
+                return definition
+    return definitions[-1]
+
+
+def _stand_in(excerpt: Excerpt, name: str, value: Any) -> str | None:
+    """Return source for an object that answers every read of a global so far, if there is one."""
+    if isinstance(value, type | ModuleType):
+        return None  # Classes and modules are imported instead.
+    chains = {chain[1:] for chain in excerpt.reads if chain[0] == name}
+    return literals.stand_in(value, chains)
+
+
+def _imported_module(script: Script, node: ast.ImportFrom) -> str:
+    """Return the absolute name of the module in a `from ... import` statement."""
     package = script.name if script.is_package else script.name.rpartition(".")[0]
+    relative_name = "." * node.level + (node.module or "")
     try:
-        return importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        return importlib.util.resolve_name(relative_name, package)
     except ImportError as error:
         raise ModelError(f"{script}, line {node.lineno}: {error}") from None
 
 
-def _import_line(node: Import, alias: ast.alias) -> str:
-    single = copy.copy(node)
-    single.names = [alias]
-    return ast.unparse(single)
-
-
-def _as_definition(function: Any, name: str) -> Statement:
+def _lambda_as_definition(function: Any, name: str) -> Statement:
+    """Rewrite a lambda as a `def`. Raise ModelError unless it is the only lambda on its line."""
     code = function.__code__
     tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    found = [
-        n for n in ast.walk(tree) if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno
+    lambdas = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
     ]
-    if len(found) != 1:
+    if len(lambdas) != 1:
         raise ModelError("cannot find this lambda's source: write it with def")
-    text = f"def {name}({ast.unparse(found[0].args)}):\n    return {ast.unparse(found[0].body)}"
+    [node] = lambdas
+    text = f"def {name}({ast.unparse(node.args)}):\n    return {ast.unparse(node.body)}"
     return Statement(ast.parse(text).body[0], text.split("\n"))
-
-
-def _render(script: Script, excerpt: _Excerpt) -> str:
-    body = "\n\n\n".join(each.text for each in script.statements if each in excerpt.statements)
-    constants = "\n".join(f"{name} = {value}" for name, value in sorted(excerpt.constants.items()))
-    imports, words = set(excerpt.imports), set(re.findall(r"\w+", body))
-    for node in (each.node for each in script.statements):
-        if isinstance(node, ast.ImportFrom) and not node.level and node.module:
-            top = node.module.partition(".")[0]
-            imports |= {
-                _import_line(node, alias)
-                for alias in node.names
-                if top == "__future__" or (top in _TYPE_MODULES and bound_name(alias) in words)
-            }
-    if "torch." in constants:
-        imports.add("import torch")
-    if "SimpleNamespace" in constants:
-        imports.add("from types import SimpleNamespace")
-    head = "\n".join(sorted(imports, key=lambda line: ("__future__" not in line, line)))
-    return "\n\n\n".join(filter(None, [head, constants, body])) + "\n"

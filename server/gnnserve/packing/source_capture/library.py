@@ -1,4 +1,4 @@
-"""Finds the user's own modules, as opposed to installed ones, without importing anything."""
+"""This module finds the user's own modules, as opposed to installed ones. It imports none."""
 
 import re
 import sys
@@ -16,6 +16,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
 def is_installed(module: str, path: Path) -> bool:
+    """Return whether the module at `path` belongs to Python or to an installed package."""
     return (
         module.partition(".")[0] in _ALWAYS_INSTALLED
         or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
@@ -24,60 +25,94 @@ def is_installed(module: str, path: Path) -> bool:
 
 
 class Library:
-    """The scripts met so far, by module name."""
+    """A `Library` finds the user's scripts, and keeps one parsed `Script` for each module name."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = list(folders)  # searched before sys.path
+        """Make a library that searches `folders` before it searches `sys.path`."""
+        self._folders = list(folders)
         self._scripts: dict[str, Script] = {}
 
-    def at(self, path: Path, values: Mapping[str, Any] | None = None) -> Script:
-        """The script in a file, named as its package would import it."""
+    def from_file(self, path: Path, values: Mapping[str, Any] | None = None) -> Script:
+        """Return the script in a file, under the module name that it has in its package.
+
+        `values` are the script's globals, if the caller has them. Later searches look first in the
+        file's folder, and in the folder that holds its package.
+
+        Raises:
+            ModelError: The file is missing or not valid, or another file has the same module name.
+        """
         path = path.resolve()
         if not path.is_file():
             raise ModelError(f"there is no file {path}")
-        values = values or _running(path)
-        package = (values.get("__package__") or "").split(".")
-        root = path.parent
-        while (root / "__init__.py").is_file() or package[-1:] == [root.name]:
-            root, package = root.parent, package[:-1]
-        self._folders[:0] = [path.parent, root]
+        values = values or _running_globals(path)
+        root = _import_root(path, values.get("__package__") or "")
+        self._folders = [path.parent, root, *self._folders]
         parts = path.relative_to(root).with_suffix("").parts
-        name = ".".join(re.sub(r"\W|^(?=\d)", "_", part) for part in parts if part != "__init__")
+        name = ".".join(_as_identifier(part) for part in parts if part != "__init__")
         return self._load(name, path, values)
 
-    def notebook(self, values: Mapping[str, Any]) -> Script:
-        """The cells that a live IPython session has run."""
+    def from_running_notebook(self, values: Mapping[str, Any]) -> Script:
+        """Return the cells that IPython has run as one script. `values` are IPython's globals."""
         return self._scripts.setdefault("notebook", Script("notebook", None, values["_ih"], values))
 
     def find(self, module: str) -> Script | None:
-        """The user's module of this name. None if it is installed, or is nowhere."""
+        """Return the user's module of this name, or None if the module is installed or missing."""
         if module in self._scripts:
             return self._scripts[module]
-        top = module.partition(".")[0]
-        spec = PathFinder.find_spec(top, [*map(str, self._folders), *sys.path])
-        if spec is None or spec.origin is None:  # perhaps only a folder that shares the name
-            spec = getattr(sys.modules.get(top), "__spec__", spec)
-        places = [*(spec.submodule_search_locations or [spec.origin or "-"])] if spec else []
-        for place in places:
-            base = Path(place).resolve()
+        for location in self._locations(module.partition(".")[0]):
+            base = Path(location).resolve()
             if not base.exists() or is_installed(module, base):
                 continue
             stem = base.parent.joinpath(*module.split("."))
             for path in (stem / "__init__.py", stem.with_suffix(".py"), stem):
                 if path.exists():
-                    return self._load(module, path, _running(path))
+                    return self._load(module, path, _running_globals(path))
         return None
+
+    def _locations(self, name: str) -> list[str]:
+        """List the folders of a top-level package, or the one file of a top-level module."""
+        spec = PathFinder.find_spec(name, [*map(str, self._folders), *sys.path])
+        if spec is None or spec.origin is None:
+            # A spec with no origin may be an unrelated folder that has the same name. A module that
+            # is already imported is better evidence.
+            spec = getattr(sys.modules.get(name), "__spec__", spec)
+        if spec is None:
+            return []
+        if spec.submodule_search_locations:
+            return list(spec.submodule_search_locations)
+        return [spec.origin] if spec.origin else []
 
     def _load(self, name: str, path: Path, values: Mapping[str, Any]) -> Script:
         if name not in self._scripts:
             self._scripts[name] = Script(name, path, read_cells(path), values)
-        if (other := self._scripts[name].path) != path:
-            raise ModelError(f"{other} and {path} would both be the module {name}: rename one")
-        return self._scripts[name]
+        script = self._scripts[name]
+        if script.path != path:
+            raise ModelError(
+                f"{script.path} and {path} would both be the module {name}: rename one"
+            )
+        return script
 
 
-def _running(path: Path) -> Mapping[str, Any]:
-    """The globals of the module that this process has run from `path`, if any."""
+def _import_root(path: Path, package: str) -> Path:
+    """Return the nearest folder above a file that is not a package.
+
+    `package` is the file's `__package__`, which reveals the packages that have no `__init__.py`.
+    """
+    parts = package.split(".")
+    root = path.parent
+    while (root / "__init__.py").is_file() or parts[-1:] == [root.name]:
+        root = root.parent
+        parts = parts[:-1]
+    return root
+
+
+def _as_identifier(name: str) -> str:
+    """Make a file's name importable. For example, "2-train" becomes "_2_train"."""
+    return re.sub(r"\W|^(?=\d)", "_", name)
+
+
+def _running_globals(path: Path) -> Mapping[str, Any]:
+    """Return the globals of the module that this process has run from `path`, or an empty dict."""
     for module in list(sys.modules.values()):
         values: Mapping[str, Any] = getattr(module, "__dict__", {})
         file = values.get("__file__")

@@ -1,4 +1,4 @@
-"""One of the user's files or notebooks, parsed and never run."""
+"""This module parses the user's files and notebooks, without running them."""
 
 import ast
 import contextlib
@@ -18,17 +18,25 @@ Import = ast.Import | ast.ImportFrom
 
 @dataclass(frozen=True, eq=False)
 class Statement:
+    """A `Statement` is one parsed statement, with all the lines of its file or notebook cell."""
+
     node: ast.stmt
-    lines: list[str]  # of the file or cell that holds it
+    lines: list[str]
 
     @property
     def span(self) -> range:
-        first = min(node.lineno for node in [self.node, *getattr(self.node, "decorator_list", [])])
-        return range(first, (self.node.end_lineno or first) + 1)
+        """Return the statement's line numbers, including those of its decorators."""
+        decorators = getattr(self.node, "decorator_list", [])
+        first = min(node.lineno for node in [self.node, *decorators])
+        last = self.node.end_lineno or first
+        return range(first, last + 1)
 
     @property
     def text(self) -> str:
-        """Its source, moved to the left margin. Comments stay, as PyG reads types from them."""
+        """Return the statement's source, moved to the left margin.
+
+        A class or a function keeps its comments, because PyG reads types from them.
+        """
         if not isinstance(self.node, Definition):
             return ast.unparse(self.node)
         margin = self.lines[self.node.lineno - 1][: self.node.col_offset]
@@ -36,12 +44,19 @@ class Statement:
 
 
 class Script:
-    """A module's statements and, if it is running in this process, its globals."""
+    """A `Script` is one of the user's modules or notebooks, parsed into statements.
+
+    Attributes:
+        name: The script is imported under this module name.
+        path: This is the script's file or folder. It is None for a notebook that is running.
+        values: These are the script's globals, if this process has run the script.
+        statements: This list holds every statement at module scope, in order.
+    """
 
     def __init__(
         self, name: str, path: Path | None, cells: list[str], values: Mapping[str, Any] | None
     ) -> None:
-        self.name = name  # as it is imported
+        self.name = name
         self.path = path
         self.text = "\n".join(cells)
         self.values = dict(values or {})
@@ -52,7 +67,7 @@ class Script:
             except (SyntaxError, ValueError) as error:
                 if path and path.suffix == ".py":
                     raise ModelError(f"{path} is not valid Python: {error}") from None
-                continue  # a notebook cell that never ran
+                continue  # A notebook cell that does not parse never ran, so it defined nothing.
             self.statements += [Statement(node, cell.split("\n")) for node in _flatten(body)]
 
     def __str__(self) -> str:
@@ -63,21 +78,29 @@ class Script:
         return bool(self.path and (self.path.name == "__init__.py" or self.path.is_dir()))
 
     def bindings(self, name: str) -> list[Statement]:
-        """Every statement that gives `name` a value, in order."""
-        return [each for each in self.statements if name in _bound_names(each.node)]
+        """List every statement that gives `name` a value, in order."""
+        return [statement for statement in self.statements if name in _bound_names(statement.node)]
 
-    def enter(self, qualname: str) -> None:
-        """Bring into view the functions that enclose a nested definition."""
+    def add_enclosing_scopes(self, qualname: str) -> None:
+        """Treat the bodies of the functions around a nested definition as part of module scope.
+
+        For example, "main.<locals>.Net" adds the statements of `main`, so that `Net` can be found.
+        """
         for name in qualname.split(".<locals>.")[:-1]:
-            for outer in self.bindings(name)[-1:]:
+            if bindings := self.bindings(name):
+                outer = bindings[-1]
                 inner = _flatten(getattr(outer.node, "body", []))
                 self.statements += [Statement(node, outer.lines) for node in inner]
 
 
 def read_cells(path: Path) -> list[str]:
-    """A file's source as one cell, or a notebook's code cells without their magics."""
+    """Return a file's source as one cell, or a notebook's code cells without their IPython magics.
+
+    Raises:
+        ModelError: The file cannot be read, or is not a valid notebook.
+    """
     try:
-        if path.is_dir():  # a package with no __init__.py
+        if path.is_dir():  # A package that has no __init__.py has no source.
             return []
         if path.suffix != ".ipynb":
             with tokenize.open(path) as file:
@@ -90,10 +113,12 @@ def read_cells(path: Path) -> list[str]:
 
 
 def bound_name(alias: ast.alias) -> str:
+    """Return the name that an import binds: `a` for `import a.b`, and `c` for `import a.b as c`."""
     return alias.asname or alias.name.partition(".")[0]
 
 
 def _without_magics(cell: str) -> str:
+    """Replace each line that starts with % or ! by `pass`, unless the cell is valid Python."""
     with contextlib.suppress(SyntaxError):
         ast.parse(cell)
         return cell
@@ -101,7 +126,7 @@ def _without_magics(cell: str) -> str:
 
 
 def _flatten(nodes: list[Any]) -> Iterator[ast.stmt]:
-    """The statements of one scope, from inside its `if`, `try`, `with` and loops too."""
+    """Yield the statements of one scope, including those inside `if`, `try`, `with` and loops."""
     for node in nodes:
         if isinstance(node, ast.stmt):
             yield node
@@ -110,14 +135,16 @@ def _flatten(nodes: list[Any]) -> Iterator[ast.stmt]:
 
 
 def _bound_names(node: ast.stmt) -> set[str]:
+    """Return the names that a statement binds, not counting the statements nested in its body."""
     if isinstance(node, Definition):
         return {node.name}
     if isinstance(node, Import):
         return set(map(bound_name, node.names))
-    heads = [c for c in ast.iter_child_nodes(node) if isinstance(c, ast.expr | ast.withitem)]
-    return {
-        name.id
-        for head in heads
-        for name in ast.walk(head)
-        if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)
-    }
+    names = set()
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr | ast.withitem):
+            continue
+        for part in ast.walk(child):
+            if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                names.add(part.id)
+    return names

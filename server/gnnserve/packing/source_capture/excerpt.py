@@ -1,0 +1,73 @@
+"""This module holds the part of a script that a bundle keeps, and writes it out as source.
+
+The text is hashed into the model's version, so any change to its layout changes that version.
+"""
+
+import ast
+import copy
+import re
+from dataclasses import dataclass, field
+
+from gnnserve.model.global_reads import Chain
+from gnnserve.packing.source_capture.script import Import, Script, Statement, bound_name
+
+# PyG evaluates type names that appear only in comments and strings, such as `# propagate_type:`.
+# Bytecode does not show those names, so imports from these modules are matched against the text.
+_TYPE_MODULES = ("typing", "torch", "torch_geometric")
+
+
+@dataclass
+class Excerpt:
+    """An `Excerpt` is the part of one script that goes into the bundle.
+
+    Attributes:
+        whole: If this is true, the script is kept unchanged and the other fields are unused.
+        reads: These reads of the script's globals have been handled already.
+        imports: Each of these lines of source imports one name.
+        constants: This dict gives the source that rebuilds a global's value, by the global's name.
+        statements: These definitions and assignments are copied from the script.
+    """
+
+    whole: bool = False
+    reads: set[Chain] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    constants: dict[str, str] = field(default_factory=dict)
+    statements: set[Statement] = field(default_factory=set)
+
+    def render(self, script: Script) -> str:
+        """Return the module's text: imports, constants, and then statements in `script`'s order."""
+        if self.whole:
+            return script.text
+        kept = [statement for statement in script.statements if statement in self.statements]
+        body = "\n\n\n".join(statement.text for statement in kept)
+        constants = "\n".join(f"{name} = {value}" for name, value in sorted(self.constants.items()))
+        imports = self.imports | _implicit_imports(script, body)
+        if "torch." in constants:
+            imports.add("import torch")
+        if "SimpleNamespace" in constants:
+            imports.add("from types import SimpleNamespace")
+        # Python requires `__future__` imports to come first.
+        head = "\n".join(sorted(imports, key=lambda line: ("__future__" not in line, line)))
+        return "\n\n\n".join(filter(None, [head, constants, body])) + "\n"
+
+
+def import_line(node: Import, alias: ast.alias) -> str:
+    """Return the source of an import statement, with `alias` as the only name that it imports."""
+    single = copy.copy(node)
+    single.names = [alias]
+    return ast.unparse(single)
+
+
+def _implicit_imports(script: Script, body: str) -> set[str]:
+    """Return a script's `__future__` imports, and its imports of the types that `body` mentions."""
+    words = set(re.findall(r"\w+", body))
+    lines = set()
+    for statement in script.statements:
+        node = statement.node
+        if not isinstance(node, ast.ImportFrom) or node.level or not node.module:
+            continue
+        package = node.module.partition(".")[0]
+        for alias in node.names:
+            if package == "__future__" or (package in _TYPE_MODULES and bound_name(alias) in words):
+                lines.add(import_line(node, alias))
+    return lines
