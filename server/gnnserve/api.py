@@ -1,4 +1,4 @@
-"""The public functions."""
+"""This module defines the public functions of the `gnnserve` package."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from gnnserve.frontend.server import Server
 from gnnserve.graph.store import NODE
 from gnnserve.logs import show_logs
 from gnnserve.packing.exporting import to_data
-from gnnserve.packing.prepare import Named, Options, StrPath, pack_bundle, prepare
+from gnnserve.packing.prepare import CallableOrName, Options, StrPath, pack_bundle, prepare
 from gnnserve.storage.bundle import open_bundle
 
 __all__ = ["Server", "load_graph", "load_transform", "pack", "read_graph", "serve"]
@@ -27,11 +27,11 @@ def pack(
     *,
     model: Module | StrPath,
     data: Data | HeteroData,
-    build: Named,
+    build: CallableOrName,
     args: Mapping[str, Any] | None = None,
     include: Sequence[StrPath] = (),
     ids: Any = None,
-    method: Named = "forward",
+    method: CallableOrName = "forward",
     output: int | str | None = None,
     inputs: Mapping[str, str | None] | None = None,
     expect: Any = None,
@@ -39,7 +39,7 @@ def pack(
     activation: str | Mapping[str, str] = "softmax",
     probabilities: bool | Mapping[str, bool] | None = None,
     links: str | Mapping[tuple[str, str, str], str] | None = None,
-    transform: Named | Mapping[str, Named] | None = None,
+    transform: CallableOrName | Mapping[str, CallableOrName] | None = None,
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None,
     weights_key: str | None = None,
 ) -> Path:
@@ -49,31 +49,37 @@ def pack(
     the trained model's answers. `model` and `data` are left as they were.
 
     Args:
-        path: The bundle's folder.
-        model: The trained module, or the path of its checkpoint.
-        data: The graph as the model saw it, after any transforms.
-        build: What constructs the model: a class, a function, "file.py:name" or
-            "package.module:name". Only the definitions that it needs are taken from a script or
-            a notebook, which is never run. If it has a `metadata` parameter, it gets the graph's.
-        args: JSON keyword arguments for `build`.
-        include: Source files or folders to keep whole. They are run when the bundle is loaded.
-        ids: The nodes' ids, all integers or all text, in row order. Default: row numbers.
-        method: What yields one row a node: a dotted path on the model, or a function named as
-            `build` is, which is called as fn(model, data).
-        output: The index or key to take from its result.
-        inputs: The attribute of `data` for a parameter, or None to pass None. Default: by name.
-        expect: Your own evaluation output for every node, which the bundle must reproduce.
-        classes: Class names in column order, for the SDK's `.labels` and `.top_k`.
-        activation: "softmax" or "sigmoid", for the same. `.outputs` is always raw.
-        probabilities: Whether the model ends in that activation itself, so that the SDK must not
-            apply it again. Default: `pack` finds out, and warns if it does.
-        links: How to score pairs from their outputs: "dot", "cosine", or a dotted path on the model
-            that takes (z_src, z_dst), (z, index), (z_dict, index) or (z_src, z_dst, index). A dict
-            by edge type limits scoring to those types.
-        transform: A row-wise function from one tensor to another, named as `build` is. It is
-            applied to each `x` of a change, so that callers send raw rows, and never to `data`.
-        reverse: An edge type's reverse, for `undirected=True`. `rev_*` types need not be given.
-        weights_key: Where the weights lie in a checkpoint that has several sets, as a dotted path.
+        path: The bundle is written to this folder.
+        model: Give the trained module, or the path of its checkpoint.
+        data: Give the graph as the model saw it, after any transforms.
+        build: This constructs the model. Give a class, a function, "file.py:name" or
+            "package.module:name". A script or a notebook is never run: only the definitions that
+            `build` needs are taken from it. If `build` has a `metadata` parameter, that receives
+            the graph's node types and edge types.
+        args: These keyword arguments are passed to `build`. They must be JSON values.
+        include: These source files or folders are kept whole. They run when the bundle is loaded.
+        ids: Give the nodes' ids in row order, all integers or all text. By default, a node's id is
+            its row number.
+        method: This is what gives one output row for each node. Give a dotted path on the model, or
+            a function in any form that `build` takes. A function is called as fn(model, data).
+        output: If `method` returns a tuple or a dict, this is the index or the key to take from it.
+        inputs: This maps a parameter of `method` to an attribute of `data`, or to None to pass
+            None. By default, a parameter gets the attribute that has the same name.
+        expect: Give your own evaluation output for every node, and the bundle must reproduce it.
+        classes: The SDK's `.labels` and `.top_k` use these class names, which are in column order.
+        activation: The SDK applies "softmax" or "sigmoid" for `.labels` and `.top_k`. Its
+            `.outputs` are always raw.
+        probabilities: Pass True if the model itself ends in that activation, so that the SDK does
+            not apply it again. By default `pack` finds out, and warns if the model does.
+        links: This says how to score a pair of nodes from their outputs. Give "dot", "cosine", or a
+            dotted path on the model that takes (z_src, z_dst), (z, index), (z_dict, index) or
+            (z_src, z_dst, index). A dict by edge type limits scoring to those types.
+        transform: This row-wise function from one tensor to another is applied to each `x` of a
+            change, so that callers can send raw rows. It is never applied to `data`. Give it in any
+            form that `build` takes.
+        reverse: This maps an edge type to its reverse, for changes that set `undirected=True`.
+            Types that are named `rev_*` need not be given.
+        weights_key: If a checkpoint has several sets of weights, this dotted path chooses one.
 
     For a `HeteroData`, `ids`, `expect`, `classes`, `activation`, `probabilities` and `transform`
     may each be a dict by node type.
@@ -83,8 +89,8 @@ def pack(
         DataError: `data` or `ids` cannot be served.
         BundleError: `path` cannot be written, or holds something other than a bundle.
     """
-    given = locals()
-    options = Options(**{each.name: given[each.name] for each in fields(Options)})
+    arguments = locals()
+    options = Options(**{field.name: arguments[field.name] for field in fields(Options)})
     pack_bundle(Path(path), model, data, options)
     return Path(path)
 
@@ -100,21 +106,26 @@ def read_graph(
     """Read a graph from files, just as `gnnserve pack` does, to train on or to pack.
 
     Args:
-        graph: A saved `Data` or `HeteroData`, a .npz file, or a .toml file that lists tables.
-        nodes: A table, as Parquet or text. Without one, the nodes are those that the edges name.
-        edges: A table.
-        quiet: Show neither progress nor, on standard error, what was understood.
-        **options: Any flag that `gnnserve pack --help` lists for nodes, edges or tables, as a
+        graph: Give a saved `Data` or `HeteroData`, a .npz file, or a .toml file that lists tables.
+        nodes: Give a table of nodes, as Parquet or text. Without one, the nodes are those that the
+            edges name.
+        edges: Give a table of edges, as Parquet or text.
+        quiet: Pass True to hide the progress, and the summary on standard error of how the files
+            were understood.
+        **options: Give any flag that `gnnserve pack --help` lists for nodes, edges or tables as a
             keyword, such as `features=["age", "f_*"]`, `undirected=True` or `edges_header=False`.
 
     Returns:
-        The data, and the ids in row order: a list, or a dict of them by node type.
+        The result is the data and the ids. The ids are a list in row order, or a dict of such lists
+        by node type.
 
     Raises:
-        DataError: A file cannot be read, or not in just one way. It names the line and the column.
+        DataError: A file cannot be read, or could be read in more than one way. The message names
+            the line and the column.
         ConfigError: An option is unknown or not valid.
     """
-    from gnnserve.datasets.reading import read  # pyarrow is slow to import
+    # This import is deferred because pyarrow is slow to import.
+    from gnnserve.datasets.reading import read
 
     given = {"graph": graph, "nodes": nodes, "edges": edges, **options}
     reading = read(describe(given, Wording("keyword")), show_progress=not quiet)
@@ -124,12 +135,12 @@ def read_graph(
 
 
 def load_graph(path: StrPath) -> tuple[Data | HeteroData, Any]:
-    """Read the graph of a bundle, such as a snapshot, to train on. None of its code is run.
+    """Read the graph of a bundle, such as a snapshot, to train on. The bundle's code is not run.
 
     Returns:
-        The data, with the attributes that the model reads, and the ids in row order: a list, or a
-        dict of them by node type. A bundle that is packed with both, unchanged, belongs to the
-        same update log.
+        The result is the data, with the attributes that the model reads, and the ids. The ids are a
+        list in row order, or a dict of such lists by node type. If you pack a new bundle with both
+        of them unchanged, it belongs to the same update log as this one.
 
     Raises:
         BundleError: `path` is not a bundle, or is damaged.
@@ -139,38 +150,43 @@ def load_graph(path: StrPath) -> tuple[Data | HeteroData, Any]:
 
 
 def load_transform(path: StrPath) -> Any:
-    """Read a bundle's transform, constants and all, to give to `pack` again.
+    """Read a bundle's transform, with the constants that it uses, to give to `pack` again.
 
     Returns:
-        A function, or for a `HeteroData` a dict of them by node type. None if there is none.
+        The result is a function or, for a `HeteroData`, a dict of functions by node type. It is
+        None if the bundle has no transform.
 
     Raises:
         BundleError: `path` is not a bundle, or is damaged.
     """
     packed = open_bundle(Path(path))
     transforms = packed.code.transforms
-    return (transforms or None) if packed.signature.typed else transforms.get(NODE)
+    if packed.signature.typed:
+        return transforms or None
+    return transforms.get(NODE)
 
 
 def serve(model: Module | StrPath, data: Data | HeteroData, **options: Any) -> Server:
-    """Serve a copy of a model from this process, with no bundle. It returns once it is ready.
+    """Serve a copy of a model from this process, with no bundle. Return the server once ready.
 
     Args:
-        model: The trained module, or the path of its checkpoint, which needs `build`.
-        data: The graph. Its arrays are shared, so leave them unchanged until the server stops.
-        **options: Any option of `pack`, and any flag of `gnnserve serve` as a keyword, such as
-            `port=0` or `answer_cache=False`. The environment is not read, so tokens are
+        model: Give the trained module, or the path of its checkpoint. A checkpoint needs `build`.
+        data: The server shares this graph's arrays, so leave them unchanged until it stops.
+        **options: Give any option of `pack`, and any flag of `gnnserve serve` as a keyword, such as
+            `port=0` or `answer_cache=False`. The environment is not read, so pass tokens as
             `read_token` and `write_token`.
 
     Raises:
         ConfigError: An option is unknown or not valid, a port is taken, or the plan is inexact.
-        ModelError, DataError: As for `pack`.
+        ModelError, DataError: The model or the data cannot be served, as described for `pack`.
         StateError: `state_dir` or `database` holds the changes of another graph, or is unusable.
     """
-    packing = {
-        each.name: options.pop(each.name) for each in fields(Options) if each.name in options
-    }
+    pack_options = {}
+    for field in fields(Options):
+        if field.name in options:
+            pack_options[field.name] = options.pop(field.name)
     config = Config.parse(options)
-    if options.get("log_format") or options.get("log_level"):  # or else logging is the caller's
+    # Without either of these options, logging stays as the calling program has set it up.
+    if options.get("log_format") or options.get("log_level"):
         show_logs(config.log_format, config.log_level, everyones=False)
-    return Server(lambda: prepare(model, data, Options(**packing)), config)
+    return Server(lambda: prepare(model, data, Options(**pack_options)), config)

@@ -1,1 +1,1 @@
-"""Turns a user's model and data into a bundle. Nothing that serves imports this package."""
+"""This package turns a user's model and data into a bundle. The serving code never imports it."""

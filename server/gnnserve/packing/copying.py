@@ -1,4 +1,4 @@
-"""Copies the caller's model, so that nothing we do can change theirs."""
+"""This module copies the caller's model, so that packing and serving never change the original."""
 
 import copy
 from typing import Any
@@ -14,21 +14,33 @@ from gnnserve.model.recipe import unwrap
 from gnnserve.model.sequential import contained
 
 
-class _Detaching(TorchFunctionMode):
-    """Lets deepcopy pass the activations that a trained model may still hold."""
+class _DetachingMode(TorchFunctionMode):
+    """This mode makes `deepcopy` detach and clone the tensors that it might otherwise refuse.
+
+    Those are sparse tensors, and the activations that a trained model may still hold.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and (not args[0].is_leaf or args[0].layout != torch.strided):
-            return args[0].detach().clone()
+        if func is Tensor.__deepcopy__:
+            tensor = args[0]
+            if not tensor.is_leaf or tensor.layout != torch.strided:
+                return tensor.detach().clone()
         return func(*args, **(kwargs or {}))
 
 
 def private_copy(module: Module) -> Module:
-    """Raises ModelError. The copy raises it too, if it calls a lazy layer that was never built."""
+    """Return a deep copy of a model, without any torch.compile or data-parallel wrapper.
+
+    A lazy layer that was never built has no trained weights, so the copy raises ModelError if it
+    calls one.
+
+    Raises:
+        ModelError: `module` is not a torch module, or cannot be copied.
+    """
     if not isinstance(module, Module):
         raise ModelError(f"model must be a torch module, not a {type(module).__name__}")
     try:
-        with contained(module), torch.random.fork_rng(devices=[]), _Detaching():
+        with contained(module), torch.random.fork_rng(devices=[]), _DetachingMode():
             clone = copy.deepcopy(unwrap(module))
     except Exception as error:
         raise ModelError(f"the model cannot be copied: {summary(error)}") from error

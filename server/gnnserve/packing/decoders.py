@@ -1,4 +1,9 @@
-"""Fits `pack`'s links to a model: which edge types a decoder can score, and in which form."""
+"""This module binds the `links` option of `pack` to a model.
+
+A link decoder scores a pair of nodes from their outputs, which are called z, as in PyG. Trial runs
+show which edge types a decoder can score, and its *form*: the arguments that it takes, such as
+(z_src, z_dst) or (z, index).
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -15,37 +20,59 @@ from gnnserve.model.runner import Model
 from gnnserve.model.signature import Link, find_method
 
 _BUILT_IN = ("dot", "cosine")
-_LEAST_ROWS = 12  # of each end, so that pairs can be told apart on the smallest of graphs
+
+# A trial may use this many output rows of a node type even if the real graph has fewer nodes, so
+# that the sample pairs differ from each other on the smallest of graphs.
+_MIN_ROWS = 12
 
 
 def find_links(model: Model, graph: Graph, z: Outputs, wanted: Any) -> tuple[Link, ...]:
-    """From `pack`'s links, and the model's outputs on a witness. Raises ModelError.
+    """Return a `Link` for each edge type that the model will score.
 
-    One decoder is for every edge type that it can score. A dict must work for each that it names.
+    Args:
+        z: These are the model's outputs on its golden graph.
+        wanted: This is the `links` option of `pack`. A single decoder applies to every edge type
+            that it can score. A dict names a decoder for each edge type, and all of them must work.
+
+    Raises:
+        ModelError: A single decoder can score no edge type, or an entry of the dict does not work.
     """
     if wanted is None:
         return ()
     if isinstance(wanted, Mapping) and wanted:
         return tuple(
-            _fit(model, graph, _named(key, graph), each, z) for key, each in wanted.items()
+            _bind_decoder(model, graph, _parse_edge_type(key, graph), decoder, z)
+            for key, decoder in wanted.items()
         )
-    links, faults = [], []
+    links = []
+    faults = []
     for edge_type in graph.edges:
-        source, relation, target = edge_type
-        mirror = relation.startswith("rev_") and (target, relation[4:], source) in graph.edges
-        if mirror and wanted not in _BUILT_IN:
-            continue  # the model's own decoder would get each end in the other's place
+        if _is_reverse(edge_type, graph) and wanted not in _BUILT_IN:
+            continue  # The model's own decoder would get the sources and the targets swapped.
         try:
-            links.append(_fit(model, graph, edge_type, wanted, z))
+            links.append(_bind_decoder(model, graph, edge_type, wanted, z))
         except ModelError as fault:
             faults.append(fault)
-    if not links:
-        raise faults[0] if faults else ModelError("links must name its edge types: data has none")
-    return tuple(links)
+    if links:
+        return tuple(links)
+    if faults:
+        raise faults[0]
+    raise ModelError("links must name its edge types: data has none")
 
 
-def _named(key: Any, graph: Graph) -> EdgeType:
-    """It need not be in the graph, as when the labelled pairs carry no messages."""
+def _is_reverse(edge_type: EdgeType, graph: Graph) -> bool:
+    """Return whether an edge type is the `rev_*` counterpart of another type in the graph."""
+    source, relation, target = edge_type
+    original = (target, relation.removeprefix("rev_"), source)
+    return relation.startswith("rev_") and original in graph.edges
+
+
+def _parse_edge_type(key: Any, graph: Graph) -> EdgeType:
+    """Turn a key of the `links` dict into an edge type, or raise ModelError if it is not one.
+
+    Only its two node types must be in the graph. The edge type itself may be missing, for example
+    when the labelled pairs carry no messages.
+    """
     match key:
         case (str(source), str(), str(target)) if {source, target} <= graph.nodes.keys():
             return EdgeType(*key)
@@ -55,69 +82,98 @@ def _named(key: Any, graph: Graph) -> EdgeType:
     )
 
 
-def _fit(model: Model, graph: Graph, edge_type: EdgeType, decoder: Any, z: Outputs) -> Link:
+def _bind_decoder(
+    model: Model, graph: Graph, edge_type: EdgeType, decoder: Any, z: Outputs
+) -> Link:
+    """Find how a decoder scores one edge type, or raise ModelError if it cannot."""
     if not isinstance(decoder, str):
         raise ModelError(f"links must be 'dot', 'cosine' or a path on the model, not {decoder!r}")
-    cannot = f"links={decoder!r} cannot score" + f" {tuple(edge_type)}" * model.signature.typed
-    if not {edge_type.source, edge_type.target} <= z.keys():
+    cannot = f"links={decoder!r} cannot score"
+    if model.signature.typed:
+        cannot += f" {tuple(edge_type)}"
+    source, _, target = edge_type
+    if not {source, target} <= z.keys():
         raise ModelError(f"{cannot}: the model gives outputs only for {list(z)}")
     if decoder in _BUILT_IN:
-        source, target = (list(z[name].shape[1:]) for name in edge_type[::2])
-        if source != target:
-            raise ModelError(f"{cannot}: its ends have outputs of shape {source} and {target}")
+        source_shape = list(z[source].shape[1:])
+        target_shape = list(z[target].shape[1:])
+        if source_shape != target_shape:
+            raise ModelError(
+                f"{cannot}: its ends have outputs of shape {source_shape} and {target_shape}"
+            )
         return Link(edge_type, decoder, None)
 
+    # This look-up reports a wrong path once, and not as a fault of every form.
     find_method(model.module, decoder, "links")
     faults = ""
     for form in FORMS:
+        link = Link(edge_type, decoder, form)
         try:
-            with warnings.catch_warnings(action="ignore"):  # of arguments in the wrong form
-                _require_pairwise(model, graph, link := Link(edge_type, decoder, form), z)
+            # A decoder may emit warnings when it is tried with the arguments of the wrong form.
+            with warnings.catch_warnings(action="ignore"):
+                _require_pairwise(model, graph, link, z)
             return link
         except Exception as error:
-            faults += f"\n  {form}: {error if isinstance(error, ModelError) else summary(error)}"
+            cause = error if isinstance(error, ModelError) else summary(error)
+            faults += f"\n  {form}: {cause}"
     raise ModelError(f"{cannot} in any of these forms:{faults}")
 
 
 def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> None:
-    """A score must follow from its two ends' outputs, wherever they lie and in any company."""
-    counts = {name: graph.nodes[name].count for name in link.edge_type[::2]}
-    sizes = [graph.num_nodes, sum(counts.values()), *(each.count for each in graph.nodes.values())]
-    lengths = {size + padding for size in sizes for padding in (0, 1)}
-    noise = torch.Generator().manual_seed(0)
+    """Raise an error unless a pair's score depends only on the outputs of its two nodes.
+
+    The score must not depend on which rows the nodes have, or on the other pairs in the batch.
+    """
+    source, _, target = link.edge_type
+    counts = {name: graph.nodes[name].count for name in (source, target)}
+    # A tensor of one of these lengths may have a row for each node, and perhaps one for padding.
+    sizes = [graph.num_nodes, sum(counts.values())]
+    sizes += [nodes.count for nodes in graph.nodes.values()]
+    per_node_lengths = {size + padding for size in sizes for padding in (0, 1)}
+    generator = torch.Generator().manual_seed(0)
 
     def scrambled(tensor: Tensor) -> Tensor:
-        """If it may have a row for each node. Those that the sample meets may all be alike."""
-        if tensor.layout != torch.strided or not tensor.dim() or len(tensor) not in lengths:
+        """Randomise one of the model's tensors if it may have a row for each node.
+
+        The rows that the sample pairs use may all be equal, which would hide a dependence on them.
+        """
+        is_dense = tensor.layout == torch.strided
+        if not is_dense or not tensor.dim() or len(tensor) not in per_node_lengths:
             return tensor
         if tensor.is_floating_point():
-            return tensor + torch.rand(tensor.shape, generator=noise).to(tensor.dtype)
-        return tensor[torch.randperm(len(tensor), generator=noise)]
+            return tensor + torch.rand(tensor.shape, generator=generator).to(tensor.dtype)
+        return tensor[torch.randperm(len(tensor), generator=generator)]
 
-    real = {name: z[name][: max(count, _LEAST_ROWS)] for name, count in counts.items()}
-    # Real outputs may be alike too, or so large that a sigmoid hides all else.
-    mild = {
-        name: torch.randn(each.shape, generator=noise).to(each.dtype) / each[0].numel() ** 0.5
-        for name, each in real.items()
-    }
-    _compare_apart(model, link, real)
+    real_z = {name: z[name][: max(count, _MIN_ROWS)] for name, count in counts.items()}
+    # Real outputs may all be alike, or so large that a sigmoid hides every difference. The second
+    # trial therefore uses random outputs, whose norm is about 1.
+    random_z = {}
+    for name, outputs in real_z.items():
+        noise = torch.randn(outputs.shape, generator=generator).to(outputs.dtype)
+        random_z[name] = noise / outputs[0].numel() ** 0.5
+    _require_same_scores_apart(model, link, real_z)
     with model.altered(scrambled):
-        _compare_apart(model, link, mild)
+        _require_same_scores_apart(model, link, random_z)
 
 
-def _compare_apart(model: Model, link: Link, z: Outputs) -> None:
+def _require_same_scores_apart(model: Model, link: Link, z: Outputs) -> None:
+    """Score the sample pairs together, and then in small groups with their nodes in other rows.
+
+    Raises:
+        ModelError: The scores have the wrong shape, are random, or differ between the two ways.
+    """
     z_src, z_dst, index = sample_pairs(link.edge_type, z)
     together = score(model, link, z_src, z_dst, index)
     if together.dim() not in (1, 2) or len(together) != SAMPLE_PAIRS:
         raise ModelError(f"it gave shape {list(together.shape)} for {SAMPLE_PAIRS} pairs")
     if deviation(score(model, link, z_src, z_dst, index), together) > TOLERANCE:
         raise ModelError("it is random, as F.dropout is without training=self.training")
-    for part in (slice(0, 1), slice(1, 4), slice(4, _LEAST_ROWS)):
-        sources, targets = index[:, part]
-        places = torch.arange(len(sources))
-        moved = torch.stack([places, places.flip(0)])
-        apart = score(model, link, z_src[sources], z_dst[targets.flip(0)], moved)
-        if deviation(apart, together[part]) > TOLERANCE:
+    for group in (slice(0, 1), slice(1, 4), slice(4, _MIN_ROWS)):
+        sources, targets = index[:, group]
+        positions = torch.arange(len(sources))
+        moved_index = torch.stack([positions, positions.flip(0)])
+        apart = score(model, link, z_src[sources], z_dst[targets.flip(0)], moved_index)
+        if deviation(apart, together[group]) > TOLERANCE:
             raise ModelError(
                 "a pair's score depends on more than the outputs of its two ends, as with a bias"
                 " for each node. Make that a column of the outputs"

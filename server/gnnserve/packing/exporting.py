@@ -1,4 +1,4 @@
-"""Turns a `Graph` back into the `Data` or `HeteroData` that its model takes."""
+"""This module turns a `Graph` back into the `Data` or `HeteroData` that its model takes."""
 
 from typing import Any
 
@@ -8,59 +8,99 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, OWNERS, TABLE_ROW, AnyData
-from gnnserve.graph.store import EDGE, NODE, Graph
+from gnnserve.graph.store import EDGE, NODE, EdgeType, Graph
 from gnnserve.model import sparse
 from gnnserve.model.signature import Signature
 from gnnserve_client.wire.ids import as_list
 
+# A store holds the attributes of one node type or one edge type, by name, as it does in PyG.
+_Store = dict[str, Any]
+
 
 def to_data(graph: Graph, signature: Signature, golden_graph: Graph) -> tuple[AnyData, Any]:
-    """The data, which shares no memory with the graph, and the ids."""
+    """Return a graph as PyG data, and its nodes' ids. The data shares no memory with the graph.
 
-    def copied(values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
-            for name, value in values.items()
-            if name != TABLE_ROW
-        }
-
-    stores: dict[Any, dict[str, Any]] = {}
-    for name, nodes in graph.nodes.items():
-        size = {} if "x" in nodes.attributes else {"num_nodes": nodes.count}
-        stores[name] = copied(nodes.attributes) | size
-    for store_key, edges in graph.edges.items():
-        store = stores[tuple(store_key)] = copied(edges.attributes)
-        index = torch.from_numpy(edges.edge_index())
-        shape = graph.nodes[store_key.target].count, graph.nodes[store_key.source].count
-        if (
-            ADJ_T in store or golden_graph.edges[store_key].is_sorted_by_target
-        ):  # as the model was given them
-            order = (index[1] * shape[1] + index[0] * (ADJ_T in store)).argsort(stable=True)
-            store.update({name: values[order] for name, values in store.items()})
-            index = index[:, order]
-        if ADJ_T in store:
-            store[ADJ_T] = _matrix(index, store[ADJ_T], shape, signature.sparse_layout)
-        if ADJ_T not in store or EDGE_INDEX in signature.inputs.values():
-            store[EDGE_INDEX] = index
-
-    ids = {name: as_list(each.ids.of(np.arange(each.count))) for name, each in graph.nodes.items()}
-    data = (HeteroData if signature.typed else Data)()
-    for store_key, store in stores.items():
-        (data[store_key] if signature.typed else data).update(store)
-    for name, value in copied(graph.constants).items():
-        setattr(data, name, value)
+    The ids are a list in row order or, for a `HeteroData`, a dict of such lists by node type.
+    `golden_graph` shows which edge types were sorted by target when the model was packed.
+    """
+    stores: dict[Any, _Store] = {}
+    ids = {}
+    for node_type, nodes in graph.nodes.items():
+        stores[node_type] = _copied(nodes.attributes)
+        if "x" not in nodes.attributes:
+            stores[node_type]["num_nodes"] = nodes.count
+        ids[node_type] = as_list(nodes.ids.of(np.arange(nodes.count)))
+    for edge_type in graph.edges:
+        stores[tuple(edge_type)] = _edge_store(graph, edge_type, signature, golden_graph)
+    constants = _copied(graph.constants)
     if signature.typed:
-        return data, ids
-    groups = {"node": stores[NODE], "edge": stores[EDGE], "graph": graph.constants}
-    setattr(
-        data,
-        OWNERS,
-        {k: store_key for store_key, some in groups.items() for k in some if k != "num_nodes"},
-    )
-    return data, ids[NODE]
+        return _heterogeneous_data(stores, constants), ids
+    return _homogeneous_data(stores[NODE], stores[EDGE], constants), ids[NODE]
 
 
-def _matrix(index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:
-    if layout == "coo":  # and not coalesced, which would merge edges
+def _copied(attributes: dict[str, Any]) -> _Store:
+    """Copy the user's attributes, with each array as a new tensor."""
+    return {
+        name: torch.from_numpy(np.array(value)) if isinstance(value, np.ndarray) else value
+        for name, value in attributes.items()
+        if name != TABLE_ROW
+    }
+
+
+def _edge_store(
+    graph: Graph, edge_type: EdgeType, signature: Signature, golden_graph: Graph
+) -> _Store:
+    """Return the attributes and the structure of one edge type, in the form that the model takes.
+
+    If the model was packed with sorted edges, they are sorted again, because it may rely on that.
+    """
+    edges = graph.edges[edge_type]
+    num_sources = graph.nodes[edge_type.source].count
+    num_targets = graph.nodes[edge_type.target].count
+    store = _copied(edges.attributes)
+    index = torch.from_numpy(edges.edge_index())
+    has_adj_t = ADJ_T in store
+    if has_adj_t or golden_graph.edges[edge_type].is_sorted_by_target:
+        sources, targets = index
+        sort_keys = targets * num_sources
+        if has_adj_t:  # A sparse matrix also orders each target's edges by source.
+            sort_keys += sources
+        order = sort_keys.argsort(stable=True)
+        store = {name: values[order] for name, values in store.items()}
+        index = index[:, order]
+    if has_adj_t:
+        shape = num_targets, num_sources
+        store[ADJ_T] = _adj_t(index, store[ADJ_T], shape, signature.sparse_layout)
+    if not has_adj_t or EDGE_INDEX in signature.inputs.values():
+        store[EDGE_INDEX] = index
+    return store
+
+
+def _adj_t(index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:
+    if layout == "coo":
+        # The matrix is not coalesced, because that would merge repeated edges.
         return torch.sparse_coo_tensor(index.flip(0), values, (*shape, *values.shape[1:]))
     return sparse.adj_t(index, values, shape, layout)
+
+
+def _heterogeneous_data(stores: dict[Any, _Store], constants: _Store) -> HeteroData:
+    data = HeteroData()
+    for store_key, store in stores.items():
+        data[store_key].update(store)
+    for name, value in constants.items():
+        setattr(data, name, value)
+    return data
+
+
+def _homogeneous_data(node_store: _Store, edge_store: _Store, constants: _Store) -> Data:
+    """Make a `Data` that records whether each attribute belongs to nodes, edges or the graph."""
+    data = Data()
+    data.update(node_store)
+    data.update(edge_store)
+    for name, value in constants.items():
+        setattr(data, name, value)
+    owners = {}
+    for owner, store in (("node", node_store), ("edge", edge_store), ("graph", constants)):
+        owners.update({name: owner for name in store if name != "num_nodes"})
+    setattr(data, OWNERS, owners)
+    return data

@@ -1,4 +1,4 @@
-"""Finds which fields a model reads from the `Data` that it is given."""
+"""This module finds which fields a model reads from the `Data` that it is given."""
 
 from typing import Any
 
@@ -10,43 +10,50 @@ from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, AnyData, edge_stores, fiel
 from gnnserve.model.signature import NUM_NODES
 
 
-def watch(data: AnyData, read: set[str]) -> AnyData:
-    """From now on, the name of whatever is looked up in `data` or in its stores goes in `read`."""
+def record_reads(data: AnyData, read: set[str]) -> AnyData:
+    """Change `data` in place, so that every name looked up in it or its stores is added to `read`.
 
-    def note(name: Any) -> None:
+    A look-up such as `data.x_dict` also counts as a read of `x`.
+    """
+
+    def record(name: Any) -> None:
         if isinstance(name, str):
             read.update((name, name.removesuffix("_dict")))
 
-    for each in (data, *data.stores):
+    for container in (data, *data.stores):
 
-        class Watched(type(each)):  # type: ignore[misc]
+        class Watched(type(container)):  # type: ignore[misc]
             def __getattr__(self, name: str) -> Any:
-                note(name)
+                record(name)
                 return super().__getattr__(name)
 
             def __getitem__(self, name: Any) -> Any:
-                note(name)
+                record(name)
                 return super().__getitem__(name)
 
             def to_dict(self) -> Any:
-                note("to_dict")
+                record("to_dict")
                 return super().to_dict()
 
-        object.__setattr__(each, "__class__", Watched)
+        object.__setattr__(container, "__class__", Watched)
     return data
 
 
-def unstorable(data: AnyData) -> set[str]:
-    """The attributes that are an error only if the model reads them."""
+def unstorable_fields(data: AnyData) -> set[str]:
+    """Return the names of the attributes that a `Graph` cannot store.
+
+    An example is an `edge_label` that does not have a row for each edge. Such an attribute is an
+    error only if the model reads it.
+    """
     sizes: dict[Any, int] = {key: store.num_edges for key, store in edge_stores(data).items()}
     if isinstance(data, HeteroData):
         sizes |= {name: store.num_nodes for name, store in data.node_items()}
 
-    def fits(owner: Any, value: Any) -> bool:
-        dense = isinstance(value, Tensor) and value.layout == torch.strided
+    def is_storable(owner: Any, value: Any) -> bool:
+        is_dense = isinstance(value, Tensor) and value.layout == torch.strided
         if owner in sizes:
-            return dense and has_rows(value, sizes[owner])
-        return dense or isinstance(value, int | float | str)
+            return is_dense and has_rows(value, sizes[owner])
+        return is_dense or isinstance(value, int | float | str)
 
-    unfit = {name for owner, name, value in fields_of(data) if not fits(owner, value)}
-    return unfit - {EDGE_INDEX, ADJ_T, NUM_NODES, "x"}
+    names = {name for owner, name, value in fields_of(data) if not is_storable(owner, value)}
+    return names - {EDGE_INDEX, ADJ_T, NUM_NODES, "x"}

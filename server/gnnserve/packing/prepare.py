@@ -1,4 +1,4 @@
-"""From the user's model and data to something that can be served, in memory or as a bundle."""
+"""This module makes the user's model and data ready to serve, either in memory or as a bundle."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from torch.nn import Module
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import AnyData, edge_stores, node_counts
 from gnnserve.graph.store import Graph
+from gnnserve.model.bound import BoundModel
 from gnnserve.model.labelling import label_types
 from gnnserve.model.preprocessing import (
     Transform,
@@ -25,7 +26,7 @@ from gnnserve.model.preprocessing import (
 from gnnserve.model.recipe import Recipe
 from gnnserve.model.servable import Code, Servable, model_version
 from gnnserve.model.source import Source
-from gnnserve.packing.binding import Calling, bind_model
+from gnnserve.packing.binding import CallOptions, bind_model
 from gnnserve.packing.copying import private_copy
 from gnnserve.packing.source_capture import SourceCapturer
 from gnnserve.packing.verification import check_expected
@@ -36,115 +37,198 @@ from gnnserve.storage.folder import Folder
 from gnnserve.storage.packed import Packed
 
 StrPath: TypeAlias = str | os.PathLike[str]
-Named: TypeAlias = str | Callable[..., Any]
+# The user may give a class or a function either as itself or by its name, such as "file.py:name".
+CallableOrName: TypeAlias = str | Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Options:
-    """What `pack` and `serve` both take. `pack` documents them."""
+    """These are the options that `pack` and `serve` share. `pack` documents them."""
 
-    build: Named | None = None
+    build: CallableOrName | None = None
     args: Mapping[str, Any] | None = None
     include: Sequence[StrPath] | StrPath = ()
     ids: Any = None
-    method: Named = "forward"
+    method: CallableOrName = "forward"
     output: int | str | None = None
     inputs: Mapping[str, str | None] | None = None
     expect: Any = None
     classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None
     activation: str | Mapping[str, str] = "softmax"
     links: str | Mapping[tuple[str, str, str], str] | None = None
-    transform: Named | Mapping[str, Named] | None = None
+    transform: CallableOrName | Mapping[str, CallableOrName] | None = None
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None
     weights_key: str | None = None
     probabilities: bool | Mapping[str, bool] | None = None
 
 
-def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Options) -> None:
-    if options.build is None:
-        raise ModelError("pack needs build=: the model's class, or a function that makes it")
-    captured = _capture(options, build=True, method=True)
-    servable = _prepare(model, data, options, captured)
-    packed = Packed.of(servable, _code(options, captured, servable.bound.graph))
-    with Folder.write(path, BUNDLE) as folder:
-        with phase("Writing the bundle"):
-            write_bundle(folder, packed)
-        written = read_bundle(folder)  # as a server will, which proves it before it is published
-        check_expected(written.restore(written.construct()), options.expect)
-
-
-def prepare(model: Module | StrPath, data: AnyData, options: Options) -> Servable:
-    """For serving in this process. Only code that is not here already is lifted."""
-    from_checkpoint = isinstance(model, str | os.PathLike)
-    if from_checkpoint and options.build is None:
-        raise ModelError(
-            "a checkpoint needs build=: the model's class, or a function that makes it"
-        )
-    code = _capture(options, build=from_checkpoint, method=isinstance(options.method, str))
-    servable = _prepare(model, data, options, code)
-    check_expected(servable, options.expect)
-    return servable
-
-
 @dataclass(frozen=True)
 class _Captured:
+    """This is the model's code, as source capture took it from the user's files.
+
+    Attributes:
+        recipe: The recipe constructs the model. It is None if the builder was not captured.
+        method: This is a dotted path on the model, or the "module:name" of a function.
+    """
+
     source: Source
     recipe: Recipe | None
     method: str
 
 
-def _capturer(options: Options) -> SourceCapturer:
-    include = options.include
-    return SourceCapturer(
-        list(map(Path, [include] if isinstance(include, str | os.PathLike) else include))
+def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Options) -> None:
+    """Write a model and its graph as a bundle at `path`. `gnnserve.pack` documents the errors."""
+    if options.build is None:
+        raise ModelError("pack needs build=: the model's class, or a function that makes it")
+    captured = _capture(options, with_builder=True, with_method=True)
+    servable = _make_servable(model, data, options, captured)
+    packed = Packed.of(servable, _bundle_code(options, captured, servable.bound.graph))
+    with Folder.write(path, BUNDLE) as folder:
+        with phase("Writing the bundle"):
+            write_bundle(folder, packed)
+        # Load the bundle as a server will, so that a bundle that does not work is never published.
+        written = read_bundle(folder)
+        rebuilt = written.restore(written.construct())
+        check_expected(rebuilt, options.expect)
+
+
+def prepare(model: Module | StrPath, data: AnyData, options: Options) -> Servable:
+    """Make a model ready to be served from this process, with no bundle.
+
+    Source is captured only for code that this process does not already have: the builder of a
+    checkpoint, and functions that are given by name. `gnnserve.pack` documents the errors.
+    """
+    from_checkpoint = isinstance(model, str | os.PathLike)
+    if from_checkpoint and options.build is None:
+        raise ModelError(
+            "a checkpoint needs build=: the model's class, or a function that makes it"
+        )
+    method_is_named = isinstance(options.method, str)
+    captured = _capture(options, with_builder=from_checkpoint, with_method=method_is_named)
+    servable = _make_servable(model, data, options, captured)
+    check_expected(servable, options.expect)
+    return servable
+
+
+def _make_servable(
+    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured
+) -> Servable:
+    bound = _bind(model, data, options, captured)
+    labellings = label_types(options.classes, options.activation, options.probabilities, bound)
+    recipe = captured.recipe
+    architecture = [recipe.build, recipe.args] if recipe else repr(bound.model.module)
+    version = model_version(bound.model, labellings, [captured.source.digest, architecture])
+    transforms = _resolve_transforms(options, bound.graph)
+    reverses = find_reverses(options.reverse, bound.graph)
+    capture_code = partial(_bundle_code, options, None, bound.graph)
+    return Servable(bound, labellings, version, transforms, reverses, capture_code)
+
+
+def _bind(
+    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured
+) -> BoundModel:
+    """Bind a copy of the user's module to `data`, or a new module with a checkpoint's weights."""
+    node_types = node_counts(data)  # This call also checks that `data` is a graph with nodes.
+    function = None
+    if callable(options.method):
+        function = options.method
+    elif ":" in captured.method:
+        function = captured.source.resolve(captured.method)
+    call_options = CallOptions(
+        captured.method, function, options.output, options.inputs or {}, options.links
     )
+    if not isinstance(model, str | os.PathLike):
+        return bind_model(private_copy(model), data, options.ids, call_options)
+    assert captured.recipe
+    module = captured.recipe.construct(node_types, edge_stores(data))
+    weights = read_weights(Path(model), options.weights_key)
+    return bind_model(module, data, options.ids, call_options, weights)
 
 
-def _capture(options: Options, *, build: bool, method: bool) -> _Captured:
-    capturer = _capturer(options)
-    builder = capturer.add(options.build) if build and options.build else None
-    named = options.method
-    if not isinstance(named, str) and not method:
-        named = f"{named.__module__}:{getattr(named, '__qualname__', 'function')}"
-    elif not isinstance(named, str) or ":" in named:
-        named = capturer.add(named)
+def _resolve_transforms(options: Options, graph: Graph) -> dict[str, Callable[..., Any]]:
+    """Return each node type's transform as a function. Raise ModelError if one is not row-wise."""
+    transforms = transforms_by_type(options.transform, graph)
+    for node_type, transform in transforms.items():
+        if not callable(transform):
+            transforms[node_type] = _capture_transform(options, transform).resolve()
+        require_row_wise(transforms[node_type], graph.nodes[node_type].attributes["x"])
+    return transforms
+
+
+def _bundle_code(options: Options, captured: _Captured | None, graph: Graph) -> Code:
+    """Return all the code that a bundle needs. If `captured` is None, capture the model's now.
+
+    Raises:
+        ModelError: The options have no `build`, or some of the code cannot be captured.
+    """
+    if options.build is None:
+        raise ModelError("gnnserve.serve was given no build=, so no bundle can rebuild its model")
+    if captured is None:
+        captured = _capture(options, with_builder=True, with_method=True)
+    assert captured.recipe
+    transforms = {
+        node_type: _capture_transform(options, transform)
+        for node_type, transform in transforms_by_type(options.transform, graph).items()
+    }
+    return Code(captured.recipe, captured.method, transforms)
+
+
+def _capture(options: Options, *, with_builder: bool, with_method: bool) -> _Captured:
+    """Capture the source of the model's builder and of its method, as far as the flags ask."""
+    capturer = _capturer_with_include(options)
+    builder = None
+    if with_builder and options.build:
+        builder = capturer.add(options.build)
+    method = options.method
+    if isinstance(method, str):
+        if ":" in method:  # Any other text is a dotted path on the model, and needs no source.
+            method = capturer.add(method)
+    elif with_method:
+        method = capturer.add(method)
+    else:
+        method = f"{method.__module__}:{getattr(method, '__qualname__', 'function')}"
     source = capturer.source()
-    return _Captured(
-        source, Recipe(source, builder, _json(options.args)) if builder else None, named
-    )
+    recipe = Recipe(source, builder, _args_as_json(options.args)) if builder else None
+    return _Captured(source, recipe, method)
 
 
-def _capture_transform(options: Options, transform: Named) -> Transform:
-    """Without `include` if it can be, as the model's files would count as part of it."""
+def _capture_transform(options: Options, transform: CallableOrName) -> Transform:
+    """Capture the source of a transform, apart from the source of the model.
 
-    def by(capturer: SourceCapturer) -> Transform:
+    The files in `include` are used only if the transform cannot be captured without them. They hold
+    the model's code too, so a change to the model would then look like a change to the transform.
+    """
+
+    def capture_with(capturer: SourceCapturer) -> Transform:
         reference = capturer.add(transform)
-        (captured := Transform(capturer.source(), reference)).resolve()
+        captured = Transform(capturer.source(), reference)
+        captured.resolve()  # This raises ModelError if the captured source cannot be imported.
         return captured
 
-    if isinstance(transform, Transform):  # from load_transform
+    if isinstance(transform, Transform):  # `load_transform` returns one that is already captured.
         return transform
     try:
-        return by(SourceCapturer())
+        return capture_with(SourceCapturer())
     except ModelError:
         if not options.include:
             raise
-    return by(_capturer(options))
+    return capture_with(_capturer_with_include(options))
 
 
-def _code(options: Options, captured: _Captured | None, graph: Graph) -> Code:
-    if options.build is None:
-        raise ModelError("gnnserve.serve was given no build=, so no bundle can rebuild its model")
-    captured = captured or _capture(options, build=True, method=True)
-    assert captured.recipe
-    transforms = transforms_by_type(options.transform, graph).items()
-    return Code(
-        captured.recipe, captured.method, {k: _capture_transform(options, v) for k, v in transforms}
-    )
+def _capturer_with_include(options: Options) -> SourceCapturer:
+    include = options.include
+    paths = [include] if isinstance(include, str | os.PathLike) else include
+    return SourceCapturer([Path(path) for path in paths])
 
 
-def _json(args: Mapping[str, Any] | None) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
+def _args_as_json(args: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Return the builder's arguments as they will be after they are saved as JSON and read back.
+
+    Raises:
+        ModelError: `args` is not a dict, or holds a value that has no JSON form.
+    """
+
+    def to_json_value(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, torch.device):
@@ -156,33 +240,5 @@ def _json(args: Mapping[str, Any] | None) -> dict[str, Any]:
 
     if not isinstance(args, Mapping | None):
         raise ModelError(f"args must be a dict of keyword arguments, not a {type(args).__name__}")
-    return dict(json.loads(json.dumps(dict(args or {}), default=plain)))
-
-
-def _prepare(model: Module | StrPath, data: AnyData, options: Options, code: _Captured) -> Servable:
-    node_types = node_counts(data)
-    function = options.method if callable(options.method) else None
-    if function is None and ":" in code.method:
-        function = code.source.resolve(code.method)
-    calling = Calling(code.method, function, options.output, options.inputs or {}, options.links)
-    if isinstance(model, str | os.PathLike):
-        assert code.recipe
-        bound = bind_model(
-            code.recipe.construct(node_types, edge_stores(data)),
-            data,
-            options.ids,
-            calling,
-            read_weights(Path(model), options.weights_key),
-        )
-    else:
-        bound = bind_model(private_copy(model), data, options.ids, calling)
-    labellings = label_types(options.classes, options.activation, options.probabilities, bound)
-    made_by = [code.recipe.build, code.recipe.args] if code.recipe else repr(bound.model.module)
-    version = model_version(bound.model, labellings, [code.source.digest, made_by])
-    graph, transforms = bound.graph, transforms_by_type(options.transform, bound.graph)
-    for name, each in transforms.items():
-        if not callable(each):
-            transforms[name] = _capture_transform(options, each).resolve()
-        require_row_wise(transforms[name], graph.nodes[name].attributes["x"])
-    reverses, lift = find_reverses(options.reverse, graph), partial(_code, options, None, graph)
-    return Servable(bound, labellings, version, transforms, reverses, lift)
+    text = json.dumps(dict(args or {}), default=to_json_value)
+    return dict(json.loads(text))

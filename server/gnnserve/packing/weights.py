@@ -1,4 +1,4 @@
-"""Finds the weights in the user's checkpoint."""
+"""This module finds the weights in the user's checkpoint."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,39 +13,70 @@ from gnnserve.errors import ModelError, summary
 from gnnserve_client.wire.ids import preview
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
+# A state dict is most likely to be the whole file, and then to be under one of the usual keys.
+_USUAL_PREFIXES = ("", *(f"{key}." for key in _USUAL_KEYS))
 _MAX_DEPTH = 3
 
 Weights = dict[str, Tensor]
 
 
 def read_weights(path: Path, key: str | None = None) -> Weights:
-    """The state dict in a safetensors or torch file, bare or inside dicts. Raises ModelError.
+    """Read the state dict in a safetensors or torch file, where it may be nested inside dicts.
 
-    `key` is a dotted path to it, which may go on into its own keys. Without one, several state
-    dicts under unusual keys are joined, each key becoming a prefix.
+    `key` is a dotted path to the state dict. The path may go on into the state dict's own keys, to
+    select one submodule. Without `key`, a state dict under a usual key such as "model" is taken. If
+    there are several under other keys, they are merged, and each one's path prefixes its keys.
+
+    Raises:
+        ModelError: The file cannot be read, holds no state dict, or has no weights under `key`.
     """
     saved = _load(path)
-    found = dict(_state_dicts(saved, "", _MAX_DEPTH))
-    if not found:
+    by_prefix = dict(_state_dicts(saved, "", _MAX_DEPTH))
+    if not by_prefix:
         kind = type(saved).__name__
         holds = f"the keys {preview(list(saved))}" if isinstance(saved, Mapping) else f"a {kind}"
         raise ModelError(f"{path} holds no state dict, only {holds}")
-    usual = [each for each in ("", *(f"{name}." for name in _USUAL_KEYS)) if each in found]
-    if key is None and (usual or len(found) == 1):
-        return found[(usual or list(found))[0]]
-    joined = {prefix + name: v for prefix, state in found.items() for name, v in state.items()}
-    if key is None:
-        return joined
-    if chosen := {k[len(key) + 1 :]: v for k, v in joined.items() if k.startswith(f"{key}.")}:
+    if key is not None:
+        return _weights_under(key, by_prefix, path)
+    for prefix in _USUAL_PREFIXES:
+        if prefix in by_prefix:
+            return by_prefix[prefix]
+    if len(by_prefix) == 1:
+        [state] = by_prefix.values()
+        return state
+    return _merged(by_prefix)
+
+
+def _merged(by_prefix: dict[str, Weights]) -> Weights:
+    """Merge several state dicts into one, in which each key begins with its state dict's prefix."""
+    return {
+        prefix + name: weight
+        for prefix, state in by_prefix.items()
+        for name, weight in state.items()
+    }
+
+
+def _weights_under(key: str, by_prefix: dict[str, Weights], path: Path) -> Weights:
+    """Return the weights under the dotted path `key`, or raise ModelError if there are none."""
+    chosen = {
+        name.removeprefix(f"{key}."): weight
+        for name, weight in _merged(by_prefix).items()
+        if name.startswith(f"{key}.")
+    }
+    if chosen:
         return chosen
-    starts = dict.fromkeys(p + k.partition(".")[0] for p, state in found.items() for k in state)
-    raise ModelError(f"{path} has no weights under {key!r}, only under {preview(list(starts))}")
+    valid_keys = dict.fromkeys(
+        prefix + name.partition(".")[0] for prefix, state in by_prefix.items() for name in state
+    )
+    raise ModelError(f"{path} has no weights under {key!r}, only under {preview(list(valid_keys))}")
 
 
 def _load(path: Path) -> Any:
+    """Load a safetensors or torch file, or raise ModelError if it cannot be read."""
     try:
         with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"  # a length, then a JSON header
+            # A safetensors file begins with an 8-byte length, followed by a JSON header.
+            is_safetensors = file.read(9)[8:] == b"{"
         return safetensors.torch.load_file(path) if is_safetensors else load_saved(path)
     except UnpicklingError as error:
         cause = f"{error}. Save the weights alone, with torch.save(model.state_dict(), path)"
@@ -55,11 +86,15 @@ def _load(path: Path) -> Any:
 
 
 def _state_dicts(saved: Any, prefix: str, depth: int) -> Iterator[tuple[str, Weights]]:
-    """Each with the dotted path to it. An optimizer's has numbers for keys, and is not one."""
+    """Yield each state dict that is nested at most `depth` dicts deep, with the dotted path to it.
+
+    An optimiser's state has numbers for keys, so it is not taken for a model's state dict.
+    """
     if not isinstance(saved, Mapping) or not all(isinstance(key, str) for key in saved):
         return
     if all(isinstance(value, Tensor) for value in saved.values()):
-        if saved or prefix.removesuffix(".") in ("", *_USUAL_KEYS):  # a model may have no weights
+        # An empty dict in a usual place counts too, because a model may have no weights.
+        if saved or prefix.removesuffix(".") in ("", *_USUAL_KEYS):
             yield prefix, {key: value for key, value in saved.items() if not is_lazy(value)}
     elif depth:
         for key, value in saved.items():
