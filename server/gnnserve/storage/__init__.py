@@ -1,1 +1,1 @@
-"""What is kept on disk: bundles, and the user's checkpoints."""
+"""This package keeps things on disk: bundles, the update log and a server's state folder."""

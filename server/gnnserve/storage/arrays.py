@@ -1,4 +1,7 @@
-"""A graph as mappable .npy files, and the part of the manifest that says which is which."""
+"""This module stores a graph as .npy files that can be memory-mapped.
+
+The graph's entry in the folder's manifest says which file holds which array.
+"""
 
 import operator
 from typing import Any
@@ -15,40 +18,54 @@ from gnnserve.storage.folder import Folder
 
 
 def write_array(folder: Folder, stem: str, array: Any) -> str:
-    with folder.create(name := f"{stem}.npy") as file:
+    """Write an array as a .npy file, and return the file's name.
+
+    `array` may also be a lazy view, which gathers its rows only when it is sliced. A view is
+    written in chunks, so that it is never in memory all at once.
+    """
+    name = f"{stem}.npy"
+    with folder.create(name) as file:
         if isinstance(array, np.ndarray):
             np.save(file, array, allow_pickle=False)
-        else:  # it is gathered as it is sliced
-            header = header_data_from_array_1_0(none := array[:0])
-            write_array_header_1_0(file, header | {"shape": (len(array), *none.shape[1:])})
+        else:
+            empty = array[:0]
+            header = header_data_from_array_1_0(empty)
+            write_array_header_1_0(file, header | {"shape": (len(array), *empty.shape[1:])})
             file.writelines(array[chunk].tobytes() for chunk in chunks(array))
     return name
 
 
 def map_array(folder: Folder, name: str) -> Array:
-    # Copy-on-write, as torch and numba want writable arrays and the file must never change.
+    """Map a .npy file into memory.
+
+    The mapping is copy-on-write, because torch and numba want writable arrays and the file must
+    never change.
+    """
     return np.asarray(np.load(folder.file(name), mmap_mode="c", allow_pickle=False))
 
 
 def write_graph(folder: Folder, prefix: str, graph: Graph) -> dict[str, Any]:
+    """Write a graph's arrays under the subfolder `prefix`, and return its manifest entry."""
+
     def write(group: str, arrays: dict[str, Array]) -> dict[str, str]:
-        # Files are numbered, as a user's names need not be good file names.
+        # Files are numbered, because a user's attribute names may not be valid file names.
         return {
             name: write_array(folder, f"{prefix}/{group}-{number}", array)
             for number, (name, array) in enumerate(arrays.items())
         }
 
-    arrays = {name: v for name, v in graph.constants.items() if isinstance(v, np.ndarray)}
+    constants = graph.constants
+    arrays = {name: value for name, value in constants.items() if isinstance(value, np.ndarray)}
     return {
         "version": graph.version,
         "nodes": [
             {
-                "type": name,
+                "type": node_type,
                 "count": nodes.count,
                 "ids": write(f"nodes{number}-ids", nodes.ids.arrays),
                 "attributes": write(f"nodes{number}-attribute", nodes.attributes),
             }
-            for number, (name, nodes) in enumerate(graph.nodes.items())
+            for number, (node_type, nodes) in enumerate(graph.nodes.items())
         ],
         "edges": [
             {
@@ -59,27 +76,37 @@ def write_graph(folder: Folder, prefix: str, graph: Graph) -> dict[str, Any]:
             for number, (edge_type, edges) in enumerate(graph.edges.items())
         ],
         "arrays": write("array", arrays),
-        "values": {name: v for name, v in graph.constants.items() if name not in arrays},
+        "values": {name: value for name, value in constants.items() if name not in arrays},
     }
 
 
 def map_graph(folder: Folder, entry: dict[str, Any]) -> Graph:
-    """Raises ValueError if the arrays do not go together, as no kernel checks an index."""
+    """Map the graph that a manifest entry describes into memory.
 
-    def read(names: dict[str, str], rows: int | None = None) -> dict[str, Array]:
-        arrays = {key: map_array(folder, name) for key, name in names.items()}
-        if rows is not None and any(len(each) != rows for each in arrays.values()):
+    Raises:
+        ValueError: The arrays are inconsistent with each other. They are checked here because the
+            numba kernels do not check their indices.
+    """
+
+    def read(files: dict[str, str], rows: int | None = None) -> dict[str, Array]:
+        arrays = {name: map_array(folder, file) for name, file in files.items()}
+        if rows is not None and any(len(array) != rows for array in arrays.values()):
             raise ValueError(f"an attribute does not have {rows} rows")
         return arrays
 
-    nodes, edges = {}, {}
-    for each in entry["nodes"]:
-        count = operator.index(each["count"])
-        ids = restore_ids(read(each["ids"]), count)
-        nodes[each["type"]] = Nodes(count, ids, read(each["attributes"], count))
-    for each in entry["edges"]:
-        store_key, csc = EdgeType(*each["type"]), Compressed(**read(each["csc"]))
-        csc.require_sound(nodes[store_key.target].count, sources := nodes[store_key.source].count)
-        edges[store_key] = Edges(csc, sources, read(each["attributes"], len(csc.edge_ids)))
+    nodes = {}
+    for node_entry in entry["nodes"]:
+        count = operator.index(node_entry["count"])
+        ids = restore_ids(read(node_entry["ids"]), count)
+        nodes[node_entry["type"]] = Nodes(count, ids, read(node_entry["attributes"], count))
+    edges = {}
+    for edge_entry in entry["edges"]:
+        edge_type = EdgeType(*edge_entry["type"])
+        csc = Compressed(**read(edge_entry["csc"]))
+        num_targets = nodes[edge_type.target].count
+        num_sources = nodes[edge_type.source].count
+        csc.require_sound(num_targets, num_sources)
+        attributes = read(edge_entry["attributes"], len(csc.edge_ids))
+        edges[edge_type] = Edges(csc, num_sources, attributes)
     constants = read(entry["arrays"]) | entry["values"]
     return Graph(nodes, edges, constants, operator.index(entry["version"]))

@@ -1,4 +1,7 @@
-"""The bundle: a model, its graph, and the trained model's answers to check them by.
+"""This module writes and reads bundles.
+
+A bundle holds a model, its graph, and a golden sample: the trained model's answers on a small
+graph, against which the rebuilt model is checked. The manifest calls that small graph "witness".
 
 docs/formats.md gives the format. Every released version of it must stay readable.
 """
@@ -29,28 +32,54 @@ _SOURCE = "source/"
 
 
 def open_bundle(path: Path, copy: int = 0) -> Packed:
-    """Check a bundle, and run none of its code. `copy` is its `Source`'s. Raises BundleError."""
+    """Check a bundle's files and read them, without running any of the bundle's code.
+
+    `copy` becomes `Source.copy`. Code that is imported under another number gets its own globals.
+
+    Raises:
+        BundleError: `path` is not a bundle, is damaged, or has a newer format.
+    """
     with Folder.read(path, BUNDLE) as folder:
         return replace(read_bundle(folder, copy), path=path.absolute())
 
 
 def load_bundle(path: Path) -> Servable:
-    """Check a bundle, build its model and replay its answers. Raises BundleError."""
+    """Open a bundle, build its model, and check the model against the golden sample.
+
+    Raises:
+        BundleError: The bundle cannot be opened, or its model fails or gives different answers.
+    """
     packed = open_bundle(path)
     return packed.restore(packed.construct())
 
 
 def write_bundle(folder: Folder, packed: Packed) -> None:
-    def write_source(prefix: str, source: Source) -> str:
-        for name, text in source.files.items():
-            with folder.create(prefix + name) as file:
-                file.write(text.encode())
-        return prefix
-
+    """Write a bundle's files into a folder from `Folder.write`, and fill in its manifest."""
     recipe = packed.code.recipe
-    write_source(_SOURCE, recipe.source)
+    _write_source(folder, _SOURCE, recipe.source)
     with folder.create(_WEIGHTS) as file:
         file.write(safetensors.torch.save(packed.weights))
+
+    graph = write_graph(folder, "graph", packed.graph)
+    golden_graph = None
+    if packed.golden_graph is not packed.graph:
+        golden_graph = write_graph(folder, "witness", packed.golden_graph)
+
+    outputs = {}
+    for number, (node_type, answers) in enumerate(packed.answers.items()):
+        outputs[node_type] = asdict(packed.labellings[node_type])
+        outputs[node_type]["answers"] = write_array(folder, f"answers-{number}", answers.numpy())
+    scores = [
+        write_array(folder, f"scores-{number}", link_scores.numpy())
+        for number, link_scores in packed.scores.items()
+    ]
+
+    transforms = {}
+    for number, (node_type, transform) in enumerate(packed.code.transforms.items()):
+        prefix = f"transform-{number}/"
+        _write_source(folder, prefix, transform.source)
+        transforms[node_type] = {"function": transform.reference, "source": prefix}
+
     folder.manifest |= {
         "made_with": packed.made_with,
         "model": {
@@ -59,74 +88,84 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
             "args": recipe.args,
             "signature": asdict(packed.signature),
         },
-        "graph": write_graph(folder, "graph", packed.graph),
-        "witness": None
-        if packed.golden_graph is packed.graph
-        else write_graph(folder, "witness", packed.golden_graph),
-        "outputs": {
-            name: asdict(packed.labellings[name])
-            | {"answers": write_array(folder, f"answers-{number}", answers.numpy())}
-            for number, (name, answers) in enumerate(packed.answers.items())
-        },
-        "scores": [write_array(folder, f"scores-{n}", s.numpy()) for n, s in packed.scores.items()],
-        "transforms": {
-            name: {
-                "function": it.reference,
-                "source": write_source(f"transform-{number}/", it.source),
-            }
-            for number, (name, it) in enumerate(packed.code.transforms.items())
-        },
+        "graph": graph,
+        "witness": golden_graph,
+        "outputs": outputs,
+        "scores": scores,
+        "transforms": transforms,
         "reverses": list(packed.reverses.items()),
     }
 
 
 def read_bundle(folder: Folder, copy: int = 0) -> Packed:
-    manifest, entry = _upgraded(folder.manifest), folder.manifest["model"]
+    """Read the bundle in an open folder, with its arrays mapped. `copy` becomes `Source.copy`.
 
-    def read_source(prefix: str) -> Source:
-        names = [name for name in manifest["files"] if name.startswith(prefix)]
-        texts = (folder.file(name).read_bytes().decode() for name in names)
-        return Source({n.removeprefix(prefix): t for n, t in zip(names, texts, strict=True)}, copy)
+    A malformed manifest raises errors such as KeyError, which `Folder.read` reports as damage.
+    """
+    manifest = _upgraded(folder.manifest)
+    model = manifest["model"]
 
     def read_tensor(name: str) -> torch.Tensor:
         return torch.from_numpy(map_array(folder, name))
 
-    graph, outputs = map_graph(folder, manifest["graph"]), manifest["outputs"]
+    graph = map_graph(folder, manifest["graph"])
+    outputs = manifest["outputs"]
     golden_graph = map_graph(folder, manifest["witness"]) if manifest["witness"] else graph
     if schema(golden_graph, ids=False) != schema(graph, ids=False):
         raise ValueError("the graph and its witness have different schemas")
-    signature = Signature.from_json(entry["signature"])
+    signature = Signature.from_json(model["signature"])
+
+    # Before version 3, a bundle stored neither transforms nor reverse edge types.
     transforms = {
-        name: Transform(read_source(each["source"]), each["function"])
-        for name, each in manifest.get("transforms", {}).items()
+        node_type: Transform(_read_source(folder, entry["source"], copy), entry["function"])
+        for node_type, entry in manifest.get("transforms", {}).items()
     }
-    reverses = {EdgeType(*a): EdgeType(*b) for a, b in manifest.get("reverses", ())}
-    labellings = {  # Before version 4, a bundle did not say whether its outputs are probabilities.
-        name: Labelling(tuple(each["classes"]), each["activation"], each.get("probabilities"))
-        for name, each in outputs.items()
+    stored_reverses = {
+        EdgeType(*edge_type): EdgeType(*reverse)
+        for edge_type, reverse in manifest.get("reverses", ())
     }
+    # Before version 4, a bundle did not say whether its outputs are probabilities.
+    labellings = {
+        name: Labelling(tuple(entry["classes"]), entry["activation"], entry.get("probabilities"))
+        for name, entry in outputs.items()
+    }
+    recipe = Recipe(_read_source(folder, _SOURCE, copy), model["build"], model["args"])
     return Packed(
-        Code(
-            Recipe(read_source(_SOURCE), entry["build"], entry["args"]),
-            signature.method,
-            transforms,
-        ),
-        signature,
-        safetensors.torch.load(folder.file(_WEIGHTS).read_bytes()),
-        entry["version"],
-        labellings,
-        find_reverses(reverses, graph),  # before version 3, none were stored
-        graph,
-        golden_graph,
-        {name: read_tensor(each["answers"]) for name, each in outputs.items()},
-        dict(enumerate(map(read_tensor, manifest["scores"]))),
-        dict(manifest["made_with"]),
+        code=Code(recipe, signature.method, transforms),
+        signature=signature,
+        weights=safetensors.torch.load(folder.file(_WEIGHTS).read_bytes()),
+        model_version=model["version"],
+        labellings=labellings,
+        reverses=find_reverses(stored_reverses, graph),
+        graph=graph,
+        golden_graph=golden_graph,
+        answers={name: read_tensor(entry["answers"]) for name, entry in outputs.items()},
+        scores={number: read_tensor(file) for number, file in enumerate(manifest["scores"])},
+        made_with=dict(manifest["made_with"]),
     )
 
 
+def _write_source(folder: Folder, prefix: str, source: Source) -> None:
+    for name, text in source.files.items():
+        with folder.create(prefix + name) as file:
+            file.write(text.encode())
+
+
+def _read_source(folder: Folder, prefix: str, copy: int) -> Source:
+    files = {}
+    for name in folder.manifest["files"]:
+        if name.startswith(prefix):
+            files[name.removeprefix(prefix)] = folder.file(name).read_bytes().decode()
+    return Source(files, copy)
+
+
 def _upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 had one node type and no links."""
+    """Give a manifest of version 1, which had one node type and no links, the newer layout."""
     if manifest["format_version"] > 1:
         return manifest
-    output = {key: manifest["model"][key] for key in ("classes", "activation")}
-    return manifest | {"outputs": {NODE: output | {"answers": manifest["answers"]}}, "scores": []}
+    output = {
+        "classes": manifest["model"]["classes"],
+        "activation": manifest["model"]["activation"],
+        "answers": manifest["answers"],
+    }
+    return manifest | {"outputs": {NODE: output}, "scores": []}

@@ -1,10 +1,11 @@
-"""A folder of checksummed files under one versioned manifest, which is replaced atomically.
+"""This module stores a folder of checksummed files, and replaces its contents atomically.
 
-    manifest.json        names the contents folder, and gives each file's size and SHA-256
-    contents-1f3a9c07/   never changed once the manifest names it
+    manifest.json        This names the contents folder, and gives each file's size and SHA-256.
+    contents-1f3a9c07/   This holds the files. It never changes once the manifest names it.
 
-Writing fills a new contents folder and then renames the manifest over the old one. So a reader
-sees the old contents or the new, and a mount of the folder sees the new ones too.
+A writer fills a new contents folder and then renames a new manifest over the old one. A reader
+therefore sees either the old contents or the new. The outer folder stays in place, so a bind mount
+of it sees the new contents too.
 """
 
 import fcntl
@@ -28,26 +29,37 @@ _CONTENTS = "contents-"
 
 
 class Format(NamedTuple):
-    name: str  # as the manifest gives it
-    version: int  # the one that is written, and the newest that is read
+    """A `Format` describes one kind of stored folder, such as a bundle or a checkpoint.
+
+    Attributes:
+        name: The manifest gives this name as its "format".
+        version: This version is the one that is written, and the newest that can be read.
+        noun: Messages call the folder by this word.
+        remedy: This sentence tells the user what to do if the folder is damaged.
+    """
+
+    name: str
+    version: int
     noun: str
-    remedy: str  # for damage
+    remedy: str
 
 
 class Folder:
-    """A folder's manifest and the files that it lists."""
+    """A `Folder` gives access to a manifest and its files. Get one from `read` or `write`."""
 
     def __init__(self, root: Path, manifest: dict[str, Any]) -> None:
-        self.root, self.manifest = root, manifest
+        self.root = root
+        self.manifest = manifest
         self.contents: Path = root / manifest["contents"]
 
     @classmethod
     @contextmanager
     def read(cls, root: Path, kind: Format) -> Iterator[Self]:
-        """Check every file, and keep writers from removing them meanwhile.
+        """Open a folder and check every file. Writers must wait until the `with` block ends.
 
         Raises:
-            BundleError: Also if the block finds that the manifest is not as the format has it.
+            BundleError: The folder is missing, damaged, or of another or a newer format. An error
+                such as KeyError in the block means a malformed manifest, and becomes this too.
         """
         if not root.is_dir():
             raise BundleError(f"{root} is not a {kind.noun}: there is no such folder")
@@ -65,13 +77,20 @@ class Folder:
     @classmethod
     @contextmanager
     def write(cls, root: Path, kind: Format) -> Iterator[Self]:
-        """Give a folder to fill, and publish it only if the block succeeds. Raises BundleError."""
-        token, is_new = secrets.token_hex(4), not root.exists()
+        """Yield an empty folder to fill, and publish it only if the `with` block succeeds.
+
+        Raises:
+            BundleError: `root` cannot be written, or holds something that is not of this format.
+        """
+        token = secrets.token_hex(4)
+        is_new = not root.exists()
         if not is_new and not _may_replace(root, kind):
             raise BundleError(f"{root} exists and is not a {kind.noun}, so it will not be replaced")
+        # A new folder is built under a hidden name, so that it never appears half written.
         staging = root.with_name(f".{root.name}.{token}") if is_new else root
         header = {"format": kind.name, "format_version": kind.version}
         folder = cls(staging, header | {"contents": _CONTENTS + token, "files": {}})
+        # The litter is removed at the end: the new files after a failure, or else the old ones.
         litter = [staging if is_new else folder.contents]
         try:
             staging.mkdir(parents=True, exist_ok=True)
@@ -79,17 +98,14 @@ class Folder:
                 folder.contents.mkdir()
                 yield folder
                 draft = folder._draft_manifest()
-                if not is_new:  # from here on the contents may be in use, whatever fails
+                if not is_new:
+                    # Readers may use the new contents from here on, so no failure may remove them.
                     litter = []
                 draft.replace(staging / MANIFEST)
                 _sync(staging)
                 if is_new:
                     staging.rename(root)
-                litter = [
-                    old
-                    for old in root.iterdir()
-                    if _is_contents(old.name) and token not in old.name
-                ]
+                litter = _other_contents(root, token)
                 _sync(root.parent)
         except OSError as error:
             raise BundleError(f"cannot write {root}: {error.strerror or summary(error)}") from None
@@ -98,13 +114,14 @@ class Folder:
                 shutil.rmtree(path, ignore_errors=True)
 
     def file(self, name: str) -> Path:
-        """Raises KeyError unless it is one of those that have a checksum."""
+        """Return a file's path. Raise KeyError if the manifest has no checksum for that file."""
         if name not in self.manifest["files"]:
             raise KeyError(name)
         return self.contents / name
 
     @contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
+        """Open a new file to write, and add its size and checksum to the manifest afterwards."""
         path = self.contents / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as file:
@@ -112,12 +129,14 @@ class Folder:
         self.manifest["files"][name] = {"bytes": path.stat().st_size, "sha256": _sha256(path)}
 
     def _verify(self, kind: Format) -> None:
+        """Raise BundleError unless every file has the size and the checksum in the manifest."""
         files = self.manifest["files"]
         total_bytes = sum(file["bytes"] for file in files.values())
         with phase(f"Checking the {kind.noun}", total_bytes) as advance:
             for name, expected in files.items():
                 path = self.contents / name
-                if (size := path.stat().st_size) != expected["bytes"]:
+                size = path.stat().st_size
+                if size != expected["bytes"]:
                     raise _damaged(
                         path, kind, f"it has {size:,} bytes and should have {expected['bytes']:,}"
                     )
@@ -126,24 +145,27 @@ class Folder:
                 advance(size)
 
     def _draft_manifest(self) -> Path:
-        """It is on disk when this returns, with all that it names."""
+        """Write the manifest inside the contents folder, sync everything, and return its path."""
         draft = self.contents / MANIFEST
-        draft.write_text(
-            json.dumps(self.manifest | {"sha256": _seal(self.manifest)}, indent=2) + "\n"
-        )
+        with_checksum = self.manifest | {"sha256": _manifest_checksum(self.manifest)}
+        draft.write_text(json.dumps(with_checksum, indent=2) + "\n")
         for path in (*self.contents.rglob("*"), self.contents, self.root):
             _sync(path)
         return draft
 
 
 def clear_litter(parent: Path) -> None:
-    """Remove the new folders that killed writers left in `parent`. No writer may be running."""
+    """Remove the unfinished folders that killed writers left in `parent`.
+
+    The caller must make sure that no writer is running there.
+    """
     for path in parent.glob(".*"):
         if re.fullmatch(r"\..+\.[0-9a-f]{8}", path.name) and any(path.glob(_CONTENTS + "*")):
             shutil.rmtree(path, ignore_errors=True)
 
 
 def _read_manifest(path: Path, kind: Format) -> dict[str, Any]:
+    """Read a manifest, and raise BundleError if its format, version or checksum is wrong."""
     try:
         manifest = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -156,20 +178,27 @@ def _read_manifest(path: Path, kind: Format) -> dict[str, Any]:
             f"{path} has format version {version}, which is newer than this gnnserve reads"
             f" ({kind.version}). Upgrade gnnserve"
         )
-    if manifest.pop("sha256", None) != _seal(manifest):
+    stored_checksum = manifest.pop("sha256", None)
+    if stored_checksum != _manifest_checksum(manifest):
         raise _damaged(path, kind, "its checksum is wrong")
     return manifest
 
 
 def _may_replace(root: Path, kind: Format) -> bool:
-    """Whether `root` is empty or is ours, though perhaps damaged."""
+    """Return whether `root` is empty or was written by gnnserve, even if it is now damaged."""
     if not root.is_dir():
         return False
     names = {path.name for path in root.iterdir()}
-    ours = {name for name in names if _is_contents(name)}
-    if names == ours or (ours and names - ours == {MANIFEST}):
+    contents = {name for name in names if _is_contents(name)}
+    others = names - contents
+    if not others or (contents and others == {MANIFEST}):
         return True
     return MANIFEST in names and kind.name.encode() in (root / MANIFEST).read_bytes()
+
+
+def _other_contents(root: Path, token: str) -> list[Path]:
+    """List the contents folders in `root`, except the one that has `token` in its name."""
+    return [path for path in root.iterdir() if _is_contents(path.name) and token not in path.name]
 
 
 def _is_contents(name: str) -> bool:
@@ -180,8 +209,11 @@ def _damaged(path: Path, kind: Format, how: str) -> BundleError:
     return BundleError(f"{path} is damaged: {how}. {kind.remedy}")
 
 
-def _seal(manifest: dict[str, Any]) -> str:
-    """Key order counts, as the order of inputs and of types does. Layout does not."""
+def _manifest_checksum(manifest: dict[str, Any]) -> str:
+    """Hash a manifest, whatever white space its file has.
+
+    The keys are not sorted, because the order of a model's inputs and of a graph's types matters.
+    """
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
@@ -202,7 +234,7 @@ def _opened(path: Path) -> Iterator[int]:
 @contextmanager
 def _locked(folder: Path, mode: int) -> Iterator[None]:
     with _opened(folder) as descriptor:
-        with suppress(OSError):  # some network file systems cannot lock a folder
+        with suppress(OSError):  # Some network file systems cannot lock a folder.
             fcntl.flock(descriptor, mode)
         yield
 

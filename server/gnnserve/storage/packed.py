@@ -1,4 +1,4 @@
-"""What a bundle holds, as plain data: taken from a model, or made into one again."""
+"""This module converts between a model that can be served and the plain data of its bundle."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,12 +26,27 @@ from gnnserve.model.servable import Code, Servable
 from gnnserve.model.signature import Signature
 
 
-def _versions() -> dict[str, str]:
-    return {each.__name__: str(each.__version__) for each in (gnnserve, torch, torch_geometric)}
+def _installed_versions() -> dict[str, str]:
+    packages = (gnnserve, torch, torch_geometric)
+    return {package.__name__: str(package.__version__) for package in packages}
+
+
+def _format_versions(versions: dict[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
 @dataclass(frozen=True)
 class Packed:
+    """A `Packed` holds the contents of a bundle as plain data, with no running model.
+
+    Attributes:
+        answers: These are the trained model's outputs on `golden_graph`.
+        scores: These are each link decoder's scores for some fixed pairs of `golden_graph`, by the
+            link's position in the signature.
+        made_with: These are the versions of gnnserve, torch and PyG that packed the model.
+        path: This is the bundle's folder, if the contents came from `open_bundle`.
+    """
+
     code: Code
     signature: Signature
     weights: dict[str, Tensor]
@@ -40,63 +55,73 @@ class Packed:
     reverses: dict[EdgeType, EdgeType]
     graph: Graph
     golden_graph: Graph
-    answers: Outputs  # the trained model's, on the witness
-    scores: dict[int, Tensor]  # of some of the witness's pairs, for each link
-    made_with: dict[str, str] = field(default_factory=_versions)
+    answers: Outputs
+    scores: dict[int, Tensor]
+    made_with: dict[str, str] = field(default_factory=_installed_versions)
     path: Path | None = None
 
     @classmethod
     def of(cls, servable: Servable, code: Code, device: torch.device = CPU) -> Self:
-        """It runs the model's decoders, which are on `device`."""
+        """Collect a bundle's contents from a model that is on `device`.
+
+        This runs the model's link decoders, so no other thread may be running the model.
+        """
         bound = servable.bound
-        scores = sample_scores(
-            bound.model, {name: z.to(device) for name, z in bound.answers.items()}
-        )
-        weights = weights_of(bound.model.module).items()
+        answers_on_device = {name: z.to(device) for name, z in bound.answers.items()}
+        scores = sample_scores(bound.model, answers_on_device)
+        # Each weight gets memory of its own, not least because safetensors refuses tied weights.
+        weights = {
+            key: weight.to_dense().contiguous().to(CPU, copy=True)
+            for key, weight in weights_of(bound.model.module).items()
+        }
         return cls(
-            code,
-            replace(bound.model.signature, method=code.method),
-            # Copied also because safetensors refuses tied weights.
-            {key: each.to_dense().contiguous().to(CPU, copy=True) for key, each in weights},
-            servable.model_version,
-            servable.labellings,
-            servable.reverses,
-            bound.graph,
-            bound.golden_graph,
-            bound.answers,
-            {at: each.cpu() for at, each in scores.items()},
+            code=code,
+            signature=replace(bound.model.signature, method=code.method),
+            weights=weights,
+            model_version=servable.model_version,
+            labellings=servable.labellings,
+            reverses=servable.reverses,
+            graph=bound.graph,
+            golden_graph=bound.golden_graph,
+            answers=bound.answers,
+            scores={position: link_scores.cpu() for position, link_scores in scores.items()},
         )
 
     def construct(self) -> Module:
-        """No other thread may run a model meanwhile: to_hetero patches every module's call."""
-        with self._blamed():
+        """Build the model's module, with untrained weights. `restore` describes the errors.
+
+        No other thread may run any model meanwhile, because `to_hetero` patches the call of every
+        torch module while it traces.
+        """
+        with self._reporting_failures():
             return self.code.recipe.construct(self.graph.nodes, self.graph.edges)
 
     def restore(self, module: Module) -> Servable:
-        """Load the weights into a constructed module, and prove it by the witness.
+        """Load the weights into a constructed module, and check it against the golden sample.
 
         Raises:
-            ModelError: It is not the model that was packed. For one with a `path`, BundleError.
+            ModelError: The module fails, or its answers differ from those of the trained model.
+            BundleError: This takes the place of ModelError if the contents have a `path`.
         """
         code = self.code
-        with self._blamed():
+        with self._reporting_failures():
             function = code.recipe.source.resolve(code.method) if ":" in code.method else None
-            bound = BoundModel(
-                Model(module, self.signature, function), self.graph, self.golden_graph, self.answers
-            )
+            model = Model(module, self.signature, function)
+            bound = BoundModel(model, self.graph, self.golden_graph, self.answers)
             match_precision(module, self.weights)
             if any(map(is_lazy, module.parameters())):
-                # Build the lazy layers first: building one resets whatever was loaded into it.
+                # Run once to build the lazy layers, as building one resets any weights in it.
                 with torch.random.fork_rng(devices=[]):
-                    self._deviation(bound.model)
+                    self._golden_deviation(model)
             load_weights(module, self.weights)
-            if (error := self._deviation(bound.model)) > TOLERANCE:
+            error = self._golden_deviation(model)
+            if error > TOLERANCE:
                 raise ModelError(
                     f"the rebuilt model's answers differ from the trained model's by {error:.2g}."
                     " Either build and args make another model, or it has state outside its"
                     " state_dict"
                 )
-            transforms = {name: each.resolve() for name, each in code.transforms.items()}
+            transforms = {name: transform.resolve() for name, transform in code.transforms.items()}
         return Servable(
             bound,
             decided(self.labellings, bound),
@@ -107,23 +132,27 @@ class Packed:
             self.path,
         )
 
-    def _deviation(self, model: Model) -> float:
-        error = worst_deviation(model.run_on(self.golden_graph), self.answers)
-        return max(error, worst_deviation(sample_scores(model, self.answers), self.scores))
+    def _golden_deviation(self, model: Model) -> float:
+        """Return how far a model's answers and link scores are from the stored ones, at worst."""
+        answer_deviation = worst_deviation(model.run_on(self.golden_graph), self.answers)
+        score_deviation = worst_deviation(sample_scores(model, self.answers), self.scores)
+        return max(answer_deviation, score_deviation)
 
     @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        """Whatever fails in the block is the fault of the model, or of its bundle."""
+    def _reporting_failures(self) -> Iterator[None]:
+        """Turn any error in the block into a BundleError or, without a `path`, a ModelError."""
         try:
             yield
         except Exception as error:
-            ours = isinstance(error, GnnServeError)
-            cause = str(error) if ours else f"the rebuilt model fails: {summary(error)}"
+            if isinstance(error, GnnServeError):
+                cause = str(error)
+            else:
+                cause = f"the rebuilt model fails: {summary(error)}"
             if not self.path:
                 raise ModelError(cause) from error
-            then, now = (
-                ", ".join(f"{name} {version}" for name, version in versions.items())
-                for versions in (self.made_with, _versions())
-            )
-            changed = f". It was packed with {then}, and this is {now}" if then != now else ""
-            raise BundleError(f"cannot load {self.path}: {cause}{changed}") from error
+            message = f"cannot load {self.path}: {cause}"
+            packed_with = _format_versions(self.made_with)
+            installed = _format_versions(_installed_versions())
+            if packed_with != installed:
+                message += f". It was packed with {packed_with}, and this is {installed}"
+            raise BundleError(message) from error

@@ -1,7 +1,8 @@
-"""The layered plan's state in --state-dir, so that a restart need not compute it again.
+"""This module saves the layered plan's state in --state-dir, so that a restart can reuse it.
 
-It is only ever a copy of what can be computed. State that is damaged, is of another format, or
-belongs to another model or graph is replaced, and a failure to save it is only a warning.
+The state consists of the layer outputs and the output cache. It can always be computed again, so
+saved state is simply replaced if it is damaged, has another format, or belongs to another model or
+graph. A failure to save it is only a warning.
 """
 
 import hashlib
@@ -26,24 +27,33 @@ _FOLDER = "layers"
 
 
 class SavedState:
+    """A `SavedState` saves and loads the layered plan's state for one model on one graph."""
+
     def __init__(self, state_dir: Path, servable: Servable, layout: object) -> None:
-        """`layout` is JSON for whatever else decides the arrays' contents."""
+        """Work out the key that saved state must have to be reused.
+
+        `layout` is a JSON value for everything besides the model and the graph that affects the
+        arrays, such as the shapes of the layer outputs.
+        """
         self._root = state_dir / _FOLDER
         self._key = _key(servable, layout)
 
     def load(self, answers: dict[str, Array]) -> list[Array] | None:
-        """The stages' tables, mapped, with `answers` filled in. None if they must be computed."""
+        """Return the saved layer outputs, memory-mapped, and fill the output cache in `answers`.
+
+        Return None if no usable state is saved, in which case the caller must compute it.
+        """
         if not self._root.exists():
             return None
         try:
             with Folder.read(self._root, _FORMAT) as folder:
                 manifest = folder.manifest
-                saved = manifest["answers"]
-                if manifest["key"] != self._key or not answers.keys() <= saved.keys():
+                answer_files = manifest["answers"]
+                if manifest["key"] != self._key or not answers.keys() <= answer_files.keys():
                     log.info("The state in %s is of another model, graph or setting", self._root)
                     return None
-                for name, table in answers.items():
-                    table[...] = map_array(folder, saved[name])
+                for node_type, cache in answers.items():
+                    cache[...] = map_array(folder, answer_files[node_type])
                 log.info("Reusing the state in %s", self._root)
                 return [map_array(folder, name) for name in manifest["stages"]]
         except BundleError as error:
@@ -51,16 +61,18 @@ class SavedState:
             return None
 
     def save(self, layer_outputs: Iterable[Array], answers: dict[str, Array]) -> None:
+        """Save the layer outputs and the output cache. If that fails, only log a warning."""
         try:
             with phase("Saving the state"), Folder.write(self._root, _FORMAT) as folder:
                 folder.manifest |= {
                     "key": self._key,
                     "stages": [
-                        write_array(folder, f"stage-{n}", a) for n, a in enumerate(layer_outputs)
+                        write_array(folder, f"stage-{number}", layer_output)
+                        for number, layer_output in enumerate(layer_outputs)
                     ],
                     "answers": {
-                        name: write_array(folder, f"answers-{n}", table)
-                        for n, (name, table) in enumerate(answers.items())
+                        node_type: write_array(folder, f"answers-{number}", cache)
+                        for number, (node_type, cache) in enumerate(answers.items())
                     },
                 }
         except BundleError as error:
@@ -68,19 +80,25 @@ class SavedState:
 
 
 def _key(servable: Servable, layout: object) -> str:
+    """Hash everything that the state depends on: the model, the graph and the layout."""
     bound = servable.bound
     graph = bound.graph
-    # The witness's answers stand for a live model's code, which its version cannot hash.
+    # The version of a model that is served without a bundle does not cover the model's code. The
+    # answers of the golden sample are hashed in its place.
     arrays = [answers.numpy() for answers in bound.answers.values()]
     arrays += [*graph.attribute_arrays, *graph.structure_arrays]
-    arrays += [value for value in graph.constants.values() if isinstance(value, np.ndarray)]
-    values = {k: v for k, v in graph.constants.items() if not isinstance(v, np.ndarray)}
+    values = {}
+    for name, constant in graph.constants.items():
+        if isinstance(constant, np.ndarray):
+            arrays.append(constant)
+        else:
+            values[name] = constant
     facts = [
         _FORMAT.version,
         servable.model_version,
         layout,
         values,
-        [a.shape for a in arrays],
+        [array.shape for array in arrays],
     ]
     digest = hashlib.sha256(json.dumps(facts).encode())
     for array in arrays:

@@ -1,1 +1,1 @@
-"""The update log: one interface, in SQLite for one server and in PostgreSQL for replicas."""
+"""This package keeps the update log: in SQLite for one server, or in PostgreSQL for replicas."""

@@ -1,4 +1,4 @@
-"""A connection to PostgreSQL that comes back by itself, and never waits for good."""
+"""This module keeps a connection to PostgreSQL that reconnects itself and never waits for ever."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from gnnserve.errors import ConfigError
 from gnnserve.storage.logs.log import LogUnavailableError
@@ -17,22 +17,29 @@ try:
 except ImportError:
     raise ConfigError("--database needs psycopg: pip install 'gnnserve[postgres]'") from None
 
-PATIENCE_SECONDS = 8.0  # for an answer, besides the time that its bytes take
+# The database has this long to answer a statement, plus the time that the statement's bytes would
+# take at the slowest rate that is tolerated.
+PATIENCE_SECONDS = 8.0
 _SLOWEST_BYTES_A_SECOND = 4 << 20
+# The background threads wake this often, to check for a missed deadline or for `close`.
 _TICK_SECONDS = 0.25
 
-_DEFAULTS = {  # which the URL may override
+# The URL may override any of these connection parameters.
+_DEFAULTS = {
     "application_name": "gnnserve",
     "connect_timeout": "3",
     "keepalives_idle": "10",
     "keepalives_interval": "5",
     "keepalives_count": "3",
-    "target_session_attrs": "read-write",  # so that of several hosts, the primary is found
+    # If the URL lists several hosts, this setting picks the primary.
+    "target_session_attrs": "read-write",
 }
+# Every new connection runs these statements. The idle timeout releases the lock on the log's head
+# if a replica freezes in the middle of a transaction.
 _SESSION = """
     SET default_transaction_isolation = 'read committed';
     SET lock_timeout = '5s';
-    SET idle_in_transaction_session_timeout = '20s';  -- frees the head from a replica that froze
+    SET idle_in_transaction_session_timeout = '20s';
     SELECT set_config('synchronous_commit', 'on', false)
         WHERE current_setting('synchronous_commit') = 'off';
 """
@@ -45,30 +52,46 @@ class _ConnectionLostError(LogUnavailableError):
     """The connection broke. The database itself may be well."""
 
 
+class _PendingStatement(NamedTuple):
+    """A statement is waiting on `socket` for an answer, which is due by `deadline`."""
+
+    socket: socket.socket
+    deadline: float
+
+
 class Database:
-    """Any thread may use it. Its methods raise LogUnavailableError, which holds no password."""
+    """A `Database` runs statements on one connection. Any thread may use it.
+
+    When the database fails, the methods raise LogUnavailableError, whose message holds no password.
+    """
 
     def __init__(self, url: str) -> None:
-        """It connects on first use. Raises ConfigError."""
+        """Parse the URL, and raise ConfigError if it is not valid. The first statement connects."""
         try:
             self._parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
-        except (psycopg.Error, ValueError):  # whose message would quote it
+        except (psycopg.Error, ValueError):
+            # The original error is hidden, because it would quote the URL and so its password.
             raise ConfigError(
                 "--database has a parameter or a %-escape that is not valid"
             ) from None
         # From a database whose encoding is SQL_ASCII, psycopg would otherwise give text as bytes.
         self._parameters["client_encoding"] = "UTF8"
-        host, port, name = (self._parameters.get(key, "") for key in ("host", "port", "dbname"))
-        self.name = f"postgresql://{host}{f':{port}' * bool(port)}/{name}"
-        self._lock = threading.RLock()  # held for a statement, or for a whole transaction
+        self.name = _url_without_secrets(self._parameters)
+        # This lock is held for one statement, or for a whole transaction.
+        self._lock = threading.RLock()
         self._connection: Connection | None = None
-        self._failure = "", 0.0  # of the last attempt to connect, and until when it stands
-        self._wait: tuple[socket.socket, float] | None = None  # for an answer, and its deadline
-        self._socket: socket.socket | None = None  # a copy of the connection's
+        # This duplicate of the connection's socket lets another thread shut the connection down.
+        self._socket: socket.socket | None = None
+        # After a failure to connect, callers get the same message until `_retry_at`.
+        self._connect_failure = ""
+        self._retry_at = 0.0
+        # The thread that enforces deadlines reads this attribute without the lock.
+        self._pending: _PendingStatement | None = None
         self._closed = threading.Event()
-        self._start(self._cut_off_silence)
+        _start_thread(self._enforce_deadlines)
 
     def close(self) -> None:
+        """Disconnect for good, and stop the background threads. A waiting statement is cut off."""
         self._closed.set()
         with self._lock:
             self._disconnect()
@@ -76,8 +99,8 @@ class Database:
     def execute(self, statement: str, values: Sequence[Any] = (), nbytes: int = 0) -> list[Any]:
         """Run a statement, which sends or fetches about `nbytes`, and return its rows.
 
-        A connection may have broken while it lay idle, and the database may be back already. So a
-        statement outside a transaction gets one more try, on a new connection.
+        A connection may have broken while it lay idle, and the database may be back already. A
+        statement outside a transaction therefore gets one more try, on a new connection.
         """
         with self._lock:
             if self._connection and self._connection.info.transaction_status == _IDLE:
@@ -89,7 +112,10 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """If the commit itself fails, nobody here can know whether it took effect."""
+        """Run the `with` block in a transaction, which an error in the block rolls back.
+
+        If the commit itself fails, the caller cannot know whether the transaction took effect.
+        """
         with self._lock:
             self.execute("BEGIN")
             try:
@@ -100,7 +126,11 @@ class Database:
             self.execute("COMMIT")
 
     def listen(self, channel: str, on_notice: Callable[[str], None]) -> None:
-        """On a thread and a connection of its own. Notices are lost while that is down."""
+        """Call `on_notice` with the payload of each NOTIFY on a channel, until `close`.
+
+        The listener has a thread and a connection of its own. Notifications that are sent while
+        that connection is down are lost.
+        """
 
         def keep_listening() -> None:
             while not self._closed.is_set():
@@ -111,7 +141,7 @@ class Database:
                             on_notice(notice.payload)
                 self._closed.wait(2 * _TICK_SECONDS)
 
-        self._start(keep_listening)
+        _start_thread(keep_listening)
 
     def _open(self) -> Connection:
         return psycopg.connect(autocommit=True, **self._parameters)
@@ -119,11 +149,11 @@ class Database:
     def _execute_once(
         self, statement: str, values: Sequence[Any] = (), nbytes: int = 0
     ) -> list[Any]:
-        """Use the open connection. Any failure closes it, which also rolls back."""
+        """Run a statement on the open connection. A failure disconnects, and so rolls back."""
         connection = self._connection
         assert connection and self._socket
         deadline = time.monotonic() + PATIENCE_SECONDS + nbytes / _SLOWEST_BYTES_A_SECOND
-        self._wait = self._socket, deadline
+        self._pending = _PendingStatement(self._socket, deadline)
         try:
             cursor = connection.execute(statement, values or None, binary=bool(values))
             return cursor.fetchall() if cursor.description else []
@@ -131,48 +161,69 @@ class Database:
             kind = _ConnectionLostError if connection.broken else LogUnavailableError
             self._disconnect()
             if time.monotonic() > deadline:
-                raise LogUnavailableError(self._explained("it does not answer")) from None
-            raise kind(self._explained(error)) from None
+                raise LogUnavailableError(self._failure_message("it does not answer")) from None
+            raise kind(self._failure_message(error)) from None
         finally:
-            self._wait = None
+            self._pending = None
 
     def _connect(self) -> None:
-        """Log in and set the session up. A pooler may accept the login with no database behind."""
+        """Log in and set the session up, or raise LogUnavailableError if either step fails.
+
+        A login alone proves little, because a pooler may accept it with no database behind it.
+        """
         if self._closed.is_set():
-            raise LogUnavailableError(self._explained("it is closed"))
-        message, until = self._failure
-        if (started := time.monotonic()) < until:
-            raise LogUnavailableError(message)
+            raise LogUnavailableError(self._failure_message("it is closed"))
+        started = time.monotonic()
+        if started < self._retry_at:
+            raise LogUnavailableError(self._connect_failure)
         try:
             self._connection = self._open()
             self._socket = socket.socket(fileno=os.dup(self._connection.fileno()))
             self._execute_once(_SESSION)
         except (psycopg.Error, OSError, LogUnavailableError) as error:
             self._disconnect()
-            ours = isinstance(error, LogUnavailableError)
-            message = str(error) if ours else self._explained(error)
-            # Those who have queued behind a slow failure need not each repeat it.
+            if isinstance(error, LogUnavailableError):
+                self._connect_failure = str(error)
+            else:
+                self._connect_failure = self._failure_message(error)
+            # Callers that queued behind a slow failure should not each repeat it. They fail at
+            # once, for as long as this attempt took and for at most a second.
             now = time.monotonic()
-            self._failure = message, now + min(now - started, 1)
-            raise LogUnavailableError(message) from None
+            self._retry_at = now + min(now - started, 1)
+            raise LogUnavailableError(self._connect_failure) from None
 
     def _disconnect(self) -> None:
         if self._connection:
             self._connection.close()
         if self._socket:
             self._socket.close()
-        self._connection = self._socket = None
+        self._connection = None
+        self._socket = None
 
-    def _cut_off_silence(self) -> None:
-        """libpq has no limit for a server that takes a statement and then freezes."""
-        while not self._closed.wait(_TICK_SECONDS) or self._wait:
-            if (wait := self._wait) and (time.monotonic() > wait[1] or self._closed.is_set()):
+    def _enforce_deadlines(self) -> None:
+        """Shut the socket down under any statement that is overdue, or is waiting at `close`.
+
+        This runs on a thread of its own. It is needed because libpq has no timeout for a server
+        that accepts a statement and then freezes.
+        """
+        while not self._closed.wait(_TICK_SECONDS) or self._pending:
+            pending = self._pending
+            if pending and (time.monotonic() > pending.deadline or self._closed.is_set()):
                 with suppress(OSError):
-                    wait[0].shutdown(socket.SHUT_RDWR)
+                    pending.socket.shutdown(socket.SHUT_RDWR)
 
-    def _explained(self, cause: object) -> str:
+    def _failure_message(self, cause: object) -> str:
+        """Return the user's message for a failure, with only the first line of its cause."""
         line = " ".join(str(cause).partition("\n")[0].split())
         return f"cannot use the log in {self.name}: {line}"
 
-    def _start(self, duty: Callable[[], None]) -> None:
-        threading.Thread(target=duty, name="gnnserve-database", daemon=True).start()
+
+def _url_without_secrets(parameters: dict[str, Any]) -> str:
+    address = parameters.get("host", "")
+    if port := parameters.get("port"):
+        address = f"{address}:{port}"
+    return f"postgresql://{address}/{parameters.get('dbname', '')}"
+
+
+def _start_thread(target: Callable[[], None]) -> None:
+    threading.Thread(target=target, name="gnnserve-database", daemon=True).start()

@@ -1,7 +1,10 @@
-"""The update log: each change, the requests that made them, and the graphs it knows.
+"""This module defines the update log, with the parts that SQLite and PostgreSQL share.
 
-What both databases do alike is here. docs/formats.md gives the format, every released version of
-which must stay readable.
+The log records each change to the graph, and the request that made it. Each change raises the
+graph's version by one, and the newest version is called the *head*. The log also records the
+*fingerprints*, or hashes, of the graphs that a replay can start from: its first and its snapshots.
+
+docs/formats.md gives the format. Every released version of it must stay readable.
 """
 
 import json
@@ -17,89 +20,145 @@ from gnnserve_client.wire.changes import Step, decode_steps, encode_steps
 
 REQUEST_LIFE_SECONDS = 24 * 60 * 60
 
-_READ_CHANGES, _READ_BYTES = 1024, 4 << 20  # at a time, after which a writer may have its turn
+# Changes are read in pages of about this size at most, so that a writer can run between two pages.
+_PAGE_CHANGES = 1024
+_PAGE_BYTES = 4 << 20
 
 
 class LogUnavailableError(StateError):
-    """The database has failed, and may recover. Any other StateError will come again."""
+    """The database has failed, but may recover. Retrying does not help any other StateError."""
 
 
 class Receipt(NamedTuple):
+    """A `Receipt` records which version a request made, so that a retry is not applied twice.
+
+    Attributes:
+        digest: This is a hash of the change as the caller sent it.
+    """
+
     request_id: str
-    digest: bytes  # of the change as it was sent
+    digest: bytes
     version: int
 
 
 class Entry(NamedTuple):
+    """An `Entry` is one stored change: the version that it made, its protobuf and its CRC-32."""
+
     version: int
     change: bytes
     crc: int
 
 
 class Extent(NamedTuple):
-    id: str  # empty until it has begun
-    origin: int  # the version that the log began at
-    trimmed: int  # it holds the changes after this version
+    """An `Extent` says which log this is, and which versions it covers.
+
+    Attributes:
+        id: This random id is empty until `begin_at` has given the log its first graph.
+        origin: The log began at this version.
+        trimmed: The log holds only the changes after this version.
+        head: This is the newest version.
+    """
+
+    id: str
+    origin: int
+    trimmed: int
     head: int
 
 
 class Log(ABC):
-    """Any thread may use it. Every method raises StateError, and has then done all or nothing."""
+    """A `Log` stores the graph's changes in order. Any thread may use it.
 
-    shared: ClassVar[bool]  # whether other servers append to it too
-    name: str  # to follow "the log in". It holds no secret
-    trimmed: int  # as last seen, for those who must not wait for the database
+    Every method may raise StateError. The method has then done either all of its work or none.
+
+    Attributes:
+        shared: This is true if other servers append to the same log.
+        name: Messages put this location after the words "the log in". It holds no secret.
+        trimmed: This is the last known `Extent.trimmed`, for callers that must not wait for the
+            database.
+    """
+
+    shared: ClassVar[bool]
+    name: str
+    trimmed: int
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the connection to the database."""
 
     @abstractmethod
-    def extent(self) -> Extent: ...
+    def extent(self) -> Extent:
+        """Read from the database which versions the log covers now."""
 
     @abstractmethod
     def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
-        """Make a graph the origin, unless the log is bound to another."""
+        """Begin the log at the graph with these fingerprints, unless it is bound to another."""
 
     @abstractmethod
     def at_head(self) -> AbstractContextManager[int]:
-        """Gives the head, which nobody else moves during the block. `append` within it."""
+        """Yield the head, which no other server can move until the `with` block ends.
+
+        Call `append` only inside that block.
+        """
 
     @abstractmethod
-    def receipts(self, request_ids: Sequence[str]) -> dict[str, Receipt]: ...
+    def receipts(self, request_ids: Sequence[str]) -> dict[str, Receipt]:
+        """Return the receipts that the log has for these requests, by request id."""
 
     @abstractmethod
     def trim(self, version: int) -> None:
-        """Forget the changes up to a version. Their receipts stay."""
+        """Delete the changes up to and including a version. Their receipts are kept."""
 
     def watch(self, on_append: Callable[[int], None]) -> None:  # noqa: B027
-        """Until `close`, have another thread tell of most new heads that other servers make."""
+        """Call `on_append` with the new head when another server appends, until `close`.
+
+        The calls come from another thread, and some may be missed. Only a shared log makes any.
+        """
 
     def rely_on(self, version: int) -> None:  # noqa: B027
-        """A graph in use has the changes up to a version, so a shared log must not lose them."""
+        """Record that a graph in use includes the changes up to a version.
+
+        A shared log raises StateError from then on if it finds that it has lost those changes.
+        """
 
     def append(self, changes: dict[int, list[Step]], receipts: Sequence[Receipt]) -> None:
-        """Changes by version. They are all on disk once the block of `at_head` has ended."""
+        """Append changes, which are keyed by the versions that they make, and their receipts.
+
+        They are all on disk once the `with` block of `at_head` has ended.
+        """
         entries = []
         for version, steps in changes.items():
-            encode_steps(steps, message := pb.Change())
-            entries.append(Entry(version, data := message.SerializeToString(), zlib.crc32(data)))
+            message = pb.Change()
+            encode_steps(steps, message)
+            data = message.SerializeToString()
+            entries.append(Entry(version, data, zlib.crc32(data)))
         self._append(entries, receipts)
 
     def changes(self, after: int, last: int) -> Iterator[tuple[int, list[Step]]]:
-        """Each with its version."""
+        """Yield each change after version `after`, up to and including `last`, with its version.
+
+        Raises:
+            StateError: One of those changes has been trimmed, or is missing or damaged.
+        """
         while after < last:
-            for version, data, crc in self._entries(after, last) or [Entry(-1, b"", 0)]:
+            page = self._read_page(after, last)
+            if not page:
+                raise self._missing_change_error(after + 1)
+            for version, data, crc in page:
                 if version != after + 1 or not isinstance(data, bytes) or zlib.crc32(data) != crc:
-                    raise self._lacks(after + 1)
+                    raise self._missing_change_error(after + 1)
                 after = version
                 yield version, decode_steps(pb.Change.FromString(data))
 
     def crc_of(self, version: int) -> int | None:
-        """Of the change that made a version, if the log still has it."""
+        """Return the CRC of the change that made a version, or None if the log lacks the change."""
         rows = self._query("SELECT crc FROM {changes} WHERE version = ?", version)
         return int(rows[0][0]) if rows else None
 
     def add_graph(self, fingerprints: Sequence[str], version: int) -> None:
+        """Record that the graph with these fingerprints is the graph at a version.
+
+        If the same graph occurs at several versions, the newest of them is kept.
+        """
         for fingerprint in fingerprints:
             self._query(
                 "INSERT INTO {graphs} VALUES (?, ?)"
@@ -110,18 +169,21 @@ class Log(ABC):
             )
 
     def version_of(self, fingerprint: str) -> int | None:
+        """Return the version of the graph with this fingerprint, or None if it is unknown."""
         rows = self._query("SELECT version FROM {graphs} WHERE fingerprint = ?", fingerprint)
         return int(rows[0][0]) if rows else None
 
     def newest_graph(self) -> int:
-        """The version of the latest snapshot, or of the origin."""
+        """Return the version of the latest snapshot or, if there is none, of the first graph."""
         return int(self._query("SELECT coalesce(max(version), 0) FROM {graphs}")[0][0])
 
     def note(self, name: str) -> Any:
+        """Return the value that `set_note` stored under a name, or None if there is none."""
         rows = self._query("SELECT json FROM {notes} WHERE name = ?", name)
         return json.loads(rows[0][0]) if rows else None
 
     def set_note(self, name: str, value: Any) -> None:
+        """Store a JSON value under a name, in place of any earlier value."""
         self._query(
             "INSERT INTO {notes} VALUES (?, ?)"
             " ON CONFLICT (name) DO UPDATE SET json = excluded.json",
@@ -130,7 +192,7 @@ class Log(ABC):
         )
 
     def needs_snapshot(self, version: int) -> StateError:
-        """For a graph of a version whose next change has been trimmed."""
+        """Return the error for a graph that is too old, because its next change was trimmed."""
         return StateError(
             f"this graph is at version {version:,}, and the log in {self.name} has been trimmed to"
             f" {self.trimmed:,}. Serve a snapshot of at least that version: the newest is"
@@ -139,32 +201,42 @@ class Log(ABC):
 
     @abstractmethod
     def _query(self, statement: str, *values: Any, nbytes: int = 0) -> list[Any]:
-        """A table's name is in braces, and a value's place is a question mark.
+        """Run an SQL statement, and return its rows.
 
-        `nbytes` is about how much it moves, if that is a lot.
+        In the statement, each table's name is in braces, and a question mark stands for each value.
+        If the statement moves a lot of data, `nbytes` says about how much, so it gets more time.
         """
 
     @abstractmethod
-    def _append(self, entries: list[Entry], receipts: Sequence[Receipt]) -> None: ...
+    def _append(self, entries: list[Entry], receipts: Sequence[Receipt]) -> None:
+        """Store entries and receipts atomically, and make the last entry the head."""
 
-    def _entries(self, after: int, last: int) -> list[Entry]:
-        """The first few. A large one is fetched apart, with the time that its size needs."""
+    def _read_page(self, after: int, last: int) -> list[Entry]:
+        """Return the first page of the entries after version `after`, up to and including `last`.
+
+        A change that is larger than a page ends its page. It is fetched by a second query, which
+        is allowed the time that its size needs.
+        """
         rows = self._query(
             "SELECT version, CASE WHEN size <= ? THEN change END, crc, size FROM ("
             " SELECT *, length(change) AS size, sum(length(change)) OVER (ORDER BY version) AS upto"
             " FROM {changes} WHERE version > ? AND version <= ?"
             ") AS sized WHERE upto - size < ? ORDER BY version",
-            _READ_BYTES,
+            _PAGE_BYTES,
             after,
-            min(last, after + _READ_CHANGES),
-            _READ_BYTES,
+            min(last, after + _PAGE_CHANGES),
+            _PAGE_BYTES,
         )
-        if rows and (size := rows[-1][3]) > _READ_BYTES:
-            whole = "SELECT version, change, crc FROM {changes} WHERE version = ?"
-            rows[-1:] = self._query(whole, rows[-1][0], nbytes=size)
+        if not rows:
+            return []
+        version, _, _, size = rows[-1]
+        if size > _PAGE_BYTES:
+            query = "SELECT version, change, crc FROM {changes} WHERE version = ?"
+            rows[-1:] = self._query(query, version, nbytes=size)
         return [Entry(*row[:3]) for row in rows]
 
-    def _lacks(self, version: int) -> StateError:
+    def _missing_change_error(self, version: int) -> StateError:
+        """Return the error for a change that cannot be read, because of a trim or of damage."""
         if version <= self.extent().trimmed:
             return self.needs_snapshot(version - 1)
         return StateError(
@@ -174,11 +246,13 @@ class Log(ABC):
 
 
 def with_tables(statement: str, prefix: str = "") -> str:
+    """Replace each placeholder such as `{changes}` in a statement by the prefixed table name."""
     names = "log", "graphs", "notes", "changes", "requests"
     return statement.format_map({name: prefix + name for name in names})
 
 
 def require_readable(name: str, version: int, newest: int) -> None:
+    """Raise StateError if a log's format version is newer than the newest that can be read."""
     if version > newest:
         raise StateError(
             f"the log in {name} has format version {version}, which is newer than this gnnserve"

@@ -1,7 +1,7 @@
-"""The update log that replicas share, in PostgreSQL.
+"""This module keeps the update log that replicas share, in PostgreSQL.
 
-A writer locks the log's one row, which holds the head. So versions are given in the order that
-they commit, with no gap, which a sequence would not ensure.
+A writer locks the only row of the `log` table, which holds the head: the newest version. Changes
+therefore get their versions in commit order and with no gap, which a sequence would not ensure.
 """
 
 import secrets
@@ -25,6 +25,7 @@ from gnnserve.storage.logs.log import (
 )
 
 _FORMAT_VERSION = 1
+# This advisory lock stops replicas that start together from each creating the tables.
 _CREATION_LOCK = 0x676E6E73
 _SCHEMA = """
     CREATE TABLE {log} (
@@ -48,7 +49,8 @@ _SCHEMA = """
 _EXTENT = """
     SELECT id, origin, trimmed, head, (SELECT crc FROM {changes} WHERE version = ?) FROM {log}
 """
-_NOW = "extract(epoch FROM now())::double precision"  # one clock for every replica
+# Receipts are timed by the database, so that every replica uses the same clock.
+_NOW = "extract(epoch FROM now())::double precision"
 _APPEND = f"""
     WITH changed AS (
         INSERT INTO {{changes}} SELECT * FROM unnest(?::bigint[], ?::bytea[], ?::bigint[])
@@ -63,19 +65,36 @@ _EXPIRE = f"""
     )
 """
 _DELETED_AT_ONCE = 20_000
-_DELETION_BYTES = 64 << 20  # for the time that those may take
+# Deleting one batch of changes is allowed as much time as moving this many bytes.
+_DELETION_BYTES = 64 << 20
 
 
 class PostgresLog(Log):
+    """A `PostgresLog` is one replica's view of the shared log.
+
+    It remembers the newest change that this replica relies on, so that it notices if the database
+    loses that change, for example in a restore from a backup.
+    """
+
     shared = True
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        """Raises ConfigError or StateError."""
+        """Connect to the log. If the database has none and `create` is true, create one.
+
+        Raises:
+            ConfigError: The URL is not valid.
+            StateError: The database is unavailable, or its log is missing or has a newer format.
+        """
         self._db = Database(url)
-        self.name, self._expired_at = self._db.name, 0.0
+        self.name = self._db.name
         self._id = ""
-        self._relied_on: tuple[int, int | None] = 0, None  # the newest version, and its CRC
-        self._appended: list[Entry] = []  # in the open transaction
+        # Old receipts were last deleted at this time on the monotonic clock.
+        self._expired_at = 0.0
+        # This is the newest version that this replica relies on, and the CRC of its change. They
+        # are one tuple so that another thread never sees a version with the wrong CRC.
+        self._relied_on: tuple[int, int | None] = 0, None
+        # This is the last entry that the open transaction has appended, without its bytes.
+        self._last_appended: Entry | None = None
         try:
             self._prepare(create)
             self.extent()
@@ -90,28 +109,30 @@ class PostgresLog(Log):
         return self._extent("")
 
     def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
-        """The first replica binds it, as that may be serving its graph already."""
+        """Begin the log at this graph, unless a replica has begun it already.
+
+        The first graph is final even before any change, because its replica may be serving it.
+        """
         with self._db.transaction():
             if not self._extent("FOR UPDATE").id:
                 self.add_graph(fingerprints, version)
-                self._query(
-                    "UPDATE {log} SET id = ?, origin = ?, trimmed = ?, head = ?",
-                    secrets.token_hex(16),
-                    *[version] * 3,
-                )
+                statement = "UPDATE {log} SET id = ?, origin = ?, trimmed = ?, head = ?"
+                self._query(statement, secrets.token_hex(16), version, version, version)
         self.extent()
 
     @contextmanager
     def at_head(self) -> Iterator[int]:
-        self._appended = []
+        self._last_appended = None
         with self._db.transaction():
             yield self._extent("FOR UPDATE").head
-        self._saw(self._appended)
+        if appended := self._last_appended:
+            self._rely_on_entry(appended)
 
     def receipts(self, request_ids: Sequence[str]) -> dict[str, Receipt]:
         query = "SELECT id, digest, version FROM {requests} WHERE id = ANY(?::bytea[])"
-        rows = self._query(query, [each.encode() for each in request_ids])
-        return {id.decode(): Receipt(id.decode(), *rest) for id, *rest in rows}
+        rows = self._query(query, [request_id.encode() for request_id in request_ids])
+        receipts = [Receipt(raw_id.decode(), digest, version) for raw_id, digest, version in rows]
+        return {receipt.request_id: receipt for receipt in receipts}
 
     def trim(self, version: int) -> None:
         self._query("UPDATE {log} SET trimmed = greatest(trimmed, ?)", version)
@@ -130,47 +151,70 @@ class PostgresLog(Log):
         self._db.listen(f"gnnserve_{self._id}", on_notice)
 
     def rely_on(self, version: int) -> None:
-        if version > self._relied_on[0]:
+        relied_version, _ = self._relied_on
+        if version > relied_version:
             self._relied_on = version, self.crc_of(version)
 
     def _query(self, statement: str, *values: Any, nbytes: int = 0) -> list[Any]:
-        return self._db.execute(_spelled(statement), values, nbytes)
+        return self._db.execute(_for_postgres(statement), values, nbytes)
 
     def _append(self, entries: list[Entry], receipts: Sequence[Receipt]) -> None:
-        rows = [(each.request_id.encode(), *each[1:]) for each in receipts]
-        columns = [[row[at] for row in table] for table in (entries, rows) for at in range(3)]
-        nbytes = sum(len(each.change) for each in entries)
-        self._query(_APPEND, *columns, entries[-1].version, nbytes=nbytes)
-        if (now := time.monotonic()) - self._expired_at > 1:
+        self._query(
+            _APPEND,
+            [entry.version for entry in entries],
+            [entry.change for entry in entries],
+            [entry.crc for entry in entries],
+            [receipt.request_id.encode() for receipt in receipts],
+            [receipt.digest for receipt in receipts],
+            [receipt.version for receipt in receipts],
+            entries[-1].version,
+            nbytes=sum(len(entry.change) for entry in entries),
+        )
+        # Old receipts are deleted at most once a second.
+        now = time.monotonic()
+        if now - self._expired_at > 1:
             self._query(_EXPIRE, _DELETED_AT_ONCE)
             self._expired_at = now
-        self._appended = [entries[-1]._replace(change=b"")]
+        self._last_appended = entries[-1]._replace(change=b"")
 
-    def _entries(self, after: int, last: int) -> list[Entry]:
-        entries = super()._entries(after, last)
-        self._saw(entries)
+    def _read_page(self, after: int, last: int) -> list[Entry]:
+        entries = super()._read_page(after, last)
+        if entries:
+            self._rely_on_entry(entries[-1])
         return entries
 
-    def _saw(self, entries: list[Entry]) -> None:
-        if entries and entries[-1].version > self._relied_on[0]:
-            self._relied_on = entries[-1].version, entries[-1].crc
+    def _rely_on_entry(self, entry: Entry) -> None:
+        """Record that this replica has read or committed an entry, so the log must not lose it."""
+        relied_version, _ = self._relied_on
+        if entry.version > relied_version:
+            self._relied_on = entry.version, entry.crc
 
     def _extent(self, locking: str) -> Extent:
-        """It also shows whether the database has been replaced, or has lost what it committed."""
+        """Read the log's extent. `locking` is "FOR UPDATE" to lock the head too, or else empty.
+
+        Raises:
+            StateError: The log has been replaced, or has lost a change that this replica relies on.
+        """
         version, own_crc = self._relied_on
-        if not (rows := self._query(_EXTENT + locking, version)):
+        rows = self._query(_EXTENT + locking, version)
+        if not rows:
             raise LogUnavailableError(f"the log in {self.name} is empty, as during a restore")
-        [[*row, crc]] = rows
-        extent, differs = Extent(*row), len({crc, own_crc} - {None}) > 1
-        if differs or version > extent.head or self._id not in ("", extent.id):
+        [[*columns, stored_crc]] = rows
+        extent = Extent(*columns)
+        # A CRC is None if the log does not hold that change, for example after a trim.
+        is_another_change = None not in (stored_crc, own_crc) and stored_crc != own_crc
+        is_another_log = self._id not in ("", extent.id)
+        if is_another_change or is_another_log or version > extent.head:
             raise StateError(
                 f"the log in {self.name} has lost changes that this replica has, up to"
                 f" {version:,}, as after a restore. Start it again, with an empty --state-dir"
             )
-        self._id, self.trimmed = extent.id, extent.trimmed
+        self._id = extent.id
+        self.trimmed = extent.trimmed
         return extent
 
     def _prepare(self, create: bool) -> None:
+        """Create the tables if they are missing and `create` allows it, and check the format."""
         with self._db.transaction():
             self._query("SELECT pg_advisory_xact_lock(?)::text", _CREATION_LOCK)
             [[exists]] = self._query(
@@ -186,5 +230,6 @@ class PostgresLog(Log):
 
 
 @cache
-def _spelled(statement: str) -> str:
+def _for_postgres(statement: str) -> str:
+    """Fill in a statement's table names, and turn each `?` into psycopg's binary placeholder."""
     return with_tables(statement, "gnnserve_").replace("?", "%b")

@@ -1,4 +1,4 @@
-"""The update log of one server, in its state folder."""
+"""This module keeps the update log of a single server, as an SQLite file in its state folder."""
 
 import secrets
 import sqlite3
@@ -21,7 +21,9 @@ from gnnserve.storage.logs.log import (
     with_tables,
 )
 
-_APPLICATION_ID, _FORMAT_VERSION = 0x676E6E73, 1
+# SQLite stores this number in the file's header, to mark the file as ours. It is "gnns" in ASCII.
+_APPLICATION_ID = 0x676E6E73
+_FORMAT_VERSION = 1
 _SCHEMA = f"""
     BEGIN;
     CREATE TABLE log (id TEXT NOT NULL, origin INTEGER NOT NULL, trimmed INTEGER NOT NULL);
@@ -41,18 +43,26 @@ _MAX_IDLE_WAL_BYTES = 64 << 20
 
 
 class SqliteLog(Log):
+    """An `SqliteLog` has only one writer, so it keeps its head in memory and need not lock it."""
+
     shared = False
 
     def __init__(self, path: Path) -> None:
-        self.name, self._lock, self._expired_at = str(path), threading.Lock(), 0.0
+        """Open or create the log at `path`. Raise StateError if the file is not a usable log."""
+        self.name = str(path)
+        self._lock = threading.Lock()
+        # Old receipts were last deleted at this Unix time.
+        self._expired_at = 0.0
         with self._guarded():
-            self._db = db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             try:
-                self._prepare(db)
+                self._prepare(self._db)
             except BaseException:
-                db.close()
+                self._db.close()
                 raise
-        _, _, self.trimmed, self._head = self.extent()
+        extent = self.extent()
+        self.trimmed = extent.trimmed
+        self._head = extent.head
 
     def close(self) -> None:
         with self._guarded():
@@ -63,7 +73,10 @@ class SqliteLog(Log):
         return Extent(*self._query(query)[0])
 
     def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
-        """It is bound only by its first change, as until then nothing can be lost."""
+        """Begin the log at this graph, unless the log has had a change or already knows the graph.
+
+        A log with no changes has nothing to lose, so another graph may still take it over.
+        """
         extent = self.extent()
         if extent.head > extent.origin or self.version_of(fingerprints[0]) is not None:
             return
@@ -73,7 +86,8 @@ class SqliteLog(Log):
             db.executemany("INSERT INTO graphs VALUES (?, ?)", rows)
             values = secrets.token_hex(16), version, version
             db.execute("UPDATE log SET id = ?, origin = ?, trimmed = ?", values)
-        self.trimmed = self._head = version
+        self.trimmed = version
+        self._head = version
 
     def at_head(self) -> AbstractContextManager[int]:
         return nullcontext(self._head)
@@ -97,35 +111,33 @@ class SqliteLog(Log):
         now = time.time()
         with self._transaction() as db:
             db.executemany("INSERT INTO changes VALUES (?, ?, ?)", entries)
-            db.executemany(
-                "INSERT INTO requests VALUES (?, ?, ?, ?)", [(*each, now) for each in receipts]
-            )
+            rows = [(*receipt, now) for receipt in receipts]
+            db.executemany("INSERT INTO requests VALUES (?, ?, ?, ?)", rows)
+            # Old receipts are deleted at most once a second. `abs` allows for a clock set back.
             if abs(now - self._expired_at) > 1:
                 db.execute("DELETE FROM requests WHERE time < ?", (now - REQUEST_LIFE_SECONDS,))
                 self._expired_at = now
         self._head = entries[-1].version
 
     def _prepare(self, db: sqlite3.Connection) -> None:
-        [application], [version], [tables] = (
-            db.execute(query).fetchone()
-            for query in (
-                "PRAGMA application_id",
-                "PRAGMA user_version",
-                "SELECT count(*) FROM sqlite_master",
-            )
-        )
+        """Check the file's format, make commits durable, and create the tables if it is new."""
+        [application] = db.execute("PRAGMA application_id").fetchone()
+        [version] = db.execute("PRAGMA user_version").fetchone()
+        [tables] = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
         if tables and application != _APPLICATION_ID:
             raise StateError(f"{self.name} is not a gnnserve update log")
         require_readable(self.name, version, _FORMAT_VERSION)
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA fullfsync = ON")  # or macOS leaves a commit in the drive's cache
+        # Without fullfsync, macOS leaves a commit in the drive's cache.
+        db.execute("PRAGMA fullfsync = ON")
         db.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_WAL_BYTES}")
         if not tables:
             db.executescript(_SCHEMA)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Hold the connection's lock, and turn any SQLite error into LogUnavailableError."""
         with self._lock:
             try:
                 yield
@@ -134,6 +146,7 @@ class SqliteLog(Log):
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._guarded(), self._db as db:  # which commits, or rolls back
+        """Run the block in a transaction, which commits on success and rolls back on an error."""
+        with self._guarded(), self._db as db:
             db.execute("BEGIN IMMEDIATE")
             yield db
