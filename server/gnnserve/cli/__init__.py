@@ -1,4 +1,7 @@
-"""The `gnnserve` command. A command imports torch only once it runs, and only if it needs it."""
+"""This package is the `gnnserve` command.
+
+A subcommand imports torch only once it runs, and only if it needs torch, so `--help` is quick.
+"""
 
 import sys
 from itertools import pairwise
@@ -51,13 +54,17 @@ def _root(
 
 
 def _refuse_stray_url(words: list[str]) -> None:
-    """Any other error about it would quote its password."""
+    """Raise ConfigError if a database's URL is given anywhere but after --database.
+
+    Any other error about the misplaced URL would quote it, with its password.
+    """
     for before, word in pairwise(words):
         if word.startswith(("postgresql://", "postgres://")) and before != "--database":
             raise ConfigError("a database's URL must follow --database")
 
 
 def main() -> None:
+    """Run the command line. An expected error is reported without a traceback."""
     show_logs("text", "info", everyones=True)
     try:
         _refuse_stray_url(sys.argv)

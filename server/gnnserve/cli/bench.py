@@ -1,10 +1,11 @@
-"""`gnnserve bench`."""
+"""This module defines `gnnserve bench`, which measures a running server under load."""
 
 import gc
 import json
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -61,25 +62,26 @@ def bench(
         raise ConfigError(f"--seconds is {seconds}, but must be above 0")
     if picture and (picture.suffix.lower() not in PLOT_SUFFIXES or not picture.parent.is_dir()):
         raise ConfigError(f"--plot must be a .png, .svg or .pdf in a folder that exists: {picture}")
-    callers = _DEFAULT_CALLERS if callers is None and rate is None else callers
-    load = partial(Load, ids_per_call, skewed=skewed)
-    results = [Result(load(callers=n)) for n in _numbers("--callers", callers, int, 10**4)]
-    results += [Result(load(rate=n)) for n in _numbers("--rate", rate, float, 10**6)]
+    if callers is None and rate is None:
+        callers = _DEFAULT_CALLERS
+    make_load = partial(Load, ids_per_call, skewed=skewed)
+    loads = [make_load(callers=n) for n in _parse_numbers("--callers", callers, int, 10**4)]
+    loads += [make_load(rate=n) for n in _parse_numbers("--rate", rate, float, 10**6)]
+    results = [Result(load) for load in loads]
 
-    # A retry would hide a refusal, and add to the load.
+    # Retries are off, because a retry would hide a refusal and add to the load.
     options = connection.client_options(server) | {"timeout": timeout, "merge": merge, "retries": 0}
-    heading = results[0].load.calls
+    heading = loads[0].calls
     try:
         description = uvloop.run(_run(options, node_type, results, seconds, seed))
     except KeyboardInterrupt:
-        if finished := [(each.load.pressure, each) for each in results if each.seconds]:
-            print(as_table(heading, finished), file=sys.stderr if to_json else sys.stdout)
+        if finished := [result for result in results if result.seconds]:
+            print(_results_table(heading, finished), file=sys.stderr if to_json else sys.stdout)
         raise
     if to_json:
-        served = {name: getattr(description, name) for name in ("model_version", "plan", "device")}
-        print(json.dumps(served | {"runs": list(map(as_json, results))}, indent=2))
+        print(_results_json(description, results))
     else:
-        print(as_table(heading, [(result.load.pressure, result) for result in results]))
+        print(_results_table(heading, results))
     if not any(result.latencies for result in results):
         raise GnnServeError("no call was answered")
     if picture:
@@ -89,34 +91,61 @@ def bench(
 async def _run(
     options: dict[str, Any], node_type: str | None, results: list[Result], seconds: float, seed: int
 ) -> Description:
+    """Apply each result's load in turn, fill in the result, and return the server's description."""
     async with AsyncClient(**options) as client:
-        description, ids = await client.describe(), await client.ids(node_type)
+        description = await client.describe()
+        ids = await client.ids(node_type)
         population = np.array(ids, object if isinstance(ids[0], str) else np.int64)
         for number, result in enumerate(results):
             calls = draw(population, result.load, seed + number)
-            gc.freeze()  # a full collection would count as the server's latency
+            # A full garbage collection in this process would be counted as the server's latency.
+            gc.freeze()
             with phase(str(result.load)):
                 await drive(partial(client.predict, node_type=node_type), calls, seconds, result)
-            if result.lags and (lag := np.percentile(result.lags, 99)) > _LAG_TO_WARN_SECONDS:
-                log.warning("This process fell %.0f ms behind, and latency counts that", 1000 * lag)
+            _warn_if_lagging(result)
     return description
+
+
+def _warn_if_lagging(result: Result) -> None:
+    """Log a warning if this process sent its calls late, which inflates the measured latency."""
+    if not result.lags:
+        return
+    lag = np.percentile(result.lags, 99)
+    if lag > _LAG_TO_WARN_SECONDS:
+        log.warning("This process fell %.0f ms behind, and latency counts that", 1000 * lag)
+
+
+def _results_table(heading: str, results: list[Result]) -> str:
+    return as_table(heading, [(result.load.pressure, result) for result in results])
+
+
+def _results_json(description: Description, results: list[Result]) -> str:
+    document = {
+        "model_version": description.model_version,
+        "plan": description.plan,
+        "device": description.device,
+        "runs": [as_json(result) for result in results],
+    }
+    return json.dumps(document, indent=2)
 
 
 def _plot(results: list[Result], title: str, path: Path) -> None:
     curves: dict[str, list[Result]] = {}
     for result in results:
-        curves.setdefault("fixed rate" if result.load.rate else "closed loop", []).append(result)
+        name = "fixed rate" if result.load.rate else "closed loop"
+        curves.setdefault(name, []).append(result)
     try:
         plot(curves, title, path)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _numbers(flag: str, text: str | None, parse: Callable[[str], N], most: int) -> list[N]:
-    try:
-        numbers = [] if text is None else [parse(item) for item in text.split(",")]
-    except ValueError:
-        numbers = [parse("0")]
-    if not all(0 < number <= most for number in numbers):
-        raise ConfigError(f"{flag} is {text!r}, but must be like 10,20: above 0, up to {most}")
-    return numbers
+def _parse_numbers(flag: str, text: str | None, parse: Callable[[str], N], most: int) -> list[N]:
+    """Parse a flag's comma-separated numbers. Raise ConfigError unless all are in (0, most]."""
+    if text is None:
+        return []
+    with suppress(ValueError):
+        numbers = [parse(item) for item in text.split(",")]
+        if all(0 < number <= most for number in numbers):
+            return numbers
+    raise ConfigError(f"{flag} is {text!r}, but must be like 10,20: above 0, up to {most}")

@@ -1,4 +1,4 @@
-"""Gives a command that calls a server the flags that say where it is and how to reach it."""
+"""This module defines the flags that tell a command where a server is and how to reach it."""
 
 import os
 from collections.abc import Callable
@@ -26,13 +26,19 @@ NodeType = Annotated[
 
 @dataclass(frozen=True)
 class Connection:
+    """A `Connection` holds the values of a command's connection flags."""
+
     address: str | None = None
     tls: Tls | bool = False
     token_file: Path | None = None
     allow_insecure_token: bool = False
 
     def client_options(self, address: str | None = None, *, writes: bool = False) -> dict[str, Any]:
-        """For `Client` or `AsyncClient`. Raises ConfigError."""
+        """Return the keyword arguments for a `Client` or an `AsyncClient`.
+
+        Raises:
+            ConfigError: A token file cannot be used.
+        """
         return {
             "address": address or self.address or DEFAULT_ADDRESS,
             "tls": self.tls,
@@ -41,12 +47,21 @@ class Connection:
         }
 
     def token(self, *, writes: bool = False) -> str | None:
-        """From where a server would take it, so that one environment suits both."""
+        """Return the token from --token-file, or else from the variables that a server reads.
+
+        Reading the server's variables lets one environment suit a server and its clients. The read
+        token is preferred, unless the command `writes`.
+
+        Raises:
+            ConfigError: A token file cannot be used.
+        """
         variables = ["GNNSERVE_READ_TOKEN", "GNNSERVE_WRITE_TOKEN"]
+        if writes:
+            variables.reverse()
         try:
             if self.token_file:
                 return read_tokens(self.token_file)[0]
-            for variable in reversed(variables) if writes else variables:
+            for variable in variables:
                 if token := os.environ.get(variable):
                     return token
                 if file := os.environ.get(f"{variable}_FILE"):
@@ -88,10 +103,12 @@ def _connection(
         bool, _option("allow_insecure_token", "Send the token beyond loopback without TLS.")
     ] = False,
 ) -> Connection:
-    settings = Tls(tls_ca, tls_cert, tls_key, tls_server_name)
-    return Connection(
-        address, tls if settings == Tls() else settings, token_file, allow_insecure_token
-    )
+    """Make a `Connection` from the flags, which this function's parameters declare."""
+    tls_settings = Tls(tls_ca, tls_cert, tls_key, tls_server_name)
+    if tls_settings == Tls():
+        return Connection(address, tls, token_file, allow_insecure_token)
+    return Connection(address, tls_settings, token_file, allow_insecure_token)
 
 
+# This decorator replaces a command's `connection` parameter with the connection flags.
 with_connection: Callable[[Command], Command] = expand("connection", _connection)

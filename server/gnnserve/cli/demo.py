@@ -1,4 +1,4 @@
-"""`gnnserve demo`."""
+"""This module defines `gnnserve demo`, which trains a small model, serves it and calls it."""
 
 from enum import StrEnum
 from functools import partial
@@ -11,7 +11,7 @@ import typer
 from gnnserve.cli.connection import Connection
 from gnnserve.cli.flags import with_config
 from gnnserve.cli.predict import show
-from gnnserve.cli.serve import HangUps, until_signalled
+from gnnserve.cli.serve import SighupReloader, until_signalled
 from gnnserve.config import Config
 from gnnserve.errors import ConfigError, ModelError
 from gnnserve_client import Client
@@ -45,8 +45,9 @@ def demo(
     if config.tls_cert:
         raise ConfigError("the demo calls itself without TLS: use --tls-cert with `gnnserve serve`")
     token = Connection(token_file=config.read_token_file).token()
-    connect = partial(Client, token=token, allow_insecure_token=True)  # it calls only itself
-    hang_ups = HangUps()
+    # The token may go without TLS, because the demo calls only its own server.
+    connect = partial(Client, token=token, allow_insecure_token=True)
+    reloader = SighupReloader()
     with until_signalled():
         from gnnserve.cli.demo_model import load, train
         from gnnserve.frontend.server import Server
@@ -57,14 +58,14 @@ def demo(
         model, reference = train(data, len(classes))
 
         with Server(lambda: prepare(model, data, Options(classes=classes)), config) as server:
-            hang_ups.answer_with(server._reload)
+            reloader.start(server._reload)
             with connect(server.address) as client:
                 if version := client.describe().graph_version:
                     print(f"\nThe graph has had {version:,} changes since it was trained on")
                 else:
                     _compare(client, data, reference, sampled=bool(config.fanout))
             with connect(server.address) as client:
-                _time(client)
+                _show_latency(client)
             print(f"Metrics: http://{server.metrics_address}/metrics", flush=True)
             if not once:
                 print(
@@ -75,6 +76,11 @@ def demo(
 
 
 def _compare(client: Client, data: "Data", reference: "Tensor", *, sampled: bool) -> None:
+    """Print a few answers, the test accuracy, and the largest difference from PyG's `reference`.
+
+    Raises:
+        ModelError: The answers differ from the reference, although neighbours are not `sampled`.
+    """
     import torch
 
     from gnnserve.model.accuracy import TOLERANCE, deviation
@@ -93,7 +99,7 @@ def _compare(client: Client, data: "Data", reference: "Tensor", *, sampled: bool
         raise ModelError("the served answers are not exact")
 
 
-def _time(client: Client) -> None:
+def _show_latency(client: Client) -> None:
     for node in np.random.default_rng(0).choice(client.ids(), _TIMED_CALLS):
         client.predict([node])
     p50, p95, p99 = (f"{1000 * seconds:.2f} ms" for seconds in client.latency()[:3])

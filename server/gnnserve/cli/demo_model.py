@@ -1,4 +1,4 @@
-"""The demo's graphs, and the two-layer GCN that it trains on them."""
+"""This module provides the demo's graphs, and the two-layer GCN that the demo trains on them."""
 
 import shutil
 import tempfile
@@ -24,18 +24,15 @@ _EPOCHS = 200
 
 
 def load(name: str, root: Path | None) -> tuple[Data, list[str]]:
-    """A graph and its class names. Raises DataError."""
+    """Return a graph and its class names. Raise DataError if the dataset cannot be loaded."""
     if name not in _PLANETOID:
         return _citations(), _TOPICS
     name = _PLANETOID[name]
-    with tempfile.TemporaryDirectory() as scratch:  # PyG writes beside the files that it reads
+    # PyG writes beside the files that it reads, so it is given a temporary copy of them.
+    with tempfile.TemporaryDirectory() as scratch:
         try:
             if root:
-                if not (raw := root / name / "raw").is_dir():
-                    raise DataError(f"--data-root should hold {raw}, and does not")
-                (copy := Path(scratch, name, "raw")).mkdir(parents=True)
-                for file in raw.iterdir():
-                    shutil.copyfile(file, copy / file.name)
+                _copy_raw_files(root / name / "raw", Path(scratch, name, "raw"))
             dataset = Planetoid(scratch, name, transform=NormalizeFeatures())
         except DataError:
             raise
@@ -45,8 +42,16 @@ def load(name: str, root: Path | None) -> tuple[Data, list[str]]:
         return dataset[0], [f"class {number}" for number in range(dataset.num_classes)]
 
 
+def _copy_raw_files(raw: Path, destination: Path) -> None:
+    if not raw.is_dir():
+        raise DataError(f"--data-root should hold {raw}, and does not")
+    destination.mkdir(parents=True)
+    for file in raw.iterdir():
+        shutil.copyfile(file, destination / file.name)
+
+
 def train(data: Data, num_classes: int) -> tuple[GCN, Tensor]:
-    """A trained model, and its outputs on the whole graph."""
+    """Train a GCN, and return it with its outputs on the whole graph."""
     torch.manual_seed(0)
     model = GCN(data.num_features, 16, 2, num_classes, dropout=0.5, cached=True)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
@@ -63,7 +68,11 @@ def train(data: Data, num_classes: int) -> tuple[GCN, Tensor]:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """torch's threads spin as they wait for each other, which on a busy machine takes minutes."""
+    """Limit torch to one thread during the block.
+
+    torch's threads spin as they wait for each other, so on a busy machine training with several
+    threads takes minutes.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -73,7 +82,7 @@ def _one_thread() -> Iterator[None]:
 
 
 def _citations(num_nodes: int = 3000, num_citations: int = 9000, num_features: int = 32) -> Data:
-    """Papers whose words hint weakly at their topic, and which mostly cite that same topic."""
+    """Generate a graph of papers whose features hint at their topic, which they mostly cite."""
     torch.manual_seed(0)
     topics = len(_TOPICS)
     y = torch.arange(num_nodes) % topics

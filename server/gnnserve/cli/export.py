@@ -1,4 +1,4 @@
-"""Writes answers to a Parquet or CSV file, a page at a time."""
+"""This module writes predictions to a Parquet or CSV file, a page at a time."""
 
 import math
 import os
@@ -19,48 +19,84 @@ from gnnserve_client import Prediction
 def export(
     pages: Iterable[Prediction], path: Path, with_labels: bool, advance: Callable[[int], None]
 ) -> str:
-    """The file appears only when it is complete. Returns a line that says what it holds."""
-    if (kind := path.suffix.lower()) not in (".parquet", ".csv"):
+    """Write the pages to `path`, and return a line that says what the file holds.
+
+    The file appears only when it is complete. `advance` is called with each page's number of nodes.
+
+    Raises:
+        ConfigError: The path has an unknown suffix, or cannot be written.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in (".parquet", ".csv"):
         raise ConfigError(f"--output must end in .parquet or .csv: {path}")
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    rows, graph_versions, model_versions = 0, set(), set()
+    if suffix == ".csv":
+        make_table = _csv_table
+        make_writer = pa.csv.CSVWriter
+    else:
+        make_table = _parquet_table
+        make_writer = pa.parquet.ParquetWriter
+
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    num_rows = 0
+    graph_versions = set()
+    model_versions = set()
     try:
         with ExitStack() as stack:
-            file, writer = stack.enter_context(draft.open("wb")), None
+            file = stack.enter_context(temporary.open("wb"))
+            writer = None
             for page in pages:
-                table = _table(page, with_labels, flat=kind == ".csv")
+                table = make_table(page, with_labels)
                 if writer is None:
-                    make = pa.csv.CSVWriter if kind == ".csv" else pa.parquet.ParquetWriter
-                    writer = stack.enter_context(make(file, table.schema))
+                    writer = stack.enter_context(make_writer(file, table.schema))
                 writer.write_table(table)
-                rows += len(page)
+                num_rows += len(page)
                 graph_versions.add(page.graph_version)
                 model_versions.add(page.model_version)
                 advance(len(page))
-        draft.replace(path)
+        temporary.replace(path)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
         with suppress(OSError):
-            draft.unlink()
-    graphs = " to ".join(map(str, sorted({min(graph_versions), max(graph_versions)})))
+            temporary.unlink()
+
+    oldest = min(graph_versions)
+    newest = max(graph_versions)
+    graphs = str(oldest) if oldest == newest else f"{oldest} to {newest}"
     models = " and ".join(sorted(model_versions))
-    return f"Wrote {rows:,} nodes to {path}: graph version {graphs}, model {models}"
+    return f"Wrote {num_rows:,} nodes to {path}: graph version {graphs}, model {models}"
 
 
-def _table(page: Prediction, with_labels: bool, flat: bool) -> Any:
-    """A CSV is `flat`: it has no lists, so it gets a column for each output."""
+def _parquet_table(page: Prediction, with_labels: bool) -> Any:
+    """Return a page as an Arrow table in which each node's outputs are one list."""
     columns = {"id": pa.array(page.ids)}
     if with_labels:
-        labels, several = page.labels, page._spec._gives_lists
-        if several and flat:
-            labels, several = [None if each is None else ";".join(each) for each in labels], False
-        columns["label"] = pa.array(labels, pa.list_(pa.string()) if several else pa.string())
-    outputs = page.outputs.reshape(len(page), math.prod(page.outputs.shape[1:]))
-    if flat:
-        columns |= {f"output_{at}": pa.array(column) for at, column in enumerate(outputs.T)}
-    else:
-        columns["outputs"] = pa.FixedSizeListArray.from_arrays(outputs.ravel(), outputs.shape[1])
-    if flat:
-        columns |= {name: guarded(c) for name, c in columns.items() if c.type == pa.string()}
+        label_type = pa.list_(pa.string()) if page._spec._gives_lists else pa.string()
+        columns["label"] = pa.array(page.labels, label_type)
+    outputs = _output_matrix(page)
+    columns["outputs"] = pa.FixedSizeListArray.from_arrays(outputs.ravel(), outputs.shape[1])
     return pa.table(columns)
+
+
+def _csv_table(page: Prediction, with_labels: bool) -> Any:
+    """Return a page as an Arrow table without lists, which a CSV cannot hold.
+
+    Each output gets a column of its own, and a node's several labels are joined by semicolons.
+    """
+    columns = {"id": pa.array(page.ids)}
+    if with_labels:
+        labels = page.labels
+        if page._spec._gives_lists:
+            labels = [None if names is None else ";".join(names) for names in labels]
+        columns["label"] = pa.array(labels, pa.string())
+    for number, values in enumerate(_output_matrix(page).T):
+        columns[f"output_{number}"] = pa.array(values)
+    for name, column in columns.items():
+        if column.type == pa.string():
+            columns[name] = guarded(column)
+    return pa.table(columns)
+
+
+def _output_matrix(page: Prediction) -> Any:
+    """Return a page's outputs with one flat row for each node."""
+    return page.outputs.reshape(len(page), math.prod(page.outputs.shape[1:]))

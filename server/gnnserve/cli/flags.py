@@ -1,4 +1,4 @@
-"""Gives commands the flags that they share, such as one for each server setting."""
+"""This module gives commands the flags that they share, such as one for each server setting."""
 
 import inspect
 import os
@@ -20,7 +20,11 @@ Command = Callable[..., None]
 def expand(
     name: str, make: Callable[..., object], flags: Sequence[inspect.Parameter] = ()
 ) -> Callable[[Command], Command]:
-    """Replace a command's parameter with the flags that `make` takes, and pass it the result."""
+    """Return a decorator that replaces a command's parameter `name` with several flags.
+
+    When the command runs, `make` is called with the flags' values, and the command receives the
+    result as `name`. The flags default to the parameters of `make`.
+    """
     flags = flags or list(inspect.signature(make).parameters.values())
 
     def decorate(command: Command) -> Command:
@@ -29,41 +33,56 @@ def expand(
             value = make(**{flag.name: given.pop(flag.name) for flag in flags})
             command(**given, **{name: value})
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != name]
-        every = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *flags)]
-        run.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in every}
+        # Typer finds a command's flags in its signature and its annotations.
+        declared = inspect.signature(command).parameters.values()
+        kept = [parameter for parameter in declared if parameter.name != name]
+        parameters = [
+            parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*kept, *flags)
+        ]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
     return decorate
 
 
 def with_config(*names: str) -> Callable[[Command], Command]:
-    """Turn a command's `config` parameter into flags: those named, or else all but the secrets."""
-    settings = {
-        k: v for k, v in settings_of(Config).items() if "help" in v.metadata and k in (names or [k])
-    }
-    return expand(
-        "config", _config, flags_for(settings, f"Settings (each is also {ENV_PREFIX}<FLAG>)")
-    )
+    """Return a decorator that replaces a command's `config` parameter with the settings' flags.
+
+    The command gets the named settings. With no names, it gets every setting except the secrets.
+    """
+    settings = {}
+    for name, declared in settings_of(Config).items():
+        has_flag = "help" in declared.metadata
+        if has_flag and (not names or name in names):
+            settings[name] = declared
+    flags = flags_for(settings, f"Settings (each is also {ENV_PREFIX}<FLAG>)")
+    return expand("config", _config, flags)
 
 
 def flags_for(settings: Mapping[str, Field[Any]], panel: str | None) -> list[inspect.Parameter]:
-    """Each arrives as text, or as None if it is absent. Without a panel, --help leaves them out."""
-    return [_flag(name, each, panel) for name, each in settings.items()]
+    """Return a flag for each setting, which --help lists in `panel`, or hides if that is None.
+
+    A flag's value arrives unparsed: as text, as a boolean for a switch, or as None if it is absent.
+    """
+    return [_flag(name, declared, panel) for name, declared in settings.items()]
 
 
 def _config(**flags: Any) -> Config:
+    """Parse the flags and the environment into a `Config`, and set up logging as it says."""
     if "json" in (flags.get("log_format"), os.environ.get(f"{ENV_PREFIX}LOG_FORMAT")):
-        show_logs("json", "info", everyones=True)  # also for the error that a bad setting gets
+        # JSON logging starts before the parsing, so that an error about a setting is JSON too.
+        show_logs("json", "info", everyones=True)
     config = Config.parse(flags, os.environ)
     show_logs(config.log_format, config.log_level, everyones=True)
     return config
 
 
 def _flag(name: str, declared: Field[Any], panel: str | None) -> inspect.Parameter:
+    """Return the Typer parameter for one setting. A setting with no metavar is an on/off switch."""
     default: Any = declared.default
-    metavar, help = declared.metadata["metavar"], declared.metadata["help"]
+    metavar = declared.metadata["metavar"]
+    help = declared.metadata["help"]
     if isinstance(default, bool):
         default = "on" if default else "off"
     elif default and metavar == "SIZE":
@@ -74,7 +93,7 @@ def _flag(name: str, declared: Field[Any], panel: str | None) -> inspect.Paramet
         rich_help_panel=panel,
         hidden=not panel,
     )
-    kind = str | None if metavar else bool | None
+    kind = (str | None) if metavar else (bool | None)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
     )

@@ -1,4 +1,4 @@
-"""`gnnserve health`."""
+"""This module defines `gnnserve health`, which asks whether a server is serving."""
 
 import os
 import urllib.error
@@ -26,10 +26,14 @@ def health(
     """
     if address := server or connection.address:
         serving = _over_grpc(address, connection, timeout)
-    elif (config := Config.parse({}, os.environ)).tls_cert and not connection.tls:
-        serving = _over_http(_local(config.host, config.metrics_port), timeout)
     else:
-        serving = _over_grpc(_local(config.host, config.port), connection, timeout)
+        config = Config.parse({}, os.environ)
+        if config.tls_cert and not connection.tls:
+            # A server's own variables neither say how to trust its certificate nor give a client
+            # certificate. Its HTTP port needs neither.
+            serving = _over_http(_local(config.host, config.metrics_port), timeout)
+        else:
+            serving = _over_grpc(_local(config.host, config.port), connection, timeout)
     print("SERVING" if serving else "NOT_SERVING")
     raise typer.Exit(0 if serving else 1)
 
@@ -40,7 +44,7 @@ def _over_grpc(address: str, connection: Connection, timeout: float) -> bool:
 
 
 def _over_http(address: str, timeout: float) -> bool:
-    """A server's own variables do not say how to trust it, or give a client certificate."""
+    """Ask /health on the metrics port, through no proxy. Raise GnnServeError if nothing answers."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with direct.open(f"http://{address}/health", timeout=timeout) as response:
@@ -53,4 +57,5 @@ def _over_http(address: str, timeout: float) -> bool:
 
 
 def _local(host: str, port: int) -> str:
+    """Return the address at which to call a local server that listens on `host`."""
     return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)

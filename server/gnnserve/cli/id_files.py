@@ -1,4 +1,4 @@
-"""The ids that `gnnserve predict --ids-from` reads from a table."""
+"""This module reads the ids for `gnnserve predict --ids-from` from a user's table."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,30 +15,29 @@ from gnnserve_client import UnknownNodeError
 
 
 class IdFile:
-    """Every id, in the file's order and with its repeats."""
+    """An `IdFile` holds every id in a table's column, in the file's order and with any repeats."""
 
     def __init__(self, path: Path, column: str | None, options: TableOptions, id_kind: str) -> None:
-        """Raises DataError."""
+        """Read the ids. Raise DataError if the file is unreadable, or has no ids or wrong ones."""
         self.ids: list[Any] = []
         self._lines: list[Sequence[int]] = []
-        # A first row in doubt is taken for an id, as the server will say if it is none.
+        # A first row that could be either a header or an id is read as an id. If that is wrong,
+        # the server reports an unknown id.
         expected = Expected(1, [column], lambda cell: id_kind == "text")
         with open_table(path, options, expected, lambda _: None) as table:
             self._table = table
             self._column = table.select_one("id", column) or id_column(table, "id")
+            # A CSV that `gnnserve predict --output` wrote has its text guarded against formulas.
             is_export = not table.typed and any(c.heading == "output_0" for c in table.columns)
             for batch in table.batches([self._column]):
                 cells = interner(table, batch, self._column)
                 self._lines.append(batch.lines)
-                if id_kind == "text":
-                    self.ids += (unguarded(cells) if is_export else cells).to_pylist()
-                    continue
-                integers = are_integers(cells := as_integers(cells))
-                if not integers.all():
-                    at = int(integers.argmin())
-                    why = f"this graph has integer ids, and {quoted(cells[at].as_py())} is not one"
-                    raise table.error(batch.lines[at], self._column, why)
-                self.ids += cells.cast("int64").to_pylist()
+                if id_kind != "text":
+                    self.ids += self._integer_ids(cells, batch.lines)
+                elif is_export:
+                    self.ids += unguarded(cells).to_pylist()
+                else:
+                    self.ids += cells.to_pylist()
         if not self.ids:
             raise DataError(f"{path} has no ids. It was read as {table.form()}")
 
@@ -46,8 +45,23 @@ class IdFile:
         return f"column {self._column} of {self._table.path} ({self._table.form()})"
 
     def explain(self, error: UnknownNodeError) -> DataError:
-        row = self.ids.index(error.ids[0])
-        say = self._table.say
-        option = say("id", "COLUMN") if self._column.heading else say("header", True)
-        advice = f". If that is no id at all, give {option}" * (row == 0)
-        return self._table.error(line_of(self._lines, row), self._column, f"{error}{advice}")
+        """Return an error that points to the line of the first id that the server does not know."""
+        position = self.ids.index(error.ids[0])
+        message = str(error)
+        if position == 0:
+            # The first cell may be a heading, or the wrong column may have been read.
+            say = self._table.say
+            option = say("id", "COLUMN") if self._column.heading else say("header", True)
+            message += f". If that is no id at all, give {option}"
+        return self._table.error(line_of(self._lines, position), self._column, message)
+
+    def _integer_ids(self, cells: Any, lines: Sequence[int]) -> list[int]:
+        """Convert text cells to integers. Raise DataError at the first cell that is not one."""
+        cells = as_integers(cells)
+        is_integer = are_integers(cells)
+        if not is_integer.all():
+            first = int(is_integer.argmin())
+            why = f"this graph has integer ids, and {quoted(cells[first].as_py())} is not one"
+            raise self._table.error(lines[first], self._column, why)
+        ids: list[int] = cells.cast("int64").to_pylist()
+        return ids

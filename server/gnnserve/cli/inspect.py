@@ -1,4 +1,4 @@
-"""`gnnserve inspect`."""
+"""This module defines `gnnserve inspect`, which prints a report on a bundle."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""Sends calls at a set load, and times them."""
+"""This module is the load generator, which sends calls at a set load and times them."""
 
 import asyncio
 import itertools
@@ -21,7 +21,7 @@ _ZIPF_EXPONENT = 1.1
 _DRAWN_IDS = 1 << 19
 _MAX_IN_FLIGHT = 10_000
 
-# What load can cause. Any other error ends the run.
+# Heavy load can cause these errors, so a run counts them by name. Any other error ends the run.
 _FAILURES = {
     OverloadedError: "overloaded",
     DeadlineExceededError: "timed_out",
@@ -31,20 +31,32 @@ _FAILURES = {
 
 @dataclass(frozen=True)
 class Load:
-    """Closed-loop, where each caller waits for its last answer, or else at a fixed rate."""
+    """A `Load` describes the calls of one run, which is either closed-loop or at a fixed rate.
+
+    Attributes:
+        ids_per_call: Each call asks about this many nodes.
+        callers: In a closed loop, this many callers each wait for an answer and then call again.
+        rate: At a fixed rate, this many calls are sent a second, however slow the answers are.
+        skewed: If this is set, ids are drawn by Zipf's law instead of uniformly.
+    """
 
     ids_per_call: int
     callers: int = 0
-    rate: float = 0  # calls a second
-    skewed: bool = False  # ids by Zipf's law, in place of uniformly
+    rate: float = 0
+    skewed: bool = False
 
     @property
     def pressure(self) -> str:
+        """Describe how hard the load presses, for example "4 callers" or "500 calls/s"."""
         return f"{self.rate:,g} calls/s" if self.rate else _count(self.callers, "caller")
 
     @property
     def calls(self) -> str:
-        return f"{_count(self.ids_per_call, 'node')} a call" + ", skewed ids" * self.skewed
+        """Describe what each call asks for, for example "32 nodes a call"."""
+        text = f"{_count(self.ids_per_call, 'node')} a call"
+        if self.skewed:
+            text += ", skewed ids"
+        return text
 
     def __str__(self) -> str:
         return f"{self.calls}, {self.pressure}"
@@ -52,13 +64,21 @@ class Load:
 
 @dataclass
 class Result:
-    """What came of a load. Several runs may add to one."""
+    """A `Result` holds what was measured under one load. Several runs may add to one result.
+
+    Attributes:
+        load: The measurements were made under this load.
+        seconds: This is the time from the first call to the last answer, summed over the runs.
+        latencies: Each call that was answered adds its latency, in seconds.
+        failures: The calls that were not answered are counted by cause.
+        lags: Each call at a fixed rate adds how late it was sent, in seconds.
+    """
 
     load: Load
-    seconds: float = 0  # from the first call to the last answer
-    latencies: list[float] = field(default_factory=list)  # of the calls that were answered
+    seconds: float = 0
+    latencies: list[float] = field(default_factory=list)
     failures: Counter[str] = field(default_factory=Counter)
-    lags: list[float] = field(default_factory=list)  # how late each call at a fixed rate was sent
+    lags: list[float] = field(default_factory=list)
 
     @property
     def calls_per_second(self) -> float:
@@ -69,13 +89,16 @@ class Result:
         return self.calls_per_second * self.load.ids_per_call
 
     def milliseconds(self, percentile: float) -> float:
+        """Return a percentile of the latencies, or NaN if no call was answered."""
         return 1000 * float(np.percentile(self.latencies or [math.nan], percentile))
 
 
 def draw(ids: NDArray[Any], load: Load, seed: int) -> Iterator[NDArray[Any]]:
-    """Each call's ids. Which nodes are popular is the same for every seed."""
-    weights = np.arange(1.0, len(ids) + 1) ** -(_ZIPF_EXPONENT * load.skewed)
-    shape = max(_DRAWN_IDS // load.ids_per_call, 16), load.ids_per_call
+    """Return an endless iterator of each call's ids. The same nodes are popular for every seed."""
+    exponent = _ZIPF_EXPONENT if load.skewed else 0.0
+    weights = np.arange(1.0, len(ids) + 1) ** -exponent
+    num_calls = max(_DRAWN_IDS // load.ids_per_call, 16)
+    shape = num_calls, load.ids_per_call
     ranks = np.random.default_rng(seed).choice(len(ids), shape, p=weights / weights.sum())
     by_popularity = np.random.default_rng(1 << 30).permutation(ids)
     return itertools.cycle(by_popularity[ranks])
@@ -84,8 +107,10 @@ def draw(ids: NDArray[Any], load: Load, seed: int) -> Iterator[NDArray[Any]]:
 async def drive(
     predict: Predict, calls: Iterator[NDArray[Any]], seconds: float, result: Result
 ) -> None:
-    """Apply `result.load` for a time, and then wait for the answers still due."""
-    load, loop, start = result.load, asyncio.get_running_loop(), time.perf_counter()
+    """Apply `result.load` for `seconds`, wait for the answers still due, and add to `result`."""
+    load = result.load
+    loop = asyncio.get_running_loop()
+    start = time.perf_counter()
     in_flight: set[asyncio.Task[None]] = set()
     over = threading.Event()
 
@@ -103,16 +128,24 @@ async def drive(
             await call(now)
 
     def send(intended: float) -> None:
-        """Latency counts from the intended time, so a stall shows in every call that it delays."""
+        """Start one call of a fixed-rate run.
+
+        Its latency counts from the `intended` time, so a stall shows in every call that it delays.
+        """
         result.lags.append(time.perf_counter() - intended)
         if len(in_flight) == _MAX_IN_FLIGHT:
             result.failures["not_sent"] += 1
         elif not over.is_set():
-            in_flight.add(task := tasks.create_task(call(intended)))
+            task = tasks.create_task(call(intended))
+            in_flight.add(task)
             task.add_done_callback(in_flight.discard)
 
     def keep_rate() -> None:
-        """On a thread, as the loop's timers round to a millisecond: more than a call may take."""
+        """Have the event loop send each call at its intended time.
+
+        This function runs on a thread, because the loop's timers round to a millisecond, which can
+        be longer than a whole call takes.
+        """
         for number in range(math.ceil(seconds * load.rate)):
             intended = start + number / load.rate
             if over.wait(intended - time.perf_counter()):
@@ -135,4 +168,5 @@ async def drive(
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    ending = "" if number == 1 else "s"
+    return f"{number:,} {noun}{ending}"

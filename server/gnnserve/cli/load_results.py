@@ -1,4 +1,4 @@
-"""Results as a table, as JSON, and as a plot."""
+"""This module presents the load generator's results as a table, as JSON or as a plot."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,28 +15,35 @@ PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def as_table(heading: str, results: Sequence[tuple[str, Result]]) -> str:
-    """In Markdown, aligned so that it reads in a terminal too."""
+    """Return named results as a Markdown table, aligned so that it also reads in a terminal."""
     rows = [[heading, "nodes/s", "calls/s", "p50 ms", "p99 ms", "failed"]]
-    rows += [
-        [
-            name,
-            f"{result.nodes_per_second:,.0f}",
-            f"{result.calls_per_second:,.0f}",
-            *(f"{result.milliseconds(percentile):,.2f}" for percentile in (50, 99)),
-            ", ".join(f"{n:,} {how.replace('_', ' ')}" for how, n in result.failures.items()),
-        ]
-        for name, result in results
-    ]
+    rows += [[name, *_cells(result)] for name, result in results]
     if not any(result.failures for _, result in results):
         rows = [row[:-1] for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    rows.insert(1, ["-" * first, *(":".rjust(width, "-") for width in widths)])
-    return "\n".join(
-        f"| {name:{first}} | {' | '.join(map(str.rjust, cells, widths))} |" for name, *cells in rows
-    )
+
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    rules = [":".rjust(width, "-") for width in widths]
+    rows.insert(1, ["-" * name_width, *rules])
+    lines = []
+    for name, *cells in rows:
+        figures = " | ".join(map(str.rjust, cells, widths))
+        lines.append(f"| {name:{name_width}} | {figures} |")
+    return "\n".join(lines)
+
+
+def _cells(result: Result) -> list[str]:
+    failures = [f"{count:,} {cause.replace('_', ' ')}" for cause, count in result.failures.items()]
+    return [
+        f"{result.nodes_per_second:,.0f}",
+        f"{result.calls_per_second:,.0f}",
+        f"{result.milliseconds(50):,.2f}",
+        f"{result.milliseconds(99):,.2f}",
+        ", ".join(failures),
+    ]
 
 
 def as_json(result: Result) -> dict[str, Any]:
+    """Return a result as a dict for JSON, with None for a figure that was not measured."""
     latency = {name: result.milliseconds(percentile) for name, percentile in _PERCENTILES.items()}
     return {
         **asdict(result.load),
@@ -51,7 +58,7 @@ def as_json(result: Result) -> dict[str, Any]:
 
 
 def plot(curves: Mapping[str, Sequence[Result]], title: str, path: Path) -> None:
-    """Latency against throughput: for each curve, a line at p50 with whiskers up to p99."""
+    """Plot latency against throughput. Each curve is a line at p50, with whiskers up to p99."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
@@ -60,7 +67,8 @@ def plot(curves: Mapping[str, Sequence[Result]], title: str, path: Path) -> None
     for name, results in curves.items():
         answered = [result for result in results if result.latencies]
         rates = [result.nodes_per_second for result in answered]
-        p50, p99 = ([result.milliseconds(p) for result in answered] for p in (50, 99))
+        p50 = [result.milliseconds(50) for result in answered]
+        p99 = [result.milliseconds(99) for result in answered]
         [line] = axes.plot(rates, p50, "o-", label=name, markersize=4)
         axes.vlines(rates, p50, p99, color=line.get_color(), alpha=0.4)
         axes.plot(rates, p99, "_", color=line.get_color())

@@ -1,4 +1,4 @@
-"""`gnnserve describe`, `reload` and `snapshot`, which look after a server that is running."""
+"""This module defines `gnnserve describe`, `reload` and `snapshot`, for a running server."""
 
 import json
 from dataclasses import asdict
@@ -46,7 +46,10 @@ def snapshot(connection: Connection, server: Address = None, timeout: Timeout = 
 
 
 def _as_json(description: Description) -> dict[str, Any]:
-    """JSON has no tuples for keys, so the edge types and the link types become lists."""
+    """Return a description as a dict for JSON.
+
+    JSON keys cannot be tuples, so the dicts of edge types and of link types become lists.
+    """
     fields = asdict(description)
     for name in ("edge_types", "link_types"):
         fields[name] = [{"type": triple, **facts} for triple, facts in fields[name].items()]
@@ -54,6 +57,7 @@ def _as_json(description: Description) -> dict[str, Any]:
 
 
 def _lines(description: Description) -> list[tuple[str, str]]:
+    """Return the heading and the text of each line that `describe` prints."""
     changes = "takes changes" if description.writable else "is read-only"
     limits = description.limits
     lines = [
@@ -76,4 +80,7 @@ def _lines(description: Description) -> list[tuple[str, str]]:
 
 
 def _attributes(attributes: dict[str, Attribute]) -> str:
-    return "".join(f"; {name} {each.dtype}{list(each.shape)}" for name, each in attributes.items())
+    return "".join(
+        f"; {name} {attribute.dtype}{list(attribute.shape)}"
+        for name, attribute in attributes.items()
+    )

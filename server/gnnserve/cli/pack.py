@@ -1,4 +1,4 @@
-"""`gnnserve pack`."""
+"""This module defines `gnnserve pack`, which makes a bundle from a model's and a graph's files."""
 
 import ast
 import inspect
@@ -22,10 +22,17 @@ _BOTH = "Both tables (for one alone, --nodes-FLAG or --edges-FLAG)"
 
 
 def _table_flags() -> list[inspect.Parameter]:
+    """Return the flags that say how to read the table of nodes and the table of edges.
+
+    Each option that both tables share also gets hidden --nodes-FLAG and --edges-FLAG variants.
+    """
     flags = []
-    for kind, panel in ((NodeOptions, "Nodes"), (EdgeOptions, "Edges")):
-        flags += flags_for({k: v for k, v in settings_of(kind).items() if k not in _SHARED}, panel)
-        flags += flags_for({f"{panel.lower()}_{k}": v for k, v in _SHARED.items()}, None)
+    for options_class, panel in ((NodeOptions, "Nodes"), (EdgeOptions, "Edges")):
+        settings = settings_of(options_class)
+        specific = {name: declared for name, declared in settings.items() if name not in _SHARED}
+        prefixed = {f"{panel.lower()}_{name}": declared for name, declared in _SHARED.items()}
+        flags += flags_for(specific, panel)
+        flags += flags_for(prefixed, None)
     return flags + flags_for(_SHARED, _BOTH)
 
 
@@ -89,14 +96,14 @@ def pack(
     options = {
         "args": args and _json("args", args),
         "inputs": inputs and _json("inputs", inputs),
-        "classes": classes
-        and _perhaps_json("classes", classes, list(map(str.strip, classes.split(",")))),
-        "activation": _perhaps_json("activation", activation, activation),
+        "classes": classes and _classes(classes),
+        "activation": _json_or_text("activation", activation),
         "probabilities": _probabilities(probabilities),
-        "transform": transform and _perhaps_json("transform", transform, transform),
-        "output": int(output) if output and output.removeprefix("-").isdecimal() else output,
+        "transform": transform and _json_or_text("transform", transform),
+        "output": output and _index_or_key(output),
     }
-    if not weights.is_file():  # before a long read of the graph
+    # The weights are checked first, because reading the graph can take long.
+    if not weights.is_file():
         raise ConfigError(f"--weights must be a file: {weights}")
 
     from gnnserve.datasets.feature_files import read_npy
@@ -121,17 +128,22 @@ def pack(
             ),
         )
     except GnnServeError:
-        print(reading.account, file=sys.stderr)  # as the cause is often a column too many
+        # The account of what was read helps here, because the cause is often one column too many.
+        print(reading.account, file=sys.stderr)
         raise
     print(reading.account)
     print(f"Packed {out}. Serve it with: gnnserve serve {out}")
 
 
 def _json(name: str, text: str, kind: Any = dict) -> Any:
-    """Python's own spelling is taken too, as messages about the model use it."""
+    """Parse a flag's text as JSON. Raise ConfigError unless the value is of type `kind`.
+
+    A Python literal is accepted too, because error messages about the model use that spelling.
+    """
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            if isinstance(value := parse(text), kind):
+            value = parse(text)
+            if isinstance(value, kind):
                 return value
     raise ConfigError(f"""{flag(name)} must be JSON, such as '{{"name": ...}}', not {text!r}""")
 
@@ -147,5 +159,20 @@ def _probabilities(text: str | None) -> Any:
     raise ConfigError(f"--probabilities is {text!r}, but must be true, false or JSON by node type")
 
 
-def _perhaps_json(name: str, text: str, otherwise: Any) -> Any:
-    return _json(name, text, dict | list) if text.lstrip().startswith(("{", "[")) else otherwise
+def _json_or_text(name: str, text: str) -> Any:
+    """Parse a flag's text if it starts like a JSON object or list, and otherwise return it."""
+    if text.lstrip().startswith(("{", "[")):
+        return _json(name, text, dict | list)
+    return text
+
+
+def _classes(text: str) -> Any:
+    """Parse --classes, which is either JSON or names that are separated by commas."""
+    value = _json_or_text("classes", text)
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",")]
+    return value
+
+
+def _index_or_key(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text

@@ -1,4 +1,4 @@
-"""`gnnserve predict`."""
+"""This module defines `gnnserve predict`, which asks a running server about some nodes."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -28,8 +28,11 @@ _LAYOUT = {
 
 
 def _table_options(**flags: Any) -> TableOptions:
-    given = {name: value for name, value in flags.items() if value is not None}
-    parsed = {name: parse_setting(_LAYOUT[name], flag(name), v) for name, v in given.items()}
+    """Parse the flags that say how the table of --ids-from is laid out."""
+    parsed = {}
+    for name, value in flags.items():
+        if value is not None:
+            parsed[name] = parse_setting(_LAYOUT[name], flag(name), value)
     return TableOptions(Wording("flag"), **parsed)
 
 
@@ -71,16 +74,25 @@ def predict(
     if output and as_json:
         raise ConfigError("--output cannot go with --json")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        client.predict([], node_type)  # which explains a type that is wrong, or is needed
-        types = client.describe().node_types
-        nodes = types[node_type] if node_type else next(t for t in types.values() if t.output)
+        # An empty call makes the server explain a node type that is wrong or missing.
+        client.predict([], node_type)
+        node_types = client.describe().node_types
+        if node_type:
+            nodes = node_types[node_type]
+        else:
+            nodes = next(candidate for candidate in node_types.values() if candidate.output)
         with_labels = bool(nodes.output and nodes.output.classes)
-        asked, file = typed_ids(ids or [], nodes.id_kind), None
-        if ids_from:
-            from gnnserve.cli.id_files import IdFile  # pyarrow is slow to import
 
-            asked = (file := IdFile(ids_from, column, layout, nodes.id_kind)).ids
-            log.info("Read %s ids from %s", f"{len(asked):,}", file)
+        asked = typed_ids(ids or [], nodes.id_kind)
+        id_file = None
+        if ids_from:
+            # This import is deferred, because pyarrow is slow to load.
+            from gnnserve.cli.id_files import IdFile
+
+            id_file = IdFile(ids_from, column, layout, nodes.id_kind)
+            asked = id_file.ids
+            log.info("Read %s ids from %s", f"{len(asked):,}", id_file)
+
         try:
             if output:
                 pages = _pages(client, asked, node_type) if asked else client.predict_all(node_type)
@@ -90,7 +102,9 @@ def predict(
             else:
                 show(client.predict(asked, node_type), with_labels)
         except UnknownNodeError as error:
-            raise (file.explain(error) if file and error.ids else error) from None
+            if id_file and error.ids:
+                raise id_file.explain(error) from None
+            raise error from None
 
 
 def _pages(client: Client, ids: list[Any], node_type: str | None) -> Iterator[Prediction]:
@@ -99,7 +113,8 @@ def _pages(client: Client, ids: list[Any], node_type: str | None) -> Iterator[Pr
 
 
 def _export(pages: Iterable[Prediction], count: int, path: Path, with_labels: bool) -> None:
-    from gnnserve.cli.export import export  # pyarrow is slow to import
+    # This import is deferred, because pyarrow is slow to load.
+    from gnnserve.cli.export import export
 
     with phase("Exporting", count) as advance:
         written = export(pages, path, with_labels, advance)
@@ -107,35 +122,43 @@ def _export(pages: Iterable[Prediction], count: int, path: Path, with_labels: bo
 
 
 def show(prediction: Prediction, with_labels: bool) -> None:
-    headings = ["id", *["label", "probability"] * with_labels, "outputs"]
+    """Print a table of each node's id and first outputs, with its label if `with_labels`."""
+    headings = ["id", "label", "probability", "outputs"] if with_labels else ["id", "outputs"]
     table = Table(box=None, pad_edge=False)
     for heading in headings:
         table.add_column(heading, overflow="fold")
     best = prediction.top_k(1) if with_labels else []
-    for at, node in enumerate(prediction.ids):
-        row = prediction.outputs[at].ravel()
-        outputs = " ".join(f"{value:7.3f}" for value in row[:_OUTPUTS_SHOWN])
-        cells = [str(node), outputs + " ..." * (len(row) > _OUTPUTS_SHOWN)]
+    for position, node in enumerate(prediction.ids):
+        cells = [str(node)]
         if with_labels:
-            cells[1:1] = _label_cells(prediction.labels[at], best[at])
+            cells += _label_cells(prediction.labels[position], best[position])
+        cells.append(_outputs_cell(prediction.outputs[position].ravel()))
         table.add_row(*map(as_text, cells))
     Console().print(table)
 
 
 def _label_cells(label: Any, best: list[tuple[Any, float]]) -> tuple[str, str]:
-    """A node whose outputs are not finite has neither a label nor a probability."""
+    """Return a node's label and probability as text. Both are empty for non-finite outputs."""
     if label is None:
         return "", ""
     [(_, probability)] = best
-    return ", ".join(label) if isinstance(label, list) else label, f"{probability:.3f}"
+    if isinstance(label, list):
+        label = ", ".join(label)
+    return label, f"{probability:.3f}"
+
+
+def _outputs_cell(outputs: Any) -> str:
+    text = " ".join(f"{value:7.3f}" for value in outputs[:_OUTPUTS_SHOWN])
+    if len(outputs) > _OUTPUTS_SHOWN:
+        text += " ..."
+    return text
 
 
 def _as_json(prediction: Prediction, with_labels: bool) -> dict[str, Any]:
-    return {
-        "ids": prediction.ids,
-        "outputs": finite(prediction.outputs.tolist()),
-        **({"labels": prediction.labels} if with_labels else {}),
-        "graph_version": prediction.graph_version,
-        "model_version": prediction.model_version,
-        "timing": vars(prediction.timing),
-    }
+    document = {"ids": prediction.ids, "outputs": finite(prediction.outputs.tolist())}
+    if with_labels:
+        document["labels"] = prediction.labels
+    document["graph_version"] = prediction.graph_version
+    document["model_version"] = prediction.model_version
+    document["timing"] = vars(prediction.timing)
+    return document

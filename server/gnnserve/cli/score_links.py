@@ -1,6 +1,7 @@
-"""`gnnserve links`."""
+"""This module defines `gnnserve links`, which asks a running server to score links."""
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
@@ -38,26 +39,41 @@ def links(
     names = edge_type.split(",") if edge_type else []
     with Client(**connection.client_options(), timeout=timeout) as client:
         asked = names if len(names) > 1 else edge_type
-        client.score_links([], asked)  # which explains a type that is wrong, or is needed
+        # An empty call makes the server explain an edge type that is wrong or missing.
+        client.score_links([], asked)
         description = client.describe()
-        [full] = (
-            each
-            for each in description.link_types
-            if tuple(names) in ((), each[1:2], each[::2], each)
-        )
-        [start], ends = (
-            typed_ids(texts, description.node_types[name].id_kind)
-            for texts, name in (([source], full[0]), (targets or [], full[2]))
-        )
+        link_type = _find_link_type(names, description.link_types)
+        source_type, _, target_type = link_type
+        [source_id] = typed_ids([source], description.node_types[source_type].id_kind)
+        target_ids = typed_ids(targets or [], description.node_types[target_type].id_kind)
         if top:
-            best = client.top_links([start], top, full, ends or None)
-            ends, scores = best.ids[0], best.scores[0][: len(best.ids[0])]
+            best = client.top_links([source_id], top, link_type, target_ids or None)
+            target_ids = best.ids[0]
+            scores = best.scores[0][: len(target_ids)]
         else:
-            scores = client.score_links([(start, end) for end in ends], full).scores
+            pairs = [(source_id, target_id) for target_id in target_ids]
+            scores = client.score_links(pairs, link_type).scores
     if as_json:
-        print(json.dumps({"source": start, "targets": ends, "scores": finite(scores.tolist())}))
+        document = {"source": source_id, "targets": target_ids, "scores": finite(scores.tolist())}
+        print(json.dumps(document))
     else:
-        _show(ends, scores)
+        _show(target_ids, scores)
+
+
+def _find_link_type(
+    names: list[str], link_types: Iterable[tuple[str, str, str]]
+) -> tuple[str, str, str]:
+    """Return the one link type that `names` stands for, which the server has already accepted.
+
+    The names are a relation, a source type and a target type, all three of those, or none.
+    """
+    matches = []
+    for link_type in link_types:
+        source, relation, target = link_type
+        if names in ([], [relation], [source, target], [source, relation, target]):
+            matches.append(link_type)
+    [match] = matches
+    return match
 
 
 def _show(targets: list[Any], scores: Any) -> None:

@@ -1,4 +1,4 @@
-"""`gnnserve serve`."""
+"""This module defines `gnnserve serve`, and handles the signals that a server process gets."""
 
 import gc
 import os
@@ -25,54 +25,69 @@ def serve(bundle: Bundle, config: Config) -> None:
     """Serve a bundle until SIGTERM or Ctrl-C. SIGHUP reloads it, the tokens and the TLS files."""
     if sys.platform == "linux":
         # LLVM's OpenMP threads spin for 200 ms after each operation, on cores that the event loop
-        # needs. This still spans the gaps within one pass. It must be set before torch loads.
+        # needs. A spin of 400 microseconds still spans the gaps within one forward pass. The
+        # variable must be set before torch loads.
         os.environ.setdefault("KMP_BLOCKTIME", "400us")
-    hang_ups = HangUps()
+    reloader = SighupReloader()
     with until_signalled():
         from gnnserve.frontend.server import Server
         from gnnserve.storage.bundle import load_bundle
 
         with Server(lambda: load_bundle(bundle), config) as server:
-            gc.freeze()  # a full collection would walk all of torch, and stall every call
-            hang_ups.answer_with(server._reload)
+            # A full garbage collection would walk all of torch's objects, and stall every call.
+            gc.freeze()
+            reloader.start(server._reload)
             server.wait()
 
 
-class HangUps:
-    """Collects SIGHUPs from the moment that it is made, so that none ends a starting server."""
+class SighupReloader:
+    """A `SighupReloader` reloads a server whenever the process gets SIGHUP.
+
+    It queues the signals from the moment that it is made, so that an early SIGHUP does not kill a
+    server that is still starting.
+    """
 
     def __init__(self) -> None:
-        self._signals: SimpleQueue[None] = SimpleQueue()  # Its `put` is safe in a signal handler.
+        # A `SimpleQueue` is used because its `put` is safe to call in a signal handler.
+        self._signals: SimpleQueue[None] = SimpleQueue()
         signal.signal(signal.SIGHUP, lambda number, frame: self._signals.put(None))
 
-    def answer_with(self, reload: Callable[[], None]) -> None:
+    def start(self, reload: Callable[[], None]) -> None:
+        """Start a thread that calls `reload` after each SIGHUP, including any that came earlier."""
         Thread(target=self._reload_on_each, args=(reload,), daemon=True).start()
 
     def _reload_on_each(self, reload: Callable[[], None]) -> None:
         while True:
             self._signals.get()
-            while not self._signals.empty():  # One reload answers all the signals before it.
+            # One reload serves all the signals that came before it.
+            while not self._signals.empty():
                 self._signals.get()
-            with suppress(Exception):  # The reload has logged its own failure.
+            # A reload that fails has already logged its own error.
+            with suppress(Exception):
                 reload()
 
 
 @contextmanager
 def until_signalled() -> Iterator[None]:
-    """SIGTERM or SIGINT unwinds the block, and the command succeeds. A second one kills it."""
-    signals = (signal.SIGTERM, signal.SIGINT)
+    """Run the block until SIGTERM or SIGINT, which unwinds it and exits with status 0.
+
+    A second signal kills the process at once.
+    """
+    stop_signals = (signal.SIGTERM, signal.SIGINT)
 
     def unwind(number: int, frame: object) -> None:
-        for each in signals:
-            signal.signal(each, signal.SIG_DFL)
-        raise KeyboardInterrupt  # and log nothing: this may have interrupted a write to the log
+        # This handler must log nothing, because it may have interrupted a write to the log.
+        for stop_signal in stop_signals:
+            signal.signal(stop_signal, signal.SIG_DFL)
+        raise KeyboardInterrupt
 
-    for each in signals:
-        signal.signal(each, unwind)
+    for stop_signal in stop_signals:
+        signal.signal(stop_signal, unwind)
     try:
         yield
     except KeyboardInterrupt:
-        # A warm-up may still be inside torch, which aborts if the interpreter is torn down.
         console.show_cursor()
         sys.stdout.flush()
+        # The process exits without tearing down the interpreter, because a warm-up may still be
+        # inside torch, which would then abort.
         os._exit(0)

@@ -1,7 +1,7 @@
-"""Keeps text in a CSV from running as a formula when a spreadsheet opens it.
+"""This module keeps text in a CSV from running as a formula when a spreadsheet opens the file.
 
-Such a cell gets an apostrophe before it. So does one that looks guarded already, which lets
-`unguarded` give back exactly what was there.
+A cell that looks like a formula is *guarded* by putting an apostrophe before it. A cell that looks
+guarded already gets another apostrophe, so that `unguarded` can restore exactly what was there.
 """
 
 from typing import Any
@@ -12,8 +12,10 @@ _FORMULA = r"'*(?:[\t\r\n]|\s*[-=+@\x{ff0b}\x{ff0d}\x{ff1d}\x{ff20}])"
 
 
 def guarded(cells: Any) -> Any:
+    """Return Arrow strings with an apostrophe before each one that looks like a formula."""
     return pc.replace_substring_regex(cells, f"^({_FORMULA})", r"'\1", max_replacements=1)
 
 
 def unguarded(cells: Any) -> Any:
+    """Return Arrow strings without the apostrophes that `guarded` added."""
     return pc.replace_substring_regex(cells, f"^'({_FORMULA})", r"\1", max_replacements=1)

@@ -1,4 +1,4 @@
-"""`gnnserve trim`."""
+"""This module defines `gnnserve trim`, which deletes old changes from the replicas' shared log."""
 
 from contextlib import closing
 from typing import Annotated
@@ -22,7 +22,8 @@ def trim(
     from gnnserve.storage.logs.postgres import PostgresLog
 
     with closing(PostgresLog(config.database, create=False)) as log:
-        if version > (newest := log.newest_graph()):
+        newest = log.newest_graph()
+        if version > newest:
             raise ConfigError(
                 f"no replica could start, as the newest snapshot is of version {newest:,}. Take"
                 " another, or trim to that"

@@ -1,4 +1,4 @@
-"""Ids and numbers, on their way in from a command line and out to a terminal or to JSON."""
+"""This module parses ids from a command line, and makes values safe for a terminal or for JSON."""
 
 import math
 import re
@@ -11,6 +11,11 @@ from gnnserve_client import InvalidRequestError
 
 
 def typed_ids(texts: Sequence[str], id_kind: str) -> list[Any]:
+    """Convert command-line words to the kind of id that the graph has.
+
+    Raises:
+        InvalidRequestError: The graph has integer ids, and a word is not an integer.
+    """
     if id_kind == "text":
         return list(texts)
     for text in texts:
@@ -20,12 +25,12 @@ def typed_ids(texts: Sequence[str], id_kind: str) -> list[Any]:
 
 
 def as_text(cell: str) -> Text:
-    """It can act neither as markup nor as a control sequence."""
+    """Return a cell as text that can act neither as Rich markup nor as a control sequence."""
     return Text(cell if cell.isprintable() else repr(cell))
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replace each NaN or infinity in nested lists with None, because JSON has no such numbers."""
     if isinstance(value, list):
         return list(map(finite, value))
     return value if math.isfinite(value) else None
