@@ -1,9 +1,9 @@
-"""Which changes a model can take, and the checks of the values that they bring."""
+"""This module describes which changes a model can take, and checks the values that they bring."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,112 +18,179 @@ from gnnserve_client.wire.ids import pick, preview
 
 
 class Range(NamedTuple):
-    """The values that an attribute may have. Each bound has the shape of one row."""
+    """A `Range` limits the values that an attribute may have.
+
+    Attributes:
+        low: This is the inclusive lower bound, which has the shape of one row of the attribute.
+        high: This is the inclusive upper bound, which has the same shape.
+        fault: These words follow "which is" in the error about a refused value.
+        certain: If this is set, the model would fail on a refused value. Otherwise it only might.
+        barred: If this is set, the values inside the bounds are refused instead of those outside.
+    """
 
     low: Array
     high: Array
-    fault: str  # to follow "which is"
-    certain: bool = False  # whether the model would fail. If not, it might
-    barred: bool = False  # whether these are instead the values that it may not have
+    fault: str
+    certain: bool = False
+    barred: bool = False
 
     def refuses(self, values: Array) -> Array:
+        """Return a mask of the values that this range refuses."""
         exact = values.astype(np.float64)
-        return ((self.low <= exact) & (exact <= self.high)) == self.barred  # type: ignore[no-any-return]
+        inside: Array = (self.low <= exact) & (exact <= self.high)
+        return inside if self.barred else ~inside
 
 
 @dataclass(frozen=True)
 class Constraints:
-    refusals: Mapping[tuple[Kind, StoreKey], str] = field(
-        default_factory=dict
-    )  # to follow "because"
+    """A `Constraints` says which changes a model can take, and how their values are prepared.
+
+    Attributes:
+        refusals: Each kind of step that a node type or an edge type cannot take maps to the reason,
+            in words that follow "because".
+        ranges: Each limited attribute, keyed by its type and its name, maps to its ranges.
+        defaults: Each attribute that a new node or edge may leave out maps to the value it gets.
+        transforms: Each node type whose `x` is preprocessed maps to the function that does it.
+        reverses: Each edge type that has a reverse maps to the type that holds the reversed edges.
+    """
+
+    refusals: Mapping[tuple[Kind, StoreKey], str] = field(default_factory=dict)
     ranges: Mapping[tuple[StoreKey, str], list[Range]] = field(default_factory=dict)
     defaults: Mapping[tuple[StoreKey, str], float] = field(default_factory=dict)
-    transforms: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)  # of x
+    transforms: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     reverses: Mapping[EdgeType, EdgeType] = field(default_factory=dict)
 
     def for_replay(self) -> "Constraints":
-        """For changes that were accepted once, and are logged as they were made."""
-        ranges = {key: [r for r in some if r.certain] for key, some in self.ranges.items()}
-        return replace(self, ranges=ranges, transforms={}, reverses={})
+        """Return the constraints for replaying changes from the log.
+
+        A logged change was accepted once, so only the ranges that are certain still apply. It was
+        logged as it was applied, so it needs neither a transform nor reverse edges.
+        """
+        certain = {
+            attribute: [limit for limit in limits if limit.certain]
+            for attribute, limits in self.ranges.items()
+        }
+        return replace(self, ranges=certain, transforms={}, reverses={})
 
     def require_accepted(self, kind: Kind, store_key: StoreKey) -> None:
+        """Raise RequestError if the model cannot take this kind of step on this type."""
         if reason := self.refusals.get((kind, store_key)):
             raise invalid(f"it is refused, because {reason}")
 
     def require_met_by(self, graph: Graph, packed: Graph) -> None:
-        """For a graph that took its changes under other rules. Raises ModelError."""
-        tied = [why for (kind, _), why in self.refusals.items() if kind is Kind.REMOVE_NODES]
-        if tied and not same_structure(graph, packed):
-            raise ModelError(f"the graph's nodes or edges have changed, and {tied[0]}")
-        for (store_key, name), ranges in self.for_replay().ranges.items():
-            if any(each.refuses(graph.stores[store_key].attributes[name]).any() for each in ranges):
-                raise ModelError(f"the graph has a value of {name} that the model's table lacks")
+        """Check that the model can serve a graph that was changed under other constraints.
+
+        Raises:
+            ModelError: The model is tied to the structure of the `packed` graph, which has changed,
+                or the graph has a value that is outside one of the model's embedding tables.
+        """
+        # Removing nodes is refused only if the model is tied to the packed graph's structure.
+        reasons = [why for (kind, _), why in self.refusals.items() if kind is Kind.REMOVE_NODES]
+        if reasons and not same_structure(graph, packed):
+            raise ModelError(f"the graph's nodes or edges have changed, and {reasons[0]}")
+        for (store_key, name), limits in self.for_replay().ranges.items():
+            for limit in limits:
+                if limit.refuses(graph.stores[store_key].attributes[name]).any():
+                    raise ModelError(
+                        f"the graph has a value of {name} that the model's table lacks"
+                    )
 
     def checked(
         self, step: Step, store_key: StoreKey, stored: dict[str, Array]
     ) -> dict[str, Array]:
-        """A step's attributes as they are to be stored. Raises RequestError."""
-        given, count = dict(step.attributes), len(step.ids[0])
+        """Return a step's attributes with the dtypes and the row shapes of the `stored` arrays.
+
+        Raises:
+            RequestError: An attribute is missing, is not read by the model, or has a wrong shape or
+                a refused value.
+        """
+        given = dict(step.attributes)
         names = [name for name in stored if name != TABLE_ROW]
         if unread := [name for name in given if name not in names]:
             reads = f"only {choices(names)}" if names else "none"
             raise invalid(f"it has the attribute {brief(unread[0])}, and the model reads {reads}")
-        if step.kind is Kind.SET_FEATURES and not given:
-            raise invalid("it has no attribute to set")
-        for name in names if step.kind is not Kind.SET_FEATURES else ():
-            if name not in given and (store_key, name) not in self.defaults:
-                raise invalid(f"it lacks {name}, which the model reads")
-            if name not in given:
-                given[name] = np.full(
-                    (count, *stored[name].shape[1:]), self.defaults[store_key, name]
-                )
+        if step.kind is Kind.SET_FEATURES:
+            if not given:
+                raise invalid("it has no attribute to set")
+        else:
+            # A new node or edge needs every attribute, either from the step or by default.
+            for name in names:
+                if name not in given:
+                    given[name] = self._default_values(step, store_key, name, stored[name])
         return {
-            name: self._values(step, store_key, name, a, stored[name]) for name, a in given.items()
+            name: self._checked_values(step, store_key, name, values, stored[name])
+            for name, values in given.items()
         }
 
-    def _values(
+    def _default_values(self, step: Step, store_key: StoreKey, name: str, stored: Array) -> Array:
+        """Return the default rows of an omitted attribute. Raise RequestError if it has none."""
+        if (store_key, name) not in self.defaults:
+            raise invalid(f"it lacks {name}, which the model reads")
+        return np.full((len(step.ids[0]), *stored.shape[1:]), self.defaults[store_key, name])
+
+    def _checked_values(
         self, step: Step, store_key: StoreKey, name: str, values: Array, stored: Array
     ) -> Array:
-        def require(faults: Array, what: str) -> None:
-            if faults.any():
-                at = int(faults.argmax())
-                ends = preview([pick(ids, [at // faults[0].size])[0] for ids in step.ids])
-                raise invalid(f"{name} has {values.flat[at]:g} for {ends}, which is {what}")
-
+        """Transform, check and cast one attribute's values. Raise RequestError at a fault."""
+        limits = self.ranges.get((store_key, name), ())
         shape = (len(step.ids[0]), *stored.shape[1:])
-        if name == "x" and isinstance(store_key, str) and store_key in self.transforms:
-            if values.shape[:1] == shape[:1]:
-                require(~np.isfinite(values), "not finite")
-                values, name = self._transformed(store_key, values, stored), "x, once transformed,"
-            ranges = self.ranges.get((store_key, "x"), ())
-        else:
-            ranges = self.ranges.get((store_key, name), ())
+        # An `x` with the wrong number of rows is not transformed, and fails the shape check below.
+        transformable = name == "x" and values.shape[:1] == shape[:1]
+        if transformable and isinstance(store_key, str) and store_key in self.transforms:
+            _refuse_any(~np.isfinite(values), step, name, values, "not finite")
+            values = self._transformed(store_key, values, stored)
+            name = "x, once transformed,"
         if values.shape != shape:
             raise invalid(f"{name} has shape {brief(list(values.shape))}, and needs {list(shape)}")
-        require(~np.isfinite(values), "not finite")
+        _refuse_any(~np.isfinite(values), step, name, values, "not finite")
         if values.dtype != stored.dtype:
             with np.errstate(all="ignore"):
                 cast = values.astype(stored.dtype)
+            # A cast to a float may round but not overflow. Any other cast must be exact.
             lost = ~np.isfinite(cast) if stored.dtype.kind == "f" else cast != values
-            require(lost, f"no value of {stored.dtype}")
+            _refuse_any(lost, step, name, values, f"no value of {stored.dtype}")
             values = cast
-        for each in ranges:
-            require(each.refuses(values), each.fault)
+        for limit in limits:
+            _refuse_any(limit.refuses(values), step, name, values, limit.fault)
         return values
 
     def _transformed(self, node_type: str, raw: Array, stored: Array) -> Array:
-        """In the first type that it runs on. Nothing says which it was written for.
+        """Run a node type's transform on raw features, in the first dtype that it works for.
 
-        The widest is first, as a timestamp would lose its seconds in float32. Whole numbers are
-        integers only as a last resort, as a list such as [3, 0] usually stands for floats.
+        Several dtypes are tried, because nothing says which one the transform was written for.
+
+        Raises:
+            RequestError: The transform fails for every dtype.
         """
-        dtypes = [np.dtype(np.float64)] * (raw.dtype != np.float32) + [np.dtype(np.float32)]
-        dtypes = [*dtypes, raw.dtype] if stored.dtype.kind == "f" else [raw.dtype, *dtypes]
         failures = []
-        for dtype in dict.fromkeys([*dtypes, stored.dtype]):
+        for dtype in _dtypes_to_try(raw.dtype, stored.dtype):
             try:
                 with np.errstate(all="ignore"):
                     return self.transforms[node_type](raw.astype(dtype))
             except Exception as error:
                 failures.append(summary(error))
         raise invalid(f"the transform failed on x of shape {list(raw.shape)}: {failures[-1]}")
+
+
+def _dtypes_to_try(raw: np.dtype[Any], stored: np.dtype[Any]) -> list[np.dtype[Any]]:
+    """Return the dtypes in which to give a transform its input, in order of preference.
+
+    The widest float is first, because a timestamp would lose its seconds in float32. If the stored
+    features are floats, whole numbers stay integers only as a last resort, because a list such as
+    [3, 0] usually stands for floats.
+    """
+    floats: list[np.dtype[Any]] = [np.dtype(np.float32)]
+    if raw != np.float32:
+        floats.insert(0, np.dtype(np.float64))
+    preferred = [*floats, raw] if stored.kind == "f" else [raw, *floats]
+    return list(dict.fromkeys([*preferred, stored]))
+
+
+def _refuse_any(refused: Array, step: Step, name: str, values: Array, fault: str) -> None:
+    """If any value is refused, raise a RequestError that names the first, with its node or edge."""
+    if not refused.any():
+        return
+    position = int(refused.argmax())
+    row = position // refused[0].size
+    owner = preview([pick(ids, [row])[0] for ids in step.ids])
+    raise invalid(f"{name} has {values.flat[position]:g} for {owner}, which is {fault}")

@@ -1,4 +1,8 @@
-"""Turns a PyG `Data` or `HeteroData` into a `Graph`. The user's data is checked here, once."""
+"""This module turns a PyG `Data` or `HeteroData` into a `Graph`, and checks the data as it does.
+
+An attribute's *owner* is the node type or the edge type that it has a row for, or None if the
+attribute belongs to the whole graph.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -19,10 +23,12 @@ from gnnserve.sizes import format_size
 from gnnserve_client.wire.ids import preview
 
 EDGE_INDEX = "edge_index"
-ADJ_T = "adj_t"  # also the edge attribute that holds the matrix's values
-TABLE_ROW = "_row"  # a node attribute of ours: each node's row in the model's own tables
-# On a `Data` that we made: whether each attribute is a "node", an "edge" or a "graph" one, which
-# its length cannot tell once two counts happen to be equal.
+# This names PyG's sparse adjacency matrix, and also the edge attribute that stores its values.
+ADJ_T = "adj_t"
+# gnnserve adds this node attribute, which holds each node's row in the model's embedding tables.
+TABLE_ROW = "_row"
+# A `Data` that gnnserve made has this attribute, which says whether each other attribute belongs to
+# a "node", an "edge" or the "graph". An attribute's length cannot tell if two counts are equal.
 OWNERS = "_gnnserve_owners"
 OWN_METHOD = (
     "Where no method of the model fits, write `def embed(model, data): return ...`, which gives a"
@@ -30,103 +36,145 @@ OWN_METHOD = (
 )
 
 AnyData: TypeAlias = Data | HeteroData
-Owner: TypeAlias = str | EdgeType | None  # of an attribute: a node type, an edge type, or the graph
+Owner: TypeAlias = str | EdgeType | None
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 _OWNER_OF: dict[str, Owner] = {"node": NODE, "edge": EDGE, "graph": None}
+_EDGE_FIELDS = (EDGE_INDEX, ADJ_T, "edge_weight", "edge_attr", "edge_type")
 
 
 def node_counts(data: Any) -> dict[str, int]:
-    """By node type, in training order. Raises DataError unless `data` can be served."""
+    """Return the number of nodes of each type, with the types in the order used in training.
+
+    Raises:
+        DataError: `data` is not a PyG graph, has no node types, or has a type with no nodes or with
+            too many.
+    """
     if not isinstance(data, Data | HeteroData):
         raise DataError(f"data must be a PyG Data or HeteroData, not a {type(data).__name__}")
     stores = dict(data.node_items()) if isinstance(data, HeteroData) else {NODE: data}
-    ends = [name for each in edge_stores(data) for name in (each.source, each.target)]
-    if not (names := [*stores, *ends]):
+    names = list(stores)
+    for source, _, target in edge_stores(data):
+        names += [source, target]
+    if not names:
         raise DataError("data has no node types")
     counts = {}
     for name in names:
-        counts[name] = count = int(getattr(stores.get(name), "num_nodes", None) or 0)
+        count = int(getattr(stores.get(name), "num_nodes", None) or 0)
         if not 0 < count <= MAX_NODES:
-            advice = ". If it has no features, set its num_nodes" * (not count)
-            where = _label(data, name)
-            raise DataError(f"{where} must have from 1 to {MAX_NODES:,} nodes, not {count}{advice}")
+            message = f"{_label(data, name)} must have from 1 to {MAX_NODES:,} nodes, not {count}"
+            if not count:
+                message += ". If it has no features, set its num_nodes"
+            raise DataError(message)
+        counts[name] = count
     return counts
 
 
 def edge_stores(data: AnyData) -> dict[EdgeType, Any]:
-    """In training order. As in `edge_index_dict`, a type that holds only labels is left out."""
+    """Return PyG's store for each edge type, with the types in the order used in training.
+
+    As in `edge_index_dict`, a type that holds only labels is left out.
+    """
     if isinstance(data, Data):
         return {EDGE: data}
-    stores = data.edge_items()
-    return {EdgeType(*key): each for key, each in stores if EDGE_INDEX in each or ADJ_T in each}
+    return {
+        EdgeType(*triple): store
+        for triple, store in data.edge_items()
+        if EDGE_INDEX in store or ADJ_T in store
+    }
 
 
 def fields_of(data: AnyData) -> Iterator[tuple[Owner, str, Any]]:
-    """Every attribute with its owner and its name, the structure too."""
+    """Yield the owner, the name and the value of every attribute, including `edge_index`."""
     if isinstance(data, HeteroData):
         stores = [(None, data._global_store), *data.node_items(), *edge_stores(data).items()]
-        yield from ((owner, k, value) for owner, each in stores for k, value in each.items())
+        for owner, store in stores:
+            for name, value in store.items():
+                yield owner, name, value
         return
-    known = getattr(data, OWNERS, {})
+    recorded = getattr(data, OWNERS, {})
     for name, value in data:
-        rows = len(value) if isinstance(value, Tensor | np.ndarray) and value.ndim else None
-        per_edge = rows == data.num_edges and (rows != data.num_nodes or "edge" in name)
-        if name in known:
-            yield _OWNER_OF[known[name]], name, value
-        elif per_edge or name in (EDGE_INDEX, ADJ_T, "edge_weight", "edge_attr", "edge_type"):
-            yield EDGE, name, value
+        if name in recorded:
+            yield _OWNER_OF[recorded[name]], name, value
         else:
-            yield NODE if rows == data.num_nodes or name == "x" else None, name, value
+            yield _guess_owner(data, name, value), name, value
+
+
+def _guess_owner(data: Data, name: str, value: Any) -> Owner:
+    """Infer the owner of a homogeneous graph's attribute from its length and its name."""
+    is_array = isinstance(value, Tensor | np.ndarray) and value.ndim
+    length = len(value) if is_array else None
+    # If there are as many edges as nodes, only the name can tell which the rows stand for.
+    per_edge = length == data.num_edges and (length != data.num_nodes or "edge" in name)
+    if per_edge or name in _EDGE_FIELDS:
+        return EDGE
+    if length == data.num_nodes or name == "x":
+        return NODE
+    return None
 
 
 def has_rows(value: Any, count: int) -> bool:
+    """Return whether a value is a tensor or an array with exactly `count` rows."""
     return isinstance(value, Tensor | np.ndarray) and tuple(value.shape[:1]) == (count,)
 
 
 def to_graph(data: AnyData, ids: Any, names: Collection[str]) -> Graph:
-    """Take the structure and the named attributes, each in its own type.
+    """Make a `Graph` from the structure of `data` and its named attributes, keeping their dtypes.
 
-    The graph may share memory with `data`. Raises DataError.
+    The graph may share memory with `data`.
+
+    Raises:
+        DataError: The data or the ids cannot be served.
     """
     counts = node_counts(data)
-    indexes, sizes = {}, dict[Owner, int](counts.items())
-    kept: dict[Owner, dict[str, Any]] = {owner: {} for owner in (None, *counts, *edge_stores(data))}
-    for edge_type, store in edge_stores(data).items():
-        where, shape = _label(data, edge_type), (counts[edge_type.source], counts[edge_type.target])
+    stores = edge_stores(data)
+    num_rows = dict[Owner, int](counts.items())
+    attributes: dict[Owner, dict[str, Any]] = {owner: {} for owner in (None, *counts, *stores)}
+
+    edge_indexes = {}
+    for edge_type, store in stores.items():
+        where = _label(data, edge_type)
+        shape = counts[edge_type.source], counts[edge_type.target]
         if ADJ_T in store and (ADJ_T in names or EDGE_INDEX not in store):
-            indexes[edge_type], values = _from_matrix(where, store[ADJ_T], shape)
-            kept[edge_type][ADJ_T] = _array(f"{where}.{ADJ_T}", values)
+            edge_index, values = _from_matrix(where, store[ADJ_T], shape)
+            attributes[edge_type][ADJ_T] = _array(f"{where}.{ADJ_T}", values)
         else:
-            indexes[edge_type] = checked_index(where, store.get(EDGE_INDEX), shape)
-        sizes[edge_type] = indexes[edge_type].shape[1]
+            edge_index = checked_index(where, store.get(EDGE_INDEX), shape)
+        edge_indexes[edge_type] = edge_index
+        num_rows[edge_type] = edge_index.shape[1]
 
     for owner, name, value in fields_of(data):
-        if name in names and name not in (EDGE_INDEX, ADJ_T):
-            where = f"{_label(data, owner)}.{name}"
-            if owner is not None and not has_rows(value, sizes[owner]):
-                if name == "edge_label_index":
-                    raise DataError(
-                        f"the model reads {where}, so it scores pairs. Give method= that returns"
-                        f" the nodes' embeddings, and its decoder as links=. {OWN_METHOD}"
-                    )
-                unit = "nodes" if owner in counts else "edges"
-                found = getattr(value, "shape", type(value).__name__)
-                raise DataError(f"{where} needs a row for each of {sizes[owner]:,} {unit}: {found}")
-            kept[owner][name] = _value(where, value)
-    indexed = index_ids(ids, counts)
-    graph = Graph(
-        {name: Nodes(count, indexed[name], kept[name]) for name, count in counts.items()},
-        {
-            each: Edges.build(index, (counts[each.source], counts[each.target]), kept[each])
-            for each, index in indexes.items()
-        },
-        kept[None],
-    )
+        if name not in names or name in (EDGE_INDEX, ADJ_T):
+            continue
+        where = f"{_label(data, owner)}.{name}"
+        if owner is not None and not has_rows(value, num_rows[owner]):
+            unit = "nodes" if owner in counts else "edges"
+            raise _wrong_length(where, name, value, f"{num_rows[owner]:,} {unit}")
+        attributes[owner][name] = _value(where, value)
+
+    node_ids = index_ids(ids, counts)
+    nodes = {name: Nodes(count, node_ids[name], attributes[name]) for name, count in counts.items()}
+    edges = {}
+    for edge_type, edge_index in edge_indexes.items():
+        shape = counts[edge_type.source], counts[edge_type.target]
+        edges[edge_type] = Edges.build(edge_index, shape, attributes[edge_type])
+    graph = Graph(nodes, edges, attributes[None])
     return with_table_rows(graph, counts if TABLE_ROW in names else ())
 
 
+def _wrong_length(where: str, name: str, value: Any, expected: str) -> DataError:
+    """Return the error for an attribute that does not have a row for each node or edge."""
+    if name == "edge_label_index":
+        return DataError(
+            f"the model reads {where}, so it scores pairs. Give method= that returns"
+            f" the nodes' embeddings, and its decoder as links=. {OWN_METHOD}"
+        )
+    found = getattr(value, "shape", type(value).__name__)
+    return DataError(f"{where} needs a row for each of {expected}: {found}")
+
+
 def with_table_rows(graph: Graph, node_types: Collection[str]) -> Graph:
+    """Return the graph with a `TABLE_ROW` attribute, counting from 0, on the given node types."""
     nodes = dict(graph.nodes)
     for name in node_types:
         rows = {TABLE_ROW: np.arange(nodes[name].count)}
@@ -135,13 +183,16 @@ def with_table_rows(graph: Graph, node_types: Collection[str]) -> Graph:
 
 
 def _label(data: AnyData, owner: Owner) -> str:
-    """As the user would write it."""
+    """Name an owner's store as the user would write it, for example `data['paper']`."""
     if isinstance(data, Data) or owner is None:
         return "data"
-    return f"data[{owner!r}]" if isinstance(owner, str) else f"data[{', '.join(map(repr, owner))}]"
+    if isinstance(owner, str):
+        return f"data[{owner!r}]"
+    return f"data[{', '.join(map(repr, owner))}]"
 
 
 def index_ids(ids: Any, counts: dict[str, int]) -> dict[str, Ids]:
+    """Build each node type's look-up from ids to rows. Raise DataError if the ids do not fit."""
     if not isinstance(ids, Mapping):
         if ids is not None and len(counts) > 1:
             raise DataError(f"ids must be a dict by node type: {preview(list(counts))}")
@@ -158,6 +209,13 @@ def index_ids(ids: Any, counts: dict[str, int]) -> dict[str, Ids]:
 
 
 def checked_index(where: str, index: Any, shape: tuple[int, int]) -> Indices:
+    """Return an `edge_index` as an int64 array. None stands for no edges.
+
+    `shape` holds the number of sources and the number of targets, and `where` names the store.
+
+    Raises:
+        DataError: The index is not integers of shape [2, edges], or names a row out of range.
+    """
     if index is None:
         return np.empty((2, 0), np.int64)
     index = torch.as_tensor(index)
@@ -168,32 +226,45 @@ def checked_index(where: str, index: Any, shape: tuple[int, int]) -> Indices:
         )
     array: Indices = index.cpu().numpy().astype(np.int64, copy=False)
     if array.size and (array.min() < 0 or (array.max(axis=1) >= shape).any()):
-        edge = int(((array.T < 0) | (shape <= array.T)).any(axis=1).argmax())
-        lasts = " and ".join(dict.fromkeys(str(count - 1) for count in shape))
+        out_of_range = (array.T < 0) | (shape <= array.T)  # [edges, 2]
+        edge = int(out_of_range.any(axis=1).argmax())
+        last_rows = " and ".join(dict.fromkeys(str(count - 1) for count in shape))
         raise DataError(
             f"edge {edge} of {where}.edge_index joins rows {array[0, edge]} and {array[1, edge]},"
-            f" but rows run from 0 to {lasts}"
+            f" but rows run from 0 to {last_rows}"
         )
     return array
 
 
 def _from_matrix(where: str, adj_t: Any, shape: tuple[int, int]) -> tuple[Indices, Tensor]:
+    """Return the `edge_index` and the values of a transposed sparse adjacency matrix.
+
+    Raises:
+        DataError: The matrix is not a CSR or COO tensor with a row for each target and a column
+            for each source.
+    """
+    num_sources, num_targets = shape
+    transposed = num_targets, num_sources
     layouts = (torch.sparse_csr, torch.sparse_coo)
-    if getattr(adj_t, "layout", None) not in layouts or adj_t.shape[:2] != shape[::-1]:
+    if getattr(adj_t, "layout", None) not in layouts or adj_t.shape[:2] != transposed:
         raise DataError(
-            f"{where}.adj_t must be a torch CSR or COO tensor of shape {list(shape[::-1])}, such as"
+            f"{where}.adj_t must be a torch CSR or COO tensor of shape {list(transposed)}, such as"
             " ToSparseTensor(layout=torch.sparse_csr) makes"
         )
     adj_t = adj_t.detach().cpu()
     if adj_t.layout == torch.sparse_coo:
-        (targets, sources), values = adj_t._indices(), adj_t._values()
-    else:  # converting to COO would sum repeated edges
+        targets, sources = adj_t._indices()
+        values = adj_t._values()
+    else:
+        # A CSR matrix is read as it is, because converting it to COO would sum repeated edges.
         targets = torch.repeat_interleave(adj_t.crow_indices().diff())
-        sources, values = adj_t.col_indices(), adj_t.values()
+        sources = adj_t.col_indices()
+        values = adj_t.values()
     return checked_index(where, torch.stack([sources, targets]), shape), values
 
 
 def _value(where: str, value: Any) -> Any:
+    """Return an attribute as an array or as a JSON value. Raise DataError if it is neither."""
     try:
         if not isinstance(value, Tensor | np.ndarray):
             return json.loads(json.dumps(value))
@@ -206,11 +277,14 @@ def _value(where: str, value: Any) -> Any:
 
 
 def _array(where: str, tensor: Tensor) -> Array:
+    """Return a tensor as a dense array. Raise DataError if it is sparse and too big to densify."""
     tensor = tensor.detach().cpu()
     if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
-        tensor = tensor.float()  # NumPy has no bfloat16, and float32 holds each of its values.
+        # NumPy has no bfloat16, and float32 holds every bfloat16 value exactly.
+        tensor = tensor.float()
     if tensor.layout != torch.strided:
-        needed, free = tensor.numel() * tensor.element_size(), free_host_bytes()
+        needed = tensor.numel() * tensor.element_size()
+        free = free_host_bytes()
         if needed > free // 2:
             raise DataError(
                 f"{where} is sparse, and is served dense: its shape {list(tensor.shape)} needs"

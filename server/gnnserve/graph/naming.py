@@ -1,4 +1,7 @@
-"""From the types and ids that a caller names to the graph's. Each fault is a RequestError."""
+"""This module resolves a caller's type names and node ids to the graph's types and rows.
+
+Every fault in what a caller names is reported as a RequestError.
+"""
 
 from collections.abc import Collection, Sequence
 from reprlib import repr as brief
@@ -16,15 +19,22 @@ from gnnserve_client.wire.reasons import (
     Reason,
 )
 
-_CHOICES_BYTES = 2000  # gRPC rejects trailers over 8 KB at random
+# An error's list of choices is cut to this size, because gRPC rejects trailers over 8 KB at random.
+_CHOICES_BYTES = 2000
 
 
 def invalid(message: str) -> RequestError:
+    """Return the error for a request that is not valid."""
     return RequestError(message, Reason.INVALID_REQUEST)
 
 
 def find_node_type(name: str, usable: Collection[str], graph: AnyGraph) -> str:
-    """An empty name means the only usable one. Any other type of the graph has no output."""
+    """Return the usable node type that a caller named. An empty name means the only usable type.
+
+    Raises:
+        RequestError: The name picks no usable type. If the graph has that type, the message says
+            that the model gives no output for it.
+    """
     if name in usable:
         return name
     if not name and len(usable) == 1:
@@ -39,21 +49,41 @@ def find_node_type(name: str, usable: Collection[str], graph: AnyGraph) -> str:
 
 
 def find_edge_type(asked: Sequence[str], usable: Collection[EdgeType], that: str) -> EdgeType:
-    """The one that has all the names given. An empty name matches any."""
-    fitting = [
-        each for each in usable if all(n in ("", own) for n, own in zip(asked, each, strict=True))
+    """Return the one usable edge type that has the asked source, relation and target.
+
+    An empty name matches anything. `that` ends the error message "... is not one that".
+
+    Raises:
+        RequestError: No usable edge type matches, or several do.
+    """
+    matches = [
+        edge_type
+        for edge_type in usable
+        if all(name in ("", actual) for name, actual in zip(asked, edge_type, strict=True))
     ]
-    if len(fitting) == 1:
-        return fitting[0]
+    if len(matches) == 1:
+        return matches[0]
+
     given = tuple(filter(None, asked))
     shown = brief(given[0] if len(given) == 1 else given)
-    fault = f"edge_type {shown} is {'ambiguous' if fitting else f'not one that {that}'}"
-    advice = f": use {choices([tuple(each) for each in fitting or usable])}" * bool(usable)
-    raise invalid((fault if given or not usable else "edge_type is needed") + advice)
+    if usable and not given:
+        message = "edge_type is needed"
+    elif matches:
+        message = f"edge_type {shown} is ambiguous"
+    else:
+        message = f"edge_type {shown} is not one that {that}"
+    if usable:
+        candidates = [tuple(edge_type) for edge_type in matches or usable]
+        message += f": use {choices(candidates)}"
+    raise invalid(message)
 
 
 def find_rows(graph: AnyGraph, node_type: str, ids: NodeIds) -> Indices:
-    """An unknown id has row -1."""
+    """Return the row of each id, or -1 if the id is unknown.
+
+    Raises:
+        RequestError: The ids are text where the graph's are integers, or the other way round.
+    """
     known = graph.nodes[node_type].ids
     if not len(ids):
         return NOTHING
@@ -67,11 +97,14 @@ def find_rows(graph: AnyGraph, node_type: str, ids: NodeIds) -> Indices:
 
 
 def unknown_ids(lists: Sequence[NodeIds], missing: Indices) -> RequestError:
-    """`missing` are positions in the lists, laid end to end."""
-    listed, ids, start = missing[:MAX_UNKNOWN_POSITIONS].tolist(), [], 0
-    for each in lists:
-        ids += pick(each, (at - start for at in listed if 0 <= at - start < len(each)))
-        start += len(each)
+    """Return the error for unknown ids, whose positions in the concatenated lists are `missing`."""
+    listed = missing[:MAX_UNKNOWN_POSITIONS].tolist()
+    ids = []
+    start = 0
+    for id_list in lists:
+        end = start + len(id_list)
+        ids += pick(id_list, (position - start for position in listed if start <= position < end))
+        start = end
     return RequestError(
         describe_unknown(ids, len(missing)),
         Reason.UNKNOWN_NODE,
@@ -83,6 +116,9 @@ def unknown_ids(lists: Sequence[NodeIds], missing: Indices) -> RequestError:
 
 
 def choices(names: Sequence[object]) -> str:
-    text = " or ".join(map(repr, names)).encode()
-    more = " ... (Describe lists them all)" * (len(text) > _CHOICES_BYTES)
-    return text[:_CHOICES_BYTES].decode(errors="ignore") + more
+    """Join names with "or" for an error message, and cut the text short if it is long."""
+    encoded = " or ".join(map(repr, names)).encode()
+    text = encoded[:_CHOICES_BYTES].decode(errors="ignore")
+    if len(encoded) > _CHOICES_BYTES:
+        text += " ... (Describe lists them all)"
+    return text

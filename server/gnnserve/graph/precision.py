@@ -1,4 +1,4 @@
-"""The float types of a graph's attributes, and the same graph in other float types."""
+"""This module lists the float dtypes of a graph's attributes, and casts a graph to other ones."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -9,12 +9,15 @@ import numpy as np
 from gnnserve.graph.convert import Owner
 from gnnserve.graph.store import Graph
 
-FloatTypes: TypeAlias = Mapping[tuple[Owner, str], np.dtype[Any]]  # by owner and attribute name
+# A `FloatTypes` maps a float attribute's owner and name to its dtype.
+FloatTypes: TypeAlias = Mapping[tuple[Owner, str], np.dtype[Any]]
 
 
 def float_types(graph: Graph) -> FloatTypes:
+    """Return the dtype of every float attribute, including the graph-level ones."""
     groups: dict[Owner, dict[str, Any]] = {None: graph.constants}
-    groups.update((store_key, store.attributes) for store_key, store in graph.stores.items())
+    for store_key, store in graph.stores.items():
+        groups[store_key] = store.attributes
     return {
         (owner, name): value.dtype
         for owner, values in groups.items()
@@ -27,23 +30,25 @@ def with_float_types(graph: Graph, wanted: FloatTypes) -> Graph:
     """Convert the float attributes that `wanted` lists. The result shares all other arrays."""
     present = float_types(graph)
 
-    def converted(owner: Owner, values: dict[str, Any]) -> dict[str, Any]:
-        names = [name for name in values if (owner, name) in present and (owner, name) in wanted]
-        return values | {k: values[k].astype(wanted[owner, k], copy=False) for k in names}
+    def converted(owner: Owner, attributes: dict[str, Any]) -> dict[str, Any]:
+        result = dict(attributes)
+        for name, array in attributes.items():
+            if (owner, name) in present and (owner, name) in wanted:
+                result[name] = array.astype(wanted[owner, name], copy=False)
+        return result
 
-    return replace(
-        graph,
-        nodes={
-            k: replace(v, attributes=converted(k, v.attributes)) for k, v in graph.nodes.items()
-        },
-        edges={
-            k: replace(v, attributes=converted(k, v.attributes)) for k, v in graph.edges.items()
-        },
-        constants=converted(None, graph.constants),
-    )
+    nodes = {
+        node_type: replace(store, attributes=converted(node_type, store.attributes))
+        for node_type, store in graph.nodes.items()
+    }
+    edges = {
+        edge_type: replace(store, attributes=converted(edge_type, store.attributes))
+        for edge_type, store in graph.edges.items()
+    }
+    return replace(graph, nodes=nodes, edges=edges, constants=converted(None, graph.constants))
 
 
 def cast_floats(graph: Graph, dtype: Any, names: Collection[str] | None = None) -> Graph:
-    """Convert the float attributes of those names, or else all of them, to one type."""
-    chosen = [key for key in float_types(graph) if names is None or key[1] in names]
+    """Convert the named float attributes to one dtype. With no names, convert all of them."""
+    chosen = [(owner, name) for owner, name in float_types(graph) if names is None or name in names]
     return with_float_types(graph, dict.fromkeys(chosen, dtype))

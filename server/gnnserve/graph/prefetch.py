@@ -1,8 +1,8 @@
-"""Columns in mapped files that are larger than the memory that could cache them.
+"""This module speeds up access to a column whose mapped file is too large to stay in memory.
 
-When a page is missing, the kernel reads hundreds of kilobytes around it, and the thread waits. For
-rows that are scattered, nearly all of that reading is wasted, and it pushes out pages that are
-still wanted. So such a column first asks for just the pages that it needs, all at once.
+When a page is missing, the operating system reads hundreds of kilobytes around it, and the thread
+waits. For scattered rows, nearly all of that reading is wasted, and it pushes out pages that are
+still wanted. A `PagedColumn` therefore first asks for just the pages that it needs, all at once.
 """
 
 import ctypes
@@ -21,14 +21,15 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class PagedColumn(Column):
-    """A column on the host, most of whose rows are on the disk."""
+    """A `PagedColumn` is a column on the host, most of whose rows are on the disk."""
 
     def take(self, rows: Indices, index: Tensor | None = None) -> Tensor:
         with _fetching(self.array, rows):
             return super().take(rows, index)
 
     def put(self, rows: Indices, values: Tensor | bool, index: Tensor | None = None) -> None:
-        with _fetching(self.array, rows):  # A page must be read before a part of it is written.
+        # A write prefetches too, because a page must be read before a part of it is written.
+        with _fetching(self.array, rows):
             super().put(rows, values, index)
 
 
@@ -36,8 +37,8 @@ class PagedColumn(Column):
 def _fetching(array: Array, rows: Indices) -> Iterator[None]:
     """Ask for the pages of some rows before the block uses them.
 
-    The kernel may drop such a page again before it is used. So during the block it is also told
-    not to read around a missing page. Afterwards it does so again, which a whole copy needs.
+    The operating system may drop such a page again before it is used, so its read-ahead is turned
+    off during the block. Read-ahead is restored afterwards, because copying a whole array needs it.
     """
     start = array.ctypes.data
     _advise(start, start + array.nbytes, mmap.MADV_RANDOM)
@@ -65,6 +66,6 @@ def _prefetch(array: Array, rows: Indices) -> None:
 
 
 def _advise(start: int, end: int, advice: int) -> None:
-    """Tell the kernel how these addresses will be used. A failure costs only time."""
+    """Tell the operating system how these addresses will be used. A failure costs only time."""
     start -= start % mmap.PAGESIZE
     _madvise(start, end - start, advice)

@@ -1,4 +1,7 @@
-"""What makes two graphs the same, or of the same kind. A model's table rows are no part of it."""
+"""This module tells whether two graphs are the same, or have the same schema.
+
+The `TABLE_ROW` attribute is ignored throughout, because it belongs to a model and not to the graph.
+"""
 
 import hashlib
 import json
@@ -10,13 +13,13 @@ import numpy as np
 from gnnserve.graph.columns import chunks
 from gnnserve.graph.convert import ADJ_T, TABLE_ROW
 from gnnserve.graph.kernels import Array
-from gnnserve.graph.store import Graph, Nodes
+from gnnserve.graph.store import Edges, Graph, Nodes
 
 
 def schema(graph: Graph, *, ids: bool = True) -> dict[str, Any]:
-    """Facts for people to read, each by what it is about.
+    """Return a graph's schema as readable facts, under keys such as "the node types".
 
-    A float's width is not one of them, because each model gets the width that it was packed with.
+    A float's width is not in the schema, because each model gets the width that it was packed with.
     """
     facts: dict[str, Any] = {
         "the node types": list(graph.nodes),
@@ -26,16 +29,21 @@ def schema(graph: Graph, *, ids: bool = True) -> dict[str, Any]:
     for store_key, store in graph.stores.items():
         name = repr(store_key if isinstance(store_key, str) else tuple(store_key))
         facts[f"the attributes of {name}"] = [
-            f"{key} {'float' if array.dtype.kind == 'f' else array.dtype}{list(array.shape[1:])}"
-            for key, array in _own(store.attributes)
+            _describe(attribute, array) for attribute, array in _sorted_attributes(store.attributes)
         ]
         if ids and isinstance(store, Nodes):
             facts[f"the ids of {name}"] = store.ids.kind
     return facts
 
 
+def _describe(name: str, array: Array) -> str:
+    """Return an attribute's name, dtype and row shape, for example "x float[128]"."""
+    dtype = "float" if array.dtype.kind == "f" else array.dtype
+    return f"{name} {dtype}{list(array.shape[1:])}"
+
+
 def same_structure(one: Graph, other: Graph) -> bool:
-    """Whether two graphs of one schema have the same nodes and edges, in the same order."""
+    """Return whether two graphs of one schema have the same nodes and edges, in the same order."""
 
     def arrays(graph: Graph) -> Iterator[Array]:
         for nodes in graph.nodes.values():
@@ -52,8 +60,7 @@ def fingerprint(graph: Graph, floats_as: Any = None) -> str:
     Logs store the hash, so what it covers is part of their format. With `floats_as`, the hash is
     that of the graph with every float cast to that type.
     """
-    constants = sorted(graph.constants.items())
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(json.dumps(_header(graph)).encode())
 
     def add(array: Array, order: Any = None) -> None:
         dtype = np.dtype(floats_as) if floats_as and array.dtype.kind == "f" else array.dtype
@@ -62,30 +69,47 @@ def fingerprint(graph: Graph, floats_as: Any = None) -> str:
             rows = array[chunk if order is None else order[chunk]]
             digest.update(rows.astype(dtype, copy=False).tobytes())
 
-    values = {k: None if isinstance(v, np.ndarray) else v for k, v in constants}
-    names = [
-        (store_key, [key for key, _ in _own(each.attributes)])
-        for store_key, each in graph.stores.items()
-    ]
-    digest.update(json.dumps([values, names, [n.ids.kind for n in graph.nodes.values()]]).encode())
-    for value in (value for _, value in constants if isinstance(value, np.ndarray)):
-        add(np.atleast_1d(value))
+    for _, value in sorted(graph.constants.items()):
+        if isinstance(value, np.ndarray):
+            add(np.atleast_1d(value))
     for nodes in graph.nodes.values():
         add(nodes.ids.identities(np.arange(nodes.count)))
-        for _, array in _own(nodes.attributes):
+        for _, array in _sorted_attributes(nodes.attributes):
             add(array)
     for edges in graph.edges.values():
-        csc = edges.incoming
-        starts, neighbours, edge_ids = csc.starts, csc.neighbours, csc.edge_ids
-        if ADJ_T in edges.attributes:  # a matrix does not keep the order of a row's entries
-            order = np.lexsort((neighbours, np.arange(len(starts) - 1).repeat(np.diff(starts))))
-            neighbours, edge_ids = neighbours[order], edge_ids[order]
-        add(starts)
+        neighbours, edge_ids = _in_hashing_order(edges)
+        add(edges.incoming.starts)
         add(neighbours)
-        for _, array in _own(edges.attributes):
+        for _, array in _sorted_attributes(edges.attributes):
             add(array, edge_ids)
     return digest.hexdigest()
 
 
-def _own(attributes: dict[str, Array]) -> list[tuple[str, Array]]:
+def _header(graph: Graph) -> list[Any]:
+    """Return what a fingerprint covers besides arrays: JSON constants, names and kinds of id."""
+    constants = {
+        name: None if isinstance(value, np.ndarray) else value
+        for name, value in sorted(graph.constants.items())
+    }
+    attribute_names = []
+    for store_key, store in graph.stores.items():
+        names = [name for name, _ in _sorted_attributes(store.attributes)]
+        attribute_names.append((store_key, names))
+    id_kinds = [nodes.ids.kind for nodes in graph.nodes.values()]
+    return [constants, attribute_names, id_kinds]
+
+
+def _in_hashing_order(edges: Edges) -> tuple[Array, Array]:
+    """Return the edges' sources and edge ids, grouped by target, in the order that is hashed."""
+    csc = edges.incoming
+    if ADJ_T not in edges.attributes:
+        return csc.neighbours, csc.edge_ids
+    # A sparse matrix does not keep the order of a row's entries, so they are sorted by source.
+    targets = np.arange(len(csc.starts) - 1).repeat(np.diff(csc.starts))
+    order = np.lexsort((csc.neighbours, targets))
+    return csc.neighbours[order], csc.edge_ids[order]
+
+
+def _sorted_attributes(attributes: dict[str, Array]) -> list[tuple[str, Array]]:
+    """Return the attributes in order of name, without `TABLE_ROW`."""
     return [(name, attributes[name]) for name in sorted(attributes) if name != TABLE_ROW]

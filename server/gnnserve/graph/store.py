@@ -1,4 +1,4 @@
-"""The graph as it is stored. An overlay holds whatever has changed since.
+"""This module defines the immutable, stored graph. An overlay holds whatever has changed since.
 
 - A graph is typed. A homogeneous one has one node type and one edge type.
 - A *row* is a node's place in its type's arrays. An *edge id* is an edge's place in the user's
@@ -20,7 +20,8 @@ from gnnserve.graph.adjacency import Compressed
 from gnnserve.graph.ids import Ids
 from gnnserve.graph.kernels import NOTHING, Array, Indices
 
-MAX_NODES = 2**31 - 1  # of one type: neighbours are stored as int32
+# One node type can have at most this many nodes, because neighbours are stored as int32.
+MAX_NODES = 2**31 - 1
 
 
 class EdgeType(NamedTuple):
@@ -29,14 +30,16 @@ class EdgeType(NamedTuple):
     target: str
 
 
-StoreKey: TypeAlias = str | EdgeType  # a node type or an edge type
+# A *store* holds the nodes or the edges of one type. Its key is that node type or edge type.
+StoreKey: TypeAlias = str | EdgeType
 
+# A homogeneous graph's one node type and one edge type have these names.
 NODE = "node"
 EDGE = EdgeType(NODE, "to", NODE)
 
 
 class Direction(Flag):
-    """Which of a node's edges: those that enter it, those that leave it, or both."""
+    """A `Direction` selects the edges that enter a node, those that leave it, or both."""
 
     NONE = 0
     IN = auto()
@@ -48,37 +51,49 @@ class Direction(Flag):
 def traversals(
     edge_types: tuple[EdgeType, ...], directions: Direction
 ) -> list[tuple[EdgeType, Direction, str, str]]:
-    """Each way to step from a node: (edge type, direction, near node type, far node type)."""
-    return [
-        (edge_type, direction, near, far)
-        for edge_type in edge_types
-        for direction, near, far in (
-            (Direction.IN, edge_type.target, edge_type.source),
-            (Direction.OUT, edge_type.source, edge_type.target),
-        )
-        if direction in directions
-    ]
+    """Return every way to step from a node to a neighbour in the given directions.
+
+    Each way is a tuple of the edge type, the direction, the *near* node type that the step starts
+    from, and the *far* node type that it arrives at.
+    """
+    ways = []
+    for edge_type in edge_types:
+        source, _, target = edge_type
+        if Direction.IN in directions:
+            ways.append((edge_type, Direction.IN, target, source))
+        if Direction.OUT in directions:
+            ways.append((edge_type, Direction.OUT, source, target))
+    return ways
 
 
 @dataclass(frozen=True)
 class Nodes:
+    """A `Nodes` is the store of one node type, with its ids and its attribute arrays."""
+
     count: int
     ids: Ids
     attributes: dict[str, Array]
-    dead: ClassVar[Indices] = NOTHING  # only an overlay has any
+    # The rows of removed nodes are called dead. Only an overlay has any.
+    dead: ClassVar[Indices] = NOTHING
 
 
 @dataclass(frozen=True)
 class Edges:
-    incoming: Compressed  # CSC
+    """An `Edges` is the store of one edge type, with its structure and its attribute arrays."""
+
+    # The edges are grouped by target, which is the CSC format.
+    incoming: Compressed
     num_sources: int
     attributes: dict[str, Array]
+    # The ids of removed edges are called dead. Only an overlay has any.
     dead: ClassVar[Indices] = NOTHING
 
     @classmethod
     def build(cls, index: Indices, shape: tuple[int, int], attributes: dict[str, Array]) -> Self:
-        """From an `edge_index` between shape[0] sources and shape[1] targets."""
-        return cls(Compressed.build(index[1], index[0], shape[1]), shape[0], attributes)
+        """Build the store from an `edge_index`. `shape` counts the source and the target nodes."""
+        sources, targets = index
+        num_sources, num_targets = shape
+        return cls(Compressed.build(targets, sources, num_targets), num_sources, attributes)
 
     @property
     def count(self) -> int:
@@ -86,23 +101,28 @@ class Edges:
 
     @property
     def is_sorted_by_target(self) -> bool:
-        """An aggregation such as an LSTM may rely on it."""
+        """Return whether the user sorted the edges by target, as an LSTM aggregation requires."""
         edge_ids = self.incoming.edge_ids
         return bool((edge_ids[1:] > edge_ids[:-1]).all())
 
     def adjacency(self, direction: Direction) -> Compressed:
+        """Return the edges grouped by target for `Direction.IN`, and otherwise by source."""
         return self.incoming if direction is Direction.IN else self._outgoing
 
     def edge_index(self) -> Indices:
-        """Every edge, in the user's order: [2, count]."""
-        csc, index = self.incoming, np.empty((2, self.count), np.int64)
+        """Return every edge in the user's order, as an array of shape [2, count]."""
+        csc = self.incoming
+        index = np.empty((2, self.count), np.int64)
         index[0, csc.edge_ids] = csc.neighbours
         index[1, csc.edge_ids] = np.repeat(np.arange(len(csc.starts) - 1), np.diff(csc.starts))
         return index
 
     @cached_property
     def _outgoing(self) -> Compressed:
-        """Built on first use: few models follow a leaving edge, so mostly only a change does."""
+        """Group the edges by source, on first use.
+
+        Few models follow outgoing edges, so usually only a change to the graph needs this grouping.
+        """
         sources, targets = self.edge_index()
         return Compressed.build(sources, targets, self.num_sources)
 
@@ -117,10 +137,11 @@ E = TypeVar("E", bound=_Counted)
 
 
 class Typed(Generic[N, E]):
-    """A store for each node type and each edge type."""
+    """A typed graph has a store for each node type and a store for each edge type."""
 
     nodes: dict[str, N]
-    edges: dict[EdgeType, E]  # in training order
+    # The edge types keep the order that they had when the model was trained.
+    edges: dict[EdgeType, E]
 
     @property
     def num_nodes(self) -> int:
@@ -137,13 +158,17 @@ class Typed(Generic[N, E]):
 
 @dataclass(frozen=True)
 class Graph(Typed[Nodes, Edges]):
+    """A `Graph` is one immutable version of the graph, with its ids, structure and attributes."""
+
     nodes: dict[str, Nodes]
     edges: dict[EdgeType, Edges]
-    constants: dict[str, Any] = field(default_factory=dict)  # graph-level arrays and JSON values
+    # The constants are the graph-level attributes, each of which is an array or a JSON value.
+    constants: dict[str, Any] = field(default_factory=dict)
     version: int = 0
 
     @property
     def base(self) -> "Graph":
+        """Return this graph itself, so that code can ask a graph or an overlay for its base."""
         return self
 
     @property
@@ -152,10 +177,13 @@ class Graph(Typed[Nodes, Edges]):
 
     @property
     def structure_arrays(self) -> list[Array]:
-        ids = [array for nodes in self.nodes.values() for array in nodes.ids.arrays.values()]
-        return ids + [
-            array for each in self.edges.values() for array in vars(each.incoming).values()
-        ]
+        """Return the arrays that hold the nodes' ids and the edges' CSC structure."""
+        arrays: list[Array] = []
+        for nodes in self.nodes.values():
+            arrays.extend(nodes.ids.arrays.values())
+        for edges in self.edges.values():
+            arrays.extend(vars(edges.incoming).values())
+        return arrays
 
     @property
     def attribute_bytes(self) -> int:

@@ -1,5 +1,6 @@
-"""Joins features to a subgraph's structure, on the model's device."""
+"""This module joins features to a subgraph's structure, on the model's device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from gnnserve.sampling.subgraph import Subgraph
 
 
 class Stored(NamedTuple):
-    """Where to find an attribute's values for every node of a subgraph: table[rows]."""
+    """A `Stored` locates an attribute in the store: a subgraph's nodes have `table[rows]`."""
 
     table: Tensor
     rows: Tensor
@@ -24,25 +25,40 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A subgraph as tensors. They are copies, so the model may write to them."""
+    """A `Batch` is a subgraph as tensors. The model's inputs are copies, so it may write to them.
+
+    Attributes:
+        subgraph: The batch was gathered for this structure.
+        rows: Each node type maps to its nodes' rows in the store.
+        edge_index: Each edge type maps to its `edge_index`, in the subgraph's indices.
+        nodes: Each node type maps to its attributes, by name.
+        edges: Each edge type maps to its attributes, by name.
+        constants: These are the graph-level attributes, by name.
+        stores: If the outermost level of nodes was left out of `nodes`, each node type and
+            attribute name maps to where all the nodes' values are stored. Otherwise this is empty.
+    """
 
     subgraph: Subgraph
-    rows: dict[str, Tensor]  # each node's, in the store
+    rows: dict[str, Tensor]
     edge_index: dict[EdgeType, Tensor]
     nodes: dict[str, dict[str, Tensor]]
     edges: dict[EdgeType, dict[str, Tensor]]
     constants: dict[str, Any]
-    # If the outermost nodes were left out of `nodes`, where all nodes' values are.
     stores: dict[tuple[str, str], Stored]
 
     def stored(self, tensor: Tensor) -> Stored | None:
-        """The store behind one of `nodes`, if it lacks rows and nothing has written to it."""
+        """Return where a node attribute is stored, if it was gathered without the outermost level.
+
+        The result is None if `tensor` is not such an attribute, or if it has been written to.
+        """
         for (node_type, name), stored in self.stores.items():
             if tensor is self.nodes[node_type][name] and not tensor._version:
                 return stored
         return None
 
     def in_float64(self) -> "Batch":
+        """Return this batch with its float32 attributes converted to float64."""
+
         def widen(values: dict[str, Any]) -> dict[str, Any]:
             return {
                 name: value.double() if getattr(value, "dtype", None) == torch.float32 else value
@@ -50,8 +66,9 @@ class Batch:
             }
 
         def excerpt(table: Tensor, rows: Tensor) -> Stored:
-            distinct, rows = rows.unique(return_inverse=True)
-            return Stored(table[distinct].double(), rows)
+            """Convert only the rows that the batch reads, because the whole store may be large."""
+            distinct, positions = rows.unique(return_inverse=True)
+            return Stored(table[distinct].double(), positions)
 
         return Batch(
             self.subgraph,
@@ -65,14 +82,16 @@ class Batch:
 
 
 class SentSubgraph(NamedTuple):
-    """A subgraph whose arrays have reached the model's device."""
+    """A `SentSubgraph` is a subgraph whose arrays have been sent to the model's device."""
 
     subgraph: Subgraph
-    words: Tensor | None  # all of them end to end, or None on a CPU, where they need not move
+    # This tensor holds all the subgraph's arrays end to end. It is None on a CPU, where the arrays
+    # need not move.
+    concatenated: Tensor | None
 
 
 def send(subgraph: Subgraph, device: torch.device) -> SentSubgraph:
-    """Move a subgraph to a GPU in one transfer, which is pinned unless it is large."""
+    """Move a subgraph to a GPU in one transfer, through pinned memory unless it is large."""
     if device == CPU:
         return SentSubgraph(subgraph, None)
     arrays = _arrays(subgraph)
@@ -87,37 +106,53 @@ def send(subgraph: Subgraph, device: torch.device) -> SentSubgraph:
 def gather(
     features: Features, structure: Subgraph | SentSubgraph, *, outermost: bool = True
 ) -> Batch:
-    """Leaving the `outermost` nodes out needs features that `can_be_read_in_place`."""
-    subgraph, words = (
-        send(structure, features.device) if isinstance(structure, Subgraph) else structure
-    )
+    """Copy the features of a subgraph's nodes and edges into a batch on the model's device.
+
+    If `outermost` is false, the features of the last level of nodes are not copied, and
+    `Batch.stores` says where they are. That requires `features.can_be_read_in_place`.
+    """
+    if isinstance(structure, Subgraph):
+        structure = send(structure, features.device)
+    subgraph, concatenated = structure
     arrays = _arrays(subgraph)
-    sent = iter(
-        map(torch.from_numpy, arrays) if words is None else words.split(list(map(len, arrays)))
-    )
+    # The loops below must take these tensors in the order in which `_arrays` lists them.
+    tensors: Iterator[Tensor]
+    if concatenated is None:
+        tensors = map(torch.from_numpy, arrays)
+    else:
+        tensors = iter(concatenated.split(list(map(len, arrays))))
+
     constants = {
-        k: v.clone() if isinstance(v, Tensor) else v for k, v in features.constants.items()
+        name: value.clone() if isinstance(value, Tensor) else value
+        for name, value in features.constants.items()
     }
     batch = Batch(subgraph, {}, {}, {}, {}, constants, {})
-    for name, nodes in subgraph.nodes.items():
-        tables, count = features.columns[name], nodes.cum_sampled_nodes[-1 if outermost else -2]
-        batch.rows[name] = index = next(sent)
-        batch.nodes[name] = {
-            k: t.take(nodes.n_id[:count], index[:count]) for k, t in tables.items()
+    last_level = -1 if outermost else -2
+    for node_type, nodes in subgraph.nodes.items():
+        columns = features.columns[node_type]
+        count = nodes.cum_sampled_nodes[last_level]
+        n_id = next(tensors)
+        batch.rows[node_type] = n_id
+        batch.nodes[node_type] = {
+            name: column.take(nodes.n_id[:count], n_id[:count]) for name, column in columns.items()
         }
         if not outermost:
-            batch.stores.update(
-                {(name, k): Stored(table.tensor, index) for k, table in tables.items()}
-            )
+            for name, column in columns.items():
+                batch.stores[node_type, name] = Stored(column.tensor, n_id)
     for edge_type, edges in subgraph.edges.items():
-        batch.edge_index[edge_type] = next(sent).view(edges.edge_index.shape).clone()
-        index = next(sent)
+        columns = features.columns[edge_type]
+        batch.edge_index[edge_type] = next(tensors).view(edges.edge_index.shape).clone()
+        e_id = next(tensors)
         batch.edges[edge_type] = {
-            k: t.take(edges.e_id, index) for k, t in features.columns[edge_type].items()
+            name: column.take(edges.e_id, e_id) for name, column in columns.items()
         }
     return batch
 
 
 def _arrays(subgraph: Subgraph) -> list[Indices]:
-    rows = [nodes.n_id for nodes in subgraph.nodes.values()]
-    return rows + [a for e in subgraph.edges.values() for a in (e.edge_index.reshape(-1), e.e_id)]
+    """List each node type's `n_id`, and then each edge type's flat `edge_index` and `e_id`."""
+    arrays = [nodes.n_id for nodes in subgraph.nodes.values()]
+    for edges in subgraph.edges.values():
+        arrays.append(edges.edge_index.reshape(-1))
+        arrays.append(edges.e_id)
+    return arrays

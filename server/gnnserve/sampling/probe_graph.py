@@ -1,10 +1,12 @@
-"""A small, awkward graph with a real graph's schema, filled with its real feature rows.
+"""This module makes a *probe graph*, which is a small, awkward graph to test a model on.
 
-A model that answers rightly here has met a long one-way path, hubs of both kinds, two-way
-edges, repeated edges, self-loops, an isolated last node, and every category, however rare.
+A probe graph has a real graph's schema, and is filled with rows of the real features. It contains
+a long one-way path, a hub of incoming edges and a hub of outgoing ones, two-way edges, repeated
+edges, self-loops, an isolated last node, and every category, however rare.
 
-Every node type has the same layout of rows, and every edge type an awkward graph of its own over
-that layout. No two types have the same count, so a tensor's length tells what its rows are.
+Every node type lays out its rows alike: the path, a leaf for each node of the path, a *tangle* of
+randomly joined nodes, and then isolated nodes. Every edge type has awkward edges of its own over
+that layout. No two types have the same count, so a tensor's length tells what its rows stand for.
 """
 
 from collections.abc import Collection
@@ -20,106 +22,157 @@ from gnnserve.sampling.subgraph import Targets
 _TANGLE_NODES = 83
 _TANGLE_EDGES = 150
 _HUB_EDGES = 37
-_NOISE = 0.5  # below 1, so that a whole number stored as a float keeps its integer part
+# The noise is below 1, so that a whole number that is stored as a float keeps its integer part.
+_NOISE = 0.5
 _MAX_CATEGORIES = 64
 
 
 @dataclass(frozen=True)
 class ProbeGraph:
+    """A `ProbeGraph` holds a probe graph, and says which of its rows play which part.
+
+    Attributes:
+        graph: This is the graph itself.
+        path: These rows form a one-way path, in order. Each half of it is `radius` hops long.
+        apart: These rows are not connected to the path by any chain of edges.
+    """
+
     graph: Graph
-    path: Indices  # the rows of a one-way path, in order, whose two halves are `radius` long
-    apart: Indices  # rows that no edges join to the path
+    path: Indices
+    apart: Indices
 
     def batches(self, node_types: Collection[str]) -> list[Targets]:
-        """Targets to ask for together: the awkward nodes alone, and then groups."""
-        rng, names, middle = np.random.default_rng(0), list(node_types), len(self.path) // 2
+        """Return batches of targets to test: each awkward node alone, and then random groups."""
+        names = list(node_types)
         counts = {name: self.graph.nodes[name].count for name in names}
+        middle = len(self.path) // 2
+        batches: list[Targets] = []
+
+        # The node types take turns at two nodes of the path and at the two hubs.
         awkward = [self.path[middle + 1], self.path[-1], *self.apart[:2]]
-        singles = [(names[at % len(names)], row) for at, row in enumerate(awkward)]
-        singles += [(name, row) for name, n in counts.items() for row in (middle, n - 2, n - 1)]
-        groups = [(names[:1], 2), (names[-1:], 5), (names, 11), (names, 40)]
-        return [{name: np.array([row])} for name, row in singles] + [
-            {name: rng.choice(counts[name], size, replace=False) for name in some}
-            for some, size in groups
-        ]
+        for number, row in enumerate(awkward):
+            batches.append({names[number % len(names)]: np.array([row])})
+        # Every node type is tested at the middle of the path and at its last two, isolated nodes.
+        for name, count in counts.items():
+            for row in (middle, count - 2, count - 1):
+                batches.append({name: np.array([row])})
+
+        rng = np.random.default_rng(0)
+        for group, size in ((names[:1], 2), (names[-1:], 5), (names, 11), (names, 40)):
+            batches.append({name: rng.choice(counts[name], size, replace=False) for name in group})
+        return batches
 
 
 def make_probe_graph(
     real: Graph, radius: int = 24, seed: int = 0, *, extreme: bool = False
 ) -> ProbeGraph:
-    """Make a specimen that can show a reach of up to `radius` hops.
+    """Make a probe graph that can reveal a receptive field of up to `radius` hops.
 
-    An `extreme` one has noise on every float, in case the real rows are too alike to tell apart.
-    Its isolated nodes have the rows with the graph's largest and smallest values, or with a NaN.
+    With `extreme`, noise is added to every float, in case the real rows are too alike to tell
+    apart. The last two nodes of each type, which are isolated, then get the real rows that hold the
+    smallest and the largest value, or a NaN if there is one.
     """
     rng = np.random.default_rng(seed)
     path = np.arange(2 * radius + 1)
     tangle = np.arange(_TANGLE_NODES) + 2 * len(path)
+    # The first node type has two isolated nodes after the tangle, and each later type has one more.
+    fewest_nodes = int(tangle[-1]) + 3
+
     nodes = {}
-    for count, (name, each) in enumerate(real.nodes.items(), int(tangle[-1]) + 3):
-        nodes[name] = Nodes(count, RowIds(count), _draw(each.attributes, count, rng, extreme))
+    for count, (name, real_nodes) in enumerate(real.nodes.items(), start=fewest_nodes):
+        attributes = _draw_attributes(real_nodes.attributes, count, rng, extreme)
+        nodes[name] = Nodes(count, RowIds(count), attributes)
     edges = {}
-    for extra, (edge_type, found) in enumerate(real.edges.items(), len(nodes) - 1):
-        index = _awkward_edges(path, tangle, _TANGLE_EDGES + extra, rng)
-        if found.is_sorted_by_target:
-            index = index[:, np.argsort(index[1], kind="stable")]
+    for extra, (edge_type, real_edges) in enumerate(real.edges.items(), start=len(nodes) - 1):
+        edge_index = _awkward_edges(path, tangle, _TANGLE_EDGES + extra, rng)
+        if real_edges.is_sorted_by_target:
+            edge_index = edge_index[:, np.argsort(edge_index[1], kind="stable")]
         shape = nodes[edge_type.source].count, nodes[edge_type.target].count
-        attributes = _draw(found.attributes, index.shape[1], rng, extreme)
-        edges[edge_type] = Edges.build(index, shape, attributes)
-    apart = np.arange(tangle[0], tangle[-1] + 3)
+        attributes = _draw_attributes(real_edges.attributes, edge_index.shape[1], rng, extreme)
+        edges[edge_type] = Edges.build(edge_index, shape, attributes)
+    apart = np.arange(tangle[0], fewest_nodes)
     return ProbeGraph(Graph(nodes, edges, real.constants), path, apart)
 
 
 def _awkward_edges(
-    path: Indices, tangle: Indices, num_knots: int, rng: np.random.Generator
+    path: Indices, tangle: Indices, num_random: int, rng: np.random.Generator
 ) -> Indices:
-    # Each node of the path gets a leaf, on either side, so that degrees differ all along it.
+    """Return one edge type's `edge_index`, shuffled, with `num_random` random tangle edges."""
+    path_edges = np.stack([path[:-1], path[1:]])
+    # Each node of the path has an edge to or from a leaf, so that degrees vary all along the path.
     leaves = path + len(path)
     inward = rng.random(len(path)) < 0.5
-    legs = np.where(inward, np.stack([leaves, path]), np.stack([path, leaves]))
-    sink, source = tangle[:2]
-    knots = rng.choice(tangle, (2, num_knots))
+    leaf_edges = np.where(inward, np.stack([leaves, path]), np.stack([path, leaves]))
+
+    random_edges = rng.choice(tangle, (2, num_random))
+    reversed_edges = random_edges[::-1, :20]
+    repeated_edges = random_edges[:, 15:30]
+    self_loops = np.tile(np.concatenate([path[::5], tangle[::7]]), (2, 1))
+    in_hub, out_hub = tangle[:2]
+    into_hub = np.stack([rng.choice(tangle, _HUB_EDGES), np.full(_HUB_EDGES, in_hub)])
+    out_of_hub = np.stack([np.full(_HUB_EDGES, out_hub), rng.choice(tangle, _HUB_EDGES)])
+
     parts = [
-        np.stack([path[:-1], path[1:]]),
-        legs,
-        knots,
-        knots[::-1, :20],  # two-way
-        knots[:, 15:30],  # repeated
-        np.tile(np.concatenate([path[::5], tangle[::7]]), (2, 1)),  # self-loops
-        np.stack([rng.choice(tangle, _HUB_EDGES), np.full(_HUB_EDGES, sink)]),
-        np.stack([np.full(_HUB_EDGES, source), rng.choice(tangle, _HUB_EDGES)]),
+        path_edges,
+        leaf_edges,
+        random_edges,
+        reversed_edges,
+        repeated_edges,
+        self_loops,
+        into_hub,
+        out_of_hub,
     ]
     return rng.permutation(np.concatenate(parts, axis=1), axis=1)
 
 
-def _draw(
+def _draw_attributes(
     real: dict[str, Array], count: int, rng: np.random.Generator, extreme: bool
 ) -> dict[str, Array]:
-    """The same rows of each array, or ones if there are no rows to draw."""
-    if available := min(map(len, real.values()), default=0):
-        rows = rng.choice(available, count, replace=available < count)
-        # Half of the rows give each category, such as an edge type, an equal chance.
-        if examples := [row for array in real.values() for row in _examples(array)]:
-            rows = np.where(rng.random(count) < 0.5, rng.choice(examples, count), rows)
-        floats = [array for array in real.values() if array.dtype.kind == "f" and array.size]
-        if extreme and floats:
-            widest = max(floats, key=lambda array: array.size)
-            rows[-2:] = np.array([widest.argmin(), widest.argmax()]) // widest[0].size
+    """Draw the same `count` rows from each real array. If there are no real rows, use ones."""
+    available = min(map(len, real.values()), default=0)
+    if available:
+        rows = _draw_rows(list(real.values()), available, count, rng, extreme)
         drawn = {name: array[rows] for name, array in real.items()}
     else:
-        drawn = {name: np.ones((count, *a.shape[1:]), a.dtype) for name, a in real.items()}
+        drawn = {
+            name: np.ones((count, *array.shape[1:]), array.dtype) for name, array in real.items()
+        }
     for array in drawn.values():
         if extreme and array.dtype.kind == "f":
             array += _NOISE * rng.random(array.shape)
     return drawn
 
 
-def _examples(array: Array) -> list[int]:
-    """A row for each value of an array of categories. Any other array has none."""
+def _draw_rows(
+    arrays: list[Array], available: int, count: int, rng: np.random.Generator, extreme: bool
+) -> Indices:
+    """Choose `count` of the `available` real rows, favouring those with rare categories."""
+    rows = rng.choice(available, count, replace=available < count)
+    examples = [row for array in arrays for row in _category_examples(array)]
+    if examples:
+        # About half of the rows give each category, such as an edge type, an equal chance.
+        rows = np.where(rng.random(count) < 0.5, rng.choice(examples, count), rows)
+    floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
+    if extreme and floats:
+        # The last two rows are those with the extreme values of the widest float attribute.
+        widest = max(floats, key=lambda array: array.size)
+        rows[-2:] = np.array([widest.argmin(), widest.argmax()]) // widest[0].size
+    return rows
+
+
+def _category_examples(array: Array) -> list[int]:
+    """Return the first row with each value of a categorical array, or no rows for another array.
+
+    An array is categorical if each row is one integer or boolean, all within a small range.
+    """
     if array.dtype.kind not in "biu" or array.size != len(array):
         return []
     values = range(int(array.min()), int(array.max()) + 1)
     if len(values) > _MAX_CATEGORIES:
         return []
-    firsts = ((value, int((array == value).argmax())) for value in values)
-    return [row for value, row in firsts if array[row] == value]
+    rows = []
+    for value in values:
+        row = int((array == value).argmax())
+        if array[row] == value:
+            rows.append(row)
+    return rows

@@ -1,9 +1,9 @@
-"""The structure that the model runs on for one batch. It holds no features.
+"""This module defines a subgraph: the structure, without features, that a batch is computed on.
 
 An *index* is a node's place in the subgraph, as a *row* is its place in the store.
 Nodes are sorted by *level*: the targets are level 0, and level h is first reached at hop h.
-Edges are sorted by the level of the node that they were found from. So what a later layer needs
-is always a prefix of what an earlier one needs.
+Edges are sorted by the level of the node that they were found from. The nodes and edges that a
+later layer needs are therefore always a prefix of those that an earlier layer needs.
 """
 
 from collections.abc import Collection, Sequence
@@ -18,13 +18,21 @@ from gnnserve.graph.kernels import NOTHING, Indices, interleave, move_edges
 from gnnserve.graph.overlay import AnyGraph, alive
 from gnnserve.graph.store import Edges, EdgeType, Graph, Nodes
 
-Targets: TypeAlias = dict[str, Indices]  # distinct rows, by node type
+# The targets are the nodes whose outputs are wanted, given as distinct rows for each node type.
+Targets: TypeAlias = dict[str, Indices]
 
 
 @dataclass(frozen=True, slots=True)
 class NodeBlock:
-    n_id: Indices  # by index
-    cum_sampled_nodes: list[int]  # ends[h]: how many nodes are of level h or lower
+    """A `NodeBlock` holds a subgraph's nodes of one type.
+
+    Attributes:
+        n_id: Entry i is the row in the store of the node whose index in the subgraph is i.
+        cum_sampled_nodes: Entry h counts the nodes of level h or lower.
+    """
+
+    n_id: Indices
+    cum_sampled_nodes: list[int]
 
     @property
     def targets(self) -> Indices:
@@ -33,15 +41,26 @@ class NodeBlock:
 
 @dataclass(frozen=True, slots=True)
 class EdgeBlock:
-    edge_index: Indices  # [2, edges]: the indices of each edge's source and target
-    e_id: Indices  # empty if the edge type has no attributes to fetch
-    cum_sampled_edges: list[int]  # ends[h]: how many edges were found from level h or lower
+    """An `EdgeBlock` holds a subgraph's edges of one type.
+
+    Attributes:
+        edge_index: This array of shape [2, edges] holds the indices of each edge's two ends.
+        e_id: This array holds each edge's id in the store. It is empty if the edge type has no
+            attributes to fetch.
+        cum_sampled_edges: Entry h counts the edges that were found from nodes of level h or lower.
+    """
+
+    edge_index: Indices
+    e_id: Indices
+    cum_sampled_edges: list[int]
 
 
 @dataclass(frozen=True)
 class Subgraph:
+    """A `Subgraph` has a block for every type of the graph, even if that block is empty."""
+
     nodes: dict[str, NodeBlock]
-    edges: dict[EdgeType, EdgeBlock]  # every type of the graph, empty if need be
+    edges: dict[EdgeType, EdgeBlock]
 
     @property
     def num_nodes(self) -> int:
@@ -53,86 +72,106 @@ class Subgraph:
 
     @property
     def nbytes(self) -> int:
-        return sum(block.n_id.nbytes for block in self.nodes.values()) + sum(
+        node_bytes = sum(block.n_id.nbytes for block in self.nodes.values())
+        edge_bytes = sum(
             block.edge_index.nbytes + block.e_id.nbytes for block in self.edges.values()
         )
+        return node_bytes + edge_bytes
 
 
 def halves(targets: Targets) -> list[Targets]:
-    """Two parts, or one if there is a single target. Each type's rows keep their order."""
-    room = sum(map(len, targets.values())) // 2
-    first, second = {}, {}
+    """Split the targets into two halves, in order. A single target gives a single part."""
+    room_in_first = sum(map(len, targets.values())) // 2
+    first = {}
+    second = {}
     for name, rows in targets.items():
-        first[name], second[name] = rows[:room], rows[room:]
-        room -= len(first[name])
-    parts = ({name: rows for name, rows in part.items() if len(rows)} for part in (first, second))
-    return [part for part in parts if part]
+        head = rows[:room_in_first]
+        tail = rows[room_in_first:]
+        room_in_first -= len(head)
+        if len(head):
+            first[name] = head
+        if len(tail):
+            second[name] = tail
+    return [part for part in (first, second) if part]
 
 
 def whole(graph: AnyGraph, *, by_target: Collection[EdgeType] = ()) -> Subgraph:
-    """The whole graph with every node a target, in the user's order or else sorted `by_target`."""
-    rows = {name: alive(nodes) for name, nodes in graph.nodes.items()}
-    blocks = {}
+    """Return the whole graph as a subgraph in which every node is a target.
+
+    Edges keep the user's order, except that the edge types in `by_target` are sorted by target.
+    """
+    live_rows = {name: alive(nodes) for name, nodes in graph.nodes.items()}
+    edge_blocks = {}
     for edge_type, edges in graph.edges.items():
-        index, edge_ids = edges.edge_index(), alive(edges)
+        edge_index = edges.edge_index()
+        edge_ids = alive(edges)
         if edge_type in by_target:
-            edge_ids = edge_ids[index[1, edge_ids].argsort(kind="stable")]
+            edge_ids = edge_ids[edge_index[1, edge_ids].argsort(kind="stable")]
         if edge_type in by_target or len(edge_ids) < edges.count:
-            index = index.take(edge_ids, axis=1)
-        for ends, name in zip(index, edge_type[::2], strict=True):
-            if len(rows[name]) < graph.nodes[name].count:
-                indices = np.zeros(graph.nodes[name].count, np.int64)
-                indices[rows[name]] = np.arange(len(rows[name]))
-                ends[:] = indices[ends]
-        fetched = edge_ids if edges.attributes else NOTHING
-        blocks[edge_type] = EdgeBlock(index, fetched, [len(edge_ids)])
-    return Subgraph({name: NodeBlock(each, [len(each)]) for name, each in rows.items()}, blocks)
+            edge_index = edge_index.take(edge_ids, axis=1)
+        source, _, target = edge_type
+        for endpoints, name in zip(edge_index, (source, target), strict=True):
+            # Once nodes have been removed, a node's index is no longer the same as its row.
+            rows = live_rows[name]
+            if len(rows) < graph.nodes[name].count:
+                index_of_row = np.zeros(graph.nodes[name].count, np.int64)
+                index_of_row[rows] = np.arange(len(rows))
+                endpoints[:] = index_of_row[endpoints]
+        e_id = edge_ids if edges.attributes else NOTHING
+        edge_blocks[edge_type] = EdgeBlock(edge_index, e_id, [len(edge_ids)])
+    node_blocks = {name: NodeBlock(rows, [len(rows)]) for name, rows in live_rows.items()}
+    return Subgraph(node_blocks, edge_blocks)
 
 
 def as_graph(subgraph: Subgraph, graph: Graph) -> Graph:
-    """A subgraph of `graph` as a graph of its own, whose rows are the subgraph's indices."""
+    """Copy a subgraph of `graph` into a graph of its own, whose rows are the subgraph's indices."""
     nodes = {}
-    for name, block in subgraph.nodes.items():
-        attributes = {k: array[block.n_id] for k, array in graph.nodes[name].attributes.items()}
-        nodes[name] = Nodes(len(block.n_id), RowIds(len(block.n_id)), attributes)
+    for node_type, node_block in subgraph.nodes.items():
+        stored = graph.nodes[node_type].attributes
+        attributes = {name: array[node_block.n_id] for name, array in stored.items()}
+        count = len(node_block.n_id)
+        nodes[node_type] = Nodes(count, RowIds(count), attributes)
     edges = {}
-    for edge_type, found in subgraph.edges.items():
-        attributes = {k: a[found.e_id] for k, a in graph.edges[edge_type].attributes.items()}
+    for edge_type, edge_block in subgraph.edges.items():
+        stored = graph.edges[edge_type].attributes
+        attributes = {name: array[edge_block.e_id] for name, array in stored.items()}
         shape = nodes[edge_type.source].count, nodes[edge_type.target].count
-        edges[edge_type] = Edges.build(found.edge_index, shape, attributes)
+        edges[edge_type] = Edges.build(edge_block.edge_index, shape, attributes)
     return Graph(nodes, edges, graph.constants)
 
 
 def join(parts: Sequence[Subgraph]) -> Subgraph:
-    """The disjoint union of subgraphs from one sampler, with the targets in the parts' order."""
+    """Return the disjoint union of subgraphs from one sampler, with the targets in their order."""
     if len(parts) == 1:
         return parts[0]
-    nodes, places, firsts = {}, {}, {}
+
+    # Node i of part p gets the index `node_places[name][firsts[name][p] + i]` in the union.
+    node_places = {}
+    firsts = {}
+    nodes = {}
     for name in parts[0].nodes:
-        ends = np.array([part.nodes[name].cum_sampled_nodes for part in parts])
-        places[name], firsts[name] = interleave(ends), np.cumsum(ends[:, -1]) - ends[:, -1]
-        rows = np.empty_like(places[name])
-        rows[places[name]] = np.concatenate([part.nodes[name].n_id for part in parts])
-        nodes[name] = NodeBlock(rows, ends.sum(axis=0).tolist())
+        cum_nodes = np.array([part.nodes[name].cum_sampled_nodes for part in parts])
+        sizes = cum_nodes[:, -1]
+        firsts[name] = np.cumsum(sizes) - sizes
+        node_places[name] = interleave(cum_nodes)
+        n_id = np.empty_like(node_places[name])
+        n_id[node_places[name]] = np.concatenate([part.nodes[name].n_id for part in parts])
+        nodes[name] = NodeBlock(n_id, cum_nodes.sum(axis=0).tolist())
 
     edges = {}
     for edge_type in parts[0].edges:
         blocks = [part.edges[edge_type] for part in parts]
-        ends = np.array([block.cum_sampled_edges for block in blocks])
-        edge_places = interleave(ends)
+        cum_edges = np.array([block.cum_sampled_edges for block in blocks])
+        sizes = cum_edges[:, -1].copy()
+        edge_places = interleave(cum_edges)
         stacked = np.concatenate([block.edge_index for block in blocks], axis=1)
-        index = np.empty_like(stacked)
+        edge_index = np.empty_like(stacked)
         for end, name in enumerate((edge_type.source, edge_type.target)):
             move_edges(
-                stacked[end],
-                edge_places,
-                ends[:, -1].copy(),
-                places[name],
-                firsts[name],
-                index[end],
+                stacked[end], edge_places, sizes, node_places[name], firsts[name], edge_index[end]
             )
-        edge_ids = np.concatenate([block.e_id for block in blocks])
-        if len(edge_ids):
-            edge_ids[edge_places] = edge_ids.copy()
-        edges[edge_type] = EdgeBlock(index, edge_ids, ends.sum(axis=0).tolist())
+        e_id = np.concatenate([block.e_id for block in blocks])
+        if len(e_id):
+            e_id[edge_places] = e_id.copy()
+        edges[edge_type] = EdgeBlock(edge_index, e_id, cum_edges.sum(axis=0).tolist())
     return Subgraph(nodes, edges)
