@@ -1,7 +1,9 @@
 """Serve an unmodified PyTorch Geometric model over gRPC.
 
-gnnserve.pack("model.bundle", model=model, data=data, build=Net)
-with gnnserve.serve(model, data) as server: ...
+For example, this packs a model into a bundle, and then serves the model in the same process:
+
+    gnnserve.pack("model.bundle", model=model, data=data, build=Net)
+    with gnnserve.serve(model, data) as server: ...
 """
 
 from typing import TYPE_CHECKING, Any

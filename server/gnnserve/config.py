@@ -1,4 +1,7 @@
-"""Every server setting, declared once: flags, variables and `serve` keywords all come from here."""
+"""This module declares every server setting once.
+
+The flags, the environment variables and the keywords of `serve` are all derived from `Config`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -26,34 +29,45 @@ from gnnserve_client.wire.security import checked_token
 
 ENV_PREFIX = "GNNSERVE_"
 ADDRESS_VARIABLE = "GNNSERVE_ADDRESS"
-# Read by the commands that call a server, and passed over by a server.
+# The commands that call a server read these variables. A server ignores them.
 CLIENT_VARIABLES = {
     name: f"GNNSERVE_CLIENT_{name.upper()}"
     for name in ("tls", "tls_ca", "tls_cert", "tls_key", "tls_server_name", "allow_insecure_token")
 }
 
+# In each pair, the first setting may be given only if the second is given too.
 _NEEDS = [("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "tls_cert")]
 
 
 def _fanout(value: Any) -> tuple[int, ...] | None:
+    """Parse --fanout. Return None if every hop keeps all neighbours, because nothing is sampled."""
     items = value if isinstance(value, list | tuple) else str(value).split(",")
-    if not items or not all(re.fullmatch(r"-1|[1-9]\d{0,8}", str(i).strip()) for i in items):
+    words = [str(item).strip() for item in items]
+    if not words or not all(re.fullmatch(r"-1|[1-9]\d{0,8}", word) for word in words):
         raise ValueError("a count of neighbours for each hop, such as 15,10, where -1 means all")
     counts = tuple(map(int, items))
-    return counts if max(counts) > 0 else None  # every neighbour at every hop is no sampling
+    return counts if max(counts) > 0 else None
 
 
 def _database(value: Any) -> str:
-    """Strictly, as libpq would take part of a badly escaped password for a host, and quote that."""
+    """Check a PostgreSQL URL strictly.
+
+    libpq would take part of a badly escaped password for a host, and quote it in an error.
+    """
     host = r"(\[[\w:.%]+\]|[\w.%-]*)(:\d+)?"
-    return matching(
+    parse = matching(
         rf"postgres(ql)?://([^@/?\0]*@)?{host}(,{host})*(/[^@?\0]*)?(\?[^@\0]*)?",
         "postgresql://USER:PASSWORD@HOST:PORT/NAME, with any @, / or ? in a part %-escaped",
-    )(str(value).strip())  # a secret that was made from a file ends in a newline
+    )
+    # The URL is stripped, because a secret that was made from a file ends in a newline.
+    return parse(str(value).strip())
 
 
 def _secret() -> str | None:
-    """It has no flag, which other users of a machine could read, and it is never shown."""
+    """Declare a token setting, whose value is never shown.
+
+    A token has no flag, because other users of a machine can read a process's command line.
+    """
     return field(default=None, repr=False, metadata={"parse": checked_token})
 
 
@@ -63,6 +77,8 @@ def _file(help: str) -> Path | None:
 
 @dataclass(frozen=True)
 class Config:
+    """A `Config` holds a server's settings. Make one with `parse`, which checks them."""
+
     host: str = setting(
         "127.0.0.1",
         matching(r"[\w.:%-]+", "a host name or an IP address"),
@@ -193,11 +209,14 @@ class Config:
 
     @property
     def writable(self) -> bool:
+        """Return whether the graph can take changes, which needs a place for the update log."""
         return bool(self.state_dir or self.database)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], environ: Mapping[str, str] | None = None) -> Self:
-        """Check settings. Values override the environment. None, or an empty variable, is unset.
+        """Check the settings, and return them as a `Config`.
+
+        `values` override the environment. A value of None, or an empty variable, counts as unset.
 
         Raises:
             ConfigError: A setting is unknown or not valid.
@@ -205,6 +224,7 @@ class Config:
         settings = settings_of(cls)
         variables = {ENV_PREFIX + name.upper(): name for name in settings}
         for_clients = {ADDRESS_VARIABLE, *CLIENT_VARIABLES.values()}
+        # Each given setting maps to its origin, which is how the user named it, and its raw value.
         given: dict[str, tuple[str, Any]] = {}
         for variable, text in (environ or {}).items():
             if variable.startswith(ENV_PREFIX) and variable not in for_clients and text:
@@ -213,13 +233,20 @@ class Config:
         for name, value in values.items():
             require_known(name, settings)
             if value is not None:
-                given[name] = flag(name) if "help" in settings[name].metadata else name, value
+                has_flag = "help" in settings[name].metadata
+                origin = flag(name) if has_flag else name
+                given[name] = origin, value
 
-        config = cls(**{name: parse_setting(settings[name], *each) for name, each in given.items()})
+        parsed = {
+            name: parse_setting(settings[name], origin, value)
+            for name, (origin, value) in given.items()
+        }
+        config = cls(**parsed)
         config._require_consistent()
         return config
 
     def _require_consistent(self) -> None:
+        """Raise ConfigError if two settings conflict, or if one lacks another that it needs."""
         if self.fanout and self.plan not in ("auto", "subgraph"):
             raise ConfigError(
                 f"--fanout samples subgraphs, so it cannot go with --plan {self.plan}"

@@ -1,4 +1,4 @@
-"""The device that runs the model: choosing it, its memory, and what its failures mean."""
+"""This module chooses the model's device, measures its memory and interprets its failures."""
 
 import logging
 import os
@@ -17,12 +17,13 @@ DEVICE_FILES = Path("/dev")
 
 
 def select_device(name: str) -> torch.device:
-    """Resolve a --device value. Raises ConfigError if this machine has no such device."""
+    """Return the device for a --device value. Raise ConfigError if a named GPU cannot be used."""
     if name == "cpu":
         return CPU
     try:
         return _working_gpu(name.partition(":")[2])
-    except (AssertionError, RuntimeError) as error:  # torch raises the first if it has no CUDA.
+    except (AssertionError, RuntimeError) as error:
+        # torch raises AssertionError if it was built without CUDA.
         cause = summary(error) if torch.version.cuda else "this torch has no CUDA support"
     if name != "auto":
         raise ConfigError(
@@ -35,13 +36,16 @@ def select_device(name: str) -> torch.device:
 
 
 def _working_gpu(number: str) -> torch.device:
-    """Return a GPU that has run a kernel. Otherwise torch's error gives the cause."""
-    torch.cuda.init()  # For example, this fails if the driver is too old.
-    index, count = int(number) if number else torch.cuda.current_device(), torch.cuda.device_count()
+    """Return a GPU once it has run a kernel. If it cannot, the error raised gives the cause."""
+    # Starting CUDA fails if, for example, the driver is too old.
+    torch.cuda.init()
+    index = int(number) if number else torch.cuda.current_device()
+    count = torch.cuda.device_count()
     if index >= count:
         raise RuntimeError(f"the last GPU is cuda:{count - 1}")
     device = torch.device("cuda", index)
-    torch.ones(1, device=device).item()  # This fails if torch has no code for so old a GPU.
+    # Running a kernel fails if the GPU is so old that torch has no code for it.
+    torch.ones(1, device=device).item()
     return device
 
 
@@ -51,13 +55,17 @@ def _has_visible_gpu() -> bool:
 
 
 def allow_tf32(device: torch.device, allowed: bool) -> None:
-    """TF32 keeps 10 bits of mantissa, too few for exact answers. The switches are the process's."""
+    """Allow or forbid TF32 arithmetic on a GPU, for the whole process.
+
+    TF32 keeps 10 bits of mantissa, which is too few for exact answers.
+    """
     if device == CPU:
         return
     backends: Any = torch.backends
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     backends.cudnn.allow_tf32 = allowed
-    # From torch 2.9, an operation with no precision of its own takes this general setting.
+    # From torch 2.9, an operation with no precision of its own inherits `backends.fp32_precision`,
+    # so each operation's precision is set explicitly.
     if hasattr(backends, "fp32_precision"):
         for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
             operation.fp32_precision = "tf32" if allowed else "ieee"
@@ -70,7 +78,7 @@ def make_current(device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """Memory that torch has reserved and is not using counts as free."""
+    """Return a device's free memory, including what torch has reserved but is not using."""
     if device == CPU:
         return free_host_bytes()
     gpu = torch.get_device_module(device)
@@ -79,11 +87,14 @@ def free_bytes(device: torch.device) -> int:
 
 
 def allocated_bytes(device: torch.device) -> int:
-    return 0 if device == CPU else int(torch.get_device_module(device).memory_allocated(device))
+    """Return the memory that tensors take on a GPU, or 0 for the CPU."""
+    if device == CPU:
+        return 0
+    return int(torch.get_device_module(device).memory_allocated(device))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a smaller batch might succeed."""
+    """Return whether an error means that memory ran out, so that a smaller batch might succeed."""
     if isinstance(error, TooLargeError | MemoryError | torch.OutOfMemoryError):
         return True
     # torch's CPU allocator and CUDA's libraries raise a plain RuntimeError. The text of any other
@@ -93,7 +104,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def require_working(device: torch.device) -> None:
-    """Ask the device whether it can still compute. This waits for the work that it has in hand.
+    """Check that the device can still compute, by waiting for the work that is queued on it.
 
     CUDA has two kinds of error, and their text does not tell them apart. A launch that it refuses,
     for example for its size, fails once. A kernel that goes wrong, for example by an index out of

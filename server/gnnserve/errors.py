@@ -1,4 +1,7 @@
-"""The server's errors. Each message is complete, so the command prints it with no traceback."""
+"""This module defines the server's errors.
+
+Each error's message is complete in itself, so the command prints it without a traceback.
+"""
 
 from gnnserve_client import GnnServeError
 from gnnserve_client.wire.reasons import Reason
@@ -52,11 +55,11 @@ class TooLargeError(GnnServeError):
 
 
 class Unsuitable(Exception):
-    """A plan will not do for this model. The message says why, in words that follow "because"."""
+    """A plan cannot serve this model. The message is a reason that can follow "because"."""
 
 
 class RequestError(GnnServeError):
-    """One call fails. The caller gets the message, the reason and the trailers."""
+    """One call has failed. Its caller gets the message, the reason and the gRPC trailers."""
 
     reason: Reason
 
@@ -68,6 +71,6 @@ class RequestError(GnnServeError):
 
 
 def summary(error: BaseException) -> str:
-    """Another library's exception on one line, to quote in a message of ours."""
+    """Return another library's exception as one short line, to quote in a message of ours."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

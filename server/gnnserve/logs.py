@@ -1,4 +1,4 @@
-"""Writes the `gnnserve` logger to standard error, for people or as JSON."""
+"""This module writes the `gnnserve` logger's records to standard error, as text or as JSON."""
 
 import json
 import logging
@@ -11,14 +11,14 @@ console = Console(stderr=True)
 
 
 class _Handler(logging.Handler):
-    """Writes above any progress bars."""
+    """This handler writes through the console, so that a record appears above any progress bars."""
 
     def emit(self, record: logging.LogRecord) -> None:
         console.out(self.format(record), highlight=False)
 
 
 class _JsonFormatter(logging.Formatter):
-    """One object a line, which also holds what was logged as `extra={"fields": ...}`."""
+    """This formatter makes a record one line of JSON, with any `extra={"fields": ...}` included."""
 
     def format(self, record: logging.LogRecord) -> str:
         line = {
@@ -36,13 +36,21 @@ _handler = _Handler()
 
 
 def show_logs(log_format: str, level: str, *, everyones: bool) -> None:
-    """With `everyones`, other libraries' warnings take the same form. That suits a command."""
-    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T")
-    _handler.setFormatter(_JsonFormatter() if log_format == "json" else text)
+    """Write the log to standard error, in the given format and from the given level up.
+
+    With `everyones`, other libraries' log records and Python's warnings are written in the same
+    form. That suits a command, which owns its process.
+    """
+    if log_format == "json":
+        _handler.setFormatter(_JsonFormatter())
+    else:
+        _handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
     log.setLevel(level.upper())
-    (logging.getLogger() if everyones else log).addHandler(_handler)
     if everyones:
+        logging.getLogger().addHandler(_handler)
         logging.captureWarnings(True)
+    else:
+        log.addHandler(_handler)
 
 
 def logs_are_json() -> bool:

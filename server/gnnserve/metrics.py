@@ -1,4 +1,4 @@
-"""The Prometheus metrics. docs/monitoring.md defines each one.
+"""This module declares the Prometheus metrics. docs/monitoring.md defines each one.
 
 Label values come from the fixed lists here and from gRPC's codes, never from a caller.
 """
@@ -15,20 +15,27 @@ from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
 
 STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "score", "encode")
 CHANGE_STAGES = ("commit", "apply")
-CHORES = ("compact", "snapshot", "reload")
+MAINTENANCE_TASKS = ("compact", "snapshot", "reload")
 CACHES = ("answer", "subgraph")
 
-_NODES = tuple(2**e for e in range(14))
+_BATCH_NODE_BUCKETS = tuple(2**exponent for exponent in range(14))
 
 
 class Timings:
-    """What one call or batch cost: its stages, on one monotonic clock, and its cache look-ups."""
+    """A `Timings` records what one call or one batch cost, like a stopwatch with laps.
+
+    Attributes:
+        seconds: This holds the time spent in each stage, measured on one monotonic clock.
+        lookups: This holds the number of hits and the number of misses in each cache.
+        started: This is the value of `time.perf_counter` when the timing began.
+    """
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._batches: frozenset[Timings] = frozenset()
-        self.lookups: dict[str, tuple[int, int]] = {}  # hits and misses, by cache
-        self.started = self._last = time.perf_counter()
+        self.lookups: dict[str, tuple[int, int]] = {}
+        self.started = time.perf_counter()
+        self._last = self.started
 
     def lap(self, stage: str) -> None:
         """Count the time since the last lap towards `stage`."""
@@ -37,11 +44,16 @@ class Timings:
         self._last = now
 
     def count(self, cache: str, hits: int, misses: int) -> None:
-        before = self.lookups.get(cache, (0, 0))
-        self.lookups[cache] = before[0] + hits, before[1] + misses
+        """Add to the hits and the misses of one cache."""
+        earlier_hits, earlier_misses = self.lookups.get(cache, (0, 0))
+        self.lookups[cache] = earlier_hits + hits, earlier_misses + misses
 
     def waited(self, queue_seconds: float, batches: "list[Timings]") -> None:
-        """A call has waited for the engine thread. It may wait again, even for the same batches."""
+        """Record that a call waited in the queue, and was then computed in `batches`.
+
+        A call may wait several times, even for the same batches. The queue time is added only if
+        none of the batches has been recorded before.
+        """
         self.skip()
         if self._batches.isdisjoint(batches):
             self.seconds["queue"] += queue_seconds
@@ -49,7 +61,7 @@ class Timings:
 
     @property
     def shared_seconds(self) -> defaultdict[str, float]:
-        """Those of the batches that a call was in."""
+        """Return the seconds in each stage, summed over the batches that this call was in."""
         total: defaultdict[str, float] = defaultdict(float)
         for batch in self._batches:
             for stage, seconds in batch.seconds.items():
@@ -62,10 +74,11 @@ class Timings:
 
 
 class Metrics:
-    """One server's metrics, in a registry of its own."""
+    """A `Metrics` holds one server's metrics, in a Prometheus registry of their own."""
 
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         requests = Histogram(
             "gnnserve_request_duration_seconds",
@@ -75,8 +88,10 @@ class Metrics:
             registry=registry,
         )
         self._requests = cache(requests.labels)
+        # These series are created at zero, because Prometheus's `rate` misses whatever count a
+        # series already has when it first appears.
         for code in ("OK", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL"):
-            self._requests("Predict", code)  # a rate misses whatever a series is born with
+            self._requests("Predict", code)
         self._requests("Update", "UNAVAILABLE")
         stages = Histogram(
             "gnnserve_stage_duration_seconds",
@@ -87,7 +102,10 @@ class Metrics:
         )
         self.stage_seconds = {stage: stages.labels(stage) for stage in STAGES + CHANGE_STAGES}
         self.batch_nodes = Histogram(
-            "gnnserve_batch_nodes", "Distinct nodes in a batch.", buckets=_NODES, registry=registry
+            "gnnserve_batch_nodes",
+            "Distinct nodes in a batch.",
+            buckets=_BATCH_NODE_BUCKETS,
+            registry=registry,
         )
         self.nodes = Counter("gnnserve_nodes", "Rows returned to callers.", registry=registry)
         self.non_finite_rows = Counter(
@@ -105,7 +123,9 @@ class Metrics:
             ["cache", "result"],
             registry=registry,
         )
-        self._lookups = {c: (lookups.labels(c, "hit"), lookups.labels(c, "miss")) for c in CACHES}
+        self._lookups = {
+            name: (lookups.labels(name, "hit"), lookups.labels(name, "miss")) for name in CACHES
+        }
         sizes = Gauge("gnnserve_cache_bytes", "What a cache holds.", ["cache"], registry=registry)
         self.cache_bytes = {name: sizes.labels(name) for name in CACHES}
         self.device_bytes = Gauge(
@@ -132,29 +152,35 @@ class Metrics:
             "Since this replica last knew that it had every change.",
             registry=registry,
         )
-        chores = Counter(
+        maintenance = Counter(
             "gnnserve_chores",
             "Compactions, snapshots and reloads that have ended.",
             ["chore", "result"],
             registry=registry,
         )
-        self._chores = {c: (chores.labels(c, "ok"), chores.labels(c, "failed")) for c in CHORES}
+        self._maintenance = {
+            task: (maintenance.labels(task, "ok"), maintenance.labels(task, "failed"))
+            for task in MAINTENANCE_TASKS
+        }
         self.serving = Gauge(
             "gnnserve_serving", "1 if health is SERVING, and else 0.", registry=registry
         )
         self.model = Info("gnnserve_model", "The model being served, and how.", registry=registry)
 
     def observe(self, method: str, code: str, seconds: float) -> None:
+        """Record how long one RPC took, under its method and its gRPC status code."""
         self._requests(method, code).observe(seconds)
 
     @contextmanager
-    def counting(self, chore: str) -> Iterator[None]:
-        ok, failed = self._chores[chore]
+    def counting(self, task: str) -> Iterator[None]:
+        """Count the block as one run of a maintenance task, which has failed if it raises."""
+        ok, failed = self._maintenance[task]
         with failed.count_exceptions():
             yield
         ok.inc()
 
     def record(self, timings: Timings) -> None:
+        """Add the stage times and the cache look-ups in `timings` to the metrics."""
         for stage, seconds in timings.seconds.items():
             self.stage_seconds[stage].observe(seconds)
         for name, counts in timings.lookups.items():

@@ -1,4 +1,4 @@
-"""Shows that a long phase is moving: a bar on a terminal, and log lines elsewhere."""
+"""This module shows a long phase's progress, as a bar on a terminal and as log lines elsewhere."""
 
 import logging
 import threading
@@ -27,15 +27,16 @@ _bars_lock = threading.Lock()
 def phase(
     description: str, total: int | None = None, *, always: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """Report on the enclosed work. The function given counts units of `total` as done.
+    """Show the block's progress. Yield a function that counts some units of `total` as done.
 
-    Like the log, it is silent unless the `gnnserve` logger shows INFO. With `always`, a terminal
-    gets its bar even so.
+    Progress is shown only if the `gnnserve` logger is enabled for INFO. With `always`, a terminal
+    gets its bar at any log level.
     """
     started = time.monotonic()
     wanted = always or log.isEnabledFor(logging.INFO)
     on_terminal = console.is_terminal and wanted and not logs_are_json()
-    with (_as_bar if on_terminal else _as_log_lines)(description, total) as advance:
+    display = _as_bar if on_terminal else _as_log_lines
+    with display(description, total) as advance:
         yield advance
     log.info("%s: done in %.1f s", description, time.monotonic() - started)
 
@@ -56,7 +57,9 @@ def _as_bar(description: str, total: int | None) -> Iterator[Callable[[int], Non
 
 @contextmanager
 def _as_log_lines(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    started, finished, done = time.monotonic(), threading.Event(), 0
+    started = time.monotonic()
+    finished = threading.Event()
+    done = 0
 
     def advance(units: int) -> None:
         nonlocal done

@@ -1,4 +1,4 @@
-"""Declares a setting once, as a dataclass field, for its flag, its keyword and its check."""
+"""This module lets one dataclass field declare a setting's flag, its keyword and its check."""
 
 import difflib
 import math
@@ -17,17 +17,25 @@ T = TypeVar("T")
 def setting(
     default: T, parse: Callable[[Any], T], metavar: str, help: str, *, shown: bool = True
 ) -> T:
-    """Unless it is `shown`, no message quotes its value."""
+    """Return a dataclass field that declares a setting.
+
+    An empty `metavar` makes the flag an on/off switch. If `shown` is false, no message quotes the
+    setting's value.
+    """
     metadata = {"parse": parse, "metavar": metavar, "help": help}
     return field(default=default, repr=shown, metadata=metadata)
 
 
 def settings_of(holder: Any) -> dict[str, Field[Any]]:
-    return {each.name: each for each in fields(holder) if each.metadata}
+    """Return the fields of a dataclass that declare settings, by name."""
+    return {declared.name: declared for declared in fields(holder) if declared.metadata}
 
 
 def parse_setting(declared: Field[Any], origin: str, value: Any) -> Any:
-    """`origin` is the setting as the user wrote it. Raises ConfigError."""
+    """Parse a setting's value, and raise ConfigError if it is not valid.
+
+    `origin` names the setting in the error as the user wrote it, such as a flag or a variable.
+    """
     try:
         return declared.metadata["parse"](value)
     except ValueError as wanted:
@@ -36,18 +44,21 @@ def parse_setting(declared: Field[Any], origin: str, value: Any) -> Any:
 
 
 def require_known(name: str, known: Iterable[str], where: str = "") -> None:
-    if name not in known:
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-        raise ConfigError(
-            f"unknown setting {name}{where}" + (f": is it {close[0]}?" if close else "")
-        )
+    """Raise ConfigError if `name` is not a known setting, and suggest a close one if any."""
+    if name in known:
+        return
+    message = f"unknown setting {name}{where}"
+    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
+        message += f": is it {close[0]}?"
+    raise ConfigError(message)
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-# A parser takes a flag's text or a keyword's value. Its ValueError says what it wanted.
+# The functions below are parsers, or return parsers. A parser takes a flag's text or a keyword's
+# value. It refuses a value with a ValueError whose message can follow the words "must be".
 
 
 def integer(low: int, high: int = 2**63 - 1) -> Callable[[Any], int]:
@@ -62,7 +73,8 @@ def integer(low: int, high: int = 2**63 - 1) -> Callable[[Any], int]:
 
 def size(low: int, high: float = math.inf) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
-        if not low <= (parsed := parse_size(str(value))) <= high:
+        parsed = parse_size(str(value))
+        if not low <= parsed <= high:
             limit = f"to {format_size(high)}" if high < math.inf else "up"
             raise ValueError(f"a size from {format_size(low)} {limit}")
         return parsed
@@ -71,6 +83,8 @@ def size(low: int, high: float = math.inf) -> Callable[[Any], int]:
 
 
 def matching(pattern: str, wanted: str) -> Callable[[Any], str]:
+    """Return a parser for text that matches `pattern`, which `wanted` describes in words."""
+
     def parse(value: Any) -> str:
         if not re.fullmatch(pattern, str(value)):
             raise ValueError(wanted)

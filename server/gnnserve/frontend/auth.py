@@ -1,4 +1,4 @@
-"""Who may call: TLS for the connection, and a token for each RPC."""
+"""This module decides who may call, with TLS for a connection and a token for each RPC."""
 
 import hashlib
 import hmac
@@ -28,24 +28,31 @@ Headers = Iterable[tuple[str, str | bytes]]
 
 
 class _Secrets(NamedTuple):
-    """What a server's token files and certificate files held when they were last read."""
+    """A `_Secrets` holds a server's tokens and certificates, as they were last read.
 
-    readers: list[bytes]  # the digests of the read tokens
+    `readers` holds the digests of the read tokens, and `writers` those of the write tokens.
+    """
+
+    readers: list[bytes]
     writers: list[bytes]
     tls: "grpc.ServerCertificateConfiguration | None"
 
 
 class Auth:
+    """An `Auth` provides the server's TLS credentials, and checks the token of each RPC."""
+
     def __init__(self, config: Config) -> None:
-        """Raises ConfigError if a file cannot be used."""
+        """Read the tokens and the certificates. Raise ConfigError if a file cannot be used."""
+        secrets = _read_secrets(config)
         self._config = config
-        self._secrets = secrets = _read_secrets(config)
+        self._secrets = secrets
         self._tls_in_use = secrets.tls
         self.credentials = None
         if secrets.tls:
+            # gRPC's type stubs do not say that the callback may return None.
             self.credentials = grpc.dynamic_ssl_server_credentials(
                 secrets.tls,
-                self._newer_tls,  # type: ignore[arg-type]  # The stubs leave out None.
+                self._newer_tls,  # type: ignore[arg-type]
                 bool(config.tls_client_ca),
             )
         local = is_loopback(join_address(config.host, config.port), listening=True)
@@ -54,10 +61,11 @@ class Auth:
         )
 
     def reload(self) -> None:
-        """Read the files again, on any thread. Open connections keep their certificates.
+        """Read the token and certificate files again. Any thread may call this method.
 
-        A pipe can be read only once, and a key may be deleted on purpose once it has been read. So
-        a secret whose file is not there to be read again stays as it was.
+        Open connections keep their certificates. A secret whose file cannot be read again stays as
+        it was, because a pipe can be read only once, and a key may be deleted on purpose once it
+        has been read.
 
         Raises:
             ConfigError: A file cannot be used. Nothing has then changed.
@@ -65,16 +73,22 @@ class Auth:
         self._secrets = _read_secrets(self._config, self._secrets)
 
     def refusal(self, headers: Headers, *, writes: bool) -> RequestError | None:
-        """Whoever may write may read. Without a read token, anyone may."""
+        """Return the error with which to refuse an RPC, or None if its token allows it.
+
+        A write token also allows reading. If the server has no read token, anyone may read.
+        """
         readers, writers, _ = self._secrets
         if not readers and not writes:
             return None
         scheme, _space, token = str(dict(headers).get(TOKEN_HEADER, "")).partition(" ")
-        given = _digest(token.strip() if scheme.lower() == TOKEN_SCHEME.lower() else "")
-        reader, writer = _is_among(given, readers), _is_among(given, writers)
-        if not (reader or writer) and (readers or writers):
+        if scheme.lower() != TOKEN_SCHEME.lower():
+            token = ""
+        given = _digest(token.strip())
+        is_reader = _is_among(given, readers)
+        is_writer = _is_among(given, writers)
+        if not (is_reader or is_writer) and (readers or writers):
             return RequestError("the token is missing or wrong", Reason.BAD_TOKEN)
-        if writer or not writes or self._writes_are_open:
+        if is_writer or not writes or self._writes_are_open:
             return None
         advice = "this needs the write token"
         if not writers:
@@ -82,6 +96,7 @@ class Auth:
         return RequestError(advice, Reason.WRITE_DENIED)
 
     def warn_if_exposed(self, address: str) -> None:
+        """Log a warning for each protection that is missing, unless the address is loopback."""
         if is_loopback(address, listening=True):
             return
         readers, writers, _ = self._secrets
@@ -93,14 +108,23 @@ class Auth:
             log.warning("Tokens reach %s in clear text: set --tls-cert and --tls-key", address)
 
     def _newer_tls(self) -> "grpc.ServerCertificateConfiguration | None":
-        """gRPC asks this before each handshake. None tells it to keep what it has."""
-        if (tls := self._secrets.tls) is self._tls_in_use:
+        """Return the certificates if they were reloaded, or None to have gRPC keep its own.
+
+        gRPC calls this method before each handshake.
+        """
+        tls = self._secrets.tls
+        if tls is self._tls_in_use:
             return None
         self._tls_in_use = tls
         return tls
 
 
 def _read_secrets(config: Config, old: _Secrets | None = None) -> _Secrets:
+    """Read the secrets, keeping the `old` ones whose files cannot be read again.
+
+    Raises:
+        ConfigError: A file cannot be used.
+    """
     try:
         if old and _cannot_be_read_again(config.tls_cert, config.tls_key, config.tls_client_ca):
             tls = old.tls
@@ -120,6 +144,7 @@ def _read_secrets(config: Config, old: _Secrets | None = None) -> _Secrets:
 
 
 def _cannot_be_read_again(*files: Path | None) -> bool:
+    """Return whether any of the files is gone or is not a plain file, and warn about each such."""
     gone = [file for file in files if file and not os.path.isfile(file)]  # noqa: PTH113
     for file in gone:
         log.warning("%s is gone or is not a plain file, so what it held stays in use", file)
@@ -136,14 +161,17 @@ def _read_tls(config: Config) -> "grpc.ServerCertificateConfiguration | None":
 
 def _digests_of(token: str | None, file: Path | None) -> list[bytes]:
     tokens = read_tokens(file) if file else [token]
-    return [_digest(each) for each in tokens if each]
+    return [_digest(text) for text in tokens if text]
 
 
 def _is_among(given: bytes, digests: list[bytes]) -> bool:
-    """It compares them all, so that its time does not tell which one matched."""
-    return sum(hmac.compare_digest(given, each) for each in digests) > 0
+    """Return whether `given` is one of the digests.
+
+    Every digest is compared, so that the time taken does not reveal which one matched.
+    """
+    return sum(hmac.compare_digest(given, digest) for digest in digests) > 0
 
 
 def _digest(token: str) -> bytes:
-    """Digests have one length, so comparing them does not give away a token's."""
+    """Hash a token. All digests are equally long, so comparing them hides a token's length."""
     return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -1,4 +1,7 @@
-"""The HTTP port: /metrics, and /health for probes that cannot speak gRPC or pass its TLS."""
+"""This module serves /metrics and /health over HTTP.
+
+/health is for health checks that cannot speak gRPC, or cannot pass the gRPC port's TLS.
+"""
 
 import socket
 import socketserver
@@ -10,27 +13,32 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-_MAX_CONNECTIONS = 64  # Each takes a thread and an open file.
+# Connections are limited, because each one takes a thread and an open file.
+_MAX_CONNECTIONS = 64
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
-    """Serves from the moment it is made. Raises OSError if it cannot listen.
+    """A `MetricsServer` answers HTTP requests on background threads from the moment it is made.
 
-    A new connection that finds no room takes the oldest one's place. A scrape is over in
-    milliseconds, so idle connections cannot keep it out.
+    At the limit on connections, a new connection takes the oldest one's place. A scrape is over in
+    milliseconds, so idle connections cannot keep a scraper out.
     """
 
-    allow_reuse_address = daemon_threads = True
+    allow_reuse_address = True
+    daemon_threads = True
     request_queue_size = 128
 
     def __init__(
         self, host: str, port: int, registry: CollectorRegistry, is_serving: Callable[[], bool]
     ) -> None:
-        self.registry, self.is_serving = registry, is_serving
-        self._connections: list[socket.socket] = []  # The oldest is first.
-        self._connection_closed = threading.Condition()  # This guards the list.
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        self.address_family, *_, address = found[0]
+        """Start to serve. Raise OSError if the address cannot be listened on."""
+        self.registry = registry
+        self.is_serving = is_serving
+        # The open connections are listed oldest first, and `_connection_closed` guards the list.
+        self._connections: list[socket.socket] = []
+        self._connection_closed = threading.Condition()
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        self.address_family = family
         super().__init__(address, _Handler)  # type: ignore[arg-type]
         self.port: int = self.server_address[1]
         threading.Thread(target=self.serve_forever, name="gnnserve-http", daemon=True).start()
@@ -38,7 +46,8 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     def process_request(self, request: Any, client_address: Any) -> None:
         with self._connection_closed:
             if len(self._connections) == _MAX_CONNECTIONS:
-                with suppress(OSError):  # Its thread then wakes up, and closes it.
+                # Shutting the oldest connection down wakes its thread, which then closes it.
+                with suppress(OSError):
                     self._connections[0].shutdown(socket.SHUT_RDWR)
                 self._connection_closed.wait()
             self._connections.append(request)
@@ -51,7 +60,9 @@ class MetricsServer(socketserver.ThreadingTCPServer):
             self._connection_closed.notify()
 
     def close(self) -> None:
-        with suppress(OSError):  # wakes its thread, which would otherwise poll for half a second
+        """Stop serving, and free the port."""
+        # Shutting the socket down wakes the serving thread, which polls only every half second.
+        with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
         self.shutdown()
         self.server_close()
@@ -59,10 +70,12 @@ class MetricsServer(socketserver.ThreadingTCPServer):
 
 class _Handler(MetricsHandler):
     server: MetricsServer
-    timeout = 10  # seconds that a silent connection keeps its thread
+    # A silent connection keeps its thread for this many seconds.
+    timeout = 10
 
     def handle(self) -> None:
-        with suppress(ConnectionError):  # a scraper that gave up
+        # A ConnectionError only means that the scraper gave up.
+        with suppress(ConnectionError):
             super().handle()
 
     def do_GET(self) -> None:
@@ -77,4 +90,4 @@ class _Handler(MetricsHandler):
         self.wfile.write(b"SERVING\n" if serving else b"NOT_SERVING\n")
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes are not worth a line."""
+        """Log nothing, because a line for every scrape would only be noise."""

@@ -1,8 +1,11 @@
-"""Server reflection, from a descriptor pool of its own.
+"""This module provides gRPC server reflection, from a descriptor pool of its own.
 
-It must describe a service named inference.GRPCInferenceService. tritonclient and kserve each put
-one in the default pool, where a second would stop whichever of us was imported later.
+Reflection must describe KServe's service, which is named inference.GRPCInferenceService. The
+tritonclient and kserve packages each put a service of that name in the default pool. If gnnserve
+put one there too, whichever package was imported later would fail.
 """
+
+from types import ModuleType
 
 import grpc
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -16,21 +19,28 @@ from gnnserve_client.wire import pb
 
 
 def enable_reflection(server: grpc.aio.Server) -> None:
-    *served, messages = (
-        FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
-        for module in (pb, health_pb2, reflection_pb2, open_inference_pb2)
-    )
+    """Let clients such as grpcurl list the server's services and fetch their definitions."""
+    services = [_file_descriptor(module) for module in (pb, health_pb2, reflection_pb2)]
+
+    # KServe's service is moved into a file of its own, where it gets its standard name.
+    kserve_messages = _file_descriptor(open_inference_pb2)
     package, _, name = kserve.SERVICE.partition(".")
-    alias = FileDescriptorProto(
+    kserve_service = FileDescriptorProto(
         name=f"{package}.proto",
         package=package,
-        syntax=messages.syntax,
-        dependency=[messages.name],
-        service=[messages.service.pop()],
+        syntax=kserve_messages.syntax,
+        dependency=[kserve_messages.name],
+        service=[kserve_messages.service.pop()],
     )
-    alias.service[0].name = name
+    kserve_service.service[0].name = name
+
     pool = DescriptorPool()
-    for file in (*served, messages, alias):
+    for file in (*services, kserve_messages, kserve_service):
         pool.Add(file)
-    names = [f"{file.package}.{file.service[0].name}" for file in (*served, alias)]
+    names = [f"{file.package}.{file.service[0].name}" for file in (*services, kserve_service)]
     reflection.enable_server_reflection(names, server, pool)
+
+
+def _file_descriptor(module: ModuleType) -> FileDescriptorProto:
+    """Return an editable copy of a generated module's file descriptor."""
+    return FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
