@@ -188,5 +188,5 @@ def serve(model: Module | StrPath, data: Data | HeteroData, **options: Any) -> S
     config = Config.parse(options)
     # Without either of these options, logging stays as the calling program has set it up.
     if options.get("log_format") or options.get("log_level"):
-        show_logs(config.log_format, config.log_level, everyones=False)
+        show_logs(config.log_format, config.log_level, all_loggers=False)
     return Server(lambda: prepare(model, data, Options(**pack_options)), config)

@@ -35,7 +35,7 @@ class _JsonFormatter(logging.Formatter):
 _handler = _Handler()
 
 
-def show_logs(log_format: str, level: str, *, everyones: bool) -> None:
+def show_logs(log_format: str, level: str, *, all_loggers: bool) -> None:
     """Write the log to standard error, in the given format and from the given level up.
 
     With `everyones`, other libraries' log records and Python's warnings are written in the same
@@ -46,7 +46,7 @@ def show_logs(log_format: str, level: str, *, everyones: bool) -> None:
     else:
         _handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
     log.setLevel(level.upper())
-    if everyones:
+    if all_loggers:
         logging.getLogger().addHandler(_handler)
         logging.captureWarnings(True)
     else:

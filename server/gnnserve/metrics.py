@@ -48,7 +48,7 @@ class Timings:
         earlier_hits, earlier_misses = self.lookups.get(cache, (0, 0))
         self.lookups[cache] = earlier_hits + hits, earlier_misses + misses
 
-    def waited(self, queue_seconds: float, batches: "list[Timings]") -> None:
+    def record_wait(self, queue_seconds: float, batches: "list[Timings]") -> None:
         """Record that a call waited in the queue, and was then computed in `batches`.
 
         A call may wait several times, even for the same batches. The queue time is added only if

@@ -13,7 +13,7 @@ from gnnserve.graph.convert import ADJ_T, TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import Graph, StoreKey
 from gnnserve.model.bound import BoundModel
-from gnnserve.model.embedding_tables import why_fixed
+from gnnserve.model.embedding_tables import why_tied_to_graph
 from gnnserve.model.preprocessing import on_arrays
 from gnnserve.model.servable import Servable
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind
@@ -37,7 +37,7 @@ def find_constraints(servable: Servable) -> Constraints:
 def _refusals(bound: BoundModel) -> dict[tuple[Kind, StoreKey], str]:
     """Return the reason for each kind of change that a node type or an edge type must refuse."""
     graph = bound.graph
-    if reason := why_fixed(bound.model, bound.golden_graph):
+    if reason := why_tied_to_graph(bound.model, bound.golden_graph):
         refused: list[tuple[Kind, StoreKey]] = []
         for kind in EDGE_KINDS:
             refused += [(kind, edge_type) for edge_type in graph.edges]

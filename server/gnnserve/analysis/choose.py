@@ -27,7 +27,7 @@ from gnnserve.resources import free_host_bytes
 from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField, Sampler, Sampling
 from gnnserve.sizes import format_size
-from gnnserve.storage.saved_layers import SavedState
+from gnnserve.storage.saved_layers import SavedLayers
 
 # With more hops than this, hardly any what-if is small enough to be computed in a single pass.
 _ONE_PASS_HOPS = 3
@@ -139,11 +139,13 @@ class _Chooser:
                 (type(kept.call).__name__, kept.depth, kept.rows.node_type, kept.rows.shape)
                 for kept in layerwise.kept
             ]
-            saved = SavedState(state_dir, self._servable, [layout, self._config.tf32])
+            saved = SavedLayers(state_dir, self._servable, [layout, self._config.tf32])
         receptive_field = trimmed.receptive_field
         all_layers = None
         if 1 < receptive_field.hops <= _ONE_PASS_HOPS:
-            all_layers = probe.confirm(trimmed.gathering(), receptive_field, None, self._device)
+            all_layers = probe.confirm(
+                trimmed.without_in_place_reads(), receptive_field, None, self._device
+            )
         forward = self._forward(layerwise.trimmed, footprint, placement)
         loader = self._loader(sampler, placement)
         return LayeredPlan(forward, layerwise, loader, receptive_field, saved, all_layers)
@@ -154,10 +156,12 @@ class _Chooser:
         receptive_field = trimmed.receptive_field
         placement = self._place(0)
         if placement.paged or placement.device_of(placement.features) != self._device:
-            trimmed = trimmed.gathering()
+            trimmed = trimmed.without_in_place_reads()
         trimmed = probe.confirm(trimmed, receptive_field, sampling, self._device)
         forward = self._forward(trimmed, probe.footprint(trimmed, self._device), placement)
-        sampler = Sampler(self._graph, receptive_field, sampling, trimmed.optimisations.direct)
+        sampler = Sampler(
+            self._graph, receptive_field, sampling, trimmed.optimisations.read_in_place
+        )
         return SubgraphPlan(forward, self._loader(sampler, placement), receptive_field, reason)
 
     def _whole(self, receptive_field: ReceptiveField | None, reason: str) -> Plan:

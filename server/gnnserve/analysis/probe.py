@@ -20,7 +20,7 @@ from gnnserve.errors import ModelError, Unsuitable, summary
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs
-from gnnserve.model.embedding_tables import why_fixed
+from gnnserve.model.embedding_tables import why_tied_to_graph
 from gnnserve.model.layerwise import LayerwiseModel, find_layer_outputs
 from gnnserve.model.optimisations import Optimisations, TrimmedModel, of_targets
 from gnnserve.model.runner import Model
@@ -60,7 +60,7 @@ class Probe:
         self._real_trials: list[Trial] = []
         self._tolerance: float | None = None
         model.to(CPU)
-        if reason := why_fixed(model, graph):
+        if reason := why_tied_to_graph(model, graph):
             raise Unsuitable(reason)
         try:
             traced_graph = make_probe_graph(graph).graph

@@ -44,7 +44,7 @@ def find_optimisations(
     if trim and trace.layer_calls:
         best = first_exact([replace(best, shrink=True)])
         if _may_read_in_place(trace, plain.receptive_field):
-            best = first_exact([replace(best, direct=True)])
+            best = first_exact([replace(best, read_in_place=True)])
     if for_gpu and best.messages:
         best = first_exact([replace(best, unfiltered=True)])
     return best
@@ -87,5 +87,5 @@ def fallbacks(optimisations: Optimisations) -> list[Optimisations]:
     messages = dict.fromkeys(optimisations.messages, Messages.NEEDED)
     return [
         optimisations,
-        replace(optimisations, messages=messages, direct=False, unfiltered=False),
+        replace(optimisations, messages=messages, read_in_place=False, unfiltered=False),
     ]

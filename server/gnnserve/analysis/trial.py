@@ -71,7 +71,7 @@ class Judge:
 
     def error(self, trimmed: TrimmedModel, trial: Trial) -> float:
         """Return a model's deviation from a trial's reference, or infinity if the run fails."""
-        subgraph = trial.extract(trimmed.optimisations.direct)
+        subgraph = trial.extract(trimmed.optimisations.read_in_place)
         batch = trimmed.gather(trial.features, subgraph)
         try:
             return worst_deviation(trimmed.run(self.cast(batch)), trial.reference)

@@ -65,7 +65,7 @@ def _refuse_stray_url(words: list[str]) -> None:
 
 def main() -> None:
     """Run the command line. An expected error is reported without a traceback."""
-    show_logs("text", "info", everyones=True)
+    show_logs("text", "info", all_loggers=True)
     try:
         _refuse_stray_url(sys.argv)
         app(prog_name="gnnserve")

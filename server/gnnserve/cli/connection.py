@@ -88,7 +88,7 @@ def _connection(
     tls_cert: Annotated[
         Path | None, _option("tls_cert", "This client's certificate, for mutual TLS.")
     ] = None,
-    tls_key: Annotated[Path | None, _option("tls_key", "Its private key.")] = None,
+    tls_key: Annotated[Path | None, _option("tls_key", "The private key of --tls-cert.")] = None,
     tls_server_name: Annotated[
         str | None, _option("tls_server_name", "The name in the server's certificate.")
     ] = None,

@@ -72,9 +72,9 @@ def _config(**flags: Any) -> Config:
     """Parse the flags and the environment into a `Config`, and set up logging as it says."""
     if "json" in (flags.get("log_format"), os.environ.get(f"{ENV_PREFIX}LOG_FORMAT")):
         # JSON logging starts before the parsing, so that an error about a setting is JSON too.
-        show_logs("json", "info", everyones=True)
+        show_logs("json", "info", all_loggers=True)
     config = Config.parse(flags, os.environ)
-    show_logs(config.log_format, config.log_level, everyones=True)
+    show_logs(config.log_format, config.log_level, all_loggers=True)
     return config
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gnnserve.cli.spreadsheets import unguarded
 from gnnserve.datasets.tables.cells import quoted
-from gnnserve.datasets.tables.id_columns import are_integers, as_integers, id_column, interner
+from gnnserve.datasets.tables.id_columns import are_integers, as_integers, id_column, id_texts
 from gnnserve.datasets.tables.opening import open_table
 from gnnserve.datasets.tables.options import TableOptions
 from gnnserve.datasets.tables.table import Expected, line_of
@@ -30,7 +30,7 @@ class IdFile:
             # A CSV that `gnnserve predict --output` wrote has its text guarded against formulas.
             is_export = not table.typed and any(c.heading == "output_0" for c in table.columns)
             for batch in table.batches([self._column]):
-                cells = interner(table, batch, self._column)
+                cells = id_texts(table, batch, self._column)
                 self._lines.append(batch.lines)
                 if id_kind != "text":
                     self.ids += self._integer_ids(cells, batch.lines)

@@ -33,7 +33,7 @@ def describe(
 
 @with_connection
 def reload(connection: Connection, server: Address = None, timeout: Timeout = 600) -> None:
-    """Have a server read its bundle, tokens and certificates again. It serves on meanwhile."""
+    """Have a server read its bundle, tokens and certificates again, while it keeps serving."""
     with Client(**connection.client_options(server, writes=True)) as client:
         print(f"Model {client.reload(timeout=timeout)} is serving")
 

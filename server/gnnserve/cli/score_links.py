@@ -28,7 +28,7 @@ def links(
     ] = None,
     edge_type: Annotated[
         str | None,
-        typer.Option(metavar="SOURCE,RELATION,TARGET", help="Or the relation, if that is enough."),
+        typer.Option(metavar="SOURCE,RELATION,TARGET", help="The relation alone may be enough."),
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the answer.")] = 30,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,

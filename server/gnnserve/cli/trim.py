@@ -15,7 +15,7 @@ def trim(
     version: Annotated[int, typer.Argument(min=0, help="The last change to forget.")],
     config: Config,
 ) -> None:
-    """Forget the oldest changes in the replicas' log. Each then needs a snapshot that has them."""
+    """Delete the shared log's oldest changes. New replicas must then start from a snapshot."""
     if not config.database:
         raise ConfigError("give --database. The log in a state folder is trimmed by its server")
 

@@ -8,7 +8,7 @@ from gnnserve.datasets.graph_options import EdgeOptions
 from gnnserve.datasets.interner import Codes
 from gnnserve.datasets.nodes import Nodes
 from gnnserve.datasets.tables.cells import quoted
-from gnnserve.datasets.tables.id_columns import interner
+from gnnserve.datasets.tables.id_columns import id_texts
 from gnnserve.datasets.tables.matrix import Matrix
 from gnnserve.datasets.tables.numbers import NumberReader
 from gnnserve.datasets.tables.table import Batch, Expected, Table
@@ -127,7 +127,7 @@ class EdgeTable:
         column = self.columns[side]
         say = self._options.say
         skip = say("unknown_endpoints", "skip")
-        cell = interner(self.table, batch, column)[row].as_py()
+        cell = id_texts(self.table, batch, column)[row].as_py()
         if not cell:
             why = f"the {ROLES[side]} is empty. Give {skip} to pass over such edges"
         else:

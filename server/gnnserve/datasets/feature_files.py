@@ -11,7 +11,7 @@ from gnnserve.datasets.index import NodeIndex
 from gnnserve.datasets.interner import Codes
 from gnnserve.datasets.tables.cells import quoted
 from gnnserve.datasets.tables.headings import Column
-from gnnserve.datasets.tables.id_columns import interner
+from gnnserve.datasets.tables.id_columns import id_texts
 from gnnserve.datasets.tables.matrix import Matrix
 from gnnserve.datasets.tables.numbers import NumberReader
 from gnnserve.datasets.tables.opening import open_table
@@ -176,6 +176,6 @@ def _node_codes(table: Table, batch: Batch, column: Column, index: NodeIndex) ->
     unknown_rows = np.flatnonzero(codes < 0)
     if len(unknown_rows):
         row = unknown_rows[0]
-        cell = interner(table, batch, column)[row].as_py()
+        cell = id_texts(table, batch, column)[row].as_py()
         raise table.error(batch.lines[row], column, f"{quoted(cell)} is not a node")
     return codes

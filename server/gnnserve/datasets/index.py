@@ -12,7 +12,7 @@ from gnnserve.datasets.graph_options import NodeOptions
 from gnnserve.datasets.interner import Codes, Interner
 from gnnserve.datasets.tables.cells import is_missing, quoted
 from gnnserve.datasets.tables.headings import Column
-from gnnserve.datasets.tables.id_columns import are_integers, as_integers, interner
+from gnnserve.datasets.tables.id_columns import are_integers, as_integers
 from gnnserve.datasets.tables.table import Batch, Cells, Table
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
@@ -58,7 +58,7 @@ class NodeIndex:
 
     def find(self, table: Table, batch: Batch, column: Column) -> Codes:
         """Return the code of each id in a batch's column, or -1 if the id is unknown or empty."""
-        return self._find(interner(table, batch, column))
+        return self._find(id_texts(table, batch, column))
 
     def add(self, table: Table, batch: Batch, column: Column) -> Codes:
         """Add the new ids in a batch's column, and return each cell's code, or -1 if it is empty.
@@ -67,7 +67,7 @@ class NodeIndex:
             DataError: A new id looks like part of a misread line, or is not an integer although
                 `id_kind` is "integer".
         """
-        cells = interner(table, batch, column)
+        cells = id_texts(table, batch, column)
         codes = self._find(cells) if self.listed else self._interner.find(cells)
         unknown_rows = np.flatnonzero(codes < 0)
         is_filled = pc.binary_length(cells.take(unknown_rows)).to_numpy() > 0

@@ -127,7 +127,7 @@ class ServedModel:
             raise RequestError(message, Reason.NEIGHBOURHOOD_TOO_LARGE) from None
         finally:
             queue_seconds = (waiter.started_at or time.monotonic()) - waiter.queued_at
-            read.timings.waited(queue_seconds, waiter.batches)
+            read.timings.record_wait(queue_seconds, waiter.batches)
 
     async def run(self, read: Read, work: Callable[[Timings], Slices[T]], slice_size: float) -> T:
         """Run work on the engine thread. Each slice counts as `slice_size` of a batch."""

@@ -30,7 +30,7 @@ TABLE_ROW = "_row"
 # A `Data` that gnnserve made has this attribute, which says whether each other attribute belongs to
 # a "node", an "edge" or the "graph". An attribute's length cannot tell if two counts are equal.
 OWNERS = "_gnnserve_owners"
-OWN_METHOD = (
+CUSTOM_METHOD_ADVICE = (
     "Where no method of the model fits, write `def embed(model, data): return ...`, which gives a"
     " row for each node, and pass method=embed"
 )
@@ -167,7 +167,7 @@ def _wrong_length(where: str, name: str, value: Any, expected: str) -> DataError
     if name == "edge_label_index":
         return DataError(
             f"the model reads {where}, so it scores pairs. Give method= that returns"
-            f" the nodes' embeddings, and its decoder as links=. {OWN_METHOD}"
+            f" the nodes' embeddings, and its decoder as links=. {CUSTOM_METHOD_ADVICE}"
         )
     found = getattr(value, "shape", type(value).__name__)
     return DataError(f"{where} needs a row for each of {expected}: {found}")

@@ -75,7 +75,7 @@ class Warmer:
             servable = servable.on(base)
         else:
             constraints.require_met_by(base, servable.bound.graph)
-            servable = servable.following(base)
+            servable = servable.on_later_graph(base)
         if shared and not any(map(shared.includes, servable.bound.graph.attribute_arrays)):
             shared = None
 

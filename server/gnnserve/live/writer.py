@@ -147,7 +147,7 @@ class Writer:
         rounds = 0
         while True:
             rounds += 1
-            with store.log.at_head() as head:
+            with store.log.lock_head() as head:
                 is_near = head - draft.version <= _MAX_CHANGES_REPLAYED_AT_HEAD
                 if is_near or rounds > _MAX_CATCH_UP_ROUNDS:
                     store.replay(draft, constraints, head)

@@ -61,7 +61,7 @@ def _is_library_weight(module: Module, path: str) -> bool:
     return from_library and not isinstance(owner, Embedding | ParameterDict | ParameterList)
 
 
-def follows_its_nodes(model: Model, probe_graph: Graph) -> bool:
+def is_permutation_equivariant(model: Model, probe_graph: Graph) -> bool:
     """Return whether shuffling the nodes only shuffles the model's outputs in the same way.
 
     That holds if the model's embedding tables have been chosen rightly.
@@ -74,7 +74,7 @@ def follows_its_nodes(model: Model, probe_graph: Graph) -> bool:
     return worst_deviation(model.run(model.feed(shuffled)), expected) <= TOLERANCE
 
 
-def why_fixed(model: Model, graph: Graph) -> str | None:
+def why_tied_to_graph(model: Model, graph: Graph) -> str | None:
     """Return why the model is tied to the structure of its training graph, or None if it is not.
 
     The reason is worded to follow "because" in a message.
@@ -87,6 +87,6 @@ def why_fixed(model: Model, graph: Graph) -> str | None:
         return "the model runs only on a graph of the packed one's size" + advice
     # A failure on shuffled nodes proves nothing, as the model may need its edges in another order.
     with suppress(Exception):
-        if not follows_its_nodes(model, probe_graph):
+        if not is_permutation_equivariant(model, probe_graph):
             return "the model knows nodes by their place in the packed graph" + advice
     return None

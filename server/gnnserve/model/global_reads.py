@@ -23,7 +23,7 @@ _GRAPH_FIELDS = {"x", "edge_index", "adj_t", "x_dict", "edge_index_dict"}
 
 def global_reads(source: str | CodeType) -> Iterator[Chain]:
     """Yield a chain for each read of a global, including reads in nested functions and classes."""
-    code = compile(source, "<lifted>", "exec") if isinstance(source, str) else source
+    code = compile(source, "<captured>", "exec") if isinstance(source, str) else source
     yield from _direct_reads(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -89,7 +89,7 @@ class LayerwiseModel:
     def __init__(self, trimmed: TrimmedModel, layer_outputs: list[LayerOutput]) -> None:
         """Wrap `trimmed`, which must have the receptive field of the whole model."""
         one_hop = replace(trimmed.receptive_field, hops=min(trimmed.receptive_field.hops, 1))
-        optimisations = replace(trimmed.optimisations, shrink=False, direct=False)
+        optimisations = replace(trimmed.optimisations, shrink=False, read_in_place=False)
         self.trimmed = TrimmedModel(trimmed.model, trimmed.trace, one_hop, optimisations)
         self.layer_outputs: dict[LayerCall | Propagation, list[LayerOutput]] = {}
         for output in layer_outputs:

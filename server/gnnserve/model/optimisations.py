@@ -67,7 +67,7 @@ class Optimisations:
         messages: For each class of layer, this says how its `propagate` is run.
         shrink: If this is True, a layer's output keeps only the rows that are still needed.
             Otherwise the output is padded back to full size, which residual connections require.
-        direct: If this is True, the features of the outermost nodes, which are most of a subgraph,
+        read_in_place: If this is True, the features of the outermost nodes, which are most of a subgraph,
             are never gathered. The first layer's sparse aggregation reads them from the store.
         unfiltered: If this is True, a small propagation keeps unneeded edges that its layer has
             mixed with the needed ones. To drop them on a GPU, the host would wait for their count.
@@ -76,7 +76,7 @@ class Optimisations:
     inputs: Mapping[type, Inputs] = field(default_factory=dict)
     messages: Mapping[type, Messages] = field(default_factory=dict)
     shrink: bool = False
-    direct: bool = False
+    read_in_place: bool = False
     unfiltered: bool = False
 
     def __bool__(self) -> bool:
@@ -90,7 +90,7 @@ class Optimisations:
             parts.append(f"{layer_class.__name__}: {described}")
         if self.shrink:
             parts.append("outputs shrink")
-        if self.direct:
+        if self.read_in_place:
             parts.append("outermost features are read in place")
         if self.unfiltered:
             parts.append("the device is not waited for")
@@ -120,23 +120,23 @@ class TrimmedModel:
         """Return the same model with other optimisations."""
         return TrimmedModel(self.model, self.trace, self.receptive_field, optimisations)
 
-    def gathering(self) -> "TrimmedModel":
+    def without_in_place_reads(self) -> "TrimmedModel":
         """Return the same model, set to gather every node's features instead of reading in place.
 
         Features cannot be read in place if, for example, they are stored on another device.
         """
-        if not self.optimisations.direct:
+        if not self.optimisations.read_in_place:
             return self
-        return self.using(replace(self.optimisations, direct=False))
+        return self.using(replace(self.optimisations, read_in_place=False))
 
     def rows_to_gather(self, subgraph: Subgraph) -> int:
         """Return the number of nodes whose features `gather` will copy for a subgraph."""
-        level = -2 if self.optimisations.direct else -1
+        level = -2 if self.optimisations.read_in_place else -1
         return sum(block.cum_sampled_nodes[level] for block in subgraph.nodes.values())
 
     def gather(self, features: Features, subgraph: Subgraph) -> Batch:
         """Return a subgraph as a batch, without the features that the model will read in place."""
-        return gather(features, subgraph, outermost=not self.optimisations.direct)
+        return gather(features, subgraph, outermost=not self.optimisations.read_in_place)
 
     def run(self, batch: Batch) -> Outputs:
         """Return the outputs of the batch's targets. The model's own exceptions pass through.

@@ -60,7 +60,7 @@ class Servable:
         """Return the same model with another graph, which is taken as it is."""
         return replace(self, bound=replace(self.bound, graph=graph))
 
-    def following(self, graph: Graph) -> "Servable":
+    def on_later_graph(self, graph: Graph) -> "Servable":
         """Return the same model on a later version of its graph.
 
         Each node keeps its row in the model's embedding tables, wherever it now lies in the graph.

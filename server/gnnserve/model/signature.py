@@ -10,7 +10,14 @@ from torch.nn import Module
 from torch_geometric.data import HeteroData
 
 from gnnserve.errors import ModelError
-from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, OWN_METHOD, TABLE_ROW, AnyData, fields_of
+from gnnserve.graph.convert import (
+    ADJ_T,
+    CUSTOM_METHOD_ADVICE,
+    EDGE_INDEX,
+    TABLE_ROW,
+    AnyData,
+    fields_of,
+)
 from gnnserve.graph.store import NODE, EdgeType
 from gnnserve.model.graph_global import taking_data
 
@@ -139,7 +146,9 @@ def bind(module: Module, data: AnyData, method: str, chosen: Mapping[str, str | 
 
     for name, attribute in chosen.items():
         if not isinstance(attribute, str | None):
-            raise ModelError(f"inputs must give {name} one attribute's name, or None. {OWN_METHOD}")
+            raise ModelError(
+                f"inputs must give {name} one attribute's name, or None. {CUSTOM_METHOD_ADVICE}"
+            )
     takes_data = _takes_data(function, parameters, chosen)
     first = next(iter(parameters), "")
     picked = {}
@@ -218,7 +227,7 @@ def _bind_keywords(
         example = ", ".join(f'"{name}": ...' for name in unbound)
         raise ModelError(
             f"{method} needs {', '.join(unbound)}, but {fields.describe()}."
-            f" Pass inputs={{{example}}} with an attribute's name, or None, for each. {OWN_METHOD}"
+            f" Pass inputs={{{example}}} with an attribute's name, or None, for each. {CUSTOM_METHOD_ADVICE}"
         )
     return inputs
 

@@ -18,8 +18,8 @@ from gnnserve.device import numpy_dtype
 from gnnserve.errors import GnnServeError, ModelError, summary
 from gnnserve.graph.convert import (
     ADJ_T,
+    CUSTOM_METHOD_ADVICE,
     EDGE_INDEX,
-    OWN_METHOD,
     AnyData,
     fields_of,
     to_graph,
@@ -29,7 +29,7 @@ from gnnserve.graph.precision import cast_floats, float_types, with_float_types
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, worst_deviation
 from gnnserve.model.bound import BoundModel
-from gnnserve.model.embedding_tables import follows_its_nodes, table_choices
+from gnnserve.model.embedding_tables import is_permutation_equivariant, table_choices
 from gnnserve.model.recipe import load_weights, match_precision
 from gnnserve.model.runner import Model, WrongTypeError, float_dtype
 from gnnserve.model.signature import NUM_NODES, Signature, bind, find_method, parameters_of
@@ -154,7 +154,7 @@ def _run_on_probe_graph(model: Model, signature: Signature, graph: Graph) -> Bou
             bound = BoundModel(model, graph_with_rows, golden_graph, model.run_on(golden_graph))
             if first_to_run is None:
                 first_to_run = bound, model.signature
-            if len(choices) == 1 or follows_its_nodes(model, golden_graph):
+            if len(choices) == 1 or is_permutation_equivariant(model, golden_graph):
                 return bound
         except WrongTypeError:
             # The whole graph would hide this error if two node types had the same number of nodes.
@@ -187,7 +187,7 @@ def _run_on_whole_graph(model: Model, signature: Signature, graph: Graph) -> Bou
             given += f" (and no x for {', '.join(map(repr, featureless))})"
         message = f"the model failed on its own graph, given {given}: {summary(error)}"
         if signature.form != "data":
-            message += f". {OWN_METHOD}"
+            message += f". {CUSTOM_METHOD_ADVICE}"
         raise ModelError(message) from error
 
 

@@ -47,7 +47,9 @@ class Forward:
 
     def run(self, features: Features, subgraph: Subgraph, timings: Timings) -> HostOutputs:
         """Return the targets' outputs. Raises TooLargeError before using too much memory."""
-        trimmed = self.trimmed if features.can_be_read_in_place else self.trimmed.gathering()
+        trimmed = (
+            self.trimmed if features.can_be_read_in_place else self.trimmed.without_in_place_reads()
+        )
         try:
             return self._run(trimmed, features, subgraph, timings)
         except Diverged:

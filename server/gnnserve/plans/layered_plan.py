@@ -34,7 +34,7 @@ from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Targets
 from gnnserve.sizes import GIB, MIB
-from gnnserve.storage.saved_layers import SavedState
+from gnnserve.storage.saved_layers import SavedLayers
 
 log = logging.getLogger("gnnserve")
 
@@ -64,7 +64,7 @@ class LayeredPlan(LocalPlan):
         layerwise: LayerwiseModel,
         loader: CachedLoader,
         receptive_field: ReceptiveField,
-        saved: SavedState | None,
+        saved: SavedLayers | None,
         all_layers: TrimmedModel | None,
     ) -> None:
         """Take `all_layers` as the model for a small what-if's single pass, if there is one."""

@@ -112,7 +112,7 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
     outputs = manifest["outputs"]
     golden_graph = map_graph(folder, manifest["witness"]) if manifest["witness"] else graph
     if schema(golden_graph, ids=False) != schema(graph, ids=False):
-        raise ValueError("the graph and its witness have different schemas")
+        raise ValueError("the graph and its golden sample have different schemas")
     signature = Signature.from_json(model["signature"])
 
     # Before version 3, a bundle stored neither transforms nor reverse edge types.

@@ -154,7 +154,7 @@ class Folder:
         return draft
 
 
-def clear_litter(parent: Path) -> None:
+def remove_unfinished(parent: Path) -> None:
     """Remove the unfinished folders that killed writers left in `parent`.
 
     The caller must make sure that no writer is running there.

@@ -26,8 +26,8 @@ _FORMAT = Format("gnnserve-layer-state", 2, "layer state", "It can be computed a
 _FOLDER = "layers"
 
 
-class SavedState:
-    """A `SavedState` saves and loads the layered plan's state for one model on one graph."""
+class SavedLayers:
+    """A `SavedLayers` saves and loads the layered plan's state for one model on one graph."""
 
     def __init__(self, state_dir: Path, servable: Servable, layout: object) -> None:
         """Work out the key that saved state must have to be reused.

@@ -28,7 +28,7 @@ from gnnserve.model.preprocessing import Transform, require_same
 from gnnserve.model.source import Source
 from gnnserve.storage.arrays import map_graph, write_graph
 from gnnserve.storage.bundle import BUNDLE, write_bundle
-from gnnserve.storage.folder import Folder, Format, clear_litter
+from gnnserve.storage.folder import Folder, Format, remove_unfinished
 from gnnserve.storage.logs.log import Extent, Log
 from gnnserve.storage.logs.sqlite import SqliteLog
 from gnnserve.storage.packed import Packed
@@ -73,7 +73,7 @@ class StateStore(ExitStack):
             if not self.log.extent().id and self._checkpoint.exists():
                 raise StateError(f"{root} has a checkpoint, but its log is lost. Restore it")
             for folder in (root, self._snapshots):
-                clear_litter(folder)
+                remove_unfinished(folder)
             self.push(stack.pop_all())
 
     def base_for(self, packed: Graph) -> Graph:
@@ -91,7 +91,7 @@ class StateStore(ExitStack):
         if packed.version >= extent.trimmed:
             return packed
         if self.log.shared:
-            raise self.log.needs_snapshot(packed.version)
+            raise self.log.snapshot_needed_error(packed.version)
         raise StateError(
             f"the log needs the graph at version {extent.trimmed:,}, and {self._checkpoint} is"
             f" missing or older. {_CHECKPOINT.remedy}"
@@ -100,7 +100,7 @@ class StateStore(ExitStack):
     def require_same_transforms(self, transforms: dict[str, Transform]) -> None:
         """Once the log is bound to its graph, every bundle must have the transforms that it had."""
         own = {name: [each.source.files, each.reference] for name, each in transforms.items()}
-        with self.log.at_head() as head:
+        with self.log.lock_head() as head:
             noted = self.log.note("transforms")
             if noted is None or not (self.log.shared or head > self.log.extent().origin):
                 if noted != own:

@@ -63,7 +63,7 @@ def with_role(columns: Collection[Column], role: str) -> list[Column]:
     return [column for column in named if column.declared] or named
 
 
-def interner(table: Table, batch: Batch, column: Column) -> Cells:
+def id_texts(table: Table, batch: Batch, column: Column) -> Cells:
     """Return a batch's cells in a column of ids as text, with "" in place of a null.
 
     Raises:

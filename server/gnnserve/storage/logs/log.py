@@ -94,7 +94,7 @@ class Log(ABC):
         """Begin the log at the graph with these fingerprints, unless it is bound to another."""
 
     @abstractmethod
-    def at_head(self) -> AbstractContextManager[int]:
+    def lock_head(self) -> AbstractContextManager[int]:
         """Yield the head, which no other server can move until the `with` block ends.
 
         Call `append` only inside that block.
@@ -123,7 +123,7 @@ class Log(ABC):
     def append(self, changes: dict[int, list[Step]], receipts: Sequence[Receipt]) -> None:
         """Append changes, which are keyed by the versions that they make, and their receipts.
 
-        They are all on disk once the `with` block of `at_head` has ended.
+        They are all on disk once the `with` block of `lock_head` has ended.
         """
         entries = []
         for version, steps in changes.items():
@@ -191,7 +191,7 @@ class Log(ABC):
             json.dumps(value),
         )
 
-    def needs_snapshot(self, version: int) -> StateError:
+    def snapshot_needed_error(self, version: int) -> StateError:
         """Return the error for a graph that is too old, because its next change was trimmed."""
         return StateError(
             f"this graph is at version {version:,}, and the log in {self.name} has been trimmed to"
@@ -238,7 +238,7 @@ class Log(ABC):
     def _missing_change_error(self, version: int) -> StateError:
         """Return the error for a change that cannot be read, because of a trim or of damage."""
         if version <= self.extent().trimmed:
-            return self.needs_snapshot(version - 1)
+            return self.snapshot_needed_error(version - 1)
         return StateError(
             f"the log in {self.name} is damaged at change {version:,}. Restore it from a backup,"
             " or serve a snapshot from after that change"

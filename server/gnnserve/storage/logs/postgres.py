@@ -121,7 +121,7 @@ class PostgresLog(Log):
         self.extent()
 
     @contextmanager
-    def at_head(self) -> Iterator[int]:
+    def lock_head(self) -> Iterator[int]:
         self._last_appended = None
         with self._db.transaction():
             yield self._extent("FOR UPDATE").head

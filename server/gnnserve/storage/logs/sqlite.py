@@ -89,7 +89,7 @@ class SqliteLog(Log):
         self.trimmed = version
         self._head = version
 
-    def at_head(self) -> AbstractContextManager[int]:
+    def lock_head(self) -> AbstractContextManager[int]:
         return nullcontext(self._head)
 
     def receipts(self, request_ids: Sequence[str]) -> dict[str, Receipt]:
