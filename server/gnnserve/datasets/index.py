@@ -12,7 +12,7 @@ from gnnserve.datasets.graph_options import NodeOptions
 from gnnserve.datasets.interner import Codes, Interner
 from gnnserve.datasets.tables.cells import is_missing, quoted
 from gnnserve.datasets.tables.headings import Column
-from gnnserve.datasets.tables.id_columns import are_integers, as_integers
+from gnnserve.datasets.tables.id_columns import are_integers, as_integers, id_texts
 from gnnserve.datasets.tables.table import Batch, Cells, Table
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
