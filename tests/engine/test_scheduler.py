@@ -1,3 +1,5 @@
+from collections import deque
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -114,3 +116,22 @@ def test_every_admitted_row_is_batched_once_and_within_the_limits(all_costs):
         for each, start, stop in parts:
             batched[each] += range(start, stop)
     assert all(rows == list(range(len(each.sizes))) for each, rows in batched.items())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_at_five_times_capacity_under_one_admitted_call_in_a_hundred_is_late(seed):
+    """Deadlines are 1 s. A call is 0.6 of a batch, and a batch's time varies by a half each way."""
+    scheduler = Scheduler(10**6, max_queue_seconds=2, max_stretch=8)
+    rng, seconds_a_batch = np.random.default_rng(seed), 0.07
+    arrivals = deque(rng.exponential(0.6 * seconds_a_batch / 5, 20_000).cumsum())
+    now, admitted, in_time = 0, 0, 0
+    while arrivals:
+        parts, _ = scheduler.take(now)
+        size = sum(each.sizes[start:stop].sum() for each, start, stop in parts)
+        now = now + size * seconds_a_batch * rng.uniform(0.5, 1.5) if parts else arrivals[0]
+        in_time += sum(stop == 6 and now <= each.deadline for each, _, stop in parts)
+        while arrivals and arrivals[0] <= now:
+            arrival = arrivals.popleft()
+            admitted += not scheduler.admit(job("", [1] * 6, arrival + 1, batch=10), arrival)
+    assert in_time + scheduler.queue_nodes / 6 > 0.99 * admitted
+    assert in_time > 0.95 * 20_000 / 5

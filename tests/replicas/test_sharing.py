@@ -1,6 +1,7 @@
 """Replicas on one log: the order of their changes, and what a reader sees."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from gnnserve_client import (
 from tests.graphs import assert_exact, oracle
 from tests.live.logs import new_node
 from tests.live.mirror import KINDS, Mirror
-from tests.servers import Served, wait_until
+from tests.servers import PATIENCE_SECONDS, Served, wait_until
 
 
 @pytest.mark.slow
@@ -133,3 +134,29 @@ def test_an_export_goes_on_from_another_replica_whose_rows_differ(replica):
     assert met == [id for id in range(400) if id not in (3, 100)]
     for each in (a, b):
         assert each.metric("gnnserve_request_duration_seconds_count", method="PredictAll")
+
+
+def test_a_replica_that_is_far_behind_lets_others_write_while_it_catches_up(
+    replica, deaf, monkeypatch, pool
+):
+    monkeypatch.setattr("gnnserve.live.writer._MAX_CHANGES_REPLAYED_AT_HEAD", 2)
+    ahead, behind = replica(), replica()
+    for id in range(500, 505):
+        ahead.client.update(new_node(id))
+
+    store = behind.server._tasks.runtime.state_store
+    is_replaying, may_go_on, replay = threading.Event(), threading.Event(), store.replay
+
+    def held(*arguments):
+        is_replaying.set()
+        may_go_on.wait(PATIENCE_SECONDS)
+        replay(*arguments)
+
+    monkeypatch.setattr(store, "replay", held)
+    update = pool.submit(behind.client.update, Change().add_edges([500], [504]))
+    try:
+        assert is_replaying.wait(PATIENCE_SECONDS)
+        assert ahead.client.update(new_node(505), timeout=10) == 6
+    finally:
+        may_go_on.set()
+    assert update.result() == 7
