@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import changing, overloading, reading, replicating, scaling, warm_up
+from benchmarks import changing, overloading, reading, release, replicating, scaling, warm_up
 from benchmarks.contest import Contest, Entrant
 from gnnserve.cli.load import Load
 from gnnserve.cli.load_results import plot
@@ -131,7 +131,8 @@ def edges(contest: Contest) -> Iterator[Ratio]:
 def overload(contest: Contest) -> Iterator[Ratio]:
     for name, outcome in overloading.compare(contest, Entrant("subgraph", arguments=COMPUTE)):
         yield Ratio(f"5x capacity, {name}: good answers over the peak", outcome.goodput)
-        yield Ratio("the same over the rate of 8 callers", outcome.over_moderate)
+        yield Ratio("percent of admitted calls that timed out", 100 * outcome.timed_out)
+        yield Ratio("good answers over the rate of 8 callers", outcome.over_moderate)
         yield Ratio("memory at the end over a third of the way in", outcome.growth)
         yield Ratio("share of health checks and scrapes answered in 1 s", outcome.probes)
 
@@ -162,6 +163,11 @@ def replicas(contest: Contest) -> Iterator[Ratio]:
         yield Ratio(f"{name}: changes a second on PostgreSQL over SQLite", ratio)
 
 
+def last_release(contest: Contest) -> Iterator[Ratio]:
+    release.compare(contest, release.LAST_RELEASE)
+    yield from ()
+
+
 def curves(contest: Contest) -> Iterator[Ratio]:
     afresh = Entrant("gnnserve, computing every answer afresh", arguments=COMPUTE)
     entrants = [OURS, afresh, STOCK, Entrant("stock PyG inside Triton", "triton")]
@@ -173,7 +179,7 @@ def curves(contest: Contest) -> Iterator[Ratio]:
 
 def main() -> None:
     every = transport, peers, subgraph, fanout, typed, loader, warm
-    every += live, what_if, edges, overload, tables, scale, replicas, curves
+    every += live, what_if, edges, overload, tables, scale, replicas, last_release, curves
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))

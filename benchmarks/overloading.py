@@ -16,16 +16,27 @@ _PROBE_SECONDS = 0.5
 
 
 class Outcome(NamedTuple):
-    goodput: float  # over the peak
-    over_moderate: float  # the same over a rate at which batches are hardly stretched
-    growth: float  # of resident memory
-    probes: float  # the share that were answered in time
+    """This is how a server did under overload.
+
+    Attributes:
+        goodput: Its rate of good answers, over its peak rate.
+        over_moderate: The same rate, over one at which batches are hardly stretched.
+        timed_out: The share of the admitted calls that missed their deadline.
+        growth: Its resident memory at the end, over that near the start.
+        probes: The share of health checks and scrapes that it answered in time.
+    """
+
+    goodput: float
+    over_moderate: float
+    timed_out: float
+    growth: float
+    probes: float
 
 
 def compare(contest: Contest, entrant: Entrant) -> Iterator[tuple[str, Outcome]]:
     """The peak is the best of the closed-loop rates, each averaged over before and after."""
     with contest.serving(entrant) as server, ThreadPoolExecutor(1) as thread:
-        contest.play(server, Result(Load(_IDS_PER_CALL, 4)), 2, 0)  # lets the allocator settle
+        contest.play(server, Result(Load(_IDS_PER_CALL, 4)), 2, 0)  # The allocator settles.
         for timeout in (30, 1):
             peaks = [Result(Load(_IDS_PER_CALL, callers)) for callers in (2, 8, 32)]
             for peak in peaks:
@@ -47,11 +58,13 @@ def compare(contest: Contest, entrant: Entrant) -> Iterator[tuple[str, Outcome]]
                 raise SystemExit("error: no load was shed")
             memory, waits = zip(*watching.result(), strict=True)
             third = len(memory) // 3
+            timed_out = flood.failures["timed_out"]
             yield (
                 name,
                 Outcome(
                     flood.calls_per_second / max(peak.calls_per_second for peak in peaks),
                     flood.calls_per_second / peaks[1].calls_per_second,
+                    timed_out / (timed_out + len(flood.latencies)),
                     max(memory[-third:]) / max(memory[:third]),
                     sum(wait < 1 for wait in waits) / len(waits),
                 ),
@@ -59,7 +72,7 @@ def compare(contest: Contest, entrant: Entrant) -> Iterator[tuple[str, Outcome]]
 
 
 def _watch(server: Running, seconds: float) -> list[tuple[float, float]]:
-    """Twice a second: resident bytes, and how long a health check and a scrape took together."""
+    """Twice a second, note the resident bytes and the time of a health check and a scrape."""
     samples, end = [], time.monotonic() + seconds
     with Client(server.address, retries=0, timeout=5) as client:
         while (started := time.monotonic()) < end:

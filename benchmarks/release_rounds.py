@@ -1,0 +1,67 @@
+"""Plays rounds of load for `release.py`, with the server and the SDK of the tree that it runs in.
+
+It runs in a release's tree as well, so it may use only what that tree's benchmarks have too. It
+reads a case's name from each line of its input, and prints that round's rate.
+"""
+
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from benchmarks.changing import Changing, changing
+from benchmarks.contest import Contest, Entrant, Load, Result
+
+READS = {
+    "32 nodes a call, 4 callers": Load(32, 4),
+    "1 node a call, 32 callers": Load(1, 32),
+    "1 node a call, 1 caller": Load(1, 1),
+}
+CHANGES = {
+    "a write before each read, 4 callers": (Changing.write_and_read, Load(32, 4)),
+    "a what-if for a new node, 1 caller": (Changing.what_if, Load(1, 1)),
+    "1 edge a change, 1 caller": (Changing.add_edges, Load(1, 1)),
+    "1 edge a change, 32 callers": (Changing.add_edges, Load(1, 32)),
+    "1,000 edges a change, 1 caller": (Changing.add_edges, Load(1000, 1)),
+}
+FLAGS = {"cached": "", "computed": "--plan subgraph --no-answer-cache"}
+SET_UPS = {"cached": READS, "computed": READS, "changing": CHANGES}
+ANSWER = "Rate: "
+
+
+def answer_each_line(play: Callable[[str, int], Result]) -> None:
+    print(f"{ANSWER}0", flush=True)  # This says that the server is ready.
+    for number, line in enumerate(sys.stdin):
+        print(f"{ANSWER}{play(line.strip(), number + 1).nodes_per_second}", flush=True)
+
+
+def play_reads(contest: Contest, server: object, case: str, seed: int) -> Result:
+    result = Result(READS[case])
+    contest.play(server, result, contest.seconds, seed)
+    if result.failures:
+        raise SystemExit(f"error: {result.failures}")
+    return result
+
+
+def play_changes(contest: Contest, server: Changing, case: str, seed: int) -> Result:
+    play, load = CHANGES[case]
+    result = Result(load)
+    play(server, result, contest.seconds)
+    server.wait_until_idle()
+    return result
+
+
+def main(set_up: str, device: str, seconds: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        contest = Contest(Path(scratch), device, float(seconds))
+        if set_up == "changing":
+            with changing(contest) as server:
+                answer_each_line(partial(play_changes, contest, server))
+        else:
+            with contest.serving(Entrant("gnnserve", arguments=FLAGS[set_up])) as server:
+                answer_each_line(partial(play_reads, contest, server))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
