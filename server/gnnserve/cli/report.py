@@ -1,4 +1,4 @@
-"""What `gnnserve inspect` says about a bundle."""
+"""This module writes the report that `gnnserve inspect` prints about a bundle."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from gnnserve.config import Config
 from gnnserve.device import select_device
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
-from gnnserve.graph.store import EdgeType
+from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.labelling import Labelling
 from gnnserve.model.servable import Servable
 from gnnserve.model.signature import Signature
@@ -23,16 +23,22 @@ _CLASSES_SHOWN = 10
 
 
 def report(bundle: Path, config: Config) -> dict[str, list[str]]:
-    """Lines of text, by heading."""
+    """Load and probe a bundle, and return the report's lines under each heading that has any."""
     device = select_device(config.device)
     servable = load_bundle(bundle)
-    model, graph = servable.bound.model, servable.bound.graph
+    model = servable.bound.model
+    graph = servable.bound.graph
     plan = choose_plan(servable, replace(config, state_dir=None, database=None), device)
 
     def about(name: str | EdgeType) -> str:
-        return f"{name if isinstance(name, str) else ', '.join(name)}: " * model.signature.typed
+        """Return the prefix that names a line's type, which only a heterogeneous model needs."""
+        if not model.signature.typed:
+            return ""
+        if isinstance(name, str):
+            return f"{name}: "
+        return f"{', '.join(name)}: "
 
-    lines = {
+    sections = {
         "model": [f"{type(model.module).__name__}, version {servable.model_version}"],
         "nodes": [
             f"{about(name)}{nodes.count:,} with {nodes.ids.kind} ids{_attributes(nodes.attributes)}"
@@ -59,17 +65,20 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
             for use, size in _memory(servable, plan, config).items()
         ],
     }
-    return {heading: some for heading, some in lines.items() if some}
+    return {heading: lines for heading, lines in sections.items() if lines}
 
 
 def _labels(labelling: Labelling) -> str:
-    classes = ", ".join(labelling.classes[:_CLASSES_SHOWN])
-    classes += ", ..." * (len(labelling.classes) > _CLASSES_SHOWN)
+    """Describe how outputs become labels, for example as "softmax over north, south"."""
     kind = "probabilities" if labelling.probabilities else labelling.activation
-    return kind + (classes and f" over {classes}")
+    classes = ", ".join(labelling.classes[:_CLASSES_SHOWN])
+    if len(labelling.classes) > _CLASSES_SHOWN:
+        classes += ", ..."
+    return f"{kind} over {classes}" if classes else kind
 
 
 def _attributes(arrays: dict[str, Array]) -> str:
+    """Describe each attribute's dtype and row shape, for example as "; x float32[128]"."""
     return "".join(
         f"; {name} {array.dtype}{list(array.shape[1:])}"
         for name, array in arrays.items()
@@ -78,40 +87,46 @@ def _attributes(arrays: dict[str, Array]) -> str:
 
 
 def _inputs(signature: Signature) -> list[str]:
-    sources = {None: "None", TABLE_ROW: "each node's row"}
-    field = "data." * (signature.form == "data")
-    return [
-        f"{signature.method}, given",
-        *(
-            f"{field}{name} = {sources.get(to, f'graph.{to}')}"
-            for name, to in signature.inputs.items()
-        ),
-        *(f"{name}, cut to each subgraph's rows" for name in signature.tables),
-    ]
+    """Describe which of the model's methods is called, and where each input comes from."""
+    special_sources = {None: "None", TABLE_ROW: "each node's row"}
+    prefix = "data." if signature.form == "data" else ""
+    lines = [f"{signature.method}, given"]
+    for name, attribute in signature.inputs.items():
+        source = special_sources.get(attribute, f"graph.{attribute}")
+        lines.append(f"{prefix}{name} = {source}")
+    for name in signature.tables:
+        lines.append(f"{name}, cut to each subgraph's rows")
+    return lines
 
 
 def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
-    graph, forward = servable.bound.graph, plan.forward
+    """Return the bytes that a server would need for each use, followed by their total."""
+    graph = servable.bound.graph
+    forward = plan.forward
     sizes: dict[str, float] = {
         "weights": servable.bound.model.nbytes,
         "structure and ids, in mapped files": sum(array.nbytes for array in graph.structure_arrays),
-        **{
-            f"{name}, {share.tier}": share.nbytes
-            for name, share in forward.placement.shares.items()
-        },
     }
-    nodes, edges = float(graph.num_nodes), float(graph.num_edges)
+    for name, share in forward.placement.shares.items():
+        sizes[f"{name}, {share.tier}"] = share.nbytes
     if plan.divisible:
-        sizes["cached loader, at most"] = config.cache_size * config.cached_loader
-        hub = max(
-            float(plan.costs(graph, name, np.arange(store.count)).max())
-            for name, store in graph.nodes.items()
-        )
-        stretched = plan.batch_edges * max(plan.max_stretch, 1)
-        most = plan.block_edges if isinstance(plan, LayeredPlan) else stretched
-        edges = min(edges, max(most, hub))
-        nodes = min(nodes, edges + 1)
+        sizes["cached loader, at most"] = config.cache_size if config.cached_loader else 0
     largest = f"largest pass, estimated (--batch-memory is {format_size(forward.memory_bytes)})"
-    sizes[largest] = forward.footprint.of(nodes, edges)
+    sizes[largest] = forward.footprint.of(*_largest_pass(graph, plan))
     budget = format_size(forward.placement.budget_bytes)
     return sizes | {f"in all, besides Python and torch (--memory is {budget})": sum(sizes.values())}
+
+
+def _largest_pass(graph: Graph, plan: Plan) -> tuple[float, float]:
+    """Estimate how many nodes and how many edges the plan's largest forward pass has."""
+    if not plan.divisible:
+        return float(graph.num_nodes), float(graph.num_edges)
+    # One target's subgraph cannot be split, so that of a hub may be larger than any batch.
+    hub_edges = max(
+        float(plan.costs(graph, name, np.arange(nodes.count)).max())
+        for name, nodes in graph.nodes.items()
+    )
+    stretched_edges = plan.batch_edges * max(plan.max_stretch, 1)
+    batch_edges = plan.block_edges if isinstance(plan, LayeredPlan) else stretched_edges
+    num_edges = min(float(graph.num_edges), max(batch_edges, hub_edges))
+    return min(float(graph.num_nodes), num_edges + 1), num_edges

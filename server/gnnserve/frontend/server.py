@@ -1,4 +1,4 @@
-"""A server's life: listen, load, warm up, serve, drain."""
+"""This module runs a server through its life: it listens, loads, warms up, serves and drains."""
 
 import logging
 import threading
@@ -22,20 +22,24 @@ _SIGNAL_POLL_SECONDS = 0.5
 
 
 class Server:
-    """A running server, made by `gnnserve.serve`. Leaving its `with` block stops it.
+    """`gnnserve.serve` returns a running `Server`. Leaving the server's `with` block stops it.
 
     Attributes:
-        address: "host:port", for `Client`.
-        metrics_address: "host:port" of the Prometheus endpoint, whose path is /metrics.
+        address: This is the "host:port" to give to a `Client`.
+        metrics_address: This is the "host:port" of the Prometheus endpoint, whose path is /metrics.
     """
 
     def __init__(self, load: Callable[[], Servable], config: Config) -> None:
-        device, metrics = select_device(config.device), Metrics()
+        """Listen, get the model and the graph from `load`, and return once the server is ready."""
+        device = select_device(config.device)
+        metrics = Metrics()
         self._failure: BaseException | None = None
         self._stopped = threading.Event()
         self._stop_lock = threading.Lock()
+        # The stack's callbacks run in reverse order, when the server stops or if its start fails.
         with ExitStack() as stack:
-            self._grpc_server = grpc_server = GrpcServer(config, metrics)
+            grpc_server = GrpcServer(config, metrics)
+            self._grpc_server = grpc_server
             stack.callback(grpc_server.close)
             self.address: str = grpc_server.address
             self.metrics_address: str = grpc_server.metrics_address
@@ -47,7 +51,8 @@ class Server:
             runtime = Runtime(state_store, config, device, metrics, self._fail)
             runtime.start(load())
             stack.callback(runtime.stop)
-            self._tasks = tasks = BackgroundTasks(runtime, self._fail)
+            tasks = BackgroundTasks(runtime, self._fail)
+            self._tasks = tasks
             stack.callback(lambda: grpc_server.on_loop(tasks.stop()))
             grpc_server.on_loop(tasks.start())
             grpc_server.open(tasks)
@@ -68,14 +73,14 @@ class Server:
         """Block until the server has been stopped.
 
         Raises:
-            GnnServeError: It stopped serving by itself, as when its device failed.
+            GnnServeError: The server stopped by itself, for example because its device failed.
         """
-        # In steps, as a signal that lands just before a wait begins does not end that wait.
+        # Each wait is short, because a signal that arrives just before a wait does not end it.
         while not self._stopped.wait(_SIGNAL_POLL_SECONDS):
             pass
         if self._failure:
-            ours = isinstance(self._failure, GnnServeError)
-            cause = self._failure if ours else summary(self._failure)
+            explained = isinstance(self._failure, GnnServeError)
+            cause = self._failure if explained else summary(self._failure)
             raise GnnServeError(f"the server cannot go on: {cause}")
 
     def __enter__(self) -> Self:
@@ -85,11 +90,14 @@ class Server:
         self.stop()
 
     def _reload(self) -> None:
-        """As the RPC does. Raises RequestError."""
+        """Reload the bundle, as the Reload RPC does. Raise RequestError if the reload fails."""
         self._grpc_server.on_loop(self._tasks.reload())
 
     def _fail(self, error: BaseException) -> None:
-        """On any thread. Nothing in flight can finish, so nothing is awaited."""
+        """Stop serving after a fatal error. Any thread may call this method.
+
+        The calls in flight can no longer finish, so they get no grace period.
+        """
 
         def give_up() -> None:
             with self._stop_lock:
@@ -97,7 +105,8 @@ class Server:
                     self._grpc_server.drain(0)
                 self._stopped.set()
 
-        # A device's failure has the model's traceback behind it, which shows where it began.
+        # gnnserve's own errors need no traceback, except that a device failure's traceback shows
+        # where in the model the failure began.
         explained = isinstance(error, GnnServeError) and not isinstance(error, DeviceFailedError)
         trace = None if explained else error
         log.critical("The engine has stopped: %s", error, exc_info=trace)

@@ -1,6 +1,10 @@
-"""Edges grouped by one end: compressed and immutable, or rewired on top of another adjacency.
+"""This module stores one edge type's edges, grouped by one of their ends.
 
-A row's edges fill consecutive *slots*, in the order in which they came.
+An *adjacency* groups the edges by their *near* end, and holds each edge's *far* end and its id. A
+row's edges fill consecutive places, called *slots*, in the order in which they were added.
+
+A `Compressed` adjacency is immutable. A `Rewired` one holds changes on top of another adjacency, so
+adjacencies form a stack, whose members are called *tiers*.
 """
 
 from abc import ABC, abstractmethod
@@ -26,44 +30,57 @@ from gnnserve.graph.kernels import (
     relabel,
 )
 
-_TIER_BITS = 48  # above these, a slot says which adjacency of a stack holds it
+# The low 48 bits of a slot are its position within a tier. The higher bits are the tier's number.
+_TIER_BITS = 48
 
-# The columns of a rewired adjacency's hash table, whose empty cells have row -1.
+# These are the columns of a rewired adjacency's hash table: a row, its first slot, its degree, and
+# how many slots are reserved for it. An empty cell has -1 in every column.
 _ROW, _BEGIN, _DEGREE, _ROOM = range(4)
 
 
 class Adjacency(ABC):
+    """An `Adjacency` finds the edges of a row, for one edge type and one direction."""
+
     @abstractmethod
     def locate(self, keys: Indices) -> tuple[Indices, Indices]:
-        """The first slot and the degree of each key's row."""
+        """Return the first slot and the degree of each key's row, which is the key's low bits."""
 
     @property
     @abstractmethod
     def tiers(self) -> list[tuple[Array, Indices]]:
-        """The neighbours and the edge ids of each adjacency of the stack, from the bottom."""
+        """Return the neighbours and the edge ids of each tier of the stack, from the bottom up."""
 
     def neighbours_at(self, slots: Indices, into: Indices) -> Indices:
-        """Add the row at each edge's other end to `into`."""
+        """Add the row at the far end of the edge in `slots[i]` to `into[i]`, and return `into`."""
         for tier, (neighbours, _) in enumerate(self.tiers):
             add_slots(neighbours, tier << _TIER_BITS, slots, into)
         return into
 
     def edge_ids_at(self, slots: Indices) -> Indices:
+        """Return the id of the edge in each slot."""
         found = np.zeros(len(slots), np.int64)
         for tier, (_, edge_ids) in enumerate(self.tiers):
             add_slots(edge_ids, tier << _TIER_BITS, slots, found)
         return found
 
     def edges_of(self, rows: Indices) -> tuple[Indices, Indices, Indices]:
-        """Each edge's position in `rows`, the row at its other end, and its slot."""
+        """Find every edge of some rows.
+
+        Returns:
+            Three arrays have an entry for each edge: its *owner*, which is the position of its near
+            end in `rows`, the row at its far end, and its slot.
+        """
         begins, degrees = self.locate(rows)
-        owners, slots, ends = pick_edges(begins, degrees, rows, degrees, rows, 0, 0)
-        return owners, self.neighbours_at(slots, ends), slots
+        owners, slots, far_rows = pick_edges(begins, degrees, rows, degrees, rows, 0, 0)
+        return owners, self.neighbours_at(slots, far_rows), slots
 
 
 @dataclass(frozen=True)
 class Compressed(Adjacency):
-    """Row r's edges fill the slots from starts[r] to starts[r + 1]."""
+    """A `Compressed` adjacency is immutable, and has the layout of a CSR or CSC matrix.
+
+    The edges of row r fill the slots from `starts[r]` up to `starts[r + 1]`.
+    """
 
     starts: Indices
     neighbours: Array
@@ -71,11 +88,12 @@ class Compressed(Adjacency):
 
     @classmethod
     def build(cls, near: Indices, far: Indices, num_near: int) -> Self:
+        """Group edges by their near ends. An edge's id is its position in `near` and `far`."""
         starts, edge_ids = group_by(np.ascontiguousarray(near), num_near)
         return cls(starts, far[edge_ids].astype(np.int32), edge_ids)
 
     def require_sound(self, num_near: int, num_far: int) -> None:
-        """For arrays from a file. Raises ValueError."""
+        """Raise ValueError unless arrays that were read from a file are safe to index with."""
         count = len(self.edge_ids)
         if not (
             are_spans(self.starts, num_near, count)
@@ -93,21 +111,27 @@ class Compressed(Adjacency):
 
 
 class Rewired(Adjacency):
-    """Holds all the edges of each row that has changed, and leaves the others to `under`.
+    """A `Rewired` adjacency holds all the edges of each changed row, and leaves others to `under`.
 
-    So a change costs its rows' degrees, a read costs one probe of a hash table, and making one
-    costs nothing that grows with the graph.
+    A change therefore costs as much as its rows' degrees, and a read costs one look-up in a hash
+    table. The cost of making a new `Rewired` does not grow with the graph.
     """
 
     def __init__(self, under: Adjacency) -> None:
-        self._under, self._first = under, len(under.tiers) << _TIER_BITS
-        self._table, self._num_rows = np.empty((0, 4), np.int64), 0
-        self._neighbours, self._edge_ids, self._used = np.empty(0, np.int32), NOTHING, 0
+        self._under = under
+        self._first_slot = len(under.tiers) << _TIER_BITS
+        # This hash table says where the edges of each changed row are, and has `_num_rows` entries.
+        self._table = np.empty((0, 4), np.int64)
+        self._num_rows = 0
+        # The first `_num_slots` places of these two arrays have been given to rows.
+        self._neighbours = np.empty(0, np.int32)
+        self._edge_ids = NOTHING
+        self._num_slots = 0
 
     def locate(self, keys: Indices) -> tuple[Indices, Indices]:
         begins, degrees = self._under.locate(keys)
         if self._num_rows:
-            _override(self._table, self._first, keys, begins, degrees)
+            _override(self._table, self._first_slot, keys, begins, degrees)
         return begins, degrees
 
     @property
@@ -119,45 +143,59 @@ class Rewired(Adjacency):
         other = Rewired(self._under)
         other._table = self._table.copy()
         other._num_rows = self._num_rows
-        other._neighbours = self._neighbours[: self._used].copy()
-        other._edge_ids = self._edge_ids[: self._used].copy()
-        other._used = self._used
+        other._neighbours = self._neighbours[: self._num_slots].copy()
+        other._edge_ids = self._edge_ids[: self._num_slots].copy()
+        other._num_slots = self._num_slots
         return other
 
     def add(self, near: Indices, far: Indices, edge_ids: Indices) -> None:
-        positions, rows = relabel(NOTHING, near, True)
-        owners, ends, slots = self.edges_of(rows)
-        old, new = (owners, ends, self.edge_ids_at(slots)), (positions, far, edge_ids)
-        self._rewrite(rows, *map(np.concatenate, zip(old, new, strict=True)))
+        """Add edges, which come after the edges that their near ends have already."""
+        new_owners, rows = relabel(NOTHING, near, True)
+        old_owners, old_far, slots = self.edges_of(rows)
+        self._rewrite(
+            rows,
+            np.concatenate((old_owners, new_owners)),
+            np.concatenate((old_far, far)),
+            np.concatenate((self.edge_ids_at(slots), edge_ids)),
+        )
 
     def remove(self, near: Indices, edge_ids: Indices) -> None:
+        """Remove the edges with these ids, whose near ends are `near`."""
         _, rows = relabel(NOTHING, near, True)
-        owners, ends, slots = self.edges_of(rows)
-        keep = ~among(held := self.edge_ids_at(slots), edge_ids)
-        self._rewrite(rows, owners[keep], ends[keep], held[keep])
+        owners, far, slots = self.edges_of(rows)
+        old_edge_ids = self.edge_ids_at(slots)
+        keep = ~among(old_edge_ids, edge_ids)
+        self._rewrite(rows, owners[keep], far[keep], old_edge_ids[keep])
 
-    def _rewrite(self, rows: Indices, owners: Indices, ends: Indices, edge_ids: Indices) -> None:
-        self._table, begins, self._num_rows, self._used = _allot(
-            self._table, self._num_rows, self._used, rows, owners
+    def _rewrite(self, rows: Indices, owners: Indices, far: Indices, edge_ids: Indices) -> None:
+        """Replace all the edges of some distinct rows. New edge i belongs to `rows[owners[i]]`."""
+        self._table, begins, self._num_rows, self._num_slots = _allot(
+            self._table, self._num_rows, self._num_slots, rows, owners
         )
-        if (spare := 2 * self._used - len(self._edge_ids)) > self._used:
-            self._neighbours = np.concatenate([self._neighbours, np.empty(spare, np.int32)])
-            self._edge_ids = np.concatenate([self._edge_ids, np.empty(spare, np.int64)])
-        _fill(self._neighbours, self._edge_ids, begins, owners, ends, edge_ids)
+        if self._num_slots > len(self._edge_ids):
+            # The arrays grow to twice the size that is needed, so that they seldom have to grow.
+            extra = 2 * self._num_slots - len(self._edge_ids)
+            self._neighbours = np.concatenate([self._neighbours, np.empty(extra, np.int32)])
+            self._edge_ids = np.concatenate([self._edge_ids, np.empty(extra, np.int64)])
+        _fill(self._neighbours, self._edge_ids, begins, owners, far, edge_ids)
 
 
 def among(keys: Indices, known: Indices) -> Array:
-    """As `np.isin`, in a tenth of its time for a few keys."""
+    """Return a mask of the keys that are in `known`.
+
+    The result is that of `np.isin`, which takes ten times as long for a few keys.
+    """
     places, distinct = relabel(known, keys, False)
     return places < len(distinct)
 
 
 def pair_keys(first: Indices, second: Indices) -> Indices:
-    """One number for each pair of rows."""
-    return first << ROW_BITS | second
+    """Pack each pair of rows into one number, so that pairs can be compared as keys."""
+    return (first << ROW_BITS) | second
 
 
 def _are_below(array: Array, dtype: type, count: int, limit: int) -> bool:
+    """Return whether an array has `count` values of `dtype`, which are all in `range(limit)`."""
     if array.dtype != dtype or array.shape != (count,):
         return False
     return not count or bool(0 <= array.min() <= array.max() < limit)
@@ -165,7 +203,7 @@ def _are_below(array: Array, dtype: type, count: int, limit: int) -> bool:
 
 @brief_kernel
 def _cell(table: Indices, row: int) -> int:
-    """The row's own, or the empty one that it would take."""
+    """Return the hash table's cell that holds a row, or the empty cell that the row would take."""
     mask = len(table) - 1
     cell = int(np.int64(mix(0, row)) & mask)
     while table[cell, _ROW] >= 0 and table[cell, _ROW] != row:
@@ -176,40 +214,56 @@ def _cell(table: Indices, row: int) -> int:
 @compiled_for("i8[:, ::1], i8, i8[::1], i8[::1], i8[::1]")
 @brief_kernel
 def _override(table: Indices, first: int, keys: Indices, begins: Indices, degrees: Indices) -> None:
+    """Overwrite `begins[i]` and `degrees[i]` for each key whose row is in the hash table.
+
+    The table counts slots from `first`, which is the lowest slot of its tier.
+    """
     for i, row in enumerate(keys & ROW_MASK):
         cell = _cell(table, row)
         if table[cell, _ROW] == row:
-            begins[i], degrees[i] = first + table[cell, _BEGIN], table[cell, _DEGREE]
+            begins[i] = first + table[cell, _BEGIN]
+            degrees[i] = table[cell, _DEGREE]
 
 
 @compiled_for("i8[:, ::1], i8, i8, i8[::1], i8[::1]")
 @brief_kernel
 def _allot(
-    table: Indices, num_rows: int, used: int, rows: Indices, owners: Indices
+    table: Indices, num_rows: int, num_slots: int, rows: Indices, owners: Indices
 ) -> tuple[Indices, Indices, int, int]:
-    """Find slots for `rows`, which are to have the edges of `owners`: their old ones, if they fit.
+    """Reserve slots for the edges that some rows will have. Edge i belongs to `rows[owners[i]]`.
 
-    Returns the table, which may be a new one, each row's first slot, and the two new counts.
+    A row keeps its old slots if its edges fit in them.
+
+    Returns:
+        The results are the hash table, which is a new one if it had to grow, each row's first slot,
+        and the new values of `num_rows` and `num_slots`.
     """
     size = max(len(table), 16)
     while size < 2 * (num_rows + len(rows)):
         size *= 2
     if size > len(table):
-        old, table = table, np.full((size, 4), -1, np.int64)
-        for entry in old:
+        old_table = table
+        table = np.full((size, 4), -1, np.int64)
+        for entry in old_table:
             if entry[_ROW] >= 0:
                 table[_cell(table, entry[_ROW])] = entry
-    degrees, begins = np.zeros(len(rows), np.int64), np.empty(len(rows), np.int64)
+    degrees = np.zeros(len(rows), np.int64)
+    begins = np.empty(len(rows), np.int64)
     for owner in owners:
         degrees[owner] += 1
     for i, row in enumerate(rows):
         entry = table[_cell(table, row)]
-        num_rows += entry[_ROW] < 0
-        if entry[_ROOM] < degrees[i]:  # with some to spare, or a growing hub would move each time
-            entry[_BEGIN], entry[_ROOM] = used, degrees[i] + degrees[i] // 4 + 2
-            used += entry[_ROOM]
-        entry[_ROW], entry[_DEGREE], begins[i] = row, degrees[i], entry[_BEGIN]
-    return table, begins, num_rows, used
+        if entry[_ROW] < 0:
+            num_rows += 1
+        if entry[_ROOM] < degrees[i]:
+            # A row gets spare slots, because otherwise a growing hub would move at every change.
+            entry[_BEGIN] = num_slots
+            entry[_ROOM] = degrees[i] + degrees[i] // 4 + 2
+            num_slots += entry[_ROOM]
+        entry[_ROW] = row
+        entry[_DEGREE] = degrees[i]
+        begins[i] = entry[_BEGIN]
+    return table, begins, num_rows, num_slots
 
 
 @compiled_for("i4[::1], i8[::1], i8[::1], i8[::1], i8[::1], i8[::1]")
@@ -217,11 +271,14 @@ def _allot(
 def _fill(
     neighbours: Array,
     edge_ids: Indices,
-    free: Indices,
+    next_free: Indices,
     owners: Indices,
-    ends: Indices,
-    ids: Indices,
+    far: Indices,
+    new_edge_ids: Indices,
 ) -> None:
-    for at, owner in enumerate(owners):
-        neighbours[free[owner]], edge_ids[free[owner]] = ends[at], ids[at]
-        free[owner] += 1
+    """Write each edge's far end and id to its owner's next free slot, and advance `next_free`."""
+    for edge, owner in enumerate(owners):
+        slot = next_free[owner]
+        neighbours[slot] = far[edge]
+        edge_ids[slot] = new_edge_ids[edge]
+        next_free[owner] += 1

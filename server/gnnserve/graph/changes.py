@@ -1,4 +1,8 @@
-"""Makes a change on a draft, a step at a time, which is also how it is checked."""
+"""This module checks a change by making it on a draft, one step at a time.
+
+A *draft* is an overlay that is not in service, so it can be thrown away if a step is refused. Each
+step, which names nodes by id, becomes some *edits*, which name them by row.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,9 +20,11 @@ from gnnserve_client.wire.ids import NodeIds, as_list, pick, preview
 from gnnserve_client.wire.reasons import UNKNOWN_STEP_TRAILER
 from gnnserve_client.wire.tensors import sendable
 
+_ALL = slice(None)
+
 
 def make_change(draft: Overlay, steps: Sequence[Step], constraints: Constraints) -> None:
-    """Make a whole change on a draft, as `make_steps` does."""
+    """Make a whole change on a draft without pausing. Raise RequestError if it is not valid."""
     for _ in make_steps(draft, steps, constraints):
         pass
 
@@ -27,7 +33,8 @@ def make_steps(draft: Overlay, steps: Sequence[Step], constraints: Constraints) 
     """Make a change on a draft, and yield between steps so that the caller can pause or stop.
 
     Raises:
-        RequestError: A step is not valid. The draft is then of no further use.
+        RequestError: A step is not valid, or the change leaves a node type with no node. The draft
+            is then of no further use.
     """
     editor = _Editor(draft, constraints)
     for number, step in enumerate(steps):
@@ -38,7 +45,9 @@ def make_steps(draft: Overlay, steps: Sequence[Step], constraints: Constraints) 
                 if len(edit.rows):
                     draft.apply(edit)
         except RequestError as error:
-            trailers = error.trailers and error.trailers | {UNKNOWN_STEP_TRAILER: str(number)}
+            trailers = error.trailers
+            if trailers:
+                trailers = trailers | {UNKNOWN_STEP_TRAILER: str(number)}
             message = f"step {number + 1} of the change, {step.kind}: {error}"
             raise RequestError(message, error.reason, trailers) from None
     if emptied := [name for name, nodes in draft.nodes.items() if not nodes.num_alive]:
@@ -46,160 +55,226 @@ def make_steps(draft: Overlay, steps: Sequence[Step], constraints: Constraints) 
 
 
 def as_steps(draft: Overlay, edits: Sequence[Edit]) -> Iterator[Step]:
-    """What some of a draft's edits did, by id. It does the same on any base, under any rules."""
+    """Turn some of a draft's edits back into steps, which name nodes by id, for the log.
+
+    These steps have the same effect on any base, whatever its rows and the model's constraints are.
+    """
     for edit in edits:
-        lists = (
-            zip(edit.store_key[::2], edit.edge_index, strict=True)
-            if edit.kind in EDGE_KINDS
-            else [(edit.store_key, edit.rows)]
-        )
-        ids = tuple(draft.nodes[name].ids.of(rows) for name, rows in lists)
+        ids: tuple[NodeIds, ...]
+        if edit.kind in EDGE_KINDS:
+            source, _, target = edit.store_key
+            source_ids = draft.nodes[source].ids.of(edit.edge_index[0])
+            target_ids = draft.nodes[target].ids.of(edit.edge_index[1])
+            ids = (source_ids, target_ids)
+        else:
+            ids = (draft.nodes[edit.store_key].ids.of(edit.rows),)
         attributes = {name: sendable(values) for name, values in edit.attributes.items()}
         yield Step(edit.kind, edit.store_key, ids, attributes)
 
 
 class _Editor:
-    """A method for each kind of step. Each edit that it yields is applied before it goes on."""
+    """An `_Editor` has a method for each kind of step, which checks a step and yields its edits.
+
+    The caller must apply each edit to the draft before it asks for the next one. Every method
+    raises RequestError if its step is not valid.
+    """
 
     def __init__(self, draft: Overlay, constraints: Constraints) -> None:
-        self._draft, self._constraints = draft, constraints
+        self._draft = draft
+        self._constraints = constraints
 
     def add_nodes(self, step: Step) -> Iterator[Edit]:
-        store_key, [ids] = self._node_type(step), step.ids
-        nodes, new = self._draft.nodes[store_key], find_rows(self._draft, store_key, ids) < 0
+        node_type = self._node_type(step)
+        [ids] = step.ids
+        nodes = self._draft.nodes[node_type]
+        is_new = find_rows(self._draft, node_type, ids) < 0
         if not step.lenient:
-            _refuse(ids, ~new, "in the graph already", ". Pass exist_ok=True to pass over such ids")
+            advice = ". Pass exist_ok=True to pass over such ids"
+            _refuse(ids, ~is_new, "in the graph already", advice)
             _refuse(ids, _repeats(ids), "given more than once")
         elif len(ids):
-            new &= ~_repeats(ids)
-        if not (count := int(np.count_nonzero(new))):
+            is_new &= ~_repeats(ids)
+        count = int(np.count_nonzero(is_new))
+        if not count:
             return
-        self._constraints.require_accepted(step.kind, store_key)
+        self._constraints.require_accepted(step.kind, node_type)
         if nodes.count + count > MAX_NODES:
             raise invalid(f"a type may have at most {MAX_NODES:,} nodes")
-        attributes = self._constraints.checked(step, store_key, nodes.attributes)
+        attributes = self._constraints.checked(step, node_type, nodes.attributes)
         if count < len(ids):
-            attributes = {name: values[new] for name, values in attributes.items()}
-            ids = [ids[at] for at in new.nonzero()[0]] if isinstance(ids, list) else ids[new]
-        yield Edit(
-            step.kind, store_key, np.arange(nodes.count, nodes.count + count), attributes, ids
-        )
+            attributes = {name: values[is_new] for name, values in attributes.items()}
+            if isinstance(ids, list):
+                ids = [ids[position] for position in is_new.nonzero()[0]]
+            else:
+                ids = ids[is_new]
+        rows = np.arange(nodes.count, nodes.count + count)
+        yield Edit(step.kind, node_type, rows, attributes, ids)
 
     def set_features(self, step: Step) -> Iterator[Edit]:
-        [rows] = self._rows(step, [store_key := self._node_type(step)])
+        node_type = self._node_type(step)
+        [rows] = self._rows(step, [node_type])
         if len(rows):
             _refuse(step.ids[0], _repeats(rows), "given more than once")
-            stored = self._draft.nodes[store_key].attributes
-            yield Edit(
-                step.kind, store_key, rows, self._constraints.checked(step, store_key, stored)
-            )
+            stored = self._draft.nodes[node_type].attributes
+            attributes = self._constraints.checked(step, node_type, stored)
+            yield Edit(step.kind, node_type, rows, attributes)
 
     def remove_nodes(self, step: Step) -> Iterator[Edit]:
-        self._constraints.require_accepted(step.kind, store_key := self._node_type(step))
-        _, rows = relabel(NOTHING, self._rows(step, [store_key])[0], True)
+        """Yield edits that remove every edge of the nodes, and then one that removes the nodes."""
+        node_type = self._node_type(step)
+        self._constraints.require_accepted(step.kind, node_type)
+        [given_rows] = self._rows(step, [node_type])
+        _, rows = relabel(NOTHING, given_rows, True)
         for edge_type, direction, near, _far in traversals(
             tuple(self._draft.edges), Direction.BOTH
         ):
-            if near == store_key:
-                index, edge_ids = self._edges_of(edge_type, direction, rows)
-                yield Edit(Kind.REMOVE_EDGES, edge_type, edge_ids, {}, edge_index=index)
-        yield Edit(step.kind, store_key, rows, {})
+            if near == node_type:
+                edge_index, edge_ids = self._edges_of(edge_type, direction, rows)
+                yield Edit(Kind.REMOVE_EDGES, edge_type, edge_ids, {}, edge_index=edge_index)
+        yield Edit(step.kind, node_type, rows, {})
 
     def add_edges(self, step: Step) -> Iterator[Edit]:
-        store_key, index = self._pairs(step)
-        if not index.size:
+        """Yield an edit for the given edges, and one for their reverses if they are undirected."""
+        given_type, given_index = self._pairs(step)
+        if not given_index.size:
             return
-        ways = [(store_key, index, slice(None))]
-        if back := self._way_back(step, store_key):
-            mirrored = (
-                index[0] != index[1] if back == store_key else slice(None)
-            )  # a loop is its own
-            ways.append((back, np.ascontiguousarray(index[::-1, mirrored]), mirrored))
-        read = {name for each, *_ in ways for name in self._draft.edges[each].attributes}
+        # Each addition has an edge type, its new edges, and which of the step's pairs those are.
+        additions: list[tuple[EdgeType, Indices, slice | Array]] = [(given_type, given_index, _ALL)]
+        if reverse_type := self._reverse_type(step, given_type):
+            mirrored: slice | Array = _ALL
+            if reverse_type == given_type:
+                # A self-loop is its own reverse, so it is not added a second time.
+                mirrored = given_index[0] != given_index[1]
+            reverse_index = np.ascontiguousarray(given_index[::-1, mirrored])
+            additions.append((reverse_type, reverse_index, mirrored))
+        read_by_either: set[str] = set()
+        for edge_type, _, _ in additions:
+            read_by_either.update(self._draft.edges[edge_type].attributes)
         checked = {}
-        for each, ends, some in ways:
-            edges = self._draft.edges[each]
-            if each not in checked:  # with all but what only the other way reads
-                given = step.attributes.items()
-                own = {k: v for k, v in given if k in edges.attributes or k not in read}
-                checked[each] = self._constraints.checked(
-                    step._replace(attributes=own), each, edges.attributes
+        for edge_type, edge_index, selection in additions:
+            edges = self._draft.edges[edge_type]
+            if edge_type not in checked:
+                # An attribute that only the other edge type has is left out. One that neither type
+                # has stays in, so that the check refuses it.
+                relevant = {
+                    name: values
+                    for name, values in step.attributes.items()
+                    if name in edges.attributes or name not in read_by_either
+                }
+                checked[edge_type] = self._constraints.checked(
+                    step._replace(attributes=relevant), edge_type, edges.attributes
                 )
-            edge_ids = np.arange(edges.count, edges.count + ends.shape[1])
-            values = {name: array[some] for name, array in checked[each].items()}
-            yield Edit(step.kind, each, edge_ids, values, edge_index=ends)
+            edge_ids = np.arange(edges.count, edges.count + edge_index.shape[1])
+            attributes = {name: values[selection] for name, values in checked[edge_type].items()}
+            yield Edit(step.kind, edge_type, edge_ids, attributes, edge_index=edge_index)
 
     def remove_edges(self, step: Step) -> Iterator[Edit]:
-        store_key, index = self._pairs(step)
-        index = index[:, (index >= 0).all(axis=0)]
-        ways = {store_key: index}
-        if back := self._way_back(step, store_key):
-            ways[back] = (
-                np.concatenate([index, index[::-1]], axis=1) if back == store_key else index[::-1]
-            )
-        for each, pairs in ways.items():
+        """Yield edits that remove every edge between each given source and its target."""
+        given_type, given_index = self._pairs(step)
+        # A lenient step may name unknown nodes, whose rows are -1.
+        given_index = given_index[:, (given_index >= 0).all(axis=0)]
+        removals = {given_type: given_index}
+        if reverse_type := self._reverse_type(step, given_type):
+            if reverse_type == given_type:
+                removals[given_type] = np.concatenate([given_index, given_index[::-1]], axis=1)
+            else:
+                removals[reverse_type] = given_index[::-1]
+        for edge_type, pairs in removals.items():
             _, targets = relabel(NOTHING, np.ascontiguousarray(pairs[1]), True)
-            held, edge_ids = self._edges_of(each, Direction.IN, targets)
-            wanted, there = pair_keys(*pairs), pair_keys(*held)
-            if not step.lenient and (absent := ~among(wanted, there)).any():
-                ends = zip(each[::2], pairs[:, absent.argmax()], strict=True)
-                source, target = (preview([self._draft.nodes[k].ids.id_of(r)]) for k, r in ends)
-                raise invalid(
-                    f"there is no {each.relation + ' ' if each != store_key else ''}edge from {source}"
-                    f" to {target}. Pass missing_ok=True to pass over such pairs"
-                )
-            chosen = among(there, wanted)
-            yield Edit(
-                step.kind, each, edge_ids[chosen], {}, edge_index=held.compress(chosen, axis=1)
-            )
+            in_edges, edge_ids = self._edges_of(edge_type, Direction.IN, targets)
+            wanted_keys = pair_keys(*pairs)
+            existing_keys = pair_keys(*in_edges)
+            if not step.lenient:
+                absent = ~among(wanted_keys, existing_keys)
+                if absent.any():
+                    raise self._no_such_edge(edge_type, pairs[:, absent.argmax()], given_type)
+            chosen = among(existing_keys, wanted_keys)
+            edge_index = in_edges.compress(chosen, axis=1)
+            yield Edit(step.kind, edge_type, edge_ids[chosen], {}, edge_index=edge_index)
+
+    def _no_such_edge(
+        self, edge_type: EdgeType, pair: Indices, given_type: EdgeType
+    ) -> RequestError:
+        """Return the error for a pair of rows that no edge of `edge_type` joins.
+
+        The message names the relation if it is the reverse of the one that the step gave.
+        """
+        source = preview([self._draft.nodes[edge_type.source].ids.id_of(pair[0])])
+        target = preview([self._draft.nodes[edge_type.target].ids.id_of(pair[1])])
+        edge = "edge" if edge_type == given_type else f"{edge_type.relation} edge"
+        return invalid(
+            f"there is no {edge} from {source} to {target}."
+            " Pass missing_ok=True to pass over such pairs"
+        )
 
     def _node_type(self, step: Step) -> str:
         return find_node_type(step.store_key, self._draft.nodes, self._draft)
 
     def _rows(self, step: Step, node_types: Sequence[str]) -> list[Indices]:
-        rows = [find_rows(self._draft, *each) for each in zip(node_types, step.ids, strict=True)]
-        if not step.lenient and len(missing := (np.concatenate(rows) < 0).nonzero()[0]):
-            raise unknown_ids(step.ids, missing)
+        """Return the rows of each of a step's lists of ids, which have the given node types.
+
+        An unknown id raises RequestError, unless the step is lenient. Its row is then -1.
+        """
+        rows = [
+            find_rows(self._draft, node_type, ids)
+            for node_type, ids in zip(node_types, step.ids, strict=True)
+        ]
+        if not step.lenient:
+            missing = (np.concatenate(rows) < 0).nonzero()[0]
+            if len(missing):
+                raise unknown_ids(step.ids, missing)
         return rows
 
     def _pairs(self, step: Step) -> tuple[EdgeType, Indices]:
-        store_key = find_edge_type(step.store_key, self._draft.edges, "the graph has")
-        self._constraints.require_accepted(step.kind, store_key)
+        """Return a step's edge type, and the rows of its sources and targets as an `edge_index`."""
+        edge_type = find_edge_type(step.store_key, self._draft.edges, "the graph has")
+        self._constraints.require_accepted(step.kind, edge_type)
         if len(step.ids[0]) != len(step.ids[1]):
             counts = " and ".join(f"{len(ids):,}" for ids in step.ids)
             raise invalid(f"the sources and the targets must be as many, and are {counts}")
-        return store_key, np.array(self._rows(step, store_key[::2]))
+        source, _, target = edge_type
+        return edge_type, np.array(self._rows(step, (source, target)))
 
-    def _way_back(self, step: Step, store_key: EdgeType) -> EdgeType | None:
-        reverse = self._constraints.reverses.get(store_key)
+    def _reverse_type(self, step: Step, edge_type: EdgeType) -> EdgeType | None:
+        """Return the edge type that holds a step's reversed edges, or None for a directed step."""
+        reverse = self._constraints.reverses.get(edge_type)
         if reverse and step.undirected is None:
             raise invalid(
-                f"{tuple(store_key)} has the reverse {tuple(reverse)}. Pass undirected=True to change"
-                " both, or undirected=False for this one alone"
+                f"{tuple(edge_type)} has the reverse {tuple(reverse)}. Pass undirected=True to"
+                " change both, or undirected=False for this one alone"
             )
-        if step.undirected and not reverse and store_key.source != store_key.target:
+        if not step.undirected:
+            return None
+        if not reverse and edge_type.source != edge_type.target:
             raise invalid(
-                f"{tuple(store_key)} has no reverse, so it cannot be undirected: pack reverse="
+                f"{tuple(edge_type)} has no reverse, so it cannot be undirected: pack reverse="
             )
-        return reverse or store_key if step.undirected else None
+        return reverse or edge_type
 
     def _edges_of(
-        self, store_key: EdgeType, way: Direction, rows: Indices
+        self, edge_type: EdgeType, direction: Direction, rows: Indices
     ) -> tuple[Indices, Indices]:
-        """As an index, with their ids."""
-        adjacency = self._draft.edges[store_key].adjacency(way)
-        owners, ends, slots = adjacency.edges_of(rows)
-        index = [ends, rows[owners]] if way is Direction.IN else [rows[owners], ends]
-        return np.array(index), adjacency.edge_ids_at(slots)
+        """Return the in-edges or the out-edges of some rows, as an `edge_index` and edge ids."""
+        adjacency = self._draft.edges[edge_type].adjacency(direction)
+        owners, far_rows, slots = adjacency.edges_of(rows)
+        near_rows = rows[owners]
+        ends = [far_rows, near_rows] if direction is Direction.IN else [near_rows, far_rows]
+        return np.array(ends), adjacency.edge_ids_at(slots)
 
 
 def _repeats(ids: NodeIds) -> Array:
-    """Whether each has come before."""
-    firsts: dict[object, int] = {}
-    return np.array([firsts.setdefault(id, at) < at for at, id in enumerate(as_list(ids))], bool)
+    """Return a mask of the ids that also occur earlier in the list."""
+    first_positions: dict[object, int] = {}
+    is_repeat = [
+        first_positions.setdefault(node_id, position) < position
+        for position, node_id in enumerate(as_list(ids))
+    ]
+    return np.array(is_repeat, bool)
 
 
-def _refuse(ids: NodeIds, faults: Array, what: str, advice: str = "") -> None:
-    if count := int(np.count_nonzero(faults)):
-        shown = preview(pick(ids, faults.nonzero()[0][:10]))
-        raise invalid(f"{count:,} {'id is' if count == 1 else 'ids are'} {what}: {shown}{advice}")
+def _refuse(ids: NodeIds, is_faulty: Array, fault: str, advice: str = "") -> None:
+    """If the mask marks any ids, raise a RequestError that counts them and shows the first few."""
+    if count := int(np.count_nonzero(is_faulty)):
+        shown = preview(pick(ids, is_faulty.nonzero()[0][:10]))
+        subject = "id is" if count == 1 else "ids are"
+        raise invalid(f"{count:,} {subject} {fault}: {shown}{advice}")

@@ -1,4 +1,7 @@
-"""The caller's node ids, and their rows in the store. No Python object is stored for a node."""
+"""This module maps the caller's node ids to rows in the store, and back.
+
+The ids of a base graph are held in arrays, so that no Python object is stored for each node.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,32 +24,44 @@ from gnnserve_client.wire.ids import NodeIds, as_list, as_node_ids, pick, previe
 
 
 class Ids(ABC):
+    """An `Ids` object maps between the ids and the rows of one node type.
+
+    Attributes:
+        kind: This is "integer" or "text".
+        arrays: These arrays are all that must be saved. `restore_ids` rebuilds the ids from them.
+    """
+
     kind: str
-    arrays: dict[str, Array]  # all that must be stored: `restore_ids` takes them back
+    arrays: dict[str, Array]
 
     @abstractmethod
     def rows(self, ids: Any) -> Indices:
-        """The row of each id, or -1 for an unknown one. The ids must be of this `kind`."""
+        """Return the row of each id, or -1 for an unknown one. The ids must be of this `kind`."""
 
     @abstractmethod
     def identities(self, rows: Indices) -> Indices:
-        """A number for each node that depends on its id and not on its row."""
+        """Return each node's *identity*, a number that depends on its id and not on its row.
+
+        An integer id is its own identity. The identity of a text id is its hash.
+        """
 
     def of(self, rows: Indices) -> NodeIds:
+        """Return the id of each row."""
         return self.identities(rows)
 
     def edited(self, kept: Indices, added: NodeIds) -> "Ids":
-        """The ids of some ascending rows, and then others."""
+        """Return new ids: those of the `kept` rows, which must ascend, and then those `added`."""
         integers = np.concatenate([self.identities(kept), added])
         in_order = np.array_equal(integers, np.arange(len(integers)))
         return RowIds(len(integers)) if in_order else IntegerIds(integers)
 
     def id_of(self, row: int) -> int | str:
+        """Return the id of one row, as a plain Python value."""
         return pick(self.of(np.array([row])), [0])[0]
 
 
 class RowIds(Ids):
-    """Each node's id is its row."""
+    """With `RowIds`, each node's id is its row, so no array is needed."""
 
     kind = "integer"
 
@@ -62,7 +77,7 @@ class RowIds(Ids):
 
 
 class _SortedIds(Ids):
-    """Ids that are found by binary search over their identities."""
+    """This base class keeps the identities sorted, so that an id is found by binary search."""
 
     def __init__(self, identities: Indices) -> None:
         self._identities = identities
@@ -74,6 +89,8 @@ class _SortedIds(Ids):
 
 
 class IntegerIds(_SortedIds):
+    """`IntegerIds` are any distinct 64-bit integers."""
+
     kind = "integer"
 
     def __init__(self, integers: Indices) -> None:
@@ -85,86 +102,112 @@ class IntegerIds(_SortedIds):
 
 
 class TextIds(_SortedIds):
+    """`TextIds` are distinct strings. The id of row r is `utf8[offsets[r] : offsets[r + 1]]`."""
+
     kind = "text"
 
     def __init__(self, utf8: Array, offsets: Indices) -> None:
         super().__init__(hash_texts(utf8, offsets))
         self.arrays = {"utf8": utf8, "offsets": offsets}
-        self._utf8, self._offsets = utf8, offsets
+        self._utf8 = utf8
+        self._offsets = offsets
 
     def rows(self, ids: list[str]) -> Indices:
         return find_texts(self._utf8, self._offsets, self._sorted, self._order, *_encode(ids))
 
     def of(self, rows: Indices) -> list[str]:
-        spans = zip(self._offsets[rows].tolist(), self._offsets[rows + 1].tolist(), strict=True)
+        begins = self._offsets[rows].tolist()
+        ends = self._offsets[rows + 1].tolist()
         text = self._utf8.data
-        return [str(text[begin:end], "utf-8") for begin, end in spans]
+        return [str(text[begin:end], "utf-8") for begin, end in zip(begins, ends, strict=True)]
 
     def edited(self, kept: Indices, added: NodeIds) -> Ids:
-        lengths, is_kept = np.diff(self._offsets), np.zeros(len(self._offsets) - 1, np.bool_)
+        lengths = np.diff(self._offsets)
+        is_kept = np.zeros(len(lengths), np.bool_)
         is_kept[kept] = True
-        utf8, offsets = _encode(as_list(added))
-        ends = np.concatenate([[0], lengths[kept], np.diff(offsets)]).cumsum()
-        return TextIds(np.concatenate([self._utf8[is_kept.repeat(lengths)], utf8]), ends)
+        added_utf8, added_offsets = _encode(as_list(added))
+        utf8 = np.concatenate([self._utf8[is_kept.repeat(lengths)], added_utf8])
+        offsets = np.concatenate([[0], lengths[kept], np.diff(added_offsets)]).cumsum()
+        return TextIds(utf8, offsets)
 
 
 class ChangedIds(Ids):
-    """Ids that have come or gone, on top of others. Only these cost a Python object each."""
+    """`ChangedIds` record which ids have been added or removed, on top of the ids in `under`.
+
+    Only the added and the removed ids cost a Python object each.
+    """
 
     def __init__(self, under: Ids, count: int) -> None:
-        self.kind, self._under, self._first = under.kind, under, count
-        self._rows: dict[Any, int] = {}  # -1 for one that has gone
-        self._added: list[Any] = []  # by row, from `_first` on
-        self._identities = NOTHING  # of the same, with some to spare
+        self.kind = under.kind
+        self._under = under
+        self._first_added_row = count
+        # Each added id maps to its row, and each removed id maps to -1.
+        self._changed_rows: dict[Any, int] = {}
+        # The added ids and their identities are in row order. The array has spare room at its end.
+        self._added: list[Any] = []
+        self._identities = NOTHING
 
     def rows(self, ids: Any) -> Indices:
         rows = self._under.rows(ids)
-        if not self._rows:
+        if not self._changed_rows:
             return rows
-        return np.fromiter(map(self._rows.get, as_list(ids), rows.tolist()), np.int64, len(rows))
+        # Each id is looked up among the changed ones, with its row in `under` as the default.
+        current_rows = map(self._changed_rows.get, as_list(ids), rows.tolist())
+        return np.fromiter(current_rows, np.int64, len(rows))
 
     def identities(self, rows: Indices) -> Indices:
-        found = self._under.identities(np.minimum(rows, self._first - 1))
-        added = rows >= self._first
-        found[added] = self._identities[rows[added] - self._first]
+        first_added = self._first_added_row
+        # The added rows are clipped to a row that `under` has, and their results are then replaced.
+        found = self._under.identities(np.minimum(rows, first_added - 1))
+        is_added = rows >= first_added
+        found[is_added] = self._identities[rows[is_added] - first_added]
         return found
 
     def of(self, rows: Indices) -> NodeIds:
         if self.kind != TextIds.kind:
             return self.identities(rows)
-        found = as_list(self._under.of(np.minimum(rows, self._first - 1)))
-        for at in np.flatnonzero(rows >= self._first):
-            found[at] = self._added[rows[at] - self._first]
+        first_added = self._first_added_row
+        found = as_list(self._under.of(np.minimum(rows, first_added - 1)))
+        for position in np.flatnonzero(rows >= first_added):
+            found[position] = self._added[rows[position] - first_added]
         return found
 
     def copy(self) -> "ChangedIds":
         """Return ids that can be edited apart from these."""
-        other = ChangedIds(self._under, self._first)
-        other._rows = dict(self._rows)
+        other = ChangedIds(self._under, self._first_added_row)
+        other._changed_rows = dict(self._changed_rows)
         other._added = list(self._added)
         other._identities = self._identities.copy()
         return other
 
     def add(self, ids: NodeIds) -> None:
-        """Give them the next rows."""
-        start, end = len(self._added), len(self._added) + len(ids)
-        self._added += (listed := as_list(ids))
-        self._rows.update(zip(listed, range(self._first + start, self._first + end), strict=True))
+        """Give the next free rows to some new ids."""
+        start = len(self._added)
+        end = start + len(ids)
+        id_list = as_list(ids)
+        self._added += id_list
+        rows = range(self._first_added_row + start, self._first_added_row + end)
+        self._changed_rows.update(zip(id_list, rows, strict=True))
         if end > len(self._identities):
             self._identities = np.concatenate([self._identities, np.empty(end, np.int64)])
         self._identities[start:end] = hash_texts(*_encode(ids)) if isinstance(ids, list) else ids
 
     def remove(self, rows: Indices) -> None:
-        """`of` still names these rows."""
-        self._rows.update(dict.fromkeys(as_list(self.of(rows)), -1))
+        """Make the ids of these rows unknown. The method `of` still returns each row's old id."""
+        self._changed_rows.update(dict.fromkeys(as_list(self.of(rows)), -1))
 
 
 def kind_of(ids: NodeIds) -> str:
+    """Return whether a caller's ids are of the kind "text" or "integer"."""
     return TextIds.kind if isinstance(ids, list) else IntegerIds.kind
 
 
 def make_ids(given: Any, num_nodes: int) -> Ids:
-    """Index the user's ids, given in row order. Raises DataError."""
+    """Index the user's ids, which are given in row order. For None, each node's id is its row.
+
+    Raises:
+        DataError: The values are not valid ids, are not one for each node, or are not distinct.
+    """
     if given is None:
         return RowIds(num_nodes)
     try:
@@ -182,7 +225,7 @@ def make_ids(given: Any, num_nodes: int) -> Ids:
 
 
 def restore_ids(arrays: dict[str, Array], num_nodes: int) -> Ids:
-    """Raises ValueError."""
+    """Rebuild ids from their saved `arrays`. Raise ValueError unless they fit `num_nodes` nodes."""
     shapes = {name: (array.dtype.name, array.ndim) for name, array in arrays.items()}
     if not arrays:
         return RowIds(num_nodes)
@@ -196,6 +239,7 @@ def restore_ids(arrays: dict[str, Array], num_nodes: int) -> Ids:
 
 
 def _encode(texts: list[str]) -> tuple[Array, Indices]:
+    """Return the UTF-8 bytes of some texts end to end, and the offsets of their boundaries."""
     encoded = [text.encode() for text in texts]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
     return np.frombuffer(bytearray().join(encoded), np.uint8), offsets

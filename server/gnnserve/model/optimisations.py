@@ -67,8 +67,9 @@ class Optimisations:
         messages: For each class of layer, this says how its `propagate` is run.
         shrink: If this is True, a layer's output keeps only the rows that are still needed.
             Otherwise the output is padded back to full size, which residual connections require.
-        read_in_place: If this is True, the features of the outermost nodes, which are most of a subgraph,
-            are never gathered. The first layer's sparse aggregation reads them from the store.
+        read_in_place: If this is True, the features of the outermost nodes, which are most of a
+            subgraph, are never gathered. The first layer's sparse aggregation reads them from the
+            store.
         unfiltered: If this is True, a small propagation keeps unneeded edges that its layer has
             mixed with the needed ones. To drop them on a GPU, the host would wait for their count.
     """

@@ -227,7 +227,8 @@ def _bind_keywords(
         example = ", ".join(f'"{name}": ...' for name in unbound)
         raise ModelError(
             f"{method} needs {', '.join(unbound)}, but {fields.describe()}."
-            f" Pass inputs={{{example}}} with an attribute's name, or None, for each. {CUSTOM_METHOD_ADVICE}"
+            f" Pass inputs={{{example}}} with an attribute's name, or None, for each."
+            f" {CUSTOM_METHOD_ADVICE}"
         )
     return inputs
 

@@ -1,4 +1,4 @@
-"""How much memory a forward pass needs, as measured on a specimen."""
+"""This module estimates how much memory a forward pass needs, by measuring it on a probe graph."""
 
 import math
 import weakref
@@ -17,57 +17,76 @@ from gnnserve.model.trace import storage_of, tensors_in
 from gnnserve.sampling.sampler import Sampler
 from gnnserve.sizes import format_size
 
-_WALK_BYTES = 96  # for each node and each edge: the sampler's arrays, which torch does not see
-_EDGE_COPIES = 32  # enough for the edges to outweigh the nodes
+# The sampler's arrays, which torch does not see, take this much for each node and for each edge.
+_WALK_BYTES = 96
+# To measure what an edge costs, each edge is repeated this often, so that edges outweigh nodes.
+_EDGE_COPIES = 32
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """An upper bound: it takes every node for a target, and counts nodes and edges apart."""
+    """A `Footprint` gives an upper bound on the memory of a forward pass over a subgraph.
+
+    The bound is generous for two reasons. Every node is taken to be a target, and the memory of a
+    whole pass is charged once to its nodes and once to its edges.
+    """
 
     node_bytes: float = _WALK_BYTES
     edge_bytes: float = _WALK_BYTES
 
     def of(self, num_nodes: float, num_edges: float) -> float:
+        """Return the most bytes that a pass over this many nodes and edges needs."""
         return num_nodes * self.node_bytes + num_edges * self.edge_bytes
 
     def require(self, num_nodes: int, num_edges: int, limit_bytes: int) -> None:
-        if (needed := self.of(num_nodes, num_edges)) > limit_bytes:
+        """Raise TooLargeError if a pass over this many nodes and edges may pass `limit_bytes`."""
+        needed = self.of(num_nodes, num_edges)
+        if needed > limit_bytes:
             raise TooLargeError(
                 f"its {num_nodes:,} nodes and {num_edges:,} edges need about {format_size(needed)}"
             )
 
 
 def measure_footprint(trimmed: TrimmedModel, probe_graph: Graph, device: torch.device) -> Footprint:
-    counts = {name: nodes.count for name, nodes in probe_graph.nodes.items()}
-    dense = {
-        edge_type: Edges.build(
-            edges.edge_index().repeat(_EDGE_COPIES, axis=1),
-            (counts[edge_type.source], counts[edge_type.target]),
-            {name: array.repeat(_EDGE_COPIES, axis=0) for name, array in edges.attributes.items()},
-        )
-        for edge_type, edges in probe_graph.edges.items()
-    }
-
-    def peak_bytes(graph: Graph) -> int:
-        everyone = {name: np.arange(count) for name, count in counts.items()}
-        subgraph = Sampler(graph, trimmed.receptive_field).extract(everyone)
-        features, meter = Features(graph, device), _Meter()
-        with meter:
-            trimmed.run(trimmed.gather(features, subgraph))
-        # The gathered arrays, if NumPy made them, were not metered.
-        return meter.peak_bytes + graph.attribute_bytes
-
-    # Over one type's count, since a real batch may be all of the dearest type.
-    num_edges = min((edges.count for edges in dense.values()), default=math.inf)
+    """Measure the model's memory for each node and for each edge, with one pass for each."""
+    dense_graph = _with_repeated_edges(probe_graph)
+    # Each peak is divided by the smallest count of any one type, because a real batch may consist
+    # wholly of the type that costs the most.
+    num_nodes = min(nodes.count for nodes in probe_graph.nodes.values())
+    num_edges = min((edges.count for edges in dense_graph.edges.values()), default=math.inf)
     return Footprint(
-        _WALK_BYTES + peak_bytes(probe_graph) / min(counts.values()),
-        _WALK_BYTES + peak_bytes(replace(probe_graph, edges=dense)) / num_edges,
+        node_bytes=_WALK_BYTES + _peak_bytes(trimmed, probe_graph, device) / num_nodes,
+        edge_bytes=_WALK_BYTES + _peak_bytes(trimmed, dense_graph, device) / num_edges,
     )
 
 
+def _with_repeated_edges(graph: Graph) -> Graph:
+    """Return a graph with the same nodes, in which each edge occurs `_EDGE_COPIES` times."""
+    repeated = {}
+    for edge_type, edges in graph.edges.items():
+        source, _, target = edge_type
+        repeated[edge_type] = Edges.build(
+            edges.edge_index().repeat(_EDGE_COPIES, axis=1),
+            (graph.nodes[source].count, graph.nodes[target].count),
+            {name: array.repeat(_EDGE_COPIES, axis=0) for name, array in edges.attributes.items()},
+        )
+    return replace(graph, edges=repeated)
+
+
+def _peak_bytes(trimmed: TrimmedModel, graph: Graph, device: torch.device) -> int:
+    """Run the model with every node as a target, and return the most memory that it held."""
+    all_rows = {name: np.arange(nodes.count) for name, nodes in graph.nodes.items()}
+    subgraph = Sampler(graph, trimmed.receptive_field).extract(all_rows)
+    features = Features(graph, device)
+    meter = _Meter()
+    with meter:
+        trimmed.run(trimmed.gather(features, subgraph))
+    # The meter misses the gathered attributes if NumPy made them, so their size is added.
+    return meter.peak_bytes + graph.attribute_bytes
+
+
 class _Meter(TorchFunctionMode):
-    """Follows the bytes held by the dense tensors that are made while it is active."""
+    """A `_Meter` records the peak memory of the dense tensors that are made while it is active."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,9 +95,10 @@ class _Meter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = set(map(storage_of, tensors_in((args, kwargs))))
+        # A result that shares its storage with an argument, as a view does, takes no new memory.
+        argument_storages = set(map(storage_of, tensors_in((args, kwargs))))
         for tensor in tensors_in(result):
-            if tensor.layout == torch.strided and storage_of(tensor) not in given:
+            if tensor.layout == torch.strided and storage_of(tensor) not in argument_storages:
                 storage = tensor.untyped_storage()
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())

@@ -1,4 +1,8 @@
-"""The cached loader's part in a warm-up: blocks of targets that every layer passes over."""
+"""This module is the part of the cached loader that serves a warm-up.
+
+A warm-up cuts the target rows into *blocks*. Every layer passes over the same blocks, so each
+block's subgraph is worth keeping.
+"""
 
 from collections.abc import Callable
 
@@ -12,22 +16,25 @@ from gnnserve.sampling.subgraph import Targets
 
 def split_by_cost(rows: Indices, costs: Array, limit: float) -> list[Indices]:
     """Cut rows into runs that each cost at most `limit`, or are a single row."""
-    spent, cuts = np.concatenate([[0], costs.cumsum(dtype=np.float64)]), [0]
+    cost_before = np.concatenate([[0], costs.cumsum(dtype=np.float64)])
+    cuts = [0]
     while cuts[-1] < len(rows):
-        last = int(spent.searchsorted(spent[cuts[-1]] + limit, side="right")) - 1
-        cuts.append(max(last, cuts[-1] + 1))
+        begin = cuts[-1]
+        end = int(cost_before.searchsorted(cost_before[begin] + limit, side="right")) - 1
+        cuts.append(max(end, begin + 1))
     return np.split(rows, cuts[1:-1])
 
 
 class BlockCache:
-    """Keeps the structure of runs of rows, on the device, while there is room.
+    """A `BlockCache` keeps each block's subgraph on the device, for as long as it has room.
 
-    It never evicts. Each layer reads the blocks in the same order, so evicting the oldest would
-    always evict the one that is needed next.
+    The cache never evicts. Each layer reads the blocks in the same order, so evicting the oldest
+    block would always evict the one that is needed next.
     """
 
     def __init__(self, capacity_bytes: int) -> None:
-        self._enabled, self._room_bytes = capacity_bytes > 0, capacity_bytes
+        self._enabled = capacity_bytes > 0
+        self._room_bytes = capacity_bytes
         self._entries: dict[tuple[str, int, int], SentSubgraph] = {}
 
     def load(
@@ -37,9 +44,12 @@ class BlockCache:
         extract: Callable[[Targets], SentSubgraph],
         timings: Timings,
     ) -> SentSubgraph:
-        structure = self._entries.get(key := _key(node_type, rows))
+        """Return a block's subgraph from the cache, or extract it and keep it if there is room."""
+        key = _key(node_type, rows)
+        structure = self._entries.get(key)
         if self._enabled:
-            timings.count("subgraph", *((len(rows), 0) if structure else (0, len(rows))))
+            hits = len(rows) if structure else 0
+            timings.count("subgraph", hits=hits, misses=len(rows) - hits)
         if structure is None:
             structure = extract({node_type: rows})
             if structure.subgraph.nbytes <= self._room_bytes:
@@ -48,9 +58,11 @@ class BlockCache:
         return structure
 
     def discard(self, node_type: str, rows: Indices) -> None:
+        """Drop a block's subgraph if it is cached, which makes room for others."""
         if structure := self._entries.pop(_key(node_type, rows), None):
             self._room_bytes += structure.subgraph.nbytes
 
 
 def _key(node_type: str, rows: Indices) -> tuple[str, int, int]:
+    """Identify a block by its node type, its first row and its length."""
     return node_type, int(rows[0]), len(rows)

@@ -134,111 +134,155 @@ class Sampler:
 
 
 class _Walk:
-    """A breadth-first walk in progress."""
+    """A `_Walk` holds the state of one breadth-first walk outwards from some targets.
+
+    The targets are level 0, and level h has the nodes that are first reached at hop h. The walk
+    knows a node by its *key*, whose low bits are its row. With sampling, the high bits number the
+    node's target, so that each target gets its own copy of its neighbours.
+    """
 
     def __init__(self, sampler: Sampler, targets: Targets, max_edges: float) -> None:
-        self._sampler, self._graph, self._room = sampler, sampler.graph, max_edges
+        self._sampler = sampler
+        self._graph = sampler.graph
+        self._edges_left = max_edges
+        # Each node type has the keys found so far. A key's position is its index in the subgraph.
         self._keys = dict.fromkeys(self._graph.nodes, NOTHING)
-        numbered = 0
+        num_targets = 0
         for name, rows in targets.items():
             if sampler.sampling:
-                numbered += len(rows)
-                rows = rows | np.arange(numbered - len(rows), numbered) << ROW_BITS
-            self._keys[name] = rows
-        # Level h lies between bounds[h] and bounds[h + 1].
+                target_numbers = np.arange(num_targets, num_targets + len(rows))
+                num_targets += len(rows)
+                self._keys[name] = rows | (target_numbers << ROW_BITS)
+            else:
+                self._keys[name] = rows
+        # A node type's level h has the indices from `bounds[h]` up to `bounds[h + 1]`.
         self._bounds = {name: [0, len(keys)] for name, keys in self._keys.items()}
+        # Each edge type has the edges found so far, as parts of its `edge_index` and its `e_id`.
         self._found: dict[EdgeType, list[tuple[Indices, Indices]]] = {
             edge_type: [(NO_EDGES, NOTHING)] for edge_type in self._graph.edges
         }
-        self._edge_ends: dict[EdgeType, list[int]] = {t: [] for t in self._graph.edges}
+        self._cum_sampled_edges: dict[EdgeType, list[int]] = {
+            edge_type: [] for edge_type in self._graph.edges
+        }
 
     def expand(self, level: int, grow: bool = True) -> None:
-        """Take the edges of one level's nodes. The new nodes that they reach are the next level."""
-        direction_followed = self._sampler.receptive_field.direction_followed
-        for traversal in traversals(tuple(self._graph.edges), direction_followed):
+        """Take the edges of one level's nodes. The new nodes that they reach are the next level.
+
+        Without `grow`, no node is added, and an edge to a new node ends at the stand-in instead.
+        """
+        followed = self._sampler.receptive_field.direction_followed
+        for traversal in traversals(tuple(self._graph.edges), followed):
             _, direction, near, far = traversal
-            # Walking both ways meets an edge from each end. The end that is expanded first takes
-            # it, and within a level its target does.
-            taken = self._bounds[far][level + (direction is Direction.OUT)]
-            span = self._bounds[near][level : level + 2]
-            self._take(
-                traversal, level, span, grow, taken if direction_followed is Direction.BOTH else 0
-            )
+            # A walk in both directions meets an edge from each end, but must take it only once. The
+            # end on the lower level takes the edge. If both are on one level, its target does.
+            if followed is not Direction.BOTH:
+                min_far_index = 0
+            elif direction is Direction.IN:
+                min_far_index = self._bounds[far][level]
+            else:
+                min_far_index = self._bounds[far][level + 1]
+            begin = self._bounds[near][level]
+            end = self._bounds[near][level + 1]
+            self._take(traversal, level, begin, end, grow, min_far_index)
         if grow:
             self._end_level()
 
     def complete_degrees(self) -> None:
-        """Add every edge that the nodes found still lack, with a stand-in for ends outside."""
+        """Add the edges that the subgraph's nodes still lack for their degrees to be true.
+
+        Each node type gets one *stand-in* node, which replaces every end outside the subgraph.
+        """
         receptive_field = self._sampler.receptive_field
-        self.expand(receptive_field.hops, grow=False)
-        for traversal in traversals(
-            tuple(self._graph.edges), receptive_field.degrees & ~receptive_field.direction_followed
-        ):
-            *_, near, far = traversal
-            self._take(
-                traversal,
-                receptive_field.hops,
-                [0, len(self._keys[near])],
-                False,
-                len(self._keys[far]),
-            )
-        # A stand-in's features reach no answer, so any row will do.
+        last_level = receptive_field.hops
+        self.expand(last_level, grow=False)
+        not_followed = receptive_field.degrees & ~receptive_field.direction_followed
+        for traversal in traversals(tuple(self._graph.edges), not_followed):
+            _, _, near, far = traversal
+            # The edges within the subgraph have all been taken, so only those that leave it remain.
+            end = len(self._keys[near])
+            stand_in = len(self._keys[far])
+            self._take(traversal, last_level, 0, end, grow=False, min_far_index=stand_in)
+        # A stand-in's features affect no output, so any row will do for it.
         self._keys = {name: np.append(keys, 0) for name, keys in self._keys.items()}
         self._end_level()
 
     def finish(self) -> Subgraph:
+        """Return the subgraph that the walk has found."""
         nodes = {
             name: NodeBlock(keys & ROW_MASK, self._bounds[name][1:])
             for name, keys in self._keys.items()
         }
         edges = {}
         for edge_type, found in self._found.items():
-            index, edge_ids = (np.concatenate(part, axis=-1) for part in zip(*found, strict=True))
-            edges[edge_type] = EdgeBlock(index, edge_ids, self._edge_ends[edge_type] or [0])
+            index_parts, e_id_parts = zip(*found, strict=True)
+            edges[edge_type] = EdgeBlock(
+                np.concatenate(index_parts, axis=1),
+                np.concatenate(e_id_parts),
+                self._cum_sampled_edges[edge_type] or [0],
+            )
         return Subgraph(nodes, edges)
 
     def _take(
         self,
         traversal: tuple[EdgeType, Direction, str, str],
         level: int,
-        span: list[int],
+        begin: int,
+        end: int,
         grow: bool,
-        lowest: int,
+        min_far_index: int,
     ) -> None:
-        """Record the edges from the indices in `span` to the indices from `lowest` up."""
-        if span[0] == span[1]:
+        """Record one traversal's edges for the nodes whose indices are from `begin` up to `end`.
+
+        An edge is left out if the index of its far end is below `min_far_index`.
+
+        Raises:
+            TooLargeError: The walk would pass its limit of edges.
+        """
+        if begin == end:
             return
         edge_type, direction, near, far = traversal
-        edges, sampling = self._graph.edges[edge_type], self._sampler.sampling
-        adjacency, keys = edges.adjacency(direction), self._keys[near][span[0] : span[1]]
-        fanout = self._sampler.fanout_at(level) or 0
-        begins, degrees = adjacency.locate(keys)
+        edges = self._graph.edges[edge_type]
+        adjacency = edges.adjacency(direction)
+        keys = self._keys[near][begin:end]
+        sampling = self._sampler.sampling
+        fanout = self._sampler.fanout_at(level)
+        first_slots, degrees = adjacency.locate(keys)
         counts = np.minimum(degrees, fanout) if fanout else degrees
-        self._room -= int(counts.sum())
-        if self._room < 0:
+        self._edges_left -= int(counts.sum())
+        if self._edges_left < 0:
             raise TooLargeError(f"its walk passes the limit at hop {level + 1}")
 
-        draw = keys, 0, 0  # unused
         if sampling and fanout:
+            identities = self._graph.nodes[near].ids.identities(keys & ROW_MASK)
             place = zlib.crc32("/".join([*edge_type, str(direction.value), str(level)]).encode())
-            draw = self._graph.nodes[near].ids.identities(keys & ROW_MASK), sampling.seed, place
-        owners, slots, far_keys = pick_edges(begins, degrees, keys, counts, *draw)
+            draw = identities, sampling.seed, place
+        else:
+            # When every edge is kept, `pick_edges` draws nothing, so any values will do.
+            draw = keys, 0, 0
+        owners, slots, far_keys = pick_edges(first_slots, degrees, keys, counts, *draw)
         adjacency.neighbours_at(slots, far_keys)
         known = self._keys[far]
         if self._sampler.leaves and level == self._sampler.receptive_field.hops - 1:
-            far_ends = np.arange(len(known), len(known) + len(far_keys))
+            far_indices = np.arange(len(known), len(known) + len(far_keys))
             self._keys[far] = np.concatenate([known, far_keys])
         else:
-            far_ends, self._keys[far] = relabel(known, far_keys, grow)
-        ends = (far_ends, owners + span[0])
-        index = np.array(ends if direction is Direction.IN else ends[::-1])
-        if lowest:
-            index, slots = index[:, far_ends >= lowest], slots[far_ends >= lowest]
-        edge_ids = adjacency.edge_ids_at(slots) if edges.attributes else NOTHING
-        self._found[edge_type].append((index, edge_ids))
+            far_indices, self._keys[far] = relabel(known, far_keys, grow)
+        near_indices = owners + begin
+        if direction is Direction.IN:
+            edge_index = np.array((far_indices, near_indices))
+        else:
+            edge_index = np.array((near_indices, far_indices))
+        if min_far_index:
+            keep = far_indices >= min_far_index
+            edge_index = edge_index[:, keep]
+            slots = slots[keep]
+        e_id = adjacency.edge_ids_at(slots) if edges.attributes else NOTHING
+        self._found[edge_type].append((edge_index, e_id))
 
     def _end_level(self) -> None:
+        """Close a level, by recording how many nodes and edges of each type have been found."""
         for name, keys in self._keys.items():
             self._bounds[name].append(len(keys))
         for edge_type, found in self._found.items():
-            self._edge_ends[edge_type].append(sum(index.shape[1] for index, _ in found))
+            num_edges = sum(edge_index.shape[1] for edge_index, _ in found)
+            self._cum_sampled_edges[edge_type].append(num_edges)

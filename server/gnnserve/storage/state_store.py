@@ -1,9 +1,11 @@
-"""The graph's history since it was packed: the log, and the state folder, which one server owns.
+"""This module keeps what has happened to the graph since it was packed.
 
-log.sqlite   every change since the checkpoint, unless the log is in PostgreSQL
-graph/       the checkpoint: the graph as it was last compacted
-snapshots/   bundles that were asked for. They are the user's to delete
-layers/      the layered plan's state, which `state.py` keeps
+That is the update log and the *state folder*, which belongs to one server. The folder holds:
+
+    log.sqlite   This is the log of changes since the checkpoint, unless the log is in PostgreSQL.
+    graph/       This is the *checkpoint*, which is the graph as it was last compacted.
+    snapshots/   These bundles were written on request. Only the user deletes them.
+    layers/      These are the layered plan's saved layer outputs, which `saved_layers.py` manages.
 """
 
 import fcntl
@@ -44,31 +46,26 @@ _CHECKPOINT = Format(
 
 
 class StateStore(ExitStack):
-    """Closing it gives the folder up. Its methods raise StateError or BundleError."""
+    """A `StateStore` holds the log open and the state folder locked, until it is closed.
+
+    Its methods raise StateError or BundleError if the log or the folder cannot be used.
+    """
 
     def __init__(self, root: Path | None, database: str | None) -> None:
-        """Without a folder, a temporary one holds the checkpoint.
+        """Lock the state folder and open the log. If `root` is None, use a temporary folder.
 
         Raises:
-            ConfigError: The folder cannot be made, or another server has it.
+            ConfigError: The folder cannot be made, or another server is using it.
         """
         super().__init__()
         with ExitStack() as stack:
-            root = root or Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="gnnserve-"))
-            )
-            self.root = root = root.absolute()
-            self._checkpoint, self._snapshots = root / "graph", root / "snapshots"
-            try:
-                root.mkdir(parents=True, exist_ok=True)
-                lock = os.open(root / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-                stack.callback(os.close, lock)
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                message = f"another server is using --state-dir {root}. Give each its own"
-                raise ConfigError(message) from None
-            except OSError as error:
-                raise ConfigError(f"cannot make --state-dir {root}: {error.strerror}") from None
+            if root is None:
+                root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gnnserve-")))
+            root = root.absolute()
+            self.root = root
+            self._checkpoint = root / "graph"
+            self._snapshots = root / "snapshots"
+            _make_and_lock(root, stack)
             self.log = stack.enter_context(closing(_open_log(root / "log.sqlite", database)))
             if not self.log.extent().id and self._checkpoint.exists():
                 raise StateError(f"{root} has a checkpoint, but its log is lost. Restore it")
@@ -77,14 +74,19 @@ class StateStore(ExitStack):
             self.push(stack.pop_all())
 
     def base_for(self, packed: Graph) -> Graph:
-        """The newest graph to replay from: the packed one, or the checkpoint."""
+        """Return the graph to replay the log on, which is the packed graph or the checkpoint.
+
+        A new log begins at the packed graph. StateError is raised if the packed graph does not
+        belong to the log, or if the log has been trimmed past both graphs.
+        """
         digests = _fingerprints(packed)
         self.log.begin_at(digests, packed.version)
         packed = replace(packed, version=self._version_of(packed, digests))
         extent = self.log.extent()
-        # A server trims its own log to its checkpoint. A shared log is not trimmed for one replica.
-        shorter = self.log.shared and self._checkpoint.exists()
-        if packed.version >= extent.trimmed and not shorter:
+        # A server trims its own log up to its checkpoint, but a shared log is not trimmed for one
+        # replica. A replica's checkpoint may therefore save replaying even where it is not needed.
+        checkpoint_may_be_newer = self.log.shared and self._checkpoint.exists()
+        if packed.version >= extent.trimmed and not checkpoint_may_be_newer:
             return packed
         if self._checkpoint.exists():
             packed = max(packed, self._read_checkpoint(extent), key=lambda graph: graph.version)
@@ -98,26 +100,36 @@ class StateStore(ExitStack):
         )
 
     def require_same_transforms(self, transforms: dict[str, Transform]) -> None:
-        """Once the log is bound to its graph, every bundle must have the transforms that it had."""
-        own = {name: [each.source.files, each.reference] for name, each in transforms.items()}
+        """Raise StateError if a bundle's transforms differ from those that the log has recorded.
+
+        The log holds features as they were after the transforms, so these cannot change once the
+        log has a change or is shared. Until then, this method records the bundle's transforms.
+        """
+        current = {
+            node_type: [transform.source.files, transform.reference]
+            for node_type, transform in transforms.items()
+        }
         with self.log.lock_head() as head:
             noted = self.log.note("transforms")
             if noted is None or not (self.log.shared or head > self.log.extent().origin):
-                if noted != own:
-                    self.log.set_note("transforms", own)
+                if noted != current:
+                    self.log.set_note("transforms", current)
                 return
-        old = {name: Transform(Source(files), at) for name, (files, at) in noted.items()}
+        recorded = {
+            node_type: Transform(Source(files), reference)
+            for node_type, (files, reference) in noted.items()
+        }
         try:
-            require_same(transforms, old)
+            require_same(transforms, recorded)
         except ModelError as error:
             raise StateError(f"{error}, or start with another {self._flag}") from None
 
     def placed(self, packed: Graph) -> Graph:
-        """A bundle's graph, with the version that it has in this history."""
+        """Return a bundle's graph, with the version that the log has recorded for it."""
         return replace(packed, version=self._version_of(packed, _fingerprints(packed)))
 
     def replay(self, graph: Overlay, constraints: Constraints, last: int) -> None:
-        """Bring an overlay up to a version."""
+        """Apply the log's changes to an overlay, until it is at version `last`."""
         if graph.version >= last:
             return
         constraints = constraints.for_replay()
@@ -132,15 +144,23 @@ class StateStore(ExitStack):
             graph.version = version
 
     def write_checkpoint(self, folded: Graph) -> Graph:
-        """Returns the same graph, mapped. The log may then be trimmed to its version."""
+        """Save a compacted graph as the checkpoint, and return it mapped from the new files.
+
+        The log may then be trimmed up to the graph's version.
+        """
         with Folder.write(self._checkpoint, _CHECKPOINT) as folder:
             entry = write_graph(folder, "graph", folded)
-            crc = self.log.crc_of(folded.version)  # before `extent` finds that nothing is lost
+            # The CRC is read first, so that `extent` then confirms that the log it came from has
+            # lost no change.
+            crc = self.log.crc_of(folded.version)
             folder.manifest |= {"log": self.log.extent().id, "last_crc": crc, "graph": entry}
             return map_graph(folder, entry)
 
     def write_snapshot(self, packed: Packed) -> Path:
-        """The log knows its graph before it appears, so every snapshot belongs."""
+        """Write a bundle of the live graph to the snapshots folder, and return its path.
+
+        The log records the graph before the bundle appears, so the log recognises every snapshot.
+        """
         path = self._snapshots / f"{packed.graph.version}-{packed.model_version}.bundle"
         with Folder.write(path, BUNDLE) as folder:
             write_bundle(folder, packed)
@@ -150,9 +170,11 @@ class StateStore(ExitStack):
 
     @property
     def _flag(self) -> str:
+        """Return the flag that says where the log is, for use in messages."""
         return "--database" if self.log.shared else "--state-dir"
 
     def _read_checkpoint(self, extent: Extent) -> Graph:
+        """Map the checkpoint's graph. Raise StateError if it was not made from this log."""
         with Folder.read(self._checkpoint, _CHECKPOINT) as folder:
             graph = map_graph(folder, folder.manifest["graph"])
             # A database that was restored may have given the same version to another change.
@@ -169,7 +191,8 @@ class StateStore(ExitStack):
         version = self.log.version_of(digests[0])
         if version is not None:
             return version
-        # 0.1.0 cast every float to the model's type, which may have been float64.
+        # A log from release 0.1.0 knows the graph with every float cast to the model's type, which
+        # may have been float64.
         for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
             version = self.log.version_of(fingerprint(packed, dtype))
             if version is not None:
@@ -190,11 +213,25 @@ class StateStore(ExitStack):
         )
 
 
+def _make_and_lock(root: Path, stack: ExitStack) -> None:
+    """Make the state folder and lock it until `stack` closes. Raise ConfigError if either fails."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock = os.open(root / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        stack.callback(os.close, lock)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        message = f"another server is using --state-dir {root}. Give each its own"
+        raise ConfigError(message) from None
+    except OSError as error:
+        raise ConfigError(f"cannot make --state-dir {root}: {error.strerror}") from None
+
+
 def _fingerprints(graph: Graph) -> list[str]:
     """List a graph's own fingerprint, and then the one that it has in float32, if that differs.
 
-    The next model may need other attributes cast than this one does. The second fingerprint is the
-    same for both.
+    A later model may need different attributes cast to float32 than this one does. The second
+    fingerprint is the same for both models' bundles.
     """
     if _floats_other_than(graph, np.float32):
         return [fingerprint(graph), fingerprint(graph, np.float32)]
@@ -202,15 +239,21 @@ def _fingerprints(graph: Graph) -> list[str]:
 
 
 def _floats_other_than(graph: Graph, dtype: Any) -> list[str]:
-    return sorted({name for (_, name), own in float_types(graph).items() if own != dtype})
+    """Return the names of the graph's float attributes that are not stored as `dtype`."""
+    return sorted({name for (_, name), stored in float_types(graph).items() if stored != dtype})
 
 
 def _open_log(file: Path, database: str | None) -> Log:
+    """Open the log in PostgreSQL if a database is given, and otherwise in the SQLite file.
+
+    Raises:
+        StateError: A database is given, but the SQLite file holds changes that would be lost.
+    """
     if not database:
         return SqliteLog(file)
     if file.exists():
-        with closing(SqliteLog(file)) as own:
-            extent = own.extent()
+        with closing(SqliteLog(file)) as local_log:
+            extent = local_log.extent()
         if extent.head > extent.origin:
             raise StateError(
                 f"{file} holds changes, which --database would leave behind. Serve it without"
@@ -218,6 +261,7 @@ def _open_log(file: Path, database: str | None) -> Log:
                 " --state-dir"
             )
 
-    from gnnserve.storage.logs.postgres import PostgresLog  # psycopg is an extra
+    # This import is late because it needs psycopg, which is an optional dependency.
+    from gnnserve.storage.logs.postgres import PostgresLog
 
     return PostgresLog(database)

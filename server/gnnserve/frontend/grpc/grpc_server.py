@@ -1,4 +1,4 @@
-"""The two ports, and the thread whose event loop serves gRPC."""
+"""This module opens the gRPC port and the metrics port, and runs the event loop's thread."""
 
 import asyncio
 import socket
@@ -29,23 +29,34 @@ from gnnserve_client.wire.addresses import join_address
 
 T = TypeVar("T")
 
+# An event loop that does not run a callback within this time counts as stuck.
 _LOOP_PATIENCE_SECONDS = 5
-_NEVER_MS = 2**31 - 1  # to gRPC
+# The value of a gRPC option is a 32-bit integer. As a duration, the largest one means "never".
+_MAX_OPTION = 2**31 - 1
 
 _MAX_DEFAULT_CONNECTIONS = 16_384
-_RESERVED_FILES = 384  # These are left for the metrics port, the log and the mapped arrays.
-_HANDSHAKE_MS = 10_000  # A peer that connects and says nothing loses its place after this.
-_PING_MS = 300_000  # A peer whose machine has gone is found by a ping, and loses its place too.
-_FAREWELL_SECONDS = 1  # After the last call, peers have this long to read it and to hang up.
+# This many file descriptors are left for the metrics port, the log and the mapped arrays.
+_RESERVED_FILES = 384
+# A peer that connects and then says nothing is disconnected after this time.
+_HANDSHAKE_MS = 10_000
+# Peers are pinged this often, so that the connection of a machine that has gone is closed.
+_PING_MS = 300_000
+# When the server stops, peers have this long after the last call to read its reply and hang up.
+_FAREWELL_SECONDS = 1
 
 
 class GrpcServer:
-    """Listens from the moment it is made, and reports NOT_SERVING until `open`."""
+    """A `GrpcServer` listens from the moment it is made, and reports NOT_SERVING until `open`."""
 
     def __init__(self, config: Config, metrics: Metrics) -> None:
-        """Raises ConfigError if a port cannot be bound, or a certificate or a token read."""
+        """Start the event loop's thread, and listen on the gRPC port and the metrics port.
+
+        Raises:
+            ConfigError: A port cannot be bound, or a certificate or a token cannot be read.
+        """
         self._config = config
-        self._auth, self._health = Auth(config), Health([SERVICE, kserve.SERVICE])
+        self._auth = Auth(config)
+        self._health = Health([SERVICE, kserve.SERVICE])
         self._reporter = Reporter(metrics, config.slow_request_seconds)
         self._dispatcher = Dispatcher(config, self._auth, self._health, self._reporter)
         metrics.serving.set_function(lambda: self._health.serving)
@@ -59,20 +70,22 @@ class GrpcServer:
             stack.callback(thread.join)
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
 
-            self.address = self._address(self.on_loop(self._listen()))
+            port = self.on_loop(self._listen())
+            self.address = self._address(port)
             stack.callback(self.drain, 0)
             try:
-                monitor = MetricsServer(
-                    config.host, config.metrics_port, metrics.registry, self._answers
+                metrics_server = MetricsServer(
+                    config.host, config.metrics_port, metrics.registry, self._is_healthy
                 )
             except OSError as error:
                 raise self._cannot_bind("--metrics-port", config.metrics_port, error) from None
-            stack.callback(monitor.close)
-            self.metrics_address = self._address(monitor.port)
+            stack.callback(metrics_server.close)
+            self.metrics_address = self._address(metrics_server.port)
             self._resources = stack.pop_all()
         self._auth.warn_if_exposed(self.address)
 
     def open(self, tasks: BackgroundTasks) -> None:
+        """Start to answer calls, and report SERVING."""
         tasks.runtime.reload_secrets = self._auth.reload
         self._dispatcher.target = Service(tasks, self._reporter)
         self.on_loop(self._health.open())
@@ -82,38 +95,27 @@ class GrpcServer:
         self.on_loop(self._drain(grace_seconds))
 
     def on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the event loop from another thread, and wait for its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def close(self) -> None:
+        """Free both ports, and end the event loop's thread."""
         self._resources.close()
 
     async def _listen(self) -> int:
+        """Start the gRPC server and return its port. Raise ConfigError if it cannot bind."""
         config = self._config
-        self._server = server = grpc.aio.server(
-            maximum_concurrent_rpcs=config.max_concurrent_rpcs,
-            options=[
-                # One connection cannot take every place, so health checks still find room.
-                ("grpc.max_concurrent_streams", config.max_concurrent_rpcs // 2),
-                ("grpc.max_allowed_incoming_connections", _connection_limit(config)),
-                ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),
-                ("grpc.keepalive_time_ms", _PING_MS),
-                ("grpc.enable_channelz", 0),
-                ("grpc.so_reuseport", 0),  # or a second server would take half of the traffic
-                ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
-                # Past our limit, so that the error for a near miss can name the setting.
-                ("grpc.max_receive_message_length", min(2 * config.max_message_size, 2**31 - 1)),
-                (
-                    "grpc.max_connection_age_ms",
-                    min(int(1000 * config.max_connection_seconds), _NEVER_MS) or _NEVER_MS,
-                ),
-            ],
+        server = grpc.aio.server(
+            maximum_concurrent_rpcs=config.max_concurrent_rpcs, options=_server_options(config)
         )
+        self._server = server
         await self._health.publish()
         server.add_generic_rpc_handlers([self._dispatcher])
         add_HealthServicer_to_server(self._health, server)
         enable_reflection(server)
         try:
-            # gRPC does not say why it cannot bind, and is content with one of a name's addresses.
+            # A plain socket tries the port first. gRPC does not say why it cannot bind, and it
+            # reports success if it can bind any one of a host name's addresses.
             found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
             family, *_, address = found[0]
             socket.create_server(address, family=family).close()
@@ -128,7 +130,8 @@ class GrpcServer:
 
     async def _drain(self, grace_seconds: float) -> None:
         await self._health.close()
-        # gRPC would wait for every connection to close, and a silent peer never closes its own.
+        # gRPC would wait for every connection to close, and a silent peer never closes its own. So
+        # once no call is in flight, the loop below waits briefly and then closes them all.
         stopping = asyncio.create_task(self._server.stop(grace_seconds))
         while not stopping.done():
             if calls := self._dispatcher.calls_in_flight():
@@ -140,24 +143,45 @@ class GrpcServer:
                 break
         await stopping
 
-    def _answers(self) -> bool:
-        """Whether a gRPC health check would pass: a stuck event loop fails this one too."""
-        turned = threading.Event()
-        self._loop.call_soon_threadsafe(turned.set)
-        return turned.wait(_LOOP_PATIENCE_SECONDS) and self._health.serving
+    def _is_healthy(self) -> bool:
+        """Return whether a gRPC health check would pass, which needs a responsive event loop."""
+        loop_responded = threading.Event()
+        self._loop.call_soon_threadsafe(loop_responded.set)
+        return loop_responded.wait(_LOOP_PATIENCE_SECONDS) and self._health.serving
 
     def _address(self, port: int) -> str:
         return join_address(self._config.host, port)
 
     def _cannot_bind(self, flag: str, port: int, error: Exception) -> ConfigError:
+        """Return the error for a port that cannot be bound, which names the flag to change."""
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         return ConfigError(
             f"cannot listen on {self._address(port)}: {cause}. Change {flag} or --host"
         )
 
 
+def _server_options(config: Config) -> list[tuple[str, int]]:
+    """Return the options that limit the gRPC server's connections, streams and messages."""
+    max_age_ms = min(int(1000 * config.max_connection_seconds), _MAX_OPTION)
+    return [
+        # One connection gets at most half of the concurrent calls, so health checks still get in.
+        ("grpc.max_concurrent_streams", config.max_concurrent_rpcs // 2),
+        ("grpc.max_allowed_incoming_connections", _connection_limit(config)),
+        ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),
+        ("grpc.keepalive_time_ms", _PING_MS),
+        ("grpc.enable_channelz", 0),
+        # With SO_REUSEPORT, a second server could bind the same port and take half of the traffic.
+        ("grpc.so_reuseport", 0),
+        ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
+        # gRPC's limit is twice --max-message-size, so that a request that is a little too large
+        # gets gnnserve's own error, which names the flag.
+        ("grpc.max_receive_message_length", min(2 * config.max_message_size, _MAX_OPTION)),
+        ("grpc.max_connection_age_ms", max_age_ms or _MAX_OPTION),
+    ]
+
+
 def _connection_limit(config: Config) -> int:
-    """By default, connections cannot use up the files that the rest of the server needs."""
+    """Return --max-connections, or a default that leaves file descriptors for other uses."""
     files = max_open_files()
     room = max(files - _RESERVED_FILES, files / 4)
     return config.max_connections or int(min(room, _MAX_DEFAULT_CONNECTIONS))

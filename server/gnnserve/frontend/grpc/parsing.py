@@ -1,7 +1,7 @@
-"""From a request's bytes to its message, within limits.
+"""This module parses a request's bytes into its protobuf message, within limits on memory.
 
-A value of one or two bytes can take 64 once it is parsed. So the values of a large request are
-counted first, in one pass that allocates nothing.
+A value that takes one or two bytes on the wire can take 64 once it is parsed. So the values of a
+large request are counted first, in one pass that allocates no memory for them.
 """
 
 from functools import cache
@@ -20,23 +20,39 @@ from gnnserve_client.wire.reasons import Reason
 
 M = TypeVar("M", bound=Message)
 
-_BYTES_A_VALUE = 16
-_MIN_VALUES = 64 * MIB // _BYTES_A_VALUE
-_OPAQUE, _VARINTS = -1, -2  # what a field with a length holds, unless it is a message
+# A request may hold one value for every 16 bytes of --max-message-size, and at least `_MIN_VALUES`.
+_BYTES_PER_VALUE = 16
+_MIN_VALUES = 64 * MIB // _BYTES_PER_VALUE
+
+# A length-delimited field that is not a message holds either opaque bytes or packed varints.
+_OPAQUE = -1
+_VARINTS = -2
 _NOT_VARINTS = Field.TYPE_STRING, Field.TYPE_BYTES, Field.TYPE_DOUBLE, Field.TYPE_FLOAT
+
+# These are protobuf's wire types, one of which is in the low three bits of each field's tag.
+_WIRE_VARINT = 0
+_WIRE_64_BIT = 1
+_WIRE_LENGTH_DELIMITED = 2
+_WIRE_32_BIT = 5
 
 
 def parse(kind: type[M], payload: bytes, config: Config) -> M:
-    """Raises RequestError."""
-    if len(payload) > (limit := config.max_message_size):
+    """Parse a request's bytes as a message of the given class.
+
+    Raises:
+        RequestError: The request has too many bytes or too many values, or is malformed.
+    """
+    limit = config.max_message_size
+    if len(payload) > limit:
         size = f"{len(payload):,} bytes, and --max-message-size is {format_size(limit)}"
         raise RequestError(f"the request has {size}", Reason.OVER_LIMIT)
+    # Each value takes at least one byte, so a shorter request cannot have too many.
     if len(payload) > _MIN_VALUES:
-        most = max(limit // _BYTES_A_VALUE, _MIN_VALUES) + config.max_ids_per_call
-        if _holds_more(np.frombuffer(payload, np.uint8), _layout(kind.DESCRIPTOR), most):
+        max_values = max(limit // _BYTES_PER_VALUE, _MIN_VALUES) + config.max_ids_per_call
+        if _holds_more(np.frombuffer(payload, np.uint8), _layout(kind.DESCRIPTOR), max_values):
             raise RequestError(
-                f"the request has over the {most:,} separate values that --max-message-size allows."
-                " Send fewer, or integers as raw bytes",
+                f"the request has over the {max_values:,} separate values that --max-message-size"
+                " allows. Send fewer, or integers as raw bytes",
                 Reason.OVER_LIMIT,
             )
     try:
@@ -47,57 +63,80 @@ def parse(kind: type[M], payload: bytes, config: Config) -> M:
 
 @cache
 def _layout(root: Any) -> Array:
-    """[message, field number]: what the field holds, or its message's row. The root's is 0."""
-    messages, holds = [root], {}
-    for row, message in enumerate(messages):  # which grows. No message of ours holds itself
+    """Describe the fields of a message type, and of those within it, as an array for the kernel.
+
+    The array has a row for each message, starting with `root`, and a column for each field number.
+    An entry is `_OPAQUE`, `_VARINTS`, or the row of the message that the field holds.
+    """
+    messages = [root]
+    contents = {}
+    # The list grows during the loop. The loop ends, because none of our messages contains itself.
+    for row, message in enumerate(messages):
         for field in message.fields:
             if field.message_type:
-                holds[row, field.number] = len(messages)
+                contents[row, field.number] = len(messages)
                 messages.append(field.message_type)
             elif field.type not in _NOT_VARINTS:
-                holds[row, field.number] = _VARINTS
-    layout = np.full((len(messages), max((n for _, n in holds), default=0) + 1), _OPAQUE)
-    for place, value in holds.items():
-        layout[place] = value
+                contents[row, field.number] = _VARINTS
+    max_field_number = max((number for _, number in contents), default=0)
+    layout = np.full((len(messages), max_field_number + 1), _OPAQUE)
+    for place, content in contents.items():
+        layout[place] = content
     return layout
 
 
 @kernel
-def _varint(payload: Array, at: int) -> tuple[int, int]:
-    """Its low 56 bits, and where it ends."""
-    value, shift = 0, 0
-    while at < len(payload):
-        value |= int(payload[at] & 0x7F) << shift if shift < 56 else 0
-        at, shift = at + 1, shift + 7
-        if payload[at - 1] < 0x80:
+def _varint(payload: Array, position: int) -> tuple[int, int]:
+    """Read the varint at a position. Return its low 56 bits, and the position that follows it."""
+    value = 0
+    shift = 0
+    while position < len(payload):
+        byte = payload[position]
+        if shift < 56:
+            value |= int(byte & 0x7F) << shift
+        position += 1
+        shift += 7
+        if byte < 0x80:
             break
-    return value, at
+    return value, position
 
 
 @compiled_for("Array(u1, 1, 'C', readonly=True), i8[:, ::1], i8")
 @kernel
-def _holds_more(payload: Array, layout: Array, most: int) -> bool:
-    """Fields and packed integers count. What is malformed is left for the parser to refuse."""
-    within, at = [(0, len(payload))], 0  # each open message's row, and its end
-    while within and most >= 0:
-        row, end = within[-1]
-        if at >= end:
-            within.pop()
+def _holds_more(payload: Array, layout: Array, max_values: int) -> bool:
+    """Return whether a serialised message holds more than `max_values` values.
+
+    Each field and each packed integer is one value. Malformed bytes are left for the parser to
+    refuse.
+    """
+    values_left = max_values
+    position = 0
+    # This stack has each message that is being read: its row in `layout`, and where its bytes end.
+    open_messages = [(0, len(payload))]
+    while open_messages and values_left >= 0:
+        row, end = open_messages[-1]
+        if position >= end:
+            open_messages.pop()
             continue
-        tag, at = _varint(payload, at)
-        number, wire_type, most = tag >> 3, tag & 7, most - 1
-        if wire_type == 0:
-            _, at = _varint(payload, at)
-        elif wire_type != 2:
-            at += 8 * (wire_type == 1) + 4 * (wire_type == 5)
-        else:
-            length, at = _varint(payload, at)
-            holds = layout[row, number] if number < layout.shape[1] else _OPAQUE
-            if holds >= 0:
-                within.append((holds, min(at + length, end)))
+        tag, position = _varint(payload, position)
+        number = tag >> 3
+        wire_type = tag & 7
+        values_left -= 1
+        if wire_type == _WIRE_VARINT:
+            _, position = _varint(payload, position)
+        elif wire_type == _WIRE_64_BIT:
+            position += 8
+        elif wire_type == _WIRE_32_BIT:
+            position += 4
+        elif wire_type == _WIRE_LENGTH_DELIMITED:
+            length, position = _varint(payload, position)
+            content = layout[row, number] if number < layout.shape[1] else _OPAQUE
+            if content >= 0:
+                open_messages.append((content, min(position + length, end)))
                 continue
-            if holds == _VARINTS:
-                for byte in payload[at : at + length]:
-                    most -= byte < 0x80
-            at += length
-    return most < 0
+            if content == _VARINTS:
+                # Only a varint's last byte is below 0x80. Using the comparison avoids a branch.
+                for byte in payload[position : position + length]:
+                    values_left -= byte < 0x80
+            position += length
+    return values_left < 0
