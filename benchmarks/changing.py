@@ -1,4 +1,4 @@
-"""A graph that changes: reads between writes, what-ifs, and edge changes alone."""
+"""This module measures a changing graph: reads between writes, what-ifs, and added edges."""
 
 import gc
 import itertools
@@ -21,15 +21,20 @@ from gnnserve.cli.load_results import as_table
 from gnnserve_client import AsyncClient, Change, Timing
 
 _ROUNDS = 4
-_LEAD_IN_SECONDS = 8  # of the same load, untimed, by when the share of stale answers has levelled
-_CHECKED_CALLS = 25  # a round. Each needs a reference of its own
+# The load first runs untimed for this long, so that the share of stale answers levels off.
+_LEAD_IN_SECONDS = 8
+# About this many calls are checked in a round, because each needs its own run of plain PyG.
+_CHECKED_CALLS = 25
 _NEW_NODE, _NEW_EDGES = workload.NODES, 10
 
 Step = Callable[[AsyncClient, np.ndarray], Awaitable[None]]
 
 
 class Changing:
-    """One writable server, and plain PyG on the graph as it should be."""
+    """A `Changing` sends changes to one server, and checks its answers against plain PyG.
+
+    It makes each change to its own copy of the graph too, which is the graph that PyG runs on.
+    """
 
     def __init__(self, server: Running, scale: float = 1) -> None:
         self._server = server
@@ -94,7 +99,7 @@ class Changing:
         self._check(answers[0], self._data.x, self._data.edge_index)
 
     def wait_until_idle(self) -> None:
-        """Or its refreshing would take a core from whoever is timed next."""
+        """Wait until no node is stale, so that refreshing takes no core from the next timing."""
         while self._server.metric("gnnserve_stale_nodes"):
             time.sleep(0.2)
 
@@ -113,14 +118,15 @@ class Changing:
 
     @torch.no_grad()
     def _check(self, answer: Any, x: torch.Tensor, edge_index: torch.Tensor) -> None:
-        """Two hops are the whole graph to this model."""
+        """Compare an answer with plain PyG on its 2-hop subgraph, which is all the model sees."""
         nodes, edges, places, _ = k_hop_subgraph(answer.ids, 2, edge_index, True, len(x))
         workload.check(answer.outputs, self._model(x[nodes], edges)[places].numpy())
 
 
 @contextmanager
 def changing(contest: Contest, flags: str = "", scale: float = 1) -> Iterator[Changing]:
-    # Not in the temp folder, which may be in memory, where a sync costs nothing.
+    """Start a writable server, and yield a `Changing` that drives it."""
+    # The state folder avoids the system's temp folder, which may be in memory, where fsync is free.
     Path(".tools").mkdir(exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=".tools") as state,
@@ -132,7 +138,7 @@ def changing(contest: Contest, flags: str = "", scale: float = 1) -> Iterator[Ch
 def against(
     contest: Contest, peer: Entrant, load: Load, name: str, play: Callable[..., None]
 ) -> tuple[Result, Result]:
-    """A method of `Changing`, and a peer that only reads, in alternating rounds."""
+    """Time `play`, a method of `Changing`, and a peer that only reads, in alternating rounds."""
     ours, theirs, seconds = Result(load), Result(load), contest.seconds / _ROUNDS
     with changing(contest) as server, contest.serving(peer) as other:
         for turn in range(_ROUNDS):

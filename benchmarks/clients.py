@@ -1,4 +1,4 @@
-"""The two clients that `gnnserve bench`'s load generator drives in a contest."""
+"""This module wraps gnnserve's SDK and Triton's client, so that one load generator drives both."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable

@@ -1,4 +1,7 @@
-"""Runs several servers under one load, in alternating rounds so that drift hits them alike."""
+"""This module runs a *contest*, in which several servers are timed under the same load.
+
+The servers take turns in short rounds, so that drift in the machine's speed affects them alike.
+"""
 
 import gc
 import os
@@ -23,27 +26,42 @@ from benchmarks.clients import through_sdk, through_tritonclient
 from gnnserve.cli.load import Load, Result, draw, drive
 from gnnserve.cli.load_results import as_table
 
-Prepare = Callable[[str, Path], np.ndarray]  # packs a model, and gives plain PyG's outputs
+# A `Prepare` function packs the named model at a path, and returns plain PyG's outputs.
+Prepare = Callable[[str, Path], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Entrant:
+    """An `Entrant` describes one server of a contest, and how it is called.
+
+    Attributes:
+        kind: This is "gnnserve", or the name of one of the servers in `peers.py`.
+        merge: If this is set, the SDK merges concurrent calls. It has no effect for a peer, because
+            the peers have no PredictMany.
+    """
+
     name: str
-    kind: str = "gnnserve"  # or one of the peers
+    kind: str = "gnnserve"
     arguments: str = ""
     model: str = "sage"
-    merge: bool = True  # the peers have no PredictMany
+    merge: bool = True
     sampled: bool = False
     text_ids: bool = False
 
 
 @dataclass(frozen=True)
 class Running:
+    """A `Running` is an entrant whose server has been started.
+
+    Attributes:
+        start_seconds: This is the time from the start of the process to its first answer.
+    """
+
     entrant: Entrant
     address: str
     metrics_address: str
     pid: int
-    start_seconds: float = 0  # from a new process to its first answer
+    start_seconds: float = 0
 
     def cpu_seconds(self) -> float:
         return sum(psutil.Process(self.pid).cpu_times()[:2])
@@ -98,7 +116,7 @@ class Contest:
     def play(
         self, server: Running, result: Result, seconds: float, seed: int, timeout: float = 30
     ) -> None:
-        """Add to a result, and check every answer."""
+        """Put a server under `result.load`, add the timings to `result`, and check every answer."""
         entrant, answers = server.entrant, []
         calls = draw(np.arange(len(self.reference(entrant.model))), result.load, seed)
         connection = (
@@ -115,7 +133,8 @@ class Contest:
             async with connection as predict:
                 await drive(record, calls, seconds, result)
 
-        gc.freeze()  # or the collector would walk this process's torch during the round
+        # Freezing keeps the garbage collector from walking torch's many objects during the round.
+        gc.freeze()
         uvloop.run(main())
         if entrant.kind != "noop" and seconds:
             ids, outputs = map(np.concatenate, zip(*answers, strict=True))
@@ -132,7 +151,7 @@ class Contest:
         if entrant.kind == "gnnserve":
             flags = ["--port", port, "--metrics-port", metrics_port, "--device", self.device]
             command = ["gnnserve", "serve", self.bundle(entrant.model), *flags]
-        # Triton's Python backend finds libpython this way.
+        # Triton's Python backend needs LD_LIBRARY_PATH to find libpython.
         env = os.environ | (
             {"LD_LIBRARY_PATH": f"{sys.prefix}/lib"} if entrant.kind == "triton" else {}
         )
@@ -143,7 +162,8 @@ class Contest:
             subprocess.Popen(arguments, stdout=log, stderr=log, env=env) as server,
         ):
             try:
-                # Wait until it answers. A peer also gets an untimed second, to warm its allocator.
+                # A first call waits until the server answers. A peer also gets an untimed second of
+                # load, to warm its allocator.
                 load, seconds = (Load(1, 1), 0) if entrant.kind == "gnnserve" else (Load(32, 4), 1)
                 running = Running(
                     entrant, f"127.0.0.1:{port}", f"127.0.0.1:{metrics_port}", server.pid

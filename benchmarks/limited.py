@@ -1,6 +1,6 @@
-"""What it costs to serve a graph from a container with a third of the memory that its arrays take.
+"""This benchmark serves a graph from a container with a third of the memory that its arrays take.
 
-`make bench-limited` runs this with a Docker engine. It prints a table for docs/capacity.md.
+Run it with `make bench-limited`, which needs Docker. It prints a table for docs/capacity.md.
 """
 
 import tempfile
@@ -44,7 +44,8 @@ def measure(contest: Contest, folder: Path, settings: dict, limited: bool) -> tu
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory(dir=".tools") as name:  # The bundle must be on a disk.
+    # The bundle must be on a disk, and the system's temp folder may be in memory.
+    with tempfile.TemporaryDirectory(dir=".tools") as name:
         scratch = Path(name).absolute()
         Stack(scratch / "build").build()
         contest = Contest(scratch, "cpu", _SECONDS)

@@ -1,4 +1,7 @@
-"""A process's memory in bytes, as Linux counts it. The pages of mapped files are resident too."""
+"""This module reads a process's memory use in bytes, as Linux counts it.
+
+Resident memory includes the loaded pages of mapped files.
+"""
 
 import re
 from pathlib import Path
@@ -9,7 +12,7 @@ def resident(pid: int | str = "self") -> int:
 
 
 def anonymous(pid: int | str = "self") -> int:
-    """What is resident and in no file, and so cannot be given back under pressure."""
+    """Return the resident bytes that no file backs, which Linux cannot drop under pressure."""
     return _status(pid, "RssAnon")
 
 
@@ -18,7 +21,7 @@ def peak(pid: int | str = "self") -> int:
 
 
 def deleted_files(pid: int) -> int:
-    """How many it still has mapped, which keeps their room on the disk."""
+    """Count the deleted files that a process still has mapped, which still take up disk space."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
     return len({line.split()[4] for line in lines if line.endswith("(deleted)")})
 

@@ -1,4 +1,4 @@
-"""Random changes to the workload's graph, and plain PyG on the graph that they make."""
+"""This module draws random changes to the workload's graph, and runs plain PyG on the result."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -12,24 +12,40 @@ from gnnserve_client import Change
 
 _FRIENDS = 5
 _KEPT_VISITORS = 1000
-_NODE_BYTES, _EDGE_BYTES = 1744, 24  # as docs/capacity.md counts them
+# A server needs this much memory for a node and for an edge, as docs/capacity.md counts it.
+_NODE_BYTES, _EDGE_BYTES = 1744, 24
 
 
 class Step(NamedTuple):
-    method: str  # of a Change
+    """A `Step` describes one call of a method of `Change`.
+
+    Attributes:
+        method: This is the method's name.
+        ids: These are the ids of the nodes, or of the edges' sources.
+        other: This is the nodes' features or the edges' targets, if the method takes either.
+    """
+
+    method: str
     ids: list[int]
-    other: Any = None  # the features, or the other ends
+    other: Any = None
 
 
 class Mirror:
-    """`draw` runs ahead of `apply`. Added nodes have ids that are not rows of the base."""
+    """A `Mirror` keeps a copy of the server's graph, on which plain PyG gives reference outputs.
+
+    `draw` makes up a change, but the copy has it only after `apply`, which may come several changes
+    later. The ids of added nodes start above the rows of the original graph.
+    """
 
     def __init__(self) -> None:
         self._data, self._rng = workload.make_graph(), np.random.default_rng(1)
-        self._drawn: deque[int] = deque()  # the added nodes that have not been removed
+        # These are the nodes that drawn changes have added and not yet removed, oldest first.
+        self._drawn: deque[int] = deque()
         self._next_id = workload.NODES
-        self._added: dict[int, np.ndarray] = {}  # their features
-        self._edges: dict[int, list[tuple[int, int]]] = {}  # added ones, by their greater end
+        # Each node that applied changes have added maps to its features.
+        self._added: dict[int, np.ndarray] = {}
+        # The added edges are grouped by the greater of the ids at their two ends.
+        self._edges: dict[int, list[tuple[int, int]]] = {}
         self.version, self.touched = 0, [0]
 
     @property
@@ -52,7 +68,7 @@ class Mirror:
         return steps
 
     def visit(self, id: int) -> list[Step]:
-        """A new node, with edges to and from old ones."""
+        """Return the steps that add a *visitor*: a new node with edges to and from old nodes."""
         friends = self._rng.integers(workload.NODES, size=_FRIENDS).tolist()
         return [
             Step("add_nodes", [id], self._features()),
@@ -81,7 +97,11 @@ class Mirror:
 
     @torch.no_grad()
     def outputs(self, model: torch.nn.Module, ids: list[int], assumed: list[Step]) -> np.ndarray:
-        """`assumed` is empty, or from `visit`. Two hops are the whole graph to this model."""
+        """Return plain PyG's outputs for some nodes, as if the `assumed` steps had been applied.
+
+        `assumed` must be empty or come from `visit`. The model runs on the nodes' 2-hop subgraph,
+        which is all that it sees.
+        """
         added = self._added | {step.ids[0]: step.other for step in assumed[:1]}
         edges = [edge for some in self._edges.values() for edge in some]
         edges += [edge for step in assumed[1:] for edge in zip(step.ids, step.other, strict=True)]

@@ -1,4 +1,4 @@
-"""The servers that gnnserve is compared with.
+"""This module runs the servers that gnnserve is compared with.
 
     python -m benchmarks.peers KIND PORT DEVICE [FANOUT [MODEL]]
 
@@ -21,15 +21,19 @@ from gnnserve_client.wire.ids import decode_ids
 from gnnserve_client.wire.tensors import encode_tensor
 
 _CLASSES = 40
-_OPTIONS = [("grpc.enable_channelz", 0)]  # as gnnserve has it
-# Without limits, the SDK would cut each call into single ids.
+# The peers turn gRPC's channelz off, because gnnserve does.
+_OPTIONS = [("grpc.enable_channelz", 0)]
+# A peer must report limits, because otherwise the SDK would cut each call into single ids.
 _DESCRIPTION = pb.DescribeResponse(
     limits={"max_ids_per_call": 16_384, "max_message_bytes": 4 << 20}
 )
 
 
 def _recipe(device: str, fanout: str, name: str = "sage") -> Callable[[np.ndarray], np.ndarray]:
-    """PyG's own recipe at its best: one loader kept warm, pyg-lib, and `trim_to_layer`."""
+    """Return a function from ids to outputs that follows PyG's own recipe at its fastest.
+
+    The recipe reuses one `NeighborLoader`, samples with pyg-lib, and applies `trim_to_layer`.
+    """
     import torch
     import torch_geometric.typing
     from torch_geometric.loader import NeighborLoader
@@ -58,12 +62,16 @@ def _recipe(device: str, fanout: str, name: str = "sage") -> Callable[[np.ndarra
             outputs = run(loader(torch.from_numpy(ids)))
         return outputs.cpu().numpy()[inverse]
 
-    gc.freeze()  # as gnnserve does
+    # gnnserve freezes the garbage collector's objects after its start, so the peer does too.
+    gc.freeze()
     return predict
 
 
 def stock(port: str, device: str, fanout: str = "-1,-1", name: str = "sage") -> None:
-    """A worker for each core, with one torch thread each, which was the fastest arrangement."""
+    """Serve PyG's recipe from a plain gRPC server.
+
+    Each core gets a worker with one torch thread, which is the fastest arrangement that was found.
+    """
     os.environ["OMP_NUM_THREADS"] = "1"
     recipe = _recipe(device, fanout, name)
     handler = _handler(
@@ -76,7 +84,7 @@ def stock(port: str, device: str, fanout: str = "-1,-1", name: str = "sage") -> 
 
 
 def triton(port: str, device: str) -> None:
-    """The same recipe inside Triton, with dynamic batching."""
+    """Serve PyG's recipe from Triton, with dynamic batching."""
     from pytriton.decorators import batch
     from pytriton.model_config import ModelConfig, Tensor
     from pytriton.triton import Triton, TritonConfig
@@ -97,7 +105,7 @@ def triton(port: str, device: str) -> None:
 
 
 def noop(port: str, device: str) -> None:
-    """The ceiling of unary gRPC: messages of the same size, and no work."""
+    """Send replies of the real size without doing any work, to show the ceiling of unary gRPC."""
 
     async def predict(request: pb.PredictRequest, context: Any) -> pb.PredictResponse:
         return _response(np.zeros((len(request.ids.raw_integers) // 8, _CLASSES), np.float32))

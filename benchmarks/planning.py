@@ -1,4 +1,4 @@
-"""Sets a plan up without a server, for the benchmarks that time its warm-up alone."""
+"""This module sets up a plan without a server, for the benchmarks that time only its warm-up."""
 
 import torch
 

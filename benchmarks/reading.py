@@ -1,4 +1,4 @@
-"""Reading a long list of edges: `read_graph`, and pandas with a mapping of ids to rows.
+"""This benchmark compares `read_graph` with pandas at reading edges and mapping their ids to rows.
 
 Each read has a process of its own, which has imported both libraries before it is measured.
 """
@@ -14,7 +14,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-import torch  # noqa: F401  # isort: skip  # before pyarrow can load an older libstdc++
+# torch is imported first, because pyarrow could otherwise load an older libstdc++.
+import torch  # noqa: F401  # isort: skip
 
 import numpy as np
 import pandas as pd
@@ -40,16 +41,19 @@ class Case(NamedTuple):
 
 class Cost(NamedTuple):
     seconds: float
-    peak_bytes: float  # above what the process held before
+    # The peak counts only the memory above what the process held before the read.
+    peak_bytes: float
 
 
 def compare(case: Case, folder: Path) -> dict[str, Cost]:
-    """Medians, by reader. Every read must give the edges that were written."""
+    """Return each reader's median cost. Exit if a read does not give the edges in the file."""
     checksum = _write(case, folder)
     runs: dict[str, list[Cost]] = {}
     (folder / "tiny.csv").write_text("1,2\n")
-    read_graph(edges=folder / "tiny.csv", quiet=True)  # which leaves its kernels compiled on disk
-    for _ in range(1 if case.text_ids else 3):  # pandas takes minutes over text
+    # A first read leaves the compiled kernels on disk, so that no timed read has to compile them.
+    read_graph(edges=folder / "tiny.csv", quiet=True)
+    # Text ids are read only once, because pandas takes minutes over them.
+    for _ in range(1 if case.text_ids else 3):
         for name in (OURS, *PEERS):
             runs.setdefault(name, []).append(_measure(name, case, folder, checksum))
     costs = {name: Cost(*map(statistics.median, zip(*r, strict=True))) for name, r in runs.items()}
@@ -83,7 +87,8 @@ def _measure(name: str, case: Case, folder: Path, checksum: int) -> Cost:
         [sys.executable, "-m", __name__, name, str(folder), "with" * case.node_table],
         capture_output=True,
         text=True,
-        env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"},  # so that the bar is drawn
+        # These variables make `read_graph` draw its progress bar, as it does on a terminal.
+        env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm"},
     )
     if finished.returncode:
         raise SystemExit(finished.stderr)
@@ -94,7 +99,10 @@ def _measure(name: str, case: Case, folder: Path, checksum: int) -> Cost:
 
 
 def _with_pandas(nodes: Path | None, edges: Path, engine: str) -> tuple[np.ndarray, pd.Index]:
-    """The quickest mapping that was found. It does not check for unknown ids."""
+    """Read the edges with pandas, and return their `edge_index` and the id of each row.
+
+    This is the quickest way that was found to map ids to rows. It does not check for unknown ids.
+    """
     table = pd.read_csv(edges, engine=engine)
     if not nodes:
         ends = pd.concat([table.pop("source"), table.pop("target")], ignore_index=True)

@@ -1,4 +1,7 @@
-"""What a change costs on PostgreSQL: its caller, a replica that joins, and one that follows."""
+"""This benchmark measures what a change costs when the log is in PostgreSQL.
+
+It times the caller who sends the change, a replica that joins later, and a replica that follows.
+"""
 
 import time
 from collections.abc import Iterator
@@ -18,7 +21,7 @@ _FOLLOWED_CHANGES = 2000
 
 
 def compare(contest: Contest) -> Iterator[tuple[str, float]]:
-    """For each load of changes that add one edge, the rate on PostgreSQL over that on SQLite."""
+    """Yield each load's title, and its rate of one-edge changes on PostgreSQL over SQLite's."""
     from tests.postgres import Postgres, find_programs
 
     if not (programs := find_programs()):

@@ -1,4 +1,4 @@
-"""What a graph costs at the workload's size and at ten times that, with text ids."""
+"""This benchmark measures a graph with text ids, at the workload's size and at ten times that."""
 
 import json
 import subprocess
@@ -36,7 +36,8 @@ _ROUNDS = 8
 @dataclass
 class Cost:
     pack_seconds: float
-    pack_bytes: int  # above the data and the ids
+    # This is the peak memory of `pack`, above what the data and the ids already take.
+    pack_bytes: int
     kept_bytes: int
     start_seconds: float = 0
     peak_bytes: int = 0
@@ -47,7 +48,10 @@ class Cost:
 
 
 def compare(contest: Contest, load: Load) -> list[Cost]:
-    """Of writable servers: on the small graph, on the large one, and on that with little memory."""
+    """Return the costs of three writable servers.
+
+    They serve the small graph, the large graph, and the large graph with a low --memory.
+    """
     costs = [_pack(contest, 1), large := _pack(contest, 10), replace(large)]
     cases = {
         "2.3 million edges": (1, ""),
@@ -57,7 +61,8 @@ def compare(contest: Contest, load: Load) -> list[Cost]:
     with ExitStack() as stack:
         servers = []
         for name, (scale, flags) in cases.items():
-            state = stack.enter_context(tempfile.TemporaryDirectory(dir=".tools"))  # on a disk
+            # The state folder must be on a disk, and the system's temp folder may be in memory.
+            state = stack.enter_context(tempfile.TemporaryDirectory(dir=".tools"))
             arguments = f"--state-dir {state} {flags}"
             entrant = Entrant(name, arguments=arguments, model=f"text-{scale}", text_ids=True)
             servers.append(stack.enter_context(contest.serving(entrant)))
@@ -84,7 +89,7 @@ def _shown(name: str, value: float) -> str:
 
 
 def _pack(contest: Contest, scale: int) -> Cost:
-    """In a process of its own, so that the peak is that of this graph."""
+    """Pack the graph in a new process, so that the peak memory is that of this graph alone."""
 
     def prepare(_: str, bundle: Path) -> np.ndarray:
         subprocess.run([sys.executable, "-m", __name__, str(scale), bundle], check=True)
@@ -103,11 +108,12 @@ def _pack_here(scale: int, bundle: Path) -> None:
     gnnserve.pack(bundle, model=model, data=data, ids=ids, build=workload.make_model, **options)
     cost = time.perf_counter() - started, memory.peak() - before
 
-    # As docs/capacity.md counts them.
+    # The size of the arrays that a server keeps follows the formula in docs/capacity.md.
     widths = model.in_channels + model.hidden_channels + model.out_channels
     kept = nodes * (4 * widths + 48) + sum(map(len, ids)) + 24 * edges
     bundle.with_suffix(".json").write_text(json.dumps([*cost, kept]))
-    # With a matrix, as a message for each edge would take 24 GB. torch warns that those are new.
+    # The reference uses a sparse matrix, because a message for each edge would take 24 GB. torch
+    # warns that its sparse CSR tensors are in beta, so warnings are ignored.
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         outputs = model(data.x, to_torch_csr_tensor(data.edge_index.flip(0), size=nodes))
     np.save(bundle.with_suffix(".npy"), outputs.numpy())

@@ -1,4 +1,4 @@
-"""One server under every kind of call for a long time. Nothing may fail, be wrong or pile up."""
+"""Send one server every kind of call for a long time. Nothing may fail, be wrong or pile up."""
 
 import argparse
 import asyncio
@@ -23,15 +23,18 @@ from benchmarks.contest import Contest, Entrant, Running
 from benchmarks.mirror import Mirror, Step
 from gnnserve_client import AsyncClient, DeadlineExceededError
 
-_PARTS = 5  # of the run. The first is left out of the verdict, as caches fill in it
+# The run is cut into this many parts. The verdict ignores the first, during which the caches fill.
+_PARTS = 5
 _MEMORY_NOISE = 0.05
-_COUNT_NOISE = 2  # of threads or files
+# The number of threads or of files may grow by this many without counting as a leak.
+_COUNT_NOISE = 2
 
 
 class Sample(NamedTuple):
     anonymous_bytes: int
     threads: int
-    files: int  # open ones, and mapped ones that have been deleted
+    # This counts the open files, and the deleted files that are still mapped.
+    files: int
     gained_bytes: int
 
 
@@ -39,7 +42,8 @@ class Soak:
     def __init__(self, server: Running, bundle: Path, client: AsyncClient) -> None:
         self._server, self._bundle, self._client = server, bundle, client
         self._rng, self._mirror = np.random.default_rng(0), Mirror()
-        self._log: dict[int, list[Step]] = {}  # by version, from before it is sent
+        # Each change is recorded here before it is sent, under the version that it will make.
+        self._log: dict[int, list[Step]] = {}
         self._versions = itertools.count(1)
         self._models: dict[str, torch.nn.Module] = {}
         self.counts: Counter[str] = Counter()
@@ -72,7 +76,7 @@ class Soak:
             raise SystemExit("error: a change got another version")
 
     async def cancel(self) -> None:
-        """A large call, on a connection of its own, by its deadline or by its caller."""
+        """Make a large call on a new connection, and let its deadline or its caller cancel it."""
         limits = [60, self._rng.uniform(0.001, 0.02)]
         deadline, patience = self._rng.permutation(limits).tolist()
         async with AsyncClient(self._server.address, retries=0) as client:
@@ -81,7 +85,10 @@ class Soak:
                     await client.predict(self._ids(500), timeout=deadline)
 
     async def check(self) -> None:
-        """Nodes that the latest change touched, and others. Every second time with a what-if."""
+        """Compare the nodes that the latest change touched, and some others, with plain PyG.
+
+        Every second check is a what-if.
+        """
         assumed = self._mirror.visit(-1) * (self.counts["check"] % 2)
         ids = [*self._mirror.touched, *self._ids(8).tolist(), *[-1] * bool(assumed)]
         assuming = self._mirror.change(assumed) if assumed else None
@@ -101,7 +108,7 @@ class Soak:
         self.samples.append(Sample(memory.anonymous(pid), process.num_threads(), files, gained))
 
     async def reload(self) -> None:
-        """Of new weights each time."""
+        """Pack the model with weights that it has not had before, and have the server reload it."""
         model = workload.make_model("sage")
         with torch.no_grad():
             for each in model.parameters():
@@ -118,7 +125,10 @@ class Soak:
 
 
 def _report(soak: Soak) -> bool:
-    """Whether nothing has grown. A reload holds two models for a while, hence medians."""
+    """Print the server's use of memory, threads and files, and return whether none has leaked.
+
+    The figures are medians, because a reload holds two models for a while.
+    """
     print(", ".join(f"{name} {count:,}" for name, count in soak.counts.items()))
     print("\n| fifth of the run | MB in no file | threads | files | MB that the graph gained |")
     print("| --: | --: | --: | --: | --: |")

@@ -1,4 +1,4 @@
-"""The time to compute every node's answer: gnnserve's warm-up, and PyG's layer-wise inference."""
+"""This benchmark times gnnserve's warm-up and PyG's layer-wise inference, over every node."""
 
 import statistics
 import time
@@ -16,11 +16,12 @@ from gnnserve.metrics import Timings
 from gnnserve.storage.bundle import load_bundle
 
 _REPEATS = 3
-_PEER_BATCH_SIZES = (512, 1024, 4096)  # it is given the best of these
+# PyG is timed with whichever of these batch sizes is the fastest for it.
+_PEER_BATCH_SIZES = (512, 1024, 4096)
 
 
 def compare(contest: Contest) -> dict[str, float]:
-    """Median seconds, by name."""
+    """Print a table of the median seconds that each way takes, and return them by name."""
     device, reference = select_device(contest.device), contest.reference("sage")
     data, model = workload.make_graph(), workload.make_model("sage").to(device)
 

@@ -1,4 +1,4 @@
-"""The graphs, the models, and the answers that every timed call is checked against."""
+"""This module makes the graphs, the models and the outputs that timed calls are checked against."""
 
 import warnings
 from pathlib import Path
@@ -15,16 +15,20 @@ NODES, FEATURES, CLASSES = 170_000, 128, 40
 DRAWN_EDGES = 1_170_000
 MODELS = {"sage": (GraphSAGE, 2), "sage-3": (GraphSAGE, 3), "gcn": (GCN, 2)}
 
-# The model "shop" has a graph of the same size with two types. Calls ask about its users.
+# The model "shop" has a graph with as many nodes, which are users and items. Calls ask about users.
 USERS, PURCHASES = 100_000, 800_000
 BUYS, BOUGHT_BY = ("user", "buys", "item"), ("item", "rev_buys", "user")
 KNOWS = ("user", "knows", "user")
 
-warnings.filterwarnings("ignore", "There exist node types")  # the last layer yields only users
+# PyG warns that the last layer of `Shop` does not update the items, which is intended.
+warnings.filterwarnings("ignore", "There exist node types")
 
 
 class Shop(torch.nn.Module):
-    """2-layer SAGE for each relation. `hops` lets PyG's own loader trim it as it goes."""
+    """`Shop` is a 2-layer GraphSAGE with a convolution for each relation.
+
+    A peer passes its loader's counts of nodes and edges as `hops`, so that each layer is trimmed.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,14 +51,14 @@ class Shop(torch.nn.Module):
 
 
 def draw_edges(rng: np.random.Generator, count: int, sources: int, targets: int) -> np.ndarray:
-    """A source is uniform, and a target has weight (rank + 10)^-0.7."""
+    """Draw edges whose sources are uniform, and whose targets have the weight (rank + 10)^-0.7."""
     weights = (np.arange(targets) + 10.0) ** -0.7
     popular = rng.permutation(targets)[rng.choice(targets, count, p=weights / weights.sum())]
     return np.stack([rng.integers(sources, size=count), popular])
 
 
 def make_graph(name: str = "sage", scale: float = 1) -> Data | HeteroData:
-    """Only a graph of one type has a `scale`."""
+    """Generate the graph for the named model. `scale` multiplies its size, except for "shop"."""
     rng = np.random.default_rng(0)
 
     def draw(count: int, sources: int, targets: int) -> torch.Tensor:
@@ -97,8 +101,12 @@ def prepare(name: str, bundle: Path, scale: float = 1) -> np.ndarray:
 
 
 def check(outputs: np.ndarray, reference: np.ndarray, *, sampled: bool = False) -> None:
-    """Exact answers must be within 1e-4. Sampled ones must be far nearer to their own node's exact
-    answer than to another's: under a quarter of the squared distance, on average."""
+    """End the program if the outputs do not match the reference.
+
+    Exact outputs must be within 1e-4, times the largest reference value if that is over 1. Sampled
+    outputs must be far nearer to their own node's exact output than to another node's: on average,
+    at under a quarter of the squared distance.
+    """
     if sampled:
         others = np.random.default_rng(0).permutation(reference)
         right = np.mean((outputs - reference) ** 2) < np.mean((outputs - others) ** 2) / 4

@@ -1,1 +1,1 @@
-"""Checks and measures gnnserve on a GPU, with only the package's own dependencies."""
+"""This package checks and times gnnserve on a GPU. It needs only gnnserve's own dependencies."""

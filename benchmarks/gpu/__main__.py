@@ -29,7 +29,8 @@ def main() -> None:
         gpu = select_device("cuda")
     except ConfigError as error:
         sys.exit(f"error: this benchmark needs a GPU. {error}")
-    allow_tf32(gpu, False)  # The peer must be as exact as the server is.
+    # TF32 is turned off, so that plain PyG is as exact as the server is.
+    allow_tf32(gpu, False)
 
     with tempfile.TemporaryDirectory() as scratch:
         checked = exactness.check_all(Path(scratch), options.brief)

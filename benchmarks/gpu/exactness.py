@@ -1,4 +1,4 @@
-"""Compares servers on the GPU with plain PyG on the CPU, through a change and a reload."""
+"""This module compares servers on the GPU with PyG on the CPU, through a change and a reload."""
 
 import tempfile
 from pathlib import Path
@@ -33,7 +33,7 @@ _SET_UPS = {
 
 
 def check_all(scratch: Path, brief: bool) -> int:
-    """Return how many servers were checked. A wrong answer ends the program."""
+    """Check each model in each set-up, and return the number of cases. Exit at a wrong answer."""
     cases = [
         (f"{name}, {set_up}", build, _SIZES | args, flags)
         for name, (build, args) in _LOCAL_MODELS.items()
@@ -81,7 +81,7 @@ def _check(
 
 
 def _change_of(data: Data) -> tuple[Change, Data]:
-    """Make a change with more new nodes than the arrays have room for, and the graph after it."""
+    """Return a change whose new nodes make the server's arrays grow, and the graph after it."""
     old, added = data.num_nodes, data.num_nodes // 4 + 300
     x = torch.cat([data.x, torch.randn(added, data.num_features)])
     x[:10] = torch.randn(10, data.num_features)

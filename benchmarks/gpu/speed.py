@@ -1,4 +1,4 @@
-"""Times gnnserve on the GPU, beside plain PyG on the same GPU and gnnserve on the CPU."""
+"""This module times gnnserve on a GPU, beside plain PyG on that GPU and gnnserve on the CPU."""
 
 import itertools
 import statistics
@@ -30,7 +30,7 @@ _HEADING = (
 
 
 def measure(contest: Contest, gpu: torch.device, scale: float) -> str:
-    """Return a Markdown table."""
+    """Time a warm-up, computed reads and reads between writes, and return a Markdown table."""
     peer = _PlainPyG(contest, gpu, scale)
     rows = {"Warm-up": (_warm_up(contest, gpu), peer.every_node(), _warm_up(contest, CPU))}
 
@@ -57,12 +57,13 @@ def measure(contest: Contest, gpu: torch.device, scale: float) -> str:
 
 
 def _warm_up(contest: Contest, device: torch.device) -> float:
-    """Time the pass that computes every answer. Loading and the probe come before it."""
+    """Return the nodes a second of a warm-up. Loading and probing the model are not timed."""
     reference, seconds = contest.reference("sage"), []
     for _ in range(_WARM_UPS):
         plan, view = plan_and_view(load_bundle(contest.bundle("sage")), Config(), device)
         answers = np.zeros_like(reference)
-        require_working(device)  # This waits for the features to arrive.
+        # The check of the device also waits until the features have been copied to it.
+        require_working(device)
         start = time.perf_counter()
         plan.warm_up(view, {"node": answers}, Timings())
         seconds.append(time.perf_counter() - start)
@@ -77,7 +78,7 @@ def _under_writes(contest: Contest, load: Load, device: str, scale: float) -> fl
 
 
 class _PlainPyG:
-    """PyG with the whole graph on the GPU, called in this process: it pays for no RPC and no log.
+    """This peer runs PyG in this process, with the whole graph on the GPU, and no RPC or log.
 
     `NeighborLoader` needs pyg-lib, and samples on the CPU. So each figure is that of the fastest of
     three other ways: a 2-hop subgraph, and the whole graph as a list of edges or as a CSR matrix.
@@ -96,7 +97,10 @@ class _PlainPyG:
         return max(self._rate(way, calls, False) for way in (self._by_edges, self._by_matrix))
 
     def best_rate(self, load: Load, writing: bool) -> float:
-        """A batch holds one call from each caller, as a perfect batcher would make it."""
+        """Return the nodes a second of the fastest way under a load.
+
+        Each batch holds one call from each caller, as it would with a perfect scheduler.
+        """
         batch = Load(load.ids_per_call * load.callers)
         calls = draw(np.arange(len(self._x)), batch, seed=1)
         ways = self._by_subgraph, self._by_edges, self._by_matrix
@@ -109,13 +113,15 @@ class _PlainPyG:
         def call() -> int:
             ids = next(calls)
             index = torch.from_numpy(ids).to(self._gpu)
-            if writing:  # It writes a row as it was, so that the reference still holds.
+            if writing:
+                # The write gives a row its old value, so that the reference outputs still hold.
                 self._x[index[:1]] = self._x[index[:1]]
             answered.append((ids, way(index).cpu().numpy()))
             return len(ids)
 
         answered: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=4)
-        call()  # The first one loads CUDA's kernels.
+        # The first call is not timed, because it loads CUDA's kernels.
+        call()
         start = time.perf_counter()
         nodes = call()
         while (seconds := time.perf_counter() - start) < self._seconds / 2:
