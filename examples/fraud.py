@@ -20,7 +20,8 @@ from torch_geometric.nn import DirGNNConv, GraphConv
 import gnnserve
 from gnnserve_client import Change, Client
 
-CHECKPOINTS = 5
+CHECKED_DAYS = 5
+SECONDS_PER_DAY = 86400
 
 
 class Scorer(torch.nn.Module):
@@ -46,11 +47,15 @@ def scale(counts):
 def counts_of(members, ratings):
     """Count each member's ratings given, good ratings received and bad ratings received."""
     source, target, rating = ratings[:, :3].astype(int).T
-    lists = source, target[rating > 0], target[rating < 0]
-    return np.stack([np.bincount(each, minlength=max(members) + 1)[members] for each in lists], 1)
+    columns = []
+    for ids in (source, target[rating > 0], target[rating < 0]):
+        count_by_id = np.bincount(ids, minlength=max(members) + 1)
+        columns.append(count_by_id[members])
+    return np.stack(columns, axis=1)
 
 
 def graph_of(ratings):
+    """Return the sorted ids of the members in some ratings, and the graph of those ratings."""
     members, rows = np.unique(ratings[:, :2].astype(int), return_inverse=True)
     return members, Data(
         x=scale(torch.tensor(counts_of(members, ratings)).float()),
@@ -66,16 +71,23 @@ def outputs(model, data):
 def train(ratings):
     """Train a model to predict, from the graph at a few moments, which next ratings are bad."""
     torch.manual_seed(0)
-    model, lessons = Scorer(), []
+    model = Scorer()
+    lessons = []
     for end in range(len(ratings) // 2, len(ratings), 1000):
-        (members, data), coming = graph_of(ratings[:end]), ratings[end : end + 1000]
+        members, data = graph_of(ratings[:end])
+        # A lesson asks about the next 1,000 ratings, apart from those whose target is still new.
+        coming = ratings[end : end + 1000]
         coming = coming[np.isin(coming[:, 1], members)]
-        lessons.append((data, members.searchsorted(coming[:, 1]), torch.tensor(coming[:, 2] < 0)))
+        rows = members.searchsorted(coming[:, 1])
+        is_bad = torch.tensor(coming[:, 2] < 0)
+        lessons.append((data, rows, is_bad))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    for data, rows, bad in lessons * 25:
-        optimizer.zero_grad()
-        F.binary_cross_entropy_with_logits(outputs(model, data)[rows], bad.float()).backward()
-        optimizer.step()
+    for _ in range(25):
+        for data, rows, is_bad in lessons:
+            optimizer.zero_grad()
+            loss = F.binary_cross_entropy_with_logits(outputs(model, data)[rows], is_bad.float())
+            loss.backward()
+            optimizer.step()
     return model.eval()
 
 
@@ -85,9 +97,11 @@ def replay(client, model, ratings, start):
     Before each day is sent, yield the scores of the members who are about to be rated. On a few
     days, check the server's outputs against plain PyG.
     """
-    days = start + np.unique(ratings[start:, 3] // 86400, return_index=True)[1]
-    checked = set(np.linspace(0, len(days) - 1, CHECKPOINTS + 1)[1:].astype(int))
-    for day, (begin, end) in enumerate(zip(days, [*days[1:], len(ratings)], strict=True)):
+    _, first_of_each_day = np.unique(ratings[start:, 3] // SECONDS_PER_DAY, return_index=True)
+    begins = start + first_of_each_day
+    ends = [*begins[1:], len(ratings)]
+    checked_days = set(np.linspace(0, len(begins) - 1, CHECKED_DAYS + 1)[1:].astype(int))
+    for day, (begin, end) in enumerate(zip(begins, ends, strict=True)):
         source, target = ratings[begin:end, :2].astype(int).T
         members = np.union1d(source, target)
         change = Change().add_nodes(members, np.zeros((len(members), 3)), exist_ok=True)
@@ -97,20 +111,26 @@ def replay(client, model, ratings, start):
         change.add_edges(source, target, edge_weight=ratings[begin:end, 2] / 10)
         change.set_features(members, counts_of(members, ratings[:end]))
         version = client.update(change, request_id=f"day-{day}")
-        if day in checked:
-            members, data = graph_of(ratings[:end])
-            with torch.no_grad():
-                reference = outputs(model, data).numpy()
-            error = np.abs(client.predict(members).outputs - reference).max()
-            print(f"Version {version}: {len(members):,} members, within {error:.0e} of PyG")
-            if error > 1e-4 * max(1, np.abs(reference).max()):
-                sys.exit("The served answers are not exact")
+        if day in checked_days:
+            check_against_pyg(client, model, ratings[:end], version)
+
+
+def check_against_pyg(client, model, ratings, version):
+    """Exit unless the server scores every member as plain PyG does on the graph of `ratings`."""
+    members, data = graph_of(ratings)
+    with torch.no_grad():
+        reference = outputs(model, data).numpy()
+    error = np.abs(client.predict(members).outputs - reference).max()
+    print(f"Version {version}: {len(members):,} members, within {error:.0e} of PyG")
+    if error > 1e-4 * max(1, np.abs(reference).max()):
+        sys.exit("The served answers are not exact")
 
 
 def main(path):
     ratings = np.loadtxt(path, delimiter=",")
     half = len(ratings) // 2
-    model, (members, data) = train(ratings[:half]), graph_of(ratings[:half])
+    model = train(ratings[:half])
+    members, data = graph_of(ratings[:half])
     with (
         tempfile.TemporaryDirectory() as state,
         gnnserve.serve(
@@ -120,9 +140,13 @@ def main(path):
     ):
         scores = np.concatenate(list(replay(client, model, ratings, half)))
     bad = ratings[half:, 2] < 0
-    auc = (np.sign(scores[bad][:, None] - scores[~bad]).mean() + 1) / 2
+    # The AUC is the chance that a bad rating has a higher score than a good one. A tie counts half.
+    differences = scores[bad][:, None] - scores[~bad]
+    auc = (np.sign(differences).mean() + 1) / 2
     print(f"AUC for the {bad.sum():,} bad ratings among the last {len(bad):,}: {auc:.2f}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__))
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])

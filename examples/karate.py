@@ -38,9 +38,11 @@ model = Net()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 for _ in range(200):
     optimizer.zero_grad()
-    F.cross_entropy(model(data.x, data.edge_index), data.y).backward()
+    loss = F.cross_entropy(model(data.x, data.edge_index), data.y)
+    loss.backward()
     optimizer.step()
-outputs = model.eval()(data.x, data.edge_index)
+model.eval()
+outputs = model(data.x, data.edge_index)
 
 # 2. Pack the model and the graph into a bundle. Of this script's code, the bundle takes only the
 # class Net, so the server never runs the training again.
@@ -67,7 +69,8 @@ try:
         print(prediction.top_k(2))
 
         offline = [groups[best] for best in outputs.argmax(dim=1)]
-        matches = sum(a == b for a, b in zip(client.predict(members).labels, offline, strict=True))
+        served = client.predict(members).labels
+        matches = sum(a == b for a, b in zip(served, offline, strict=True))
         print(f"{matches} of {len(members)} labels match the model's own")
 finally:
     server.terminate()

@@ -15,7 +15,9 @@ from torch_geometric.transforms import ToUndirected
 import gnnserve
 from gnnserve_client import Client, Links, Nodes
 
-USERS, BOOKS, PURCHASES = 300, 200, 2400
+USERS = 300
+BOOKS = 200
+PURCHASES = 2400
 GENRES = ["crime", "history", "poetry", "science"]
 BUYS = ("user", "buys", "book")
 
@@ -33,25 +35,33 @@ class Recommender(torch.nn.Module):
         return self.gnn(x_dict, data.edge_index_dict)
 
     def decode(self, z_dict, index):
-        return self.head(z_dict["user"][index[0]] * z_dict["book"][index[1]]).view(-1)
+        users = z_dict["user"][index[0]]
+        books = z_dict["book"][index[1]]
+        return self.head(users * books).view(-1)
 
 
 # 1. Train the model, as you already do.
 torch.manual_seed(0)
-buyers, bought = torch.randint(USERS, (PURCHASES,)), torch.randint(BOOKS, (PURCHASES,))
+buyers = torch.randint(USERS, (PURCHASES,))
+bought = torch.randint(BOOKS, (PURCHASES,))
+# The genre of a book or a user is its number modulo 4. Move each purchase to its buyer's genre.
 bought += buyers % len(GENRES) - bought % len(GENRES)
+purchases = torch.stack([buyers, bought])
 data = HeteroData()
 data["user"].num_nodes = USERS
 data["book"].x = F.one_hot(torch.arange(BOOKS) % len(GENRES)).float()
-data[BUYS].edge_index = purchases = torch.stack([buyers, bought])
+data[BUYS].edge_index = purchases
 data = ToUndirected()(data)
 
 model = Recommender(data.metadata(), width=16)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 for _ in range(40):
     optimizer.zero_grad()
-    z_dict, others = model(data), torch.stack([buyers, torch.randint(BOOKS, (PURCHASES,))])
-    F.softplus(model.decode(z_dict, others) - model.decode(z_dict, purchases)).mean().backward()
+    z_dict = model(data)
+    # Each purchase should score higher than a random book does for the same buyer.
+    negatives = torch.stack([buyers, torch.randint(BOOKS, (PURCHASES,))])
+    loss = F.softplus(model.decode(z_dict, negatives) - model.decode(z_dict, purchases)).mean()
+    loss.backward()
     optimizer.step()
 
 # 2. Pack the model and the graph into a bundle. `args` can leave out `metadata`, because gnnserve
@@ -83,8 +93,12 @@ try:
         print("Their embedding has shape", user.outputs.shape, "and they score", links.scores)
 
         offers = client.top_links(range(USERS), k=1).ids
-        apt = sum(title.startswith(GENRES[n % len(GENRES)]) for n, [title] in enumerate(offers))
-        print(f"{apt / USERS:.0%} of users are offered a new book of their own genre")
+        matches = 0
+        for user_id, [title] in enumerate(offers):
+            favourite_genre = GENRES[user_id % len(GENRES)]
+            if title.startswith(favourite_genre):
+                matches += 1
+        print(f"{matches / USERS:.0%} of users are offered a new book of their own genre")
 finally:
     server.terminate()
     server.wait()
