@@ -84,7 +84,7 @@ def _write(case: Case, folder: Path) -> int:
 
 def _measure(name: str, case: Case, folder: Path, checksum: int) -> Cost:
     finished = subprocess.run(
-        [sys.executable, "-m", __name__, name, str(folder), "with" * case.node_table],
+        [sys.executable, "-m", __name__, name, str(folder), "with" if case.node_table else ""],
         capture_output=True,
         text=True,
         # These variables make `read_graph` draw its progress bar, as it does on a terminal.

@@ -90,7 +90,9 @@ class Soak:
         Every second check is a what-if.
         """
         assumed = self._mirror.visit(-1) * (self.counts["check"] % 2)
-        ids = [*self._mirror.touched, *self._ids(8).tolist(), *[-1] * bool(assumed)]
+        ids = [*self._mirror.touched, *self._ids(8).tolist()]
+        if assumed:
+            ids.append(-1)
         assuming = self._mirror.change(assumed) if assumed else None
         answer = await self._client.predict(ids, assuming=assuming)
         while self._mirror.version < answer.graph_version:

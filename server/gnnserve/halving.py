@@ -1,5 +1,6 @@
 """Runs a batch that has failed again in halves, until each part succeeds or cannot be split."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -38,9 +39,9 @@ def run_in_halves(
             result = work(part)
         except Exception as error:
             require_working(device)
+            traceback.clear_frames(error.__traceback__)  # This frees the failed attempt's tensors.
             halves = split(part)
             if len(halves) > 1 and is_retried(error):
-                # Leaving this block frees the traceback, and with it the failed attempt's tensors.
                 pending += reversed(halves)
             else:
                 yield part, error

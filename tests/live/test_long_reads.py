@@ -1,17 +1,24 @@
 """Long reads and writes pass each other, and each read still sees exactly one version."""
 
+import asyncio
+import gc
 import threading
+import weakref
 from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from gnnserve.engine import served_model
+from gnnserve.frontend.many import ManyQueries
 from gnnserve.graph.adjacency import Rewired
 from gnnserve.graph.changes import _Editor
-from gnnserve_client import Change, Client, DeadlineExceededError
-from tests.gate import HELD, GatedServer
+from gnnserve.graph.view import GraphView
+from gnnserve.plans.whole_plan import WholePlan
+from gnnserve_client import Change, Client, DeadlineExceededError, GnnServeError, Links, Nodes
+from tests.gate import BROKEN, HELD, GatedServer
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import compacted
 from tests.live.mirror import KINDS, Mirror
@@ -185,3 +192,54 @@ def test_a_what_if_copies_no_hubs_edges_on_the_event_loop(sage, plan, monkeypatc
                 served.predict([0] * count, assuming=change)
                 served.client.score_links([(0, 5)] * count, assuming=change)
     assert threads == {"gnnserve-engine"}
+
+
+@pytest.mark.slow
+def test_a_ranking_on_the_whole_plan_makes_one_pass_for_its_old_version(slowed, pool):
+    with slowed(plan="whole") as (served, model, mirror):
+        before, passes, run = mirror.data(), [], WholePlan._run
+        ranking = start_ranking(served, model, pool)
+        with mock.patch.object(
+            WholePlan, "_run", lambda *given: passes.append(given[1].version) or run(*given)
+        ):
+            change_and_read(served, model, mirror, np.random.default_rng(0))
+            model.brake.released.set()
+            assert_ranked(ranking, model, before, 0)
+        assert passes.count(0) == 1
+
+
+def test_queries_that_are_cancelled_before_they_wait_leave_the_queue(pool, monkeypatch):
+    finish = ManyQueries.finish
+
+    async def cancelled_at_once(self, response):
+        asyncio.current_task().cancel()
+        await finish(self, response)
+
+    with GatedServer(links="dot", client={"retries": 0}) as served:
+        served.hold(pool)
+        monkeypatch.setattr(ManyQueries, "finish", cancelled_at_once)
+        with pytest.raises(GnnServeError):
+            served.client.predict_many([Nodes([1, 2]), Links([(3, 4)])], timeout=1)
+        wait_until(lambda: served.queued() == 0)
+        served.gate.released.set()
+        served.predict([5])
+        assert served.gate.batches == [[HELD], [5]]
+
+
+def test_a_read_that_fails_lets_go_of_its_view_without_a_collection(monkeypatch, caplog):
+    caplog.set_level("CRITICAL", "gnnserve")  # A captured log record would hold the traceback.
+    views, with_change = [], GraphView.with_change
+
+    def noted(*arguments):
+        views.append(weakref.ref(view := with_change(*arguments)))
+        return view
+
+    monkeypatch.setattr(GraphView, "with_change", noted)
+    with GatedServer() as served:
+        gc.disable()
+        try:
+            with pytest.raises(GnnServeError, match="internal error"):
+                served.predict([1], assuming=Change().set_features([1], [[BROKEN]]))
+            wait_until(lambda: views[0]() is None)
+        finally:
+            gc.enable()

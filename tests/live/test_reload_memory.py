@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Data
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.nn import GraphSAGE, SimpleConv
 
 import gnnserve
 from gnnserve.live import reload
@@ -88,3 +88,23 @@ def test_features_stay_on_a_device_that_has_no_room_for_a_copy(
             assert_exact(served.predict(range(20_000)), oracle(model, data.x, data.edge_index))
             assert served.metric("gnnserve_device_memory_bytes") == pytest.approx(before, rel=0.05)
     assert caplog.text.count("features 39.1 MiB on the device") == 3
+
+
+class WeightForEachEdge(torch.nn.Module):
+    def __init__(self, num_edges):
+        super().__init__()
+        self.weights = torch.nn.Parameter(torch.randn(num_edges))
+
+    def forward(self, x, edge_index):
+        return SimpleConv()(x, edge_index, self.weights)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_tied_to_another_order_of_the_edges_gets_its_own_graph(sage, bundle, state):
+    data, args = sage[1].clone(), {"num_edges": sage[1].num_edges}
+    data.edge_index = data.edge_index[:, data.edge_index[1].argsort(stable=True)]
+    model = WeightForEachEdge(**args)
+    with ServedBundle(bundle, state_dir=state) as served:
+        gnnserve.pack(bundle, model=model, data=data, build=WeightForEachEdge, args=args)
+        served.client.reload()
+        assert_exact(served.predict(range(400)), oracle(model, data.x, data.edge_index))

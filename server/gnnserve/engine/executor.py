@@ -1,5 +1,7 @@
 """The executor gets outputs: from the output cache where they are fresh, and else from the plan."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from gnnserve.device import is_out_of_memory
@@ -96,34 +98,35 @@ class Executor:
         return False
 
     def _refresh_rows(self, view: GraphView, targets: Targets, timings: Timings) -> None:
-        plan = self._plan
-        parts = run_in_halves(
-            lambda part: self._compute(view, part, timings),
-            targets,
-            plan.forward.device,
-            halves,
-            lambda error: plan.divisible,
-        )
-        for part, outcome in parts:
+        for part, outcome in self._in_halves(view, targets, timings, lambda error: True):
             if not isinstance(outcome, Exception):
                 continue
-            for name, rows in (part if plan.divisible else self._every_cached_row(view)).items():
+            failed = part if self._plan.divisible else self._every_cached_row(view)
+            for name, rows in failed.items():
                 self._caches[name].forget(rows)
             if not is_out_of_memory(outcome):  # A caller who asks for so large a row is told why.
                 raise outcome
 
-    def _compute_in_parts(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
-        """Compute some targets, in smaller parts if memory runs out."""
-        plan = self._plan
-        parts = run_in_halves(
+    def _in_halves(
+        self,
+        view: GraphView,
+        targets: Targets,
+        timings: Timings,
+        is_retried: Callable[[Exception], bool],
+    ) -> Iterator[tuple[Targets, HostOutputs | Exception]]:
+        """Compute some targets. If that fails and the plan is divisible, compute each half."""
+        return run_in_halves(
             lambda part: self._compute(view, part, timings),
             targets,
-            plan.forward.device,
+            self._plan.forward.device,
             halves,
-            lambda error: plan.divisible and is_out_of_memory(error),
+            lambda error: self._plan.divisible and is_retried(error),
         )
+
+    def _compute_in_parts(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        """Compute some targets, in smaller parts if memory runs out."""
         done = []
-        for part, outcome in parts:
+        for part, outcome in self._in_halves(view, targets, timings, is_out_of_memory):
             if not isinstance(outcome, Exception):
                 done.append(outcome)
             elif is_out_of_memory(outcome):

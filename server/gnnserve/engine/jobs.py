@@ -40,9 +40,28 @@ class Waiter:
     queued_at: float = field(init=False, default_factory=time.monotonic)
     started_at: float | None = field(init=False, default=None)
     batches: list[Timings] = field(init=False, default_factory=list)
+    _errors: list[Exception] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.done = asyncio.get_running_loop().create_future()
+
+    def end(self, outcome: Any) -> None:
+        """Wake the caller with a result or an exception. Call this on the event loop."""
+        if isinstance(outcome, Exception):
+            self._errors.append(outcome)
+            outcome = None
+        resolve(self.done, outcome)
+
+    async def result(self) -> Any:
+        """Wait for the outcome, and return or raise it.
+
+        An error is kept out of the future, and is forgotten as it is raised. Its traceback leads
+        back to this waiter, and that cycle would keep the view and the model in memory.
+        """
+        result = await self.done
+        if self._errors:
+            raise self._errors.pop()
+        return result
 
 
 @dataclass(eq=False)

@@ -27,11 +27,11 @@ class Scoring:
         self._read = read
         self._link = link
         self._outputs: list[Array] = []  # These are the sources' outputs, and then the targets'.
-        self._waiters: list[StaleRows] = []
+        self.waiters: list[StaleRows] = []
 
     @property
     def needs_engine(self) -> bool:
-        return bool(self._link.form or self._waiters)
+        return bool(self._link.form or self.waiters)
 
     def start(self, sources: Indices, targets: Indices) -> None:
         """Look up the outputs of both ends, and queue the stale ones for the same batch.
@@ -56,7 +56,7 @@ class Scoring:
         """Return each pair's score. This suspends only if `needs_engine`."""
         model = self._model
         try:
-            for waiter in self._waiters:
+            for waiter in self.waiters:
                 await model.wait_for(self._read, waiter)
         finally:
             self._abandon()
@@ -77,7 +77,7 @@ class Scoring:
         lookup = self._model.executor.look_up(self._read.view, node_type, rows)
         self._outputs.append(lookup.outputs)
         if waiter := self._model.queue_stale(self._read, node_type, rows, lookup):
-            self._waiters.append(waiter)
+            self.waiters.append(waiter)
 
     def _decode(self, z_src: Array, z_dst: Array, timings: Timings) -> Slices[Array]:
         model = self._model.servable.bound.model
@@ -94,11 +94,9 @@ class Scoring:
         return np.concatenate(parts)
 
     def _abandon(self) -> None:
-        """Take this query's rows out of the queue, and collect any error that nobody awaited."""
-        for waiter in self._waiters:
+        """Take whatever of this query's rows is still waiting out of the queue."""
+        for waiter in self.waiters:
             waiter.done.cancel()
-            if not waiter.done.cancelled():
-                waiter.done.exception()
 
 
 def _similarities(z_src: Array, z_dst: Array, is_cosine: bool) -> Array:

@@ -119,7 +119,7 @@ class ServedModel:
     async def wait_for(self, read: Read, waiter: Waiter) -> Any:
         """Return the result of queued work. Its times are counted even if the wait is cancelled."""
         try:
-            return await waiter.done
+            return await waiter.result()
         except RowTooLargeError as error:
             node_id = read.view.structure.nodes[error.node_type].ids.id_of(error.row)
             what = f"the neighbourhood of {error.node_type} {preview([node_id])}"

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
@@ -101,7 +102,7 @@ class Worker:
         with self.queue_lock:
             self.scheduler.insist(Job(task, np.zeros(1)))
             self.queue_lock.notify()
-        return cast(T, await task.done)
+        return cast(T, await task.result())
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
@@ -127,7 +128,7 @@ class Worker:
         with self.queue_lock:
             self._work_in_pause = Job(task, np.zeros(1))
             self.queue_lock.notify()
-        await task.done
+        await task.result()
 
     def _withdraw(self, job: Job[Any]) -> None:
         with self.queue_lock:
@@ -165,8 +166,8 @@ class Worker:
             _wake(self._run_slice(work_in_pause))
             return True
 
-        late = RequestError("the deadline passed in the queue", Reason.EXPIRED)
-        _wake([(job.owner, late) for job in expired])
+        late = "the deadline passed in the queue"
+        _wake([(job.owner, RequestError(late, Reason.EXPIRED)) for job in expired])
         for part in parts:
             part.job.owner.started_at = part.job.owner.started_at or now
         self._run_batch(parts)
@@ -231,6 +232,7 @@ class Worker:
             return [(task, finished.value)]
         except Exception as error:
             require_working(self._device)
+            traceback.clear_frames(error.__traceback__)  # This frees the failed work's tensors.
             return [(task, error)]
         with self.queue_lock:
             if not task.done.cancelled():
@@ -266,7 +268,7 @@ def _wake(outcomes: list[Outcome]) -> None:
 
     def on_loop() -> None:
         for waiter, result in outcomes:
-            resolve(waiter.done, result)
+            waiter.end(result)
 
     if outcomes:
         first_waiter, _ = outcomes[0]

@@ -78,8 +78,16 @@ class ManyQueries:
                 waiting.append(self._finish_one(query, outcome))
             else:
                 await self._finish_one(query, outcome)  # A look-up does not suspend.
-        if waiting:
+        if not waiting:
+            return
+        try:
             await asyncio.gather(*waiting)
+        except asyncio.CancelledError:
+            # A query's task may be cancelled before it has run at all. Its rows must not stay in
+            # the queue, because the version lock no longer protects them.
+            for query in self._queries:
+                query.abandon()
+            raise
 
     async def _finish_one(self, query: Query, outcome: pb.Outcome) -> None:
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gnnserve.engine.jobs import Read
+from gnnserve.engine.jobs import Read, StaleRows
 from gnnserve.engine.output_cache import count_non_finite
 from gnnserve.engine.ranking import Ranking, rank
 from gnnserve.engine.scoring import Scoring
@@ -44,6 +44,7 @@ class Query(ABC):
     def __init__(self, request: Any, context: RequestContext) -> None:
         self.request = request
         self.context = context
+        self._waiters: list[StaleRows] = []
 
     @property
     def min_version(self) -> int:
@@ -77,6 +78,11 @@ class Query(ABC):
         response.model_version = self._metadata.model_version
         timings.lap("encode")
         self._model.metrics.record(timings)
+
+    def abandon(self) -> None:
+        """Take whatever `start` has queued out of the queue again."""
+        for waiter in self._waiters:
+            waiter.done.cancel()
 
     @abstractmethod
     def _is_cached(self) -> bool: ...
@@ -136,12 +142,13 @@ class NodesQuery(Query):
         self._lookup = self._model.executor.look_up(self._read.view, self._node_type, rows)
         if len(self._lookup.missing) and not self.request.allow_missing:
             raise unknown_ids([ids], self._lookup.missing)
-        self._waiter = self._model.queue_stale(self._read, self._node_type, rows, self._lookup)
-        self.needs_engine = self._waiter is not None
+        if waiter := self._model.queue_stale(self._read, self._node_type, rows, self._lookup):
+            self._waiters.append(waiter)
+        self.needs_engine = bool(self._waiters)
 
     async def _fill(self, response: pb.PredictResponse) -> None:
-        if self._waiter:
-            await self._model.wait_for(self._read, self._waiter)
+        for waiter in self._waiters:
+            await self._model.wait_for(self._read, waiter)
         outputs, _, missing = self._lookup
         encode_tensor(outputs, response.outputs, raw=self.request.raw_outputs)
         if len(missing):
@@ -211,6 +218,7 @@ class LinksQuery(_PairsQuery):
         )
         self._scoring = Scoring(self._model, self._read, link)
         self._scoring.start(sources, targets)
+        self._waiters = self._scoring.waiters
         self.needs_engine = self._scoring.needs_engine
 
     async def _fill(self, response: pb.ScoreLinksResponse) -> None:

@@ -21,7 +21,7 @@ from gnnserve.errors import (
     summary,
 )
 from gnnserve.graph.precision import float_types
-from gnnserve.graph.schema import fingerprint, schema
+from gnnserve.graph.schema import fingerprint, same_structure, schema
 from gnnserve.graph.store import Graph
 from gnnserve.live.compaction import compact
 from gnnserve.live.live_graph import LiveGraph
@@ -133,7 +133,12 @@ async def _choose_base(runtime: Runtime, packed: Packed) -> Graph:
         except (BundleError, StateError) as error:
             log.warning("The reload copies the features, because compaction failed: %s", error)
             return packed_graph
-    return runtime.graph.structure.base
+        base = runtime.graph.structure.base
+    # The same graph may list its edges in another order, and a model may be tied to that order.
+    is_same_version = packed_graph.version == base.version
+    if is_same_version and not await runtime.in_background(same_structure, packed_graph, base):
+        return packed_graph
+    return base
 
 
 def _placed(runtime: Runtime, packed: Packed) -> Graph:
@@ -156,14 +161,22 @@ def _placed(runtime: Runtime, packed: Packed) -> Graph:
 
 
 def _refresh_a_slice(model: ServedModel, graph: LiveGraph) -> bool:
-    """Compute some stale rows of the new model, and return whether there may be more."""
+    """Compute some stale rows of the new model, and return whether the reload should go on to more.
+
+    It stops at a row that fails, because background refresh can do the rest after the swap.
+
+    Raises:
+        ModelError: The plan is `whole`, so the failure would be that of every read.
+    """
     try:
         return model.executor.refresh(graph.view, Timings())
     except DeviceFailedError:
         raise
     except Exception as error:
+        if not model.plan.divisible:
+            raise ModelError(f"the model fails on the graph: {summary(error)}") from error
         log.warning("The new model fails on a row, which stays stale: %s", summary(error))
-        return True
+        return False
 
 
 def _swap(runtime: Runtime, model: ServedModel, successor: LiveGraph) -> None:

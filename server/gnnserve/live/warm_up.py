@@ -152,7 +152,7 @@ def _fill_caches(model: ServedModel, view: GraphView, timings: Timings) -> None:
     for name, cache in model.caches.items():
         cache.mark_filled(counts[name])
     for name, rows in unfilled.items():
-        model.caches[name].forget(rows)
+        model.caches[name].mark_stale(rows, all_due=True)
 
 
 def _warm_up_links(model: ServedModel, view: GraphView) -> None:

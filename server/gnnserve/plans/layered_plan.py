@@ -48,8 +48,9 @@ _REUSED_BLOCK_BYTES = 64 * MIB
 # A what-if with up to this many edges in its receptive field is computed in a single pass.
 _ONE_PASS_EDGES = 2048
 
-# If warm-up fails on more rows than this, or on over half of a type, the model is at fault.
-_MAX_BAD_ROWS = 1000
+# Warm-up singles out this many rows that the model fails on. After that, it leaves each block
+# that fails stale as a whole.
+_MAX_BAD_ROWS = 64
 
 
 class LayeredPlan(LocalPlan):
@@ -132,7 +133,7 @@ class LayeredPlan(LocalPlan):
                 unfilled = self._compute_every_node(view, outputs, timings)
             except Diverged:
                 raise Unsuitable("the layers that the model calls depend on the data") from None
-            if not unfilled and not self._failed_rows:
+            if not unfilled and self._is_state_fresh(view.structure):
                 self._save(view.structure, outputs)
         self._exercise(view)
         return unfilled
@@ -239,38 +240,37 @@ class LayeredPlan(LocalPlan):
         passes += [(last, name) for name in outputs]
         counts = {name: nodes.count for name, nodes in view.structure.nodes.items()}
         cache = BlockCache(self._loader.capacity_bytes)
+        unfilled: Targets = {}
+        num_failures = 0
+
+        def is_bad_row(error: Exception) -> bool:
+            return may_have_bad_rows(view) and not isinstance(error, Diverged)
 
         def is_retried(error: Exception) -> bool:
-            is_bad_row = may_have_bad_rows(view) and not isinstance(error, Diverged)
-            return is_bad_row or is_out_of_memory(error)
+            return is_out_of_memory(error) or (is_bad_row(error) and num_failures < _MAX_BAD_ROWS)
 
         with phase("Computing every layer", sum(counts[name] for _, name in passes)) as advance:
             for depth, name in passes:
                 rows = np.arange(counts[name])
                 blocks = self._in_blocks(view, name, rows, depth, timings, is_retried, cache)
                 for block, outcome in blocks:
-                    if isinstance(outcome, Exception):
-                        self._pass_over(view, name, block, depth, outcome)
-                    elif depth == last:
-                        outputs[name][block] = outcome[name]
                     advance(len(block))
-        return {
-            name: self._failed_rows.pop((last, name))
-            for name in outputs
-            if (last, name) in self._failed_rows
-        }
+                    if not isinstance(outcome, Exception):
+                        if depth == last:
+                            outputs[name][block] = outcome[name]
+                        continue
+                    if not is_bad_row(outcome):
+                        raise outcome
+                    if not num_failures:
+                        log.warning("Warm-up leaves rows stale that fail: %s", summary(outcome))
+                    num_failures += 1
+                    if depth == last:
+                        unfilled[name] = np.append(unfilled.get(name, NOTHING), block)
+        return unfilled
 
-    def _pass_over(
-        self, view: GraphView, node_type: str, rows: Indices, depth: int, error: Exception
-    ) -> None:
-        """Leave stale the rows that warm-up has failed on, or raise if the model is at fault."""
-        failed = np.append(self._failed_rows.get((depth, node_type), NOTHING), rows)
-        limit = min(_MAX_BAD_ROWS, view.structure.nodes[node_type].count // 2)
-        if not may_have_bad_rows(view) or isinstance(error, Diverged) or len(failed) > limit:
-            raise error
-        if not self._failed_rows:
-            log.warning("Warm-up passes over rows that the model fails on: %s", summary(error))
-        self._failed_rows[depth, node_type] = failed
+    def _is_state_fresh(self, graph: AnyGraph) -> bool:
+        flags = self.state.fresh.items()
+        return all(fresh.array[: graph.nodes[name].count].all() for (_, name), fresh in flags)
 
     def _new_columns(self, graph: AnyGraph) -> list[Column]:
         placement = self.forward.placement

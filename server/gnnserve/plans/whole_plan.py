@@ -1,20 +1,25 @@
 """The `whole` plan runs the model on the whole graph. It is exact for any model."""
 
+import logging
 import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from gnnserve.device import is_out_of_memory, require_working
+from gnnserve.errors import summary
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import AnyGraph, Edit, alive
 from gnnserve.graph.store import EdgeType
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
 from gnnserve.plans.forward import Forward, HostOutputs
-from gnnserve.plans.plan import Plan
+from gnnserve.plans.plan import Plan, may_have_bad_rows
 from gnnserve.sampling.affected import Affected
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import NodeBlock, Targets, whole
+
+log = logging.getLogger("gnnserve")
 
 
 class WholePlan(Plan):
@@ -38,17 +43,27 @@ class WholePlan(Plan):
         return np.zeros(len(rows))
 
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
-        subgraph = whole(view.structure, by_target=self._sorted_by_target)
-        timings.lap("sample")
-        outputs = self.forward.run(view.features, subgraph, timings)
+        if view.is_current:
+            rows, outputs = self._run(view, timings)
+        else:
+            # The output cache holds nothing for this view, so a long read keeps its one pass here.
+            key = self, "pass"
+            if key not in view.scratch:
+                view.scratch[key] = self._run(view, timings)
+            rows, outputs = view.scratch[key]
         return {
-            name: outputs[name][subgraph.nodes[name].n_id.searchsorted(rows)]
-            for name, rows in targets.items()
+            name: outputs[name][rows[name].searchsorted(wanted)] for name, wanted in targets.items()
         }
 
     def warm_up(self, view: GraphView, outputs: HostOutputs, timings: Timings) -> Targets:
-        subgraph = whole(view.structure, by_target=self._sorted_by_target)
-        computed = self.forward.run(view.features, subgraph, timings)
+        try:
+            _, computed = self._run(view, timings)
+        except Exception as error:
+            require_working(self.forward.device)
+            if is_out_of_memory(error) or not may_have_bad_rows(view):
+                raise
+            log.warning("The model fails on the graph, until a change mends it: %s", summary(error))
+            return {name: alive(view.structure.nodes[name]) for name in outputs}
         for name, values in outputs.items():
             values[...] = computed[name]
         return {}
@@ -56,3 +71,10 @@ class WholePlan(Plan):
     def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
         everyone = {name: alive(nodes) for name, nodes in graph.nodes.items()}
         return {name: NodeBlock(rows, [len(rows)]) for name, rows in everyone.items()}
+
+    def _run(self, view: GraphView, timings: Timings) -> tuple[Targets, HostOutputs]:
+        """Return the rows of every node, and their outputs."""
+        subgraph = whole(view.structure, by_target=self._sorted_by_target)
+        timings.lap("sample")
+        rows = {name: block.n_id for name, block in subgraph.nodes.items()}
+        return rows, self.forward.run(view.features, subgraph, timings)

@@ -202,8 +202,10 @@ class _Walk:
             end = len(self._keys[near])
             stand_in = len(self._keys[far])
             self._take(traversal, last_level, 0, end, grow=False, min_far_index=stand_in)
-        # A stand-in's features affect no output, so any row will do for it.
-        self._keys = {name: np.append(keys, 0) for name, keys in self._keys.items()}
+        # A stand-in's features affect no output. It repeats a row that the model will see in any
+        # case, because another row might hold a value that the model fails on.
+        for name, keys in self._keys.items():
+            self._keys[name] = np.append(keys, keys[0] if len(keys) else 0)
         self._end_level()
 
     def finish(self) -> Subgraph:
