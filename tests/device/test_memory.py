@@ -11,7 +11,7 @@ from gnnserve_client import Change
 from tests import standin
 from tests.devices import GPU
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
-from tests.servers import Served
+from tests.servers import Served, wait_until
 
 pytestmark = pytest.mark.gpu
 
@@ -73,6 +73,7 @@ def test_an_array_with_no_room_to_grow_moves_to_the_host(wide, plan, limited_by,
             gauges.capacity_bytes = gauges.allocated_bytes + 20 * MIB
         for _ in range(2):
             data = grow(served, data, 4000)
+            wait_until(lambda: not served.metric("gnnserve_stale_nodes"))  # Refresh takes memory.
             assert served.metric("gnnserve_device_memory_bytes") < before - wide[1].x.nbytes
             assert_serves(served, model, data)
 

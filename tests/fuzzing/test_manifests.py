@@ -46,7 +46,7 @@ def test_every_outcome_is_right_or_a_refusal(packed, tmp_path, damage):
     for _seed, rng in seeded(250):
         file.write_bytes(damage(manifest, rng))
         try:
-            fit = load_bundle(file.parent).fit
+            fit = load_bundle(file.parent).bound
         except gnnserve.BundleError as error:
             assert str(file.parent) in str(error)
             outcomes["refused"] += 1

@@ -129,7 +129,8 @@ async def _choose_base(runtime: Runtime, packed: Packed) -> Graph:
         # The bundle comes from a snapshot, and its model may be unable to take the changes before
         # that. Compaction moves the base past them.
         try:
-            await compact(runtime)
+            with runtime.metrics.counting("compact"):
+                await compact(runtime)
         except (BundleError, StateError) as error:
             log.warning("The reload copies the features, because compaction failed: %s", error)
             return packed_graph
