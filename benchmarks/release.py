@@ -6,6 +6,7 @@ Each tree packs the model, serves it and calls it with its own code, in this sam
 import io
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -62,6 +63,7 @@ def _checked_out(revision: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=_ROOT / ".tools") as folder:
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
             tar.extractall(folder, filter="data")
+        shutil.copy(release_rounds.__file__, Path(folder, "benchmarks"))
         yield Path(folder)
 
 
@@ -71,7 +73,7 @@ def _player(root: Path, set_up: str, contest: Contest) -> Iterator[Callable[[str
     path = os.pathsep.join(map(str, [root, root / "server", root / "client"]))
     arguments = [set_up, contest.device, str(contest.seconds / _ROUNDS)]
     with subprocess.Popen(
-        [sys.executable, "-P", release_rounds.__file__, *arguments],
+        [sys.executable, "-m", release_rounds.__name__, *arguments],
         cwd=root,
         env=os.environ | {"PYTHONPATH": path},
         stdin=subprocess.PIPE,

@@ -132,7 +132,8 @@ def test_the_recommendation_example_offers_what_users_like(tmp_path):
 @pytest.mark.slow
 def test_the_fraud_example_replays_bitcoin_otc_exactly(real_graphs):
     example = Path(__file__).parents[2] / "examples" / "fraud.py"
-    finished = run(sys.executable, example, real_graphs / "bitcoin-otc" / "soc-sign-bitcoinotc.csv")
+    ratings = real_graphs / "bitcoin-otc" / "soc-sign-bitcoinotc.csv"
+    finished = run(sys.executable, example, ratings, timeout=350)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("of PyG") == 5
     assert "5,881 members" in finished.stdout
