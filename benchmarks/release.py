@@ -64,6 +64,7 @@ def _checked_out(revision: str) -> Iterator[Path]:
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
             tar.extractall(folder, filter="data")
         shutil.copy(release_rounds.__file__, Path(folder, "benchmarks"))
+        Path(folder, ".tools").mkdir()  # Its benchmarks keep their state folders there.
         yield Path(folder)
 
 
