@@ -96,8 +96,8 @@ class Fetcher:
             for whole in unsplit:
                 parts += _split(whole, limits, assumed.ByteSize())
             if len(parts) > 1:
-                # An error lists the unknown ids of one request at most, while the responses to
-                # lenient requests list those of every part.
+                # The caller should hear of every unknown id. A strict request would fail at the
+                # first part that has one, so all the parts are sent as lenient requests.
                 lenient = True
             groups = list(_grouped(parts, limits))
             if len(groups) > 1:

@@ -102,7 +102,7 @@ def merge(group: list[Waiter]) -> Rpc:
     now = time.monotonic()
     for rpc, _ in group:
         query = {QUERY_FIELDS[rpc.method]: rpc.request}
-        # The timeout must stay above 0, which the server would read as "not set".
+        # The timeout is kept above 0, because the server would read 0 as "not set".
         seconds = max(rpc.deadline - now, 1e-9)
         request.queries.add(**query, timeout_seconds=seconds, request_id=rpc.request_id)
     first = group[0].rpc

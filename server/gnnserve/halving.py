@@ -1,4 +1,4 @@
-"""Runs a batch that has failed again in halves, until each part succeeds or cannot be split."""
+"""This module reruns a failed batch in halves, until each part succeeds or cannot be split."""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence

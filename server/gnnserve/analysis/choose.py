@@ -1,4 +1,7 @@
-"""Picks the fastest plan that is exact and fits in memory, or refuses a forced one that is not."""
+"""This module picks the fastest plan that is exact and fits in memory.
+
+If the user has forced a plan that is not exact or does not fit, that plan is refused.
+"""
 
 import math
 import shutil
@@ -134,7 +137,8 @@ class _Chooser:
 
         saved = None
         if state_dir := self._config.state_dir:
-            # The layout goes into the saved state's key, so these class names are stored.
+            # The layout is hashed into the saved state's key, so renaming these classes changes
+            # that key.
             layout = [
                 (type(kept.call).__name__, kept.depth, kept.rows.node_type, kept.rows.shape)
                 for kept in layerwise.kept
@@ -195,7 +199,8 @@ class _Chooser:
 
     def _loader(self, sampler: Sampler, placement: Placement) -> CachedLoader:
         capacity_bytes = self._config.cache_size if self._config.cached_loader else 0
-        if placement.paged:  # The memory does more good as a cache of the mapped files.
+        # Host memory is better spent on the operating system's cache of the mapped files.
+        if placement.paged:
             capacity_bytes = min(capacity_bytes, placement.budget_bytes // 16)
         return CachedLoader(sampler, capacity_bytes)
 

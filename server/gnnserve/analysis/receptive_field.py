@@ -100,7 +100,8 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
     features = Features(graph)
     whole_graph = whole(graph)
     radius = len(probe_graph.path) // 2
-    # Node types differ in their counts, but every type has at least this many rows.
+    # The node types of a probe graph have different numbers of nodes, so their outputs are compared
+    # only on the first rows, which every type has.
     num_common_rows = int(probe_graph.apart[-1]) + 1
 
     def rows_with_nan(outputs: Outputs) -> Any:

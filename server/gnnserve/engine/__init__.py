@@ -1,1 +1,1 @@
-"""The read path: the output cache, the scheduler, and the thread that runs the model."""
+"""This package is the read path: the output cache, the scheduler and the model's thread."""

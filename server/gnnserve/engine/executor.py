@@ -1,4 +1,4 @@
-"""The executor gets outputs: from the output cache where they are fresh, and else from the plan."""
+"""The executor takes fresh outputs from the output cache, and has the plan compute the others."""
 
 from collections.abc import Callable, Iterator
 
@@ -32,7 +32,10 @@ class RowTooLargeError(TooLargeError):
 
 
 class Executor:
-    """Only the engine thread may call `get` and `refresh`. Any thread may call the rest."""
+    """An `Executor` gets one model's outputs, from its output caches or from its plan.
+
+    Only the engine thread may call `get` and `refresh`. Any thread may call the rest.
+    """
 
     def __init__(
         self, plan: Plan, caches: dict[str, OutputCache], metrics: Metrics, max_queue_nodes: int
@@ -58,8 +61,8 @@ class Executor:
 
     def sizes(self, view: GraphView, node_type: str, rows: Indices) -> Array:
         """Estimate the share of a batch that computing each row takes."""
-        # A what-if is costed on its parent. Its own edges are not indexed yet, and indexing those
-        # of a hub would hold up the event loop.
+        # A what-if's cost is estimated on the view without its change. The what-if's own edges are
+        # not indexed yet, and indexing those of a hub would hold up the event loop.
         graph = (view.parent or view).structure
         costs = self._plan.costs(graph, node_type, rows)
         sizes = _shares(costs, self._batch_edges, self._least_size)
@@ -69,7 +72,11 @@ class Executor:
         return sizes
 
     def get(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
-        """Return the targets' outputs. Raises RowTooLargeError, or what the model raises."""
+        """Return the targets' outputs.
+
+        This raises RowTooLargeError if one target does not fit in memory. The model's own errors
+        pass through.
+        """
         lookups = {name: self.look_up(view, name, rows) for name, rows in targets.items()}
         stale = {
             name: targets[name][lookup.stale]
@@ -83,10 +90,10 @@ class Executor:
         return {name: lookup.outputs for name, lookup in lookups.items()}
 
     def refresh(self, view: GraphView, timings: Timings) -> bool:
-        """Compute a slice of what changes have left stale. Return False if nothing was.
+        """Compute a slice of what changes have left stale. Return False if nothing is stale.
 
         If the model fails on a row, this raises the model's error, and later calls pass over that
-        row. So a caller may go on until it gets False.
+        row. A caller may therefore go on until it gets False.
         """
         if self._plan.refresh(view, timings):
             return True
@@ -104,7 +111,8 @@ class Executor:
             failed = part if self._plan.divisible else self._every_cached_row(view)
             for name, rows in failed.items():
                 self._caches[name].forget(rows)
-            if not is_out_of_memory(outcome):  # A caller who asks for so large a row is told why.
+            # Running out of memory is reported only to a caller who asks for that row.
+            if not is_out_of_memory(outcome):
                 raise outcome
 
     def _in_halves(

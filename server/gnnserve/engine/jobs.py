@@ -1,4 +1,4 @@
-"""These are the two kinds of work that callers queue for the engine thread."""
+"""This module defines the two kinds of work for the engine thread: `StaleRows` and `Task`."""
 
 import asyncio
 import time
@@ -13,14 +13,15 @@ from gnnserve.metrics import Timings
 
 T = TypeVar("T")
 
-# Long work is a generator. Other calls may pass at each of its yields, and its deadline is checked.
+# Long work is written as a generator, and the work between two yields is a *slice*. After each
+# slice, other calls may run and the work's deadline is checked.
 Slices: TypeAlias = Generator[None, None, T]
 
 _SLICE_SECONDS = 0.005
 
 
 class Read(NamedTuple):
-    """A `Read` holds what one query's work shares. The deadline is on `time.monotonic`."""
+    """A `Read` holds one query's view, its timings, and its deadline on `time.monotonic`."""
 
     view: GraphView
     deadline: float
@@ -32,8 +33,9 @@ class Waiter:
     """A `Waiter` is a caller in the queue. The engine thread writes to it until `done` is set.
 
     Attributes:
-        started_at: When the engine thread began the first batch that had work of this caller's.
-        batches: The timings of each such batch.
+        started_at: This says when the engine thread began the first batch that had work of this
+            caller's.
+        batches: These are the timings of each such batch.
     """
 
     done: asyncio.Future[Any] = field(init=False)
@@ -66,7 +68,9 @@ class Waiter:
 
 @dataclass(eq=False)
 class StaleRows(Waiter):
-    """One query's `StaleRows` are computed in the same batches as other queries' on the same view.
+    """`StaleRows` are the rows that one query needs computed.
+
+    They share batches with the rows of other queries on the same view.
 
     The output of `rows[i]` is written to `outputs[positions[i]]`.
     """
@@ -81,7 +85,7 @@ class StaleRows(Waiter):
 
 @dataclass(eq=False)
 class Task(Waiter):
-    """A `Task` is any other work, such as a ranking. It rejoins the queue after each slice."""
+    """A `Task` is work that runs in slices, such as a ranking. It is requeued after each slice."""
 
     slices: Slices[Any]
     timings: Timings

@@ -14,9 +14,10 @@ class Lookup(NamedTuple):
     """A `Lookup` is what the cache had for some rows.
 
     Attributes:
-        outputs: A copy of the fresh rows. A stale row is unset, and an unknown id's row is NaN.
-        stale: The positions of the rows that have to be computed.
-        missing: The positions of the unknown ids.
+        outputs: This holds a copy of the fresh rows. A stale row is unset, and an unknown id's row
+            is NaN.
+        stale: These are the positions of the rows that have to be computed.
+        missing: These are the positions of the unknown ids.
     """
 
     outputs: Array
@@ -31,7 +32,7 @@ class OutputCache:
     it leaves the values alone.
 
     Attributes:
-        is_due: Whether each row is stale and worth computing in the background.
+        is_due: This says whether each row is stale and worth computing in the background.
     """
 
     def __init__(self, values: Column, num_nodes: int, *, enabled: bool) -> None:
@@ -96,7 +97,10 @@ class OutputCache:
             self.is_due.array[rows] = False
 
     def mark_stale(self, rows: Indices, *, all_due: bool) -> None:
-        """Mark rows as stale. Unless `all_due`, only those that were fresh become due."""
+        """Mark rows as stale.
+
+        Unless `all_due`, background refresh takes only those that were fresh.
+        """
         fresh = self._fresh.array
         due_rows = rows if all_due else rows[fresh[rows]]
         self.is_due.array[due_rows] = self.enabled

@@ -1,11 +1,12 @@
-"""Cuts all of a type's nodes into pages, with tokens that stay valid while the graph changes.
+"""This module cuts a type's nodes into pages, whose tokens stay valid while the graph changes.
 
 A token is four numbers, which say in two ways where the next page starts:
 
-- A base's version and a row. Rows move only at a compaction, and this server remembers how they
-  moved in its last few.
-- How many nodes come before that row, and a hash of the two nodes that the page's end lies between.
-  Another replica has other bases, but its nodes are in the same order, so it can search for those.
+- The first two are a base's version and a row. Rows move only at a compaction, and this server
+  remembers how they moved in its last few compactions.
+- The other two are the number of nodes before that row, and a hash of the *boundary*: the two nodes
+  that the page's end lies between. Another replica has other bases, but its nodes are in the same
+  order, so it can search for the boundary.
 """
 
 import re
@@ -57,7 +58,7 @@ class Pages:
         return ids, f"{graph.base.version}.{next_row}.{_position_of(nodes, next_row)}.{boundary}"
 
     def _first_row(self, graph: Overlay, node_type: str, token: str) -> int:
-        """Return the row at which a token's page starts. Raises RequestError if it is not found."""
+        """Return the row at which a token's page starts. Raise RequestError if it is not found."""
         if match := _TOKEN.fullmatch(token):
             version, old_row, position, boundary = map(int, match.groups())
             nodes = graph.nodes[node_type]

@@ -1,4 +1,4 @@
-"""Finds each source's best destinations, by scoring every candidate a tile at a time.
+"""This module finds each source's best destinations, by scoring all candidates a tile at a time.
 
 A *tile* is some sources against some candidates. Each tile is one slice of a task, so other calls
 and changes pass between tiles. Only each source's best k so far are kept, on the model's device.
@@ -25,7 +25,7 @@ from gnnserve.model.links import score_all
 from gnnserve.model.signature import Link
 from gnnserve.sampling.blocks import split_by_cost
 
-# These bound a tile to a few milliseconds of work on a CPU.
+# These limits keep a tile to a few milliseconds of work on a CPU.
 _TILE_PAIRS = 1 << 19
 _TILE_DECODED_PAIRS = 1 << 13
 _TILE_INPUT_BYTES = 8 << 20
@@ -40,7 +40,7 @@ _SPAN_ROWS = 1 << 18
 
 @dataclass(frozen=True)
 class Ranking:
-    """A `Ranking` is what a caller asks for. With no `candidates`, every node is one."""
+    """A `Ranking` asks for the best destinations. If `candidates` is None, all nodes compete."""
 
     link: Link
     sources: Indices
@@ -51,14 +51,17 @@ class Ranking:
 
 
 class Ranked(NamedTuple):
-    """Both arrays are [sources, k], best first. An unused place has row -1 and a score of NaN."""
+    """`Ranked` holds the rows and the scores of each source's best destinations.
+
+    Both arrays are [sources, k], best first. An unused place has row -1 and a score of NaN.
+    """
 
     rows: Indices
     scores: Array
 
 
 async def rank(model: ServedModel, read: Read, ranking: Ranking) -> Ranked:
-    """Return each source's best destinations. Raises RequestError, as under overload."""
+    """Return each source's best destinations. Raise RequestError if, say, the queue is full."""
 
     def work(timings: Timings) -> Slices[Ranked]:
         return _Ranker(model, read.view, ranking, timings).slices()
@@ -67,7 +70,7 @@ async def rank(model: ServedModel, read: Read, ranking: Ranking) -> Ranked:
 
 
 class _Ranker:
-    """Every method of a `_Ranker` runs on the engine thread."""
+    """A `_Ranker` carries out one `Ranking`. All its methods run on the engine thread."""
 
     def __init__(
         self, model: ServedModel, view: GraphView, ranking: Ranking, timings: Timings
@@ -113,7 +116,8 @@ class _Ranker:
         height, width = self._tile_shape(len(sources))
         for left, z_dst in self._outputs(self._link.edge_type.target, candidates, width):
             if len(sources) > height:
-                z_dst = z_dst.clone()  # A write may change the cache between this strip's tiles.
+                # A write may change the cache between two tiles of the same sources.
+                z_dst = z_dst.clone()
             first, last = excluded[1].searchsorted([left, left + len(z_dst)])
             in_strip = excluded[:, first:last]
             for top in range(0, len(sources), height):
@@ -154,7 +158,7 @@ class _Ranker:
             position += len(run)
 
     def _cached_or_computed(self, node_type: str, rows: Indices) -> Array:
-        """Return outputs that were fresh a few slices ago. A write may since have changed that."""
+        """Return outputs that were fresh a few slices ago, and compute any that are now stale."""
         executor = self._model.executor
         if executor.is_fresh(self._view, node_type, rows).all():
             return self._model.caches[node_type].peek(rows)

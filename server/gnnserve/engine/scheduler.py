@@ -29,16 +29,17 @@ T = TypeVar("T")
 _FULL = 1 + 1e-9
 
 # With no more work than this ahead of it, a job is always admitted. That keeps batches full, and
-# gives a wrong estimate of the pace a chance to be corrected.
+# gives a wrong estimate of the *pace*, the time that a batch takes, a chance to be corrected.
 _ALWAYS_ADMITTED = 2
 
-# Whatever --max-queue-seconds says, a job may wait for this many times its own work.
+# Whatever --max-queue-seconds says, a job may wait this many times as long as its own work takes.
 _PATIENCE = 4
 
-# The pace is only an estimate, so a job must have this many times the time that it should need.
+# The pace is only an estimate, so a job's expected time is multiplied by this factor before it is
+# compared with the job's deadline.
 _SAFETY_FACTOR = 2
 
-# In the estimate of the pace, each batch weighs this much less than the one after it.
+# In the estimate of the pace, a batch's weight is multiplied by this with each later batch.
 _PACE_DECAY = 0.9
 
 
@@ -47,10 +48,10 @@ class Job(Generic[T]):
     """A `Job` is the stale rows of one query, or one slice of a task, which counts as one row.
 
     Attributes:
-        sizes: The size of each row.
-        taken: How many of the rows have gone into batches.
-        cumulative_sizes: The size of the first 0, 1, 2, ... rows.
-        remaining: The size of the rows that have not been taken.
+        sizes: This holds the size of each row.
+        taken: This says how many of the rows have gone into batches.
+        cumulative_sizes: This holds the size of the first 0, 1, 2, ... rows.
+        remaining: This is the size of the rows that have not been taken.
     """
 
     owner: T
@@ -70,7 +71,7 @@ class Part(NamedTuple, Generic[T]):
 
 
 class _Pace:
-    """`_Pace` estimates how long a batch takes, from those after which the next began at once."""
+    """`_Pace` estimates how long a batch takes. It times only batches that no idle time follows."""
 
     def __init__(self) -> None:
         self._total_seconds = 0.0
@@ -98,16 +99,16 @@ class _Pace:
             self._running = None
 
     def abandon(self) -> None:
-        """Leave the running batch out, because idle time may follow it."""
+        """Stop timing the running batch, because idle time may follow it."""
         self._running = None
 
 
 class Scheduler(Generic[T]):
-    """The owner of a `Scheduler` must hold a lock around every call.
+    """A `Scheduler` queues jobs, and cuts them into batches. Its owner must lock around each call.
 
     Attributes:
-        max_stretch: How many times its budget a batch may hold.
-        queue_nodes: How many rows are waiting.
+        max_stretch: This says how many times its budget a batch may hold.
+        queue_nodes: This says how many rows are waiting.
     """
 
     def __init__(self, max_queue_nodes: int, max_queue_seconds: float, max_stretch: float) -> None:
@@ -116,7 +117,7 @@ class Scheduler(Generic[T]):
         self._max_queue_nodes = max_queue_nodes
         self._max_queue_seconds = max_queue_seconds
         self._jobs: deque[Job[T]] = deque()
-        self._long_jobs: set[Job[T]] = set()  # These were larger than a batch when they came.
+        self._long_jobs: set[Job[T]] = set()  # These jobs were larger than a batch when they came.
         self._backlog = 0.0  # This is the size of all that is waiting.
         self._cut_job: Job[T] | None = None  # This job gave only a part to the last batch.
         self._pace = _Pace()

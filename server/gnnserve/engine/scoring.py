@@ -1,4 +1,4 @@
-"""Scores pairs of nodes from their outputs, which are called z, as in PyG.
+"""This module scores pairs of nodes from their outputs, which are called z, as in PyG.
 
 A dot product or a cosine is taken on the event loop. A model's own decoder runs on its device.
 """
@@ -20,7 +20,7 @@ _SLICE_PAIRS = 8192
 
 
 class Scoring:
-    """A `Scoring` is one query's pairs. Call `start`, and then await `scores`."""
+    """A `Scoring` scores one query's pairs. Call `start`, and then await `scores`."""
 
     def __init__(self, model: ServedModel, read: Read, link: Link) -> None:
         self._model = model

@@ -36,7 +36,8 @@ T = TypeVar("T")
 # of them the change affects.
 _FEW_TARGETS = 32
 
-# A change of up to this many ids is drafted on the event loop. Each step counts as some ids too.
+# A what-if's change may be drafted on the event loop if it has at most `_MAX_LIGHT_IDS` ids. Each
+# of its steps counts as `_IDS_A_STEP` more ids.
 _MAX_LIGHT_IDS = 256
 _IDS_A_STEP = 32
 
@@ -48,9 +49,10 @@ class ServedModel:
     """The event loop reads through a `ServedModel`, and the engine thread tells it of edits.
 
     Attributes:
-        constraints: The changes that this model can take.
-        caches: An output cache for each node type that has outputs.
-        score_shapes: The shape of one pair's score, for each link. Warm-up fills this in.
+        constraints: These are the changes that this model can take.
+        caches: This holds an output cache for each node type that has outputs.
+        score_shapes: This holds the shape of one pair's score, for each link. Warm-up fills this
+            in.
     """
 
     def __init__(
@@ -76,11 +78,11 @@ class ServedModel:
     # The event loop calls the methods in this section, while it holds the version lock for reading.
 
     def find_node_type(self, view: GraphView, name: str) -> str:
-        """Return the node type that a caller means. Raises RequestError unless it has outputs."""
+        """Return the node type that a caller means. Raise RequestError unless it has outputs."""
         return find_node_type(name, self.caches, view.structure)
 
     def find_link(self, asked: Sequence[str]) -> Link:
-        """Return the link that a caller means. Raises RequestError unless the model scores it."""
+        """Return the link that a caller means. Raise RequestError unless the model scores it."""
         links = {link.edge_type: link for link in self.score_shapes}
         if not links:
             raise invalid(
@@ -117,7 +119,7 @@ class ServedModel:
         return self._worker.queue_lock
 
     async def wait_for(self, read: Read, waiter: Waiter) -> Any:
-        """Return the result of queued work. Its times are counted even if the wait is cancelled."""
+        """Wait for queued work and return its result. Record its timings even if cancelled."""
         try:
             return await waiter.result()
         except RowTooLargeError as error:
@@ -137,24 +139,26 @@ class ServedModel:
         return cast(T, await self.wait_for(read, task))
 
     async def what_if(self, read: Read, steps: Sequence[Step], num_targets: float) -> GraphView:
-        """Return the read's view with a change on top. Raises RequestError if it is not valid."""
+        """Return the read's view with a change on top. Raise RequestError if it is not valid."""
         draft = Overlay(read.view.structure)
         has_few_targets = num_targets <= _FEW_TARGETS
         if has_few_targets and not self.constraints.transforms and _is_light(steps):
-            make_change(draft, steps, self.constraints)  # This is quicker than a thread hop.
+            # Drafting here is quicker than handing over to the engine thread.
+            make_change(draft, steps, self.constraints)
             return read.view.with_change(draft)
 
         def drafting(timings: Timings) -> Slices[GraphView]:
             yield from in_timed_slices(make_steps(draft, steps, self.constraints))
             view = read.view.with_change(draft)
             if not has_few_targets:
-                self.plan.differences_of(view)  # The look-up can then use the output cache.
+                # Once the affected nodes are known, the others can come from the output cache.
+                self.plan.differences_of(view)
             return view
 
         return await self.run(read, drafting, _DRAFT_SLICE_SIZE)
 
     def too_large(self, what: str, error: Exception) -> str:
-        """Word an out-of-memory error for the user, with the settings that would help."""
+        """Return the user's message for an out-of-memory error, with the flags that would help."""
         limit = format_size(self.plan.forward.memory_bytes)
         advice = ", or sample neighbours with --fanout" if self.plan.receptive_field else ""
         return f"{what} is too large for one pass: {error}. Raise --batch-memory ({limit}){advice}"

@@ -34,7 +34,7 @@ class Worker:
     Attributes:
         queue_lock: This guards the scheduler and the thread's flags. No batch starts while another
             thread holds it, so whatever that thread queues meanwhile can share one batch.
-        last_asked_at: When a call or a change last needed the engine thread.
+        last_asked_at: This says when a call or a change last needed the engine thread.
     """
 
     def __init__(
@@ -54,14 +54,16 @@ class Worker:
         self._is_stopping = False
         self._is_paused = False
         self._is_in_batch = False
-        self._batch_ended: asyncio.Future[None] | None = None  # `paused` waits for this.
+        # `paused` waits on this future for the running batch to end.
+        self._batch_ended: asyncio.Future[None] | None = None
         self._work_in_pause: Job[Task] | None = None
         metrics.queue_nodes.set_function(lambda: self.scheduler.queue_nodes)
 
     def start(self, prepare: Callable[[], T]) -> T:
         """Run `prepare` on the engine thread, and return its result. The thread then takes work."""
         prepared: Future[T] = Future()
-        # The thread empties this list. A plain argument would keep the first model alive for good.
+        # The thread empties this list. A plain argument would keep the first model in memory even
+        # after a reload.
         handed_over = [(prepare, prepared)]
         self._thread = threading.Thread(
             target=self._main, args=(handed_over,), name="gnnserve-engine", daemon=True
@@ -70,7 +72,7 @@ class Worker:
         return prepared.result()
 
     def stop(self) -> None:
-        """Wait for the batch in hand, and take no other."""
+        """Wait for the running batch to end, and stop the engine thread."""
         with self.queue_lock:
             self._is_stopping = True
             self.queue_lock.notify()
@@ -106,7 +108,7 @@ class Worker:
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Wait for the batch in hand to end, and start no other during the block."""
+        """Wait for the running batch to end, and start no other during the block."""
         batch_ended = None
         with self.queue_lock:
             self._is_paused = True

@@ -1,1 +1,1 @@
-"""The service that answers calls, and the protocols that lead to it."""
+"""This package holds the service that answers calls, and the protocols that lead to it."""

@@ -1,4 +1,4 @@
-"""A request's context goes with it from its arrival to its end, when the reporter counts it."""
+"""This module holds each request's context, and the reporter that counts and logs requests."""
 
 import logging
 import secrets
@@ -30,9 +30,10 @@ class RequestContext:
 
     Attributes:
         read_headers: This returns the call's headers, as pairs of a name and a value.
-        deadline: When the caller gives up, on `time.monotonic`.
-        given_id: A request id from the message itself, which overrides the one in the headers.
-        nodes: How many ids the request has, once that is known.
+        deadline: This says when the caller gives up, on `time.monotonic`.
+        given_id: This is a request id from the message itself, which overrides the one in the
+            headers.
+        nodes: This says how many ids the request has, once that is known.
     """
 
     method: str
@@ -45,7 +46,7 @@ class RequestContext:
 
     @property
     def request_id(self) -> str:
-        """The caller's id for the request, or a random one. A quick success never needs it."""
+        """Return the caller's id for the request, or a random one. A quick success never asks."""
         if not REQUEST_ID.fullmatch(self.given_id):
             header = dict(self.read_headers() or ()).get(REQUEST_ID_HEADER, "")
             self.given_id = header if REQUEST_ID.fullmatch(header) else secrets.token_hex(8)
@@ -137,7 +138,7 @@ class Reporter:
 
 
 def _sentence(fields: dict[str, Any]) -> str:
-    """Word a request's fields for a log that people read."""
+    """Return a request's fields as a sentence, for a log that people read."""
     event = fields["event"].replace("_", " ").capitalize()
     text = f"{event} {fields['request_id']}: {fields['method']}"
     if count := fields["nodes"]:

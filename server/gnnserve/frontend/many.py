@@ -22,7 +22,7 @@ class ManyQueries:
     def __init__(
         self, request: pb.PredictManyRequest, context: RequestContext, reporter: Reporter
     ) -> None:
-        """Wrap each of a request's queries. Raises RequestError if they are too many."""
+        """Wrap each of a request's queries. Raise RequestError if they are too many."""
         if len(request.queries) > MAX_QUERIES:
             raise RequestError(
                 f"there are {len(request.queries):,} queries, and at most {MAX_QUERIES:,} may be",
@@ -63,7 +63,8 @@ class ManyQueries:
             for message, query in zip(self.request.queries, self._queries, strict=True):
                 try:
                     _require_plain_query(message, query)
-                    query.context.timings.skip()  # The other queries' time is not its own.
+                    # The time spent on the other queries is not counted towards this one.
+                    query.context.timings.skip()
                     query.start(metadata, view)
                 except Exception as error:
                     self._start_errors[query] = error
@@ -77,7 +78,8 @@ class ManyQueries:
             elif query.needs_engine:
                 waiting.append(self._finish_one(query, outcome))
             else:
-                await self._finish_one(query, outcome)  # A look-up does not suspend.
+                # A query that is answered from the cache finishes without suspending.
+                await self._finish_one(query, outcome)
         if not waiting:
             return
         try:

@@ -1,4 +1,4 @@
-"""Describes the model in service and its limits, in the messages of the contract."""
+"""This module describes the model in service and its limits, as protobuf messages."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _MISSING_POSITION_BYTES = 5
 
 
 class IdLimit(NamedTuple):
-    """This is the most ids that one call may have, and the flag that decides that."""
+    """An `IdLimit` holds the most ids that one call may have, and the flag that sets that limit."""
 
     num_ids: int
     setting: str
@@ -35,8 +35,9 @@ class ModelMetadata:
     """`ModelMetadata` holds a served model, and what calls need to know of it, worked out once.
 
     Attributes:
-        envelope_bytes: The most that a response holds besides its outputs.
-        id_limits: The limit on a call's ids, by whether its outputs are sent as raw bytes.
+        envelope_bytes: This is the most that a response holds besides its outputs.
+        id_limits: This holds the limit on a call's ids, by whether its outputs are sent as raw
+            bytes.
     """
 
     def __init__(self, model: ServedModel) -> None:

@@ -36,7 +36,7 @@ class Query(ABC):
     `start` and `finish` both raise RequestError for a fault of the caller's, or under overload.
 
     Attributes:
-        needs_engine: Whether `finish` will wait for the engine thread. `start` sets this.
+        needs_engine: This says whether `finish` will wait for the engine thread. `start` sets this.
     """
 
     needs_engine: bool
@@ -299,7 +299,7 @@ class TopQuery(_PairsQuery):
 
 
 def decoded_steps(change: pb.Change) -> list[Step]:
-    """Return a change's steps. Raises RequestError if they are too many, or malformed."""
+    """Return a change's steps. Raise RequestError if they are too many, or malformed."""
     if len(change.steps) > MAX_STEPS:
         raise RequestError(
             f"the change has {len(change.steps):,} steps, and at most {MAX_STEPS:,} may be."

@@ -38,10 +38,11 @@ _MAX_REQUEST_ID = 256
 
 
 class Service:
-    """A `Service` belongs to the event loop.
+    """A `Service` has a handler for each RPC. Only the event loop may use it.
 
     Attributes:
-        metadata: The model in service. A reload replaces this, so a read takes it only once.
+        metadata: This is the model in service. A reload replaces this, so a read takes it only
+            once.
     """
 
     def __init__(self, tasks: BackgroundTasks, reporter: Reporter) -> None:
@@ -55,7 +56,7 @@ class Service:
         runtime.on_new_model = self._use_model
 
     async def _read(self, query: Query | ManyQueries, response: Response) -> Response:
-        """This is the path of a read, from its request to its response."""
+        """Answer a query from one view of the graph. This is the whole path of a read."""
         context = query.context
         await self._wait_for_version(query.min_version, context)
 
@@ -173,7 +174,8 @@ class Service:
 
 async def _what_if(model: ServedModel, view: GraphView, query: Query | ManyQueries) -> GraphView:
     """Return the view with the change that a query assumes on top of it."""
-    require_version(view, query.min_version)  # An older graph might refuse a valid change.
+    # The version is checked first, because an older graph might refuse a valid change.
+    require_version(view, query.min_version)
     context = query.context
     steps = decoded_steps(query.request.assuming)
     context.timings.lap("decode")
@@ -182,11 +184,12 @@ async def _what_if(model: ServedModel, view: GraphView, query: Query | ManyQueri
 
 
 def _digest(steps: list[Step]) -> bytes:
-    """Hash a change's steps. Its message would not do, because protobuf's bytes may vary."""
+    """Hash a change's steps, and not its protobuf bytes, which can vary for the same change."""
     digest = hashlib.sha256()
     for kind, store_key, id_lists, attributes, *flags in steps:
         names = sorted(attributes)
-        # Text ids go into the header. Integer ids give it their count, and follow it as bytes.
+        # Each step is hashed as a text header, followed by its arrays. Text ids are part of the
+        # header. For integer ids the header has only a count, and the ids follow as bytes.
         texts = [ids if isinstance(ids, list) else len(ids) for ids in id_lists]
         shapes = [(attributes[name].dtype.str, attributes[name].shape) for name in names]
         digest.update(ascii((kind.value, store_key, texts, names, shapes, flags)).encode())

@@ -1,1 +1,1 @@
-"""The graph: ids, the store, and extracting neighbourhoods from it."""
+"""This package holds the graph: its ids, store, overlays, features, views and changes."""

@@ -14,7 +14,7 @@ from gnnserve.sizes import MIB
 # never frees and the host cannot page out.
 CHUNK_BYTES = 16 * MIB
 
-# NumPy writes fewer rows than this more quickly than torch does.
+# Below this number of rows, a write is quicker through NumPy than through torch.
 _FEW_ROWS = 1024
 
 
@@ -36,8 +36,8 @@ class Column:
     Only one thread at a time may write to a column.
 
     Attributes:
-        tensor: All the rows, on the host or on the model's device.
-        array: The same memory as a NumPy array. A column on a GPU has none.
+        tensor: This holds all the rows, on the host or on the model's device.
+        array: This is the same memory as a NumPy array. A column on a GPU has none.
     """
 
     tensor: Tensor
@@ -46,12 +46,16 @@ class Column:
     def __init__(self, values: Tensor, zeros: Callable[[int], Tensor] | None = None) -> None:
         """Wrap `values`. When the column is full, it asks `zeros` for a tensor of more rows."""
         self._zeros = zeros
-        self._reserved: Tensor | None = None  # `reserve` allocates this, and `grow` moves into it.
+        # `reserve` allocates this larger tensor, and `grow` moves the rows into it.
+        self._reserved: Tensor | None = None
         self._hold(values)
 
     @classmethod
     def of_flags(cls, count: int) -> "Column":
-        """Make a column of False. Its pages take memory only once they are written."""
+        """Make a column of flags that are all False.
+
+        Its pages take memory only once they are written.
+        """
         return cls(torch.from_numpy(np.zeros(count, np.bool_)))
 
     def take(self, rows: Indices, index: Tensor | None = None) -> Tensor:
@@ -145,7 +149,7 @@ class Shadow:
 
     @property
     def tensor(self) -> Tensor:
-        """The tensor beneath, which callers may use only for its type, width and device."""
+        """Return the tensor beneath, which callers may use only for its type, width and device."""
         return self._under.tensor
 
     def take(self, rows: Indices, index: Tensor | None = None) -> Tensor:
@@ -185,7 +189,7 @@ AnyColumn: TypeAlias = Column | Shadow
 
 
 def _on_device_of(other: Tensor | None, rows: Indices) -> Tensor | None:
-    """Return `rows` as an index on the GPU that holds `other`, or None for the host."""
+    """Copy `rows` to the GPU that holds the tensor `other`. Return None if it is on no GPU."""
     if other is None or other.is_cpu:
         return None
     return torch.from_numpy(rows).to(other.device)

@@ -1,4 +1,4 @@
-"""The present values of a graph's attributes, and ways to see other values on top of them."""
+"""This module holds the present values of a graph's attributes, and shadows that overlay them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ class Features:
     """`Features` holds a column for each attribute of each node type and edge type.
 
     Attributes:
-        device: The model's device. A column may be there or on the host.
-        constants: The graph-level values, with their tensors on `device`.
+        device: This is the model's device. A column may be there or on the host.
+        constants: These are the graph-level values, with their tensors on `device`.
     """
 
     device: torch.device
@@ -49,7 +49,7 @@ class Features:
 
     @property
     def can_be_read_in_place(self) -> bool:
-        """Whether each node attribute is one tensor, with every row, on the model's device."""
+        """Return whether each node attribute is one whole tensor on the model's device."""
         return all(
             isinstance(column, Column) and column.tensor.device == self.device
             for store_key, columns in self.columns.items()

@@ -31,10 +31,10 @@ class Edit(NamedTuple):
     """An `Edit` is a step of a change that has been checked and put in rows. It is never empty.
 
     Attributes:
-        store_key: The node type or the edge type.
-        rows: The distinct rows of the nodes, or the distinct ids of the edges.
-        ids: The caller's ids of the nodes that are added.
-        edge_index: The rows that the edges join, as [2, edges].
+        store_key: This is the node type or the edge type.
+        rows: These are the distinct rows of the nodes, or the distinct ids of the edges.
+        ids: These are the caller's ids of the nodes that are added.
+        edge_index: This holds the rows that the edges join, as [2, edges].
     """
 
     kind: Kind
@@ -46,7 +46,7 @@ class Edit(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """About how much memory the edit adds to an overlay."""
+        """Estimate how much memory the edit adds to an overlay."""
         arrays = self.rows, self.edge_index, *self.attributes.values()
         return _EDIT_BYTES + _ID_BYTES * len(self.ids) + sum(array.nbytes for array in arrays)
 
@@ -153,11 +153,11 @@ class ChangedEdges(_ChangedStore):
 
 
 class Overlay(Typed[ChangedNodes, ChangedEdges]):
-    """Making an `Overlay` costs nothing that grows with the graph.
+    """An `Overlay` holds edits on top of a structure. Making one is cheap on any size of graph.
 
     Attributes:
-        edits: The edits of this overlay in order, without those of an overlay beneath.
-        nbytes: About how much memory those edits take.
+        edits: These are the edits of this overlay in order, without those of an overlay beneath.
+        nbytes: This says about how much memory those edits take.
     """
 
     def __init__(self, under: "AnyGraph") -> None:

@@ -2,7 +2,7 @@
 
 There are three kinds:
 
-- The *current* view is the graph in service. Only it may use and fill the kept results in full.
+- The *current* view is the graph in service. Only it may freely use and fill the caches.
 - A *frozen* view was current until a write went ahead while long reads were still using it. It
   keeps the structure that it had, and a copy of each feature row that later writes overwrite.
 - A *what-if* is another view with a caller's change on top.
@@ -19,8 +19,8 @@ class GraphView:
     """A `GraphView` joins a structure and the features that go with it.
 
     Attributes:
-        parent: For a what-if, the view that its change is on top of. Otherwise None.
-        scratch: What models work out for this view alone. It is dropped with the view.
+        parent: This is the view that a what-if's change is on top of. For other views it is None.
+        scratch: This holds what models work out for this view alone. It is dropped with the view.
     """
 
     def __init__(self, structure: Overlay, features: Features) -> None:
@@ -40,7 +40,7 @@ class GraphView:
 
     @property
     def assumed_edits(self) -> Sequence[Edit]:
-        """The edits of a what-if's change. Any other view has none."""
+        """Return the edits of a what-if's change. Any other view has none."""
         return ()
 
     def with_change(self, draft: Overlay) -> "GraphView":
@@ -69,7 +69,7 @@ class _WhatIf(GraphView):
 
     @property
     def features(self) -> Features:
-        """The parent's features with the change on top, rebuilt if the parent has been frozen."""
+        """Return the parent's features with the change on top. Rebuild them after a freeze."""
         if self._built_on is not self.parent.features:
             self._built_on = self.parent.features
             self._features = ShadowedFeatures(self._built_on, self.assumed_edits)

@@ -1,1 +1,1 @@
-"""The write path: the live graph, its version lock, and the tasks that change or maintain it."""
+"""This package is the write path: the live graph, its version lock, and its background tasks."""

@@ -36,7 +36,7 @@ _REFRESH_LOG_SECONDS = 60
 
 
 class BackgroundTasks:
-    """`BackgroundTasks` belongs to the event loop."""
+    """`BackgroundTasks` runs the writer, follower, refresh and maintenance on the event loop."""
 
     def __init__(self, runtime: Runtime, on_fatal: Callable[[BaseException], None]) -> None:
         self.runtime = runtime
@@ -74,7 +74,7 @@ class BackgroundTasks:
             await self._follower.wait_for_version(version, deadline)
 
     async def update(self, update: Update) -> Written:
-        """Write a change. Raises RequestError if it is refused, or cannot be stored."""
+        """Write a change. Raise RequestError if it is refused, or cannot be stored."""
         self.runtime.require_state_store()
         if not update.steps:
             return Written(self.runtime.graph.version)
@@ -142,8 +142,9 @@ class BackgroundTasks:
         worker = runtime.worker
         slice_seconds = 0.0
         while await runtime.may_have_stale_rows.wait():
-            # A change has to wait for the slice in hand, and the whole plan's slice is a full pass.
-            # So the longer a slice takes, the longer the server must have been idle.
+            # A change has to wait for the running slice, which under the `whole` plan is a full
+            # pass. A slice therefore starts only after the server has been idle for as long as the
+            # last slice took.
             started = time.monotonic()
             idle_from = worker.last_asked_at + max(_IDLE_SECONDS, slice_seconds)
             if worker.scheduler.queue_nodes or started < idle_from:
@@ -155,7 +156,7 @@ class BackgroundTasks:
                 runtime.may_have_stale_rows.set()
 
     async def _refresh_a_slice(self) -> bool:
-        """Return whether there may be more to refresh."""
+        """Compute one slice of stale rows, and return whether there may be more."""
         runtime = self.runtime
         try:
             # A slice needs no version lock. It runs between writes, on the view that is current.
@@ -178,7 +179,9 @@ class BackgroundTasks:
         def forget(task: asyncio.Task[Any]) -> None:
             self._tasks.discard(task)
             if not task.cancelled():
-                task.exception()  # Its callers may all have gone, and asyncio would then complain.
+                # The task's callers may all have gone, and asyncio logs an exception that nobody
+                # collects.
+                task.exception()
 
         task = asyncio.create_task(work)
         self._tasks.add(task)

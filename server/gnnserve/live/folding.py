@@ -1,4 +1,4 @@
-"""Folds an overlay's edits into a new base graph, for a checkpoint or a snapshot."""
+"""This module folds an overlay's edits into a new base graph, for a checkpoint or a snapshot."""
 
 from dataclasses import dataclass
 from typing import Any, Self, cast

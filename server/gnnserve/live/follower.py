@@ -49,7 +49,7 @@ class Follower:
         runtime.metrics.lag_seconds.set_function(lambda: time.monotonic() - self._current_at)
 
     async def start(self) -> None:
-        """Catch up with the log. Raises StateError if this replica cannot."""
+        """Catch up with the log. Raise StateError if this replica cannot."""
         loop = asyncio.get_running_loop()
 
         def on_append(head: int) -> None:
@@ -64,7 +64,7 @@ class Follower:
         self._thread.shutdown()
 
     async def run(self) -> None:
-        """Keep up with the log for good. Raises StateError if this replica never can again."""
+        """Follow the log until cancelled. Raise StateError if this replica can never catch up."""
         while True:
             is_behind = self._head > self._version and not self._is_failing
             if not self._is_asked and not is_behind:
@@ -95,7 +95,7 @@ class Follower:
 
     @property
     def _is_asked(self) -> bool:
-        """Whether a call has asked for the head since it was last read."""
+        """Return whether a call has asked for the head since it was last read."""
         return self._asked_at > self._checked_at
 
     def _hear_of(self, head: int) -> None:

@@ -19,7 +19,10 @@ class Subscriber(Protocol):
     """A `Subscriber` keeps results that it has derived from the graph, as a served model does."""
 
     def columns(self) -> list[tuple[StoreKey, Column]]:
-        """List its columns that have a row for each node or edge. The graph resizes them."""
+        """List the subscriber's columns that have a row for each node or edge.
+
+        The graph resizes them.
+        """
 
     def on_edits(
         self, view: GraphView, edits: Sequence[Edit], frozen_views: Sequence[GraphView]
@@ -31,10 +34,13 @@ class Subscriber(Protocol):
 
 
 class LiveGraph:
-    """Reads go through `read`. Once a `LiveGraph` is in service, `Runtime.write` makes its changes.
+    """A `LiveGraph` is the graph that changes while it is served.
+
+    Reads go through `read`. Once the graph is in service, `Runtime.write` makes its changes.
 
     Attributes:
-        view: The current view. A write changes it in place, unless reads are still using it.
+        view: This is the current view. A write changes it in place, unless reads are still using
+            it.
     """
 
     def __init__(self, base: Graph, features: Features) -> None:
@@ -92,7 +98,7 @@ class LiveGraph:
         self._frozen_views.add(old)
 
     def apply(self, draft: Overlay) -> None:
-        """Make a draft's edits for good. This only marks results as stale, and computes nothing."""
+        """Apply a draft's edits to this graph. Affected results are marked stale, not computed."""
         view = self.view
         edits = draft.edits
         for column, count in self._columns_to_grow(draft):

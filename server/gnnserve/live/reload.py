@@ -38,8 +38,12 @@ log = logging.getLogger("gnnserve")
 
 
 async def reload(runtime: Runtime) -> Versions:
-    """Read the secrets and the bundle again. Raises RequestError, and the old model serves on."""
-    await _reload_secrets(runtime)  # A token is thus revoked even if the bundle is damaged.
+    """Read the secrets and the bundle again.
+
+    If that fails, this raises RequestError, and the old model goes on serving.
+    """
+    # The secrets come first, so that a token is revoked even if the bundle is damaged.
+    await _reload_secrets(runtime)
     old = runtime.model.servable
     if not old.path:
         message = (
@@ -72,8 +76,8 @@ async def reload(runtime: Runtime) -> Versions:
 
 async def _replace_model(runtime: Runtime, packed: Packed) -> None:
     base = await _choose_base(runtime, packed)
-    # Constructing a model may patch every module's call for a moment. So neither the engine thread
-    # nor the writer's, which runs the user's transform, may be running the user's code meanwhile.
+    # Constructing a model may patch every module's call for a moment. The user's code must not run
+    # meanwhile, either on the engine thread or, as a transform, on the writer's thread.
     async with runtime.write_lock:
         module = await runtime.worker.perform(packed.construct)
 

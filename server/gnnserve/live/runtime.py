@@ -48,7 +48,7 @@ class Runtime:
     """After `start`, a `Runtime` belongs to the event loop.
 
     Attributes:
-        state_store: The log and the state folder. A read-only server has none.
+        state_store: This holds the log and the state folder. A read-only server has none.
         write_lock: Only the task that holds this may change the graph or replace the model.
         may_have_stale_rows: Each write sets this, to wake background refresh.
         may_need_compaction: Each change sets this, to have the overlay's size checked.
@@ -114,10 +114,11 @@ class Runtime:
         timings.lap("apply")
 
     async def write(self, change: Callable[[], None]) -> None:
-        """Change the graph or the model on the engine thread, while no new read can start.
+        """Run `change`, which alters the graph or the model, on the engine thread.
 
-        The caller must hold `write_lock`, and be within the version lock's `draining`. Look-ups go
-        on until the engine thread has finished its batch in hand.
+        The caller must hold `write_lock`, and be within the version lock's `draining`. This first
+        waits for the running batch to end, and reads that the cache can answer go on meanwhile. No
+        new read can start while `change` runs.
         """
 
         def change_apart_from_old_reads() -> None:
@@ -130,8 +131,8 @@ class Runtime:
                 try:
                     await self.worker.perform_in_pause(change_apart_from_old_reads)
                 except Exception as error:
-                    # Half a change can be neither served nor undone. So the server stops, and reads
-                    # are kept out until it has.
+                    # Half a change can be neither served nor undone. The server therefore stops,
+                    # and reads are kept out until it has.
                     self._on_fatal(error)
                     await asyncio.Future()
         self.may_have_stale_rows.set()

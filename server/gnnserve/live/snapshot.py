@@ -15,7 +15,7 @@ log = logging.getLogger("gnnserve")
 
 
 async def snapshot(runtime: Runtime) -> tuple[Path, Versions]:
-    """Write a snapshot while calls and changes go on. Raises RequestError if that fails."""
+    """Write a snapshot while calls and changes go on. Raise RequestError if that fails."""
     store = runtime.require_state_store()
     if not runtime.config.state_dir:
         raise RequestError("a snapshot needs --state-dir, to be written in", Reason.READ_ONLY)

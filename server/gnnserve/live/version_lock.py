@@ -42,7 +42,10 @@ class Readers:
 
 
 class VersionLock:
-    """Any number of tasks may read. Only one task at a time may use the methods for writing."""
+    """A `VersionLock` is a readers-writer lock whose writer waits only briefly for the readers.
+
+    Any number of tasks may read. Only one task at a time may use the methods for writing.
+    """
 
     def __init__(self, patience_seconds: float | None = None) -> None:
         self._patience_seconds = PATIENCE_SECONDS if patience_seconds is None else patience_seconds
@@ -54,7 +57,7 @@ class VersionLock:
 
     @property
     def has_readers(self) -> bool:
-        """Whether any read is running, on the current version or on an older one."""
+        """Return whether any read is running, on the current version or on an older one."""
         return bool(self._readers.count or self._left_behind)
 
     def try_enter(self, is_lookup: Callable[[], bool]) -> Readers | None:
@@ -112,10 +115,11 @@ class VersionLock:
 
     @asynccontextmanager
     async def commit_window(self) -> AsyncIterator[None]:
-        """Hold new reads back while the block commits some changes, if that is quick.
+        """Drain the reads, and hold new ones back for the first few milliseconds of a commit.
 
         Changes then gather while reads finish, and reads gather while changes are committed, so
-        both are handled in larger groups. Callers who both write and read get a fifth more done.
+        both are handled in larger groups. That raises throughput by a fifth for callers who both
+        write and read.
         """
         await asyncio.sleep(0)  # The reads that the last write held back now enter.
         timer = None

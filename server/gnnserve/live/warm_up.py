@@ -1,4 +1,4 @@
-"""Makes a model ready to serve: at a server's start, and again at each reload."""
+"""This module makes a model ready to serve, at a server's start and again at each reload."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -34,8 +34,8 @@ class SharedFeatures:
     """`SharedFeatures` tells a reload which features the graph in service holds already.
 
     Attributes:
-        base: The base of that graph. A column exists for each of its attribute arrays.
-        tier: Where those columns were placed.
+        base: This is the base of that graph. A column exists for each of its attribute arrays.
+        tier: This says where those columns were placed.
     """
 
     base: Graph
@@ -81,7 +81,8 @@ class Warmer:
 
         try:
             return self._attempt(config, servable, constraints, shared, packed_graph)
-        except Unsuitable as obstacle:  # Only a pass over every node could show this.
+        # Some reasons why a plan is unsuitable show only in a pass over every node.
+        except Unsuitable as obstacle:
             if config.plan != "auto":
                 raise ConfigError(f"--plan {config.plan} is refused, because {obstacle}") from None
             log.warning("Plan layered will not do after all, because %s", obstacle)
@@ -126,7 +127,8 @@ class Warmer:
 def _warm_up(model: ServedModel, view: GraphView) -> None:
     compile_kernels()
     if model.config.writable:
-        view.structure.index_edges()  # The first change then costs no more than any other.
+        # Doing this work now makes the first change cost no more than any other.
+        view.structure.index_edges()
     timings = Timings()
     try:
         _fill_caches(model, view, timings)

@@ -32,8 +32,9 @@ _MAX_WAITING_UPDATES = 4096
 # The updates that are waiting may together be this many times --max-message-size.
 _MAX_WAITING_MESSAGES = 4
 
-# While one replica has the head of a shared log locked, no other can write. So a replica that is
-# more changes behind than this lets go of the head at once, catches up, and then locks it again.
+# While one replica has the head of a shared log locked, no other can write. A replica that is more
+# changes behind than this therefore lets go of the head at once, catches up, and then locks it
+# again.
 _MAX_CHANGES_REPLAYED_AT_HEAD = 64
 
 # If other replicas write faster than this one catches up, it stops letting go after so many tries.
@@ -41,7 +42,11 @@ _MAX_CATCH_UP_ROUNDS = 8
 
 
 class Written(NamedTuple):
-    """`version` is the first that has the change. `repeated` is True if an earlier try made it."""
+    """`Written` is the outcome of an update that has succeeded.
+
+    `version` is the first graph version that has the change. `repeated` is True if an earlier try
+    of the same update made it.
+    """
 
     version: int
     repeated: bool = False
@@ -52,8 +57,9 @@ class Update:
     """An `Update` is a caller's change, waiting to be written.
 
     Attributes:
-        request_id: The caller's name for the update, which makes a retry safe. It may be empty.
-        digest: A hash of the steps, which shows whether a retry has the same change.
+        request_id: This is the caller's name for the update, which makes a retry safe. It may be
+            empty.
+        digest: This is a hash of the steps, which shows whether a retry has the same change.
     """
 
     steps: list[Step]
@@ -68,7 +74,10 @@ Outcomes = dict[Update, Written | Exception]
 
 
 class Writer:
-    """A `Writer` belongs to the event loop, but `_commit` runs on the writer's own thread."""
+    """A `Writer` queues updates, and writes them in groups.
+
+    Only the event loop may use it, but `_commit` runs on the writer's own thread.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -82,7 +91,7 @@ class Writer:
         self._thread.shutdown()
 
     async def write(self, update: Update) -> Written:
-        """Queue an update, and wait until it is in service. Raises RequestError if it fails."""
+        """Queue an update, and wait until it is in service. Raise RequestError if it fails."""
         if len(self._waiting) == _MAX_WAITING_UPDATES or update.nbytes > self._room_bytes:
             message = f"{len(self._waiting):,} changes are waiting. Retry after a pause"
             raise RequestError(message, Reason.OVERLOADED)
@@ -96,7 +105,7 @@ class Writer:
             await self._write_group()
 
     async def _write_group(self) -> None:
-        """This is the path of a write, from the queue to the reply."""
+        """Check and commit the waiting updates, apply them to the graph, and wake their callers."""
         runtime = self._runtime
         loop = asyncio.get_running_loop()
         async with runtime.write_lock:
@@ -127,7 +136,7 @@ class Writer:
         return group
 
     def _commit(self, group: list[Update]) -> tuple[Overlay, Outcomes]:
-        """Return each update's outcome, and a draft that has exactly what is now in the log."""
+        """Commit a group. Return a draft of what is now in the log, and each update's outcome."""
         try:
             draft, outcomes = self._append_at_head(group)
         except (LogUnavailableError, NoRoomError) as error:
@@ -196,7 +205,7 @@ class Writer:
         return list(as_steps(draft, draft.edits[num_edits_before:]))
 
     def _not_stored(self, error: Exception) -> RequestError:
-        """Word a storage failure for the caller. Only the first of a run of them is logged."""
+        """Return the caller's error for a storage failure. Log only the first of a run of them."""
         if not self._is_failing:
             log.error("Changes are failing, while reads go on: %s", error)
         self._is_failing = True

@@ -42,7 +42,10 @@ class SparseAggregation:
     def __call__(
         self, x: Tensor, sources: Tensor, targets: Tensor, weights: Any, num_rows: int
     ) -> Tensor:
-        """Reduce `x[sources]` into `num_rows` rows. `targets` must be sorted and below that."""
+        """Reduce `x[sources]` into `num_rows` rows.
+
+        `targets` must be sorted, and each must be below `num_rows`.
+        """
         if not len(sources):
             return x.new_zeros(num_rows, x.size(1))
         starts = index2ptr(targets, num_rows)

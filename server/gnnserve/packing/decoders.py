@@ -103,7 +103,8 @@ def _bind_decoder(
             )
         return Link(edge_type, decoder, None)
 
-    # This look-up reports a wrong path once, and not as a fault of every form.
+    # The decoder is looked up first, so that a wrong path to it is reported once, and not again for
+    # each form of arguments that is tried.
     find_method(model.module, decoder, "links")
     faults = ""
     for form in FORMS:
@@ -157,7 +158,9 @@ def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> Non
 
 
 def _require_same_scores_apart(model: Model, link: Link, z: Outputs) -> None:
-    """Score the sample pairs together, and then in small groups with their nodes in other rows.
+    """Check that a pair's score does not depend on its batch or on its nodes' row numbers.
+
+    The sample pairs are scored in one batch, and again in small batches with renumbered nodes.
 
     Raises:
         ModelError: The scores have the wrong shape, are random, or differ between the two ways.

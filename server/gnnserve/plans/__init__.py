@@ -1,1 +1,1 @@
-"""The three ways to compute outputs, and where their arrays are kept."""
+"""This package holds the three ways to compute outputs, and decides where arrays are kept."""

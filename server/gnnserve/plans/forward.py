@@ -1,4 +1,4 @@
-"""Runs the model once on a subgraph, within the memory that one pass may use."""
+"""This module runs the model once on a subgraph, within the memory that one pass may use."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -22,8 +22,8 @@ class Forward:
     """A `Forward` is the model on its device, with what is known of its memory.
 
     Attributes:
-        dtype: The type of the outputs that callers get.
-        node_types: The node types that the model gives outputs for.
+        dtype: This is the type of the outputs that callers get.
+        node_types: These are the node types that the model gives outputs for.
     """
 
     trimmed: TrimmedModel
@@ -38,7 +38,7 @@ class Forward:
 
     @property
     def memory_bytes(self) -> int:
-        """The most memory that one pass may use."""
+        """Return the most memory that one pass may use."""
         return self.placement.batch_bytes
 
     @property
@@ -46,7 +46,7 @@ class Forward:
         return self.memory_bytes / self.footprint.edge_bytes
 
     def run(self, features: Features, subgraph: Subgraph, timings: Timings) -> HostOutputs:
-        """Return the targets' outputs. Raises TooLargeError before using too much memory."""
+        """Return the targets' outputs. Raise TooLargeError before using too much memory."""
         trimmed = (
             self.trimmed if features.can_be_read_in_place else self.trimmed.without_in_place_reads()
         )

@@ -1,4 +1,4 @@
-"""The layered plan's state: each kept layer output of every node, and which rows are fresh."""
+"""This module holds the layered plan's state: the kept layer outputs, and which rows are fresh."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,11 +13,12 @@ from gnnserve.sampling.batch import Batch
 
 
 class LayerState:
-    """A `LayerState` belongs to the engine thread.
+    """A `LayerState` holds the layer outputs of every node. Only the engine thread may use it.
 
     Attributes:
-        values: A column for each kept layer output, on the model's device or on the host.
-        fresh: Whether each node's values are up to date, by depth and node type.
+        values: This holds a column for each kept layer output, on the model's device or on the
+            host.
+        fresh: This says whether each node's values are up to date, by depth and node type.
     """
 
     def __init__(

@@ -38,7 +38,8 @@ from gnnserve.storage.saved_layers import SavedLayers
 
 log = logging.getLogger("gnnserve")
 
-# Blocks share neighbours, so fewer and larger ones do less work. These bound a block's memory.
+# Blocks share neighbours, so fewer and larger ones do less work. These limits bound the memory of a
+# *block*, which is the rows that one pass computes.
 _MAX_HOST_BLOCK_BYTES = 2 * GIB
 _MIN_BLOCK_BYTES = 16 * MIB
 # On a graph too large for much sharing, a block whose tensors the allocator can reuse is twice as
@@ -57,7 +58,7 @@ class LayeredPlan(LocalPlan):
     name = "layered"
     eager = True
     batch_edges = BATCH_EDGES
-    state: LayerState  # Warm-up makes this. It belongs to the current view.
+    state: LayerState  # Warm-up makes this state, which belongs to the current view.
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class LayeredPlan(LocalPlan):
         saved: SavedLayers | None,
         all_layers: TrimmedModel | None,
     ) -> None:
-        """Take `all_layers` as the model for a small what-if's single pass, if there is one."""
+        """Make the plan. `all_layers`, if given, computes a small what-if in a single pass."""
         reason = f"each layer is kept for every node, and an answer depends on {receptive_field}"
         super().__init__(forward, loader, receptive_field, reason)
         self._layerwise = layerwise
@@ -79,7 +80,8 @@ class LayeredPlan(LocalPlan):
         self.block_edges = _block_edges(forward, loader.base_sampler.graph.num_nodes)
 
     def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
-        # Only a row's own edges count. The edges that complete degrees are mostly shared.
+        # Only a row's own edges count. The edges that are kept only to give true degrees are mostly
+        # shared between rows.
         return self._sampler(graph).degrees(node_type, rows) + 1
 
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
@@ -163,7 +165,8 @@ class LayeredPlan(LocalPlan):
         subgraph = sent.subgraph
         forward = self.forward
         forward.footprint.require(subgraph.num_nodes, subgraph.num_edges, forward.memory_bytes)
-        last_level = self._layerwise.trimmed.receptive_field.hops  # A stand-in comes after this.
+        # Any later level holds only the stand-in node, whose values do not matter.
+        last_level = self._layerwise.trimmed.receptive_field.hops
         for lower in range(depth - 1, 0, -1):  # Computing a row computes the depths below it too.
             for name in self._layerwise.types_at(lower):
                 block = subgraph.nodes[name]
@@ -234,7 +237,7 @@ class LayeredPlan(LocalPlan):
     def _compute_every_node(
         self, view: GraphView, outputs: HostOutputs, timings: Timings
     ) -> Targets:
-        """Compute each depth for every node. Return the rows whose outputs could not be."""
+        """Compute each depth for every node. Return the rows whose outputs failed."""
         last = self._layerwise.depth
         passes = [(d, name) for d in range(1, last) for name in self._layerwise.types_at(d)]
         passes += [(last, name) for name in outputs]

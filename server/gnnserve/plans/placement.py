@@ -1,4 +1,4 @@
-"""Decides in which memory tier each array that a server keeps will live, within its budget."""
+"""This module decides which memory tier holds each of a server's arrays, within its budget."""
 
 import logging
 import math
@@ -126,7 +126,7 @@ class MemoryBudget:
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        """Lift the limit while two models are on the device, so that no array leaves for that."""
+        """Suspend the device's budget while it holds two models, so that no array moves off it."""
         self._is_reloading = True
         try:
             yield
@@ -155,11 +155,11 @@ class Placement:
     """A `Placement` says where one model's arrays live, and allocates them there.
 
     Attributes:
-        budget_bytes: The budget on the host.
-        batch_bytes: The most memory that one pass may use on the model's device.
-        scratch: The folder for the server's own mapped files.
-        takes_changes: Whether columns must be copies, with spare rows.
-        paged: Whether the mapped files are more than the host has room to cache.
+        budget_bytes: This is the budget on the host.
+        batch_bytes: This is the most memory that one pass may use on the model's device.
+        scratch: This is the folder for the server's own mapped files.
+        takes_changes: This says whether columns must be copies, with spare rows.
+        paged: This says whether the mapped files are more than the host has room to cache.
     """
 
     outputs: Share
@@ -189,7 +189,7 @@ class Placement:
         return self.device if share.tier is MemoryTier.DEVICE else CPU
 
     def zeros(self, share: Share, shape: tuple[int, ...], dtype: torch.dtype) -> Column:
-        """Make a column of zeros in its share's tier. Raises NoRoomError if that is full.
+        """Make a column of zeros in its share's tier. Raise NoRoomError if that is full.
 
         A column grows by being copied, so for a moment it needs over twice its size. One that has
         no room for that on the device moves to the host, and stays there.
@@ -220,7 +220,7 @@ class Placement:
         return self._column_class(share)(self._zeros_on_host(tier, first_shape, dtype), larger)
 
     def hold(self, share: Share, array: Array) -> Column:
-        """Make a column of an array, copied only if it must move or grow. Raises NoRoomError."""
+        """Make a column of an array, copied only if it must move or grow. Raise NoRoomError."""
         values = torch.from_numpy(array)
         present_tier = MemoryTier.MAPPED if _mapping(array) else MemoryTier.HOST
         if share.tier is present_tier and not self.takes_changes:
@@ -238,7 +238,7 @@ class Placement:
         return PagedColumn if self.paged and share.tier is MemoryTier.MAPPED else Column
 
     def _zeros_on_device(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
-        """Return None if the budget, or the device itself, has no room beside what is there."""
+        """Allocate zeros on the device, or return None if it or the budget has no room left."""
         if not self.budget.has_room_on_device(_bytes_of(shape, dtype)):
             return None
         try:
@@ -254,7 +254,7 @@ class Placement:
     def _zeros_on_host(
         self, tier: MemoryTier, shape: tuple[int, ...], dtype: torch.dtype
     ) -> Tensor:
-        """Allocate zeros, which take memory only once written. Raises NoRoomError on failure."""
+        """Allocate zeros, which take memory only once written. Raise NoRoomError on failure."""
         nbytes = _bytes_of(shape, dtype)
         try:
             if tier is not MemoryTier.MAPPED or not nbytes:

@@ -21,7 +21,8 @@ from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Targets
 from gnnserve.sizes import MIB
 
-# A batch of more edges keeps small calls waiting for longer than it is worth, unless many wait.
+# This is a batch's usual budget of edges. A larger batch delays small calls by more than it gains,
+# unless many calls are waiting.
 BATCH_EDGES = 1 << 17
 
 # Background refresh works in slices that delay a call, or a change, by a few milliseconds at most.
@@ -41,11 +42,13 @@ class Plan(ABC):
     Only the engine thread may call a method, unless the method says otherwise.
 
     Attributes:
-        divisible: Whether a batch of fewer targets needs less memory.
-        eager: Whether the plan keeps an output ready even for a node that nobody has asked about.
-        batch_edges: The sum of `costs` that one batch should have.
-        receptive_field: What an output depends on, or None if that may be the whole graph.
-        reason: Why this plan was chosen, in words for the user.
+        divisible: This says whether a batch of fewer targets needs less memory.
+        eager: This says whether the plan keeps an output ready even for a node that nobody has
+            asked about.
+        batch_edges: This is the sum of `costs` that one batch should have.
+        receptive_field: This is what an output depends on, or None if that may be the whole
+            graph.
+        reason: This says why this plan was chosen, in words for the user.
     """
 
     name: ClassVar[str]
@@ -62,13 +65,13 @@ class Plan(ABC):
 
     @property
     def max_stretch(self) -> float:
-        """How many times `batch_edges` a batch may hold under a backlog, within its memory."""
+        """Return how many times `batch_edges` a batch may hold under a backlog, within memory."""
         room = min(self.forward.memory_bytes, _MAX_STRETCHED_BYTES)
         return min(room / self.forward.footprint.of(0, self.batch_edges), _MAX_STRETCH)
 
     @property
     def cache_bytes(self) -> int:
-        """The memory that the cached loader holds. Any thread may read this."""
+        """Return the memory that the cached loader holds. Any thread may read this."""
         return 0
 
     @abstractmethod
@@ -77,7 +80,11 @@ class Plan(ABC):
 
     @abstractmethod
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
-        """Return the targets' outputs in order. Raises TooLargeError, or what the model raises."""
+        """Return the targets' outputs in order.
+
+        This raises TooLargeError if the pass needs too much memory. The model's own errors pass
+        through.
+        """
 
     @abstractmethod
     def warm_up(self, view: GraphView, outputs: HostOutputs, timings: Timings) -> Targets | None:
@@ -106,7 +113,7 @@ class Plan(ABC):
         return False
 
     def first_slice(self, view: GraphView, node_type: str, flags: Array, wanted: bool) -> Indices:
-        """Return the first rows whose flag is as wanted, as many as one slice of refresh takes."""
+        """Return the first rows whose flag equals `wanted`, enough for one slice of refresh."""
         start = int(flags.argmax() if wanted else flags.argmin())
         window = flags[start : start + _SLICE_WINDOW_ROWS]
         rows = (window == wanted).nonzero()[0][:_SLICE_EDGES] + start

@@ -14,7 +14,8 @@ from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Targets
 
-# A batch has room for this many average targets, because a deep model's share most of their edges.
+# A batch has room for this many average targets, because under a deep model their subgraphs share
+# most of their edges.
 _MIN_BATCH_NODES = 32
 
 

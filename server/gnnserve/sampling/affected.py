@@ -1,4 +1,4 @@
-"""Finds the nodes that some edits affect: those in whose receptive field an edit lies."""
+"""This module finds the nodes that edits affect: those in whose receptive field an edit lies."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -88,6 +88,6 @@ class Differences:
                 nearness[rows] = np.maximum(nearness[rows], _FARTHEST_HOP + 1 - hop)
 
     def contains(self, node_type: str, rows: Indices, hops: int | None = None) -> Array:
-        """Return whether each row is affected within `hops`, or else at all."""
+        """Return whether each row is affected within `hops`, or at any distance if that is None."""
         nearness = self._nearness[node_type].take(rows, mode="clip")
         return nearness > (0 if hops is None else _FARTHEST_HOP - hops)

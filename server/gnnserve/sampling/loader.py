@@ -1,4 +1,4 @@
-"""The cached subgraph loader: the sampler, with a memory for targets that keep coming back.
+"""The cached loader wraps the sampler, and keeps the subgraphs of targets that keep coming back.
 
 An entry is one target's own subgraph, so it serves any later batch. It holds structure and no
 features, so only a change of the edges within it drops it. The entries belong to the current view,
@@ -44,7 +44,8 @@ class Loaded(NamedTuple):
     """A `Loaded` subgraph may have its targets in another order than they were asked for in.
 
     Attributes:
-        order: For each of the subgraph's targets, its position among the rows that were asked for.
+        order: For each of the subgraph's targets, this gives its position among the rows that were
+            asked for.
     """
 
     subgraph: Subgraph
@@ -63,12 +64,13 @@ class CachedLoader:
         self.clear(sampler.graph.base)
 
     def sampler_for(self, view: GraphView) -> Sampler:
-        # Only the current view's features can be read in place, which is what leaves are for.
+        # The sampler's `leaves` option helps only if features are read in place, which only the
+        # current view allows.
         leaves = self.base_sampler.leaves and view.is_current
         return self.base_sampler.on(view.structure, leaves=leaves)
 
     def load(self, view: GraphView, targets: Targets, max_edges: float, timings: Timings) -> Loaded:
-        """Return one subgraph for all targets. Raises TooLargeError before passing `max_edges`."""
+        """Return one subgraph for all targets. Raise TooLargeError before passing `max_edges`."""
         sampler = self.sampler_for(view)
         order = {name: np.arange(len(rows)) for name, rows in targets.items()}
         if not self.capacity_bytes or not view.is_current:
@@ -118,7 +120,8 @@ class CachedLoader:
         """Start again on a new base, whose rows and costs differ from the old one's."""
         old = self.base_sampler
         sampler = Sampler(view.structure.base, old.receptive_field, old.sampling, old.leaves)
-        sampler.costs(next(iter(self._is_cached)), NOTHING)  # No caller then waits for the costs.
+        # The costs are estimated now, so that no caller has to wait for them.
+        sampler.costs(next(iter(self._is_cached)), NOTHING)
         self.base_sampler = sampler
         self.clear(view.structure)
 

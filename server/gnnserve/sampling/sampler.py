@@ -1,4 +1,4 @@
-"""Extracts the neighbourhood of some target nodes, whole or sampled."""
+"""This module extracts the neighbourhood of some target nodes, whole or sampled."""
 
 import math
 import zlib
@@ -63,9 +63,10 @@ class Sampler:
     """A `Sampler` walks one graph. Making one costs nothing.
 
     Attributes:
-        leaves: Whether the last hop ends each edge in a node of its own. That saves finding the
-            distinct nodes, for a model that will read their features in place.
-        base_costs: The cost of each node of the graph's base, by node type, once it is known.
+        leaves: This says whether the last hop ends each edge in a node of its own. That saves
+            finding the distinct nodes, for a model that will read their features in place.
+        base_costs: This holds the cost of each node of the graph's base, by node type, once it is
+            known.
     """
 
     graph: AnyGraph
@@ -79,7 +80,7 @@ class Sampler:
         return Sampler(graph, self.receptive_field, self.sampling, leaves, self.base_costs)
 
     def extract(self, targets: Targets, max_edges: float = math.inf) -> Subgraph:
-        """Return one subgraph for all targets. Raises TooLargeError before passing `max_edges`."""
+        """Return one subgraph for all targets. Raise TooLargeError before passing `max_edges`."""
         walk = _Walk(self, targets, max_edges)
         for level in range(self.receptive_field.hops):
             walk.expand(level)

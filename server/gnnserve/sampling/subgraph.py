@@ -57,7 +57,7 @@ class EdgeBlock:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A `Subgraph` has a block for every type of the graph, even if that block is empty."""
+    """A `Subgraph` has a `NodeBlock` or an `EdgeBlock`, perhaps empty, for each type in a graph."""
 
     nodes: dict[str, NodeBlock]
     edges: dict[EdgeType, EdgeBlock]

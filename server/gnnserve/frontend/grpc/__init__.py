@@ -1,1 +1,1 @@
-"""The gRPC front end: it turns bytes into messages for the service, and errors into statuses."""
+"""This package turns gRPC's bytes into messages for the service, and errors into statuses."""

@@ -36,7 +36,10 @@ class Rpc(NamedTuple):
 
 
 class HealthCheck(NamedTuple):
-    """A `HealthCheck` needs no token and is not counted. Its service is None unless it is ready."""
+    """A `HealthCheck` is an RPC that needs no token, and is left out of the metrics.
+
+    Its handler gets None in place of the service unless the server is ready.
+    """
 
     request_type: type[Message]
     handle: Callable[[Service | None, Any], Message]
@@ -64,10 +67,10 @@ _HEALTH_CHECKS = {
 
 
 class Dispatcher(grpc.GenericRpcHandler):
-    """A `Dispatcher` belongs to the event loop.
+    """A `Dispatcher` gives gRPC the handler for each call. Only the event loop may use it.
 
     Attributes:
-        target: The service that answers. It is None while the server is warming up.
+        target: This is the service that answers. It is None while the server is warming up.
     """
 
     def __init__(self, config: Config, auth: Auth, health: Health, reporter: Reporter) -> None:
@@ -80,7 +83,8 @@ class Dispatcher(grpc.GenericRpcHandler):
         self._health_handlers = {
             path: self._health_handler(check) for path, check in _HEALTH_CHECKS.items()
         }
-        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()  # gRPC has one task for each call.
+        # These are the asyncio tasks that gRPC has made, one for each call.
+        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()
 
     def calls_in_flight(self) -> list[asyncio.Task[Any]]:
         """List the calls whose headers have come, and whose responses have not been sent."""

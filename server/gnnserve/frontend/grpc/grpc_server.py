@@ -130,8 +130,8 @@ class GrpcServer:
 
     async def _drain(self, grace_seconds: float) -> None:
         await self._health.close()
-        # gRPC would wait for every connection to close, and a silent peer never closes its own. So
-        # once no call is in flight, the loop below waits briefly and then closes them all.
+        # gRPC would wait for every connection to close, and a silent peer never closes its own.
+        # Once no call is in flight, the loop below therefore waits briefly and closes them all.
         stopping = asyncio.create_task(self._server.stop(grace_seconds))
         while not stopping.done():
             if calls := self._dispatcher.calls_in_flight():

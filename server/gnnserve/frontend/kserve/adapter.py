@@ -1,4 +1,4 @@
-"""These are the protocol's handlers. Like the service's own, they take and return messages."""
+"""This module holds KServe's handlers. Like the service's own, they take and return messages."""
 
 import math
 import reprlib
@@ -101,7 +101,7 @@ def _require_served(name: str, version: str, served_version: str) -> None:
 
 
 def _question(request: oip.ModelInferRequest, service: Service) -> pb.PredictRequest:
-    """Translate a request into one for `Predict`. Raises RequestError if it has another form."""
+    """Translate a request into one for `Predict`. Raise RequestError if it has another form."""
     raw = request.raw_input_contents
     if len(request.inputs) != 1 or request.inputs[0].name != _INPUT or len(raw) > 1:
         raise invalid(f"there must be one input, named {_INPUT!r}")
@@ -151,7 +151,7 @@ def _copy_ids(tensor: oip.Tensor, raw: bytes | None, into: pb.NodeIds) -> None:
 
 
 def _split_texts(raw: bytes, count: int) -> list[bytes]:
-    """Split texts that each follow their length. Stop at one more than `count`, a mismatch."""
+    """Split length-prefixed texts. Stop after `count` + 1, which shows that there are too many."""
     texts: list[bytes] = []
     end = 0
     while end < len(raw) and len(texts) <= count:

@@ -149,9 +149,10 @@ def _source_for_step(value: Any, step: str, later_steps: set[Chain]) -> str | No
     try:
         found = _take_step(value, step)
     except Exception:
-        return None  # The failure is not an error, as the code that takes this step may never run.
+        # The read that failed may be in code that never runs, so it is not reported here.
+        return None
     # A tensor such as `data.x` is part of the graph, and is never copied into the source. The
-    # result of a call such as `data.y.max()` is only a fact about the graph, so it may be.
+    # result of a call such as `data.y.max()` is only a fact about the graph, so it may be copied.
     is_graph_data = isinstance(found, torch.Tensor) and not _is_call(step)
     if not is_graph_data and (source := literal(found, step)):
         return source
