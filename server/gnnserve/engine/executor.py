@@ -18,7 +18,8 @@ from gnnserve.sampling.subgraph import Targets, halves
 
 _MAX_BATCH_NODES = 8192
 
-# Even the smallest pass of the model takes about this share of a full batch's time.
+# A pass of the model has a fixed cost, however few targets it has. That cost is about this share of
+# the time that a full batch takes.
 _SMALLEST_PASS = 1 / 32
 
 
@@ -47,26 +48,32 @@ class Executor:
         self._least_size = 1 / (_MAX_BATCH_NODES if plan.divisible else max_queue_nodes)
 
     def look_up(self, view: GraphView, node_type: str, rows: Indices) -> Lookup:
-        """Copy the cached outputs that hold for a view. Row -1 stands for an unknown id."""
+        """Copy the cached outputs that are valid for a view. Row -1 stands for an unknown id."""
         if view.is_current:
             return self._caches[node_type].read(rows)
         return self._caches[node_type].read(rows, self._may_differ(view, node_type, rows))
 
     def is_fresh(self, view: GraphView, node_type: str, rows: Indices) -> Array:
-        """Return whether each row's cached output holds for a view."""
+        """Return whether each row has a cached output that is valid for a view."""
         is_fresh = self._caches[node_type].is_fresh(rows)
         if not view.is_current:
             is_fresh &= ~self._may_differ(view, node_type, rows)
         return is_fresh
 
     def sizes(self, view: GraphView, node_type: str, rows: Indices) -> Array:
-        """Estimate the share of a batch that computing each row takes."""
-        # A what-if's cost is estimated on the view without its change. The what-if's own edges are
-        # not indexed yet, and indexing those of a hub would hold up the event loop.
+        """Estimate the work of computing each row, as a share of one batch.
+
+        For example, a row of size 0.1 fills a tenth of a batch.
+        """
+        # A what-if is a read that assumes a change. Its cost is estimated on the graph without that
+        # change, because the changed edges are not indexed yet. Indexing them here would hold up
+        # the event loop if they belong to a hub.
         graph = (view.parent or view).structure
         costs = self._plan.costs(graph, node_type, rows)
         sizes = _shares(costs, self._batch_edges, self._least_size)
-        if view.parent:  # A what-if shares its pass with no other call.
+        # A what-if cannot share a pass of the model with other calls, so its rows together must
+        # count for at least one pass.
+        if view.parent:
             own_pass = _SMALLEST_PASS if self._plan.divisible else 1
             sizes = np.maximum(sizes, own_pass / len(rows))
         return sizes
@@ -90,7 +97,7 @@ class Executor:
         return {name: lookup.outputs for name, lookup in lookups.items()}
 
     def refresh(self, view: GraphView, timings: Timings) -> bool:
-        """Compute a slice of what changes have left stale. Return False if nothing is stale.
+        """Recompute a few of the rows that changes have made stale. Return False if there are none.
 
         If the model fails on a row, this raises the model's error, and later calls pass over that
         row. A caller may therefore go on until it gets False.
@@ -122,7 +129,11 @@ class Executor:
         timings: Timings,
         is_retried: Callable[[Exception], bool],
     ) -> Iterator[tuple[Targets, HostOutputs | Exception]]:
-        """Compute some targets. If that fails and the plan is divisible, compute each half."""
+        """Compute some targets, and yield each part with its outputs or its error.
+
+        A part that fails is split in two and tried again, if `is_retried` accepts the error. That
+        is done only under a divisible plan, in which fewer targets need less memory.
+        """
         return run_in_halves(
             lambda part: self._compute(view, part, timings),
             targets,
@@ -154,7 +165,8 @@ class Executor:
             outputs = self._plan.compute(view, targets, timings)
             self._publish(view, targets, outputs)
             return outputs
-        # A pass over the whole graph gives every other row at no further cost.
+        # This plan runs on the whole graph, so it computes every node's output in any case. All the
+        # outputs are therefore cached, and not only those of the targets.
         computed = targets | self._every_cached_row(view)
         outputs = self._plan.compute(view, computed, timings)
         self._publish(view, computed, outputs)
@@ -164,7 +176,11 @@ class Executor:
         }
 
     def _publish(self, view: GraphView, targets: Targets, outputs: HostOutputs) -> None:
-        """Cache the outputs that hold for the current view. A what-if leaves nothing behind."""
+        """Cache those outputs that are valid for the current view.
+
+        Outputs from an older version are cached only if no later change has affected them. A
+        what-if's outputs are never cached, because its change is not stored.
+        """
         if view.parent:
             return
         for name, rows in targets.items():

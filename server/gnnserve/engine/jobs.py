@@ -21,7 +21,10 @@ _SLICE_SECONDS = 0.005
 
 
 class Read(NamedTuple):
-    """A `Read` holds one query's view, its timings, and its deadline on `time.monotonic`."""
+    """A `Read` holds one query's view of the graph, its deadline and its timings.
+
+    The deadline is a time on the `time.monotonic` clock.
+    """
 
     view: GraphView
     deadline: float
@@ -30,12 +33,14 @@ class Read(NamedTuple):
 
 @dataclass(eq=False)
 class Waiter:
-    """A `Waiter` is a caller in the queue. The engine thread writes to it until `done` is set.
+    """A `Waiter` stands for a caller whose work is queued for the engine thread.
+
+    The engine thread may write to the waiter's fields until `done` is set.
 
     Attributes:
-        started_at: This says when the engine thread began the first batch that had work of this
-            caller's.
-        batches: These are the timings of each such batch.
+        started_at: This says when the engine thread began the first batch that held any of this
+            caller's work.
+        batches: These are the timings of each batch that held any of this caller's work.
     """
 
     done: asyncio.Future[Any] = field(init=False)
@@ -57,8 +62,9 @@ class Waiter:
     async def result(self) -> Any:
         """Wait for the outcome, and return or raise it.
 
-        An error is kept out of the future, and is forgotten as it is raised. Its traceback leads
-        back to this waiter, and that cycle would keep the view and the model in memory.
+        An error's traceback refers to this waiter. If the waiter also kept the error, the two would
+        form a reference cycle, which would keep the view and the model in memory. So the error is
+        stored in a list and not in the future, and it leaves the list as it is raised.
         """
         result = await self.done
         if self._errors:
@@ -106,7 +112,10 @@ def in_timed_slices(steps: Iterable[None]) -> Slices[None]:
 
 
 def resolve(done: asyncio.Future[Any], outcome: Any) -> None:
-    """Give a future its result or its exception, unless it was cancelled. Call this on its loop."""
+    """Give a future its result or its exception, unless the future was cancelled.
+
+    Call this on the event loop that the future belongs to.
+    """
     if done.done():
         return
     if isinstance(outcome, Exception):

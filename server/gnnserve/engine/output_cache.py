@@ -11,7 +11,7 @@ from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for
 
 
 class Lookup(NamedTuple):
-    """A `Lookup` is what the cache had for some rows.
+    """A `Lookup` is the result of asking the output cache for some rows.
 
     Attributes:
         outputs: This holds a copy of the fresh rows. A stale row is unset, and an unknown id's row
@@ -28,15 +28,19 @@ class Lookup(NamedTuple):
 class OutputCache:
     """The engine thread writes to an `OutputCache`, and the event loop reads from it.
 
-    Both hold one short lock while they copy values. Marking a row as stale needs no lock, because
-    it leaves the values alone.
+    Both threads hold the same lock, briefly, while they copy outputs in or out. Marking a row as
+    stale needs no lock, because that changes only a flag and not the output.
 
     Attributes:
         is_due: This says whether each row is stale and worth computing in the background.
     """
 
     def __init__(self, values: Column, num_nodes: int, *, enabled: bool) -> None:
-        """Start with every row stale. `values` has a row for each node, or none if not enabled."""
+        """Make a cache in which every row is stale.
+
+        `values` is the storage for the outputs. It has a row for each node, or no rows if the cache
+        is not `enabled`.
+        """
         self.enabled = enabled
         self.shape = values.array.shape[1:]
         self.dtype = values.array.dtype
@@ -58,7 +62,8 @@ class OutputCache:
     def read(self, rows: Indices, ignored: Array | None = None) -> Lookup:
         """Copy the fresh rows. Row -1 stands for an unknown id.
 
-        The rows that the mask `ignored` selects count as stale, and need not exist here.
+        `ignored` is a mask over `rows`. The rows that it selects are reported as stale without
+        being read, so they may lie past the end of the cache, as a what-if's new nodes do.
         """
         if ignored is not None:
             ignored = ignored & (rows >= 0)
@@ -76,7 +81,9 @@ class OutputCache:
         return self._fresh.array.take(rows, mode="clip")
 
     def peek(self, rows: Indices) -> Array:
-        """Return fresh, distinct and sorted rows, with no copy if they are consecutive.
+        """Return the outputs of `rows`, which must be fresh, distinct and sorted.
+
+        If the rows are consecutive, the result is the cache's own memory and not a copy.
 
         This takes no lock, so only the engine thread may call it. That thread must be done with
         the result before it starts other work.
@@ -99,7 +106,8 @@ class OutputCache:
     def mark_stale(self, rows: Indices, *, all_due: bool) -> None:
         """Mark rows as stale.
 
-        Unless `all_due`, background refresh takes only those that were fresh.
+        With `all_due`, background refresh will recompute all of these rows. Otherwise, only the
+        rows that were fresh until now are added to its work.
         """
         fresh = self._fresh.array
         due_rows = rows if all_due else rows[fresh[rows]]

@@ -31,11 +31,15 @@ _FRAMING_BYTES = 10
 
 class Pages:
     def __init__(self) -> None:
-        # Each entry is a past base's version, and the dead rows that the next base left out.
+        # A compaction replaces the base graph, and drops the rows of removed nodes. Each entry
+        # holds the version of a replaced base, and the rows that were dropped from it.
         self._rebases: deque[tuple[int, dict[str, Indices]]] = deque(maxlen=_REBASES_KEPT)
 
     def on_rebase(self, version: int, dropped: dict[StoreKey, Indices] | None) -> None:
-        """Record the rows that a version's base has lost. None means that any may have moved."""
+        """Record which rows were dropped when the base graph at `version` was replaced.
+
+        If `dropped` is None, any row may have moved, so all earlier records are forgotten.
+        """
         if dropped is None:
             self._rebases.clear()
         else:
@@ -63,8 +67,9 @@ class Pages:
             version, old_row, position, boundary = map(int, match.groups())
             nodes = graph.nodes[node_type]
             versions = [*(past for past, _ in self._rebases), graph.base.version]
-            # Every packed graph has version 0. So if this graph has not changed since the token's
-            # version, the token may be from another graph, and only its boundary can tell.
+            # Equal versions do not prove that the token is from this graph, because every packed
+            # graph starts at version 0. So if this graph is still at the token's version, the
+            # token's row is not trusted. The search looks for the two nodes around the page's end.
             if version in versions and version != graph.version:
                 row = self._moved(node_type, old_row, versions.index(version))
                 if row <= nodes.count:
@@ -77,7 +82,10 @@ class Pages:
         )
 
     def _moved(self, node_type: str, row: int, first_rebase: int) -> int:
-        """Return where a row is now, after the remembered rebases from `first_rebase` on."""
+        """Return where an old row is now, after compactions have dropped rows before it.
+
+        `first_rebase` is the position in `_rebases` of the first compaction to allow for.
+        """
         for _, dropped in list(self._rebases)[first_rebase:]:
             row -= int(np.count_nonzero(dropped.get(node_type, NOTHING) < row))
         return row
@@ -91,9 +99,12 @@ def _as_many_as_fit(ids: NodeIds, max_bytes: int) -> NodeIds:
 
 
 def _search(nodes: ChangedNodes, position: int, boundary: int) -> int | None:
-    """Return the row after a boundary, which had `position` nodes before it, or None.
+    """Return the row at which the next page starts, or None if it cannot be found.
 
-    Nodes before it can only have been removed since, so it is now at that position or before.
+    `boundary` is a hash of the previous page's last node and the next page's first node.
+
+    `position` nodes came before the next page when the token was made. New nodes are only ever
+    added at the end, so that number can only have fallen since.
     """
     rows = alive(nodes, max(position - _SEARCHED_ROWS, 0), position + 1 + len(nodes.dead))
     for index in np.flatnonzero(_boundary_hashes(nodes.ids, rows) == boundary):
@@ -109,6 +120,6 @@ def _position_of(nodes: ChangedNodes, row: int) -> int:
 
 
 def _boundary_hashes(ids: Ids, rows: Indices) -> Indices:
-    """Return a number of up to 17 digits for each two nodes that follow each other in `rows`."""
+    """Hash each pair of consecutive nodes in `rows` to a number of up to 17 digits."""
     identities = ids.identities(rows)
     return (identities[:-1] * 0x2545F4914F6CDD1D + identities[1:]) % 10**17

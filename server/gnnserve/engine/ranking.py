@@ -1,7 +1,8 @@
 """This module finds each source's best destinations, by scoring all candidates a tile at a time.
 
-A *tile* is some sources against some candidates. Each tile is one slice of a task, so other calls
-and changes pass between tiles. Only each source's best k so far are kept, on the model's device.
+A *tile* is one part of the matrix of scores: a group of sources, scored against a group of
+candidates. The engine thread scores one tile at a time, and may serve other calls and changes
+between two tiles. Only each source's best k scores so far are kept, on the model's device.
 """
 
 import math
@@ -34,7 +35,7 @@ _TILE_SOURCES = 256
 # On a GPU, a tile has this many times more candidates.
 _GPU_FACTOR = 32
 
-# This many rows at a time are searched for stale outputs.
+# A ranking checks for stale outputs in spans of this many rows.
 _SPAN_ROWS = 1 << 18
 
 
@@ -116,7 +117,8 @@ class _Ranker:
         height, width = self._tile_shape(len(sources))
         for left, z_dst in self._outputs(self._link.edge_type.target, candidates, width):
             if len(sources) > height:
-                # A write may change the cache between two tiles of the same sources.
+                # `z_dst` may be the output cache's own memory, and several tiles will use it. It is
+                # copied, because a write may change the cache between those tiles.
                 z_dst = z_dst.clone()
             first, last = excluded[1].searchsorted([left, left + len(z_dst)])
             in_strip = excluded[:, first:last]
@@ -139,9 +141,12 @@ class _Ranker:
         return height, width if self._device == CPU else _GPU_FACTOR * width
 
     def _outputs(self, node_type: str, rows: Indices, width: int) -> Iterator[tuple[int, Tensor]]:
-        """Yield the outputs of sorted rows, up to `width` at a time, each with its first position.
+        """Yield the outputs of the sorted `rows`, in groups of up to `width`.
 
-        Outputs that are fresh may be the cache's own memory, which is good until the slice ends.
+        Each group comes with the position in `rows` at which it starts.
+
+        A group may be the output cache's own memory and not a copy. It is then valid only until the
+        ranking next yields the engine thread to other work.
         """
         executor = self._model.executor
         position = 0
@@ -165,7 +170,7 @@ class _Ranker:
         return executor.get(self._view, {node_type: rows}, self._timings)[node_type]
 
     def _runs(self, node_type: str, rows: Indices) -> Iterator[Indices]:
-        """Cut rows into runs whose stale outputs are at most one batch of work."""
+        """Cut `rows` into pieces, so that the stale outputs of each piece fit in one batch."""
         executor = self._model.executor
         for span in np.split(rows, range(_SPAN_ROWS, len(rows), _SPAN_ROWS)):
             is_stale = ~executor.is_fresh(self._view, node_type, span)
@@ -176,7 +181,11 @@ class _Ranker:
                 yield span
 
     def _excluded_pairs(self, sources: Indices, candidates: Indices) -> Indices:
-        """Return the pairs to leave out, as [2, pairs] positions that are sorted by candidate."""
+        """Return the pairs to leave out of the ranking, as an array of shape [2, pairs].
+
+        Each pair is a position in `sources` and a position in `candidates`. The pairs are sorted by
+        candidate.
+        """
         edge_type = self._link.edge_type
         edges = self._view.structure.edges.get(edge_type)
         pairs = [np.empty((2, 0), np.int64)]  # Each pair is a source's position and a target's row.
@@ -192,7 +201,10 @@ class _Ranker:
 
 
 def _without(tile: Tensor, pairs: Indices) -> Tensor:
-    """Give the lowest score to some pairs, and to each NaN, which torch would rank first."""
+    """Set the scores of `pairs` to minus infinity, so that those pairs rank last.
+
+    Each NaN is replaced in the same way, because torch would rank a NaN first.
+    """
     tile = tile.nan_to_num(-math.inf, math.inf, -math.inf)
     sources, candidates = torch.from_numpy(pairs).to(tile.device)
     tile[sources, candidates] = -math.inf
@@ -200,7 +212,11 @@ def _without(tile: Tensor, pairs: Indices) -> Tensor:
 
 
 def _merged(best: Tensor, places: Tensor, tile: Tensor, left: int) -> tuple[Tensor, Tensor]:
-    """Return the best scores and their places, once a tile that starts at `left` is counted too."""
+    """Merge a tile's scores into each source's best scores so far.
+
+    Return the new best scores, and their positions among the candidates. `left` is the position of
+    the tile's first candidate.
+    """
     k = best.size(1)
     scores, columns = tile.topk(min(k, tile.size(1)), sorted=False)
     best, picked = torch.cat([best, scores], dim=1).topk(k)

@@ -25,32 +25,38 @@ from gnnserve.graph.kernels import Array
 
 T = TypeVar("T")
 
-# This is the size of one batch, with room for rounding.
+# Work is measured in batches, so a full batch has size 1. The small excess allows for rounding
+# errors.
 _FULL = 1 + 1e-9
 
-# With no more work than this ahead of it, a job is always admitted. That keeps batches full, and
-# gives a wrong estimate of the *pace*, the time that a batch takes, a chance to be corrected.
+# A job is never refused for its expected wait if at most this many batches of work are ahead of it.
+# That keeps batches full. It also keeps batches running when the estimate of a batch's time is too
+# high, so that new measurements can correct the estimate.
 _ALWAYS_ADMITTED = 2
 
 # Whatever --max-queue-seconds says, a job may wait this many times as long as its own work takes.
 _PATIENCE = 4
 
-# The pace is only an estimate, so a job's expected time is multiplied by this factor before it is
-# compared with the job's deadline.
+# The time that a batch takes is only estimated. To be safe, a job's expected time is multiplied by
+# this factor before it is compared with the job's deadline.
 _SAFETY_FACTOR = 2
 
-# In the estimate of the pace, a batch's weight is multiplied by this with each later batch.
+# The time that a batch takes is estimated by a moving average. Whenever a batch is timed, the
+# weight of all earlier batches is multiplied by this factor.
 _PACE_DECAY = 0.9
 
 
 @dataclass(eq=False)
 class Job(Generic[T]):
-    """A `Job` is the stale rows of one query, or one slice of a task, which counts as one row.
+    """A `Job` is one entry in the queue.
+
+    It holds either the stale rows of one query, or one slice of a longer task such as a ranking. A
+    slice counts as a single row.
 
     Attributes:
-        sizes: This holds the size of each row.
+        sizes: This holds each row's work, as a share of one batch.
         taken: This says how many of the rows have gone into batches.
-        cumulative_sizes: This holds the size of the first 0, 1, 2, ... rows.
+        cumulative_sizes: Entry i is the total size of the first i rows.
         remaining: This is the size of the rows that have not been taken.
     """
 
@@ -71,7 +77,11 @@ class Part(NamedTuple, Generic[T]):
 
 
 class _Pace:
-    """`_Pace` estimates how long a batch takes. It times only batches that no idle time follows."""
+    """`_Pace` estimates how long a batch takes.
+
+    A batch is timed from its start until the next batch is taken. If the queue empties meanwhile,
+    the batch is not counted, because its time could include idle time.
+    """
 
     def __init__(self) -> None:
         self._total_seconds = 0.0
@@ -107,7 +117,7 @@ class Scheduler(Generic[T]):
     """A `Scheduler` queues jobs, and cuts them into batches. Its owner must lock around each call.
 
     Attributes:
-        max_stretch: This says how many times its budget a batch may hold.
+        max_stretch: When many jobs wait, a batch may grow to this many times its usual size.
         queue_nodes: This says how many rows are waiting.
     """
 
@@ -118,8 +128,10 @@ class Scheduler(Generic[T]):
         self._max_queue_seconds = max_queue_seconds
         self._jobs: deque[Job[T]] = deque()
         self._long_jobs: set[Job[T]] = set()  # These jobs were larger than a batch when they came.
-        self._backlog = 0.0  # This is the size of all that is waiting.
-        self._cut_job: Job[T] | None = None  # This job gave only a part to the last batch.
+        # This is the total size of the waiting rows, measured in batches.
+        self._backlog = 0.0
+        # This is the job, if any, that did not fit in the last batch and was cut short.
+        self._cut_job: Job[T] | None = None
         self._pace = _Pace()
 
     def admit(self, job: Job[T], now: float) -> str | None:
@@ -140,7 +152,11 @@ class Scheduler(Generic[T]):
         self.repeat(job)
 
     def repeat(self, job: Job[T]) -> None:
-        """Put an admitted job at the back again, whole. Work that has begun is never refused."""
+        """Put a job at the back of the queue, with all of its rows waiting.
+
+        This is how a task gets its next slice. No limit is checked, because work that has begun is
+        never refused.
+        """
         job.taken = 0
         job.remaining = job.cumulative_sizes[-1]
         self._jobs.append(job)
@@ -213,16 +229,17 @@ class Scheduler(Generic[T]):
     def _work_ahead(self, size: int) -> float:
         """Estimate how much queued work a new job of this size would wait for.
 
-        A longer job takes turns with it, one batch each, and so counts only as `size`.
+        `size` is in batches. A longer job in the queue would take turns with the new job, one batch
+        each. So the new job waits for only `size` batches of the longer job's work.
         """
         passed = [job.remaining - size for job in self._long_jobs if job.remaining > size]
         return self._backlog - sum(passed)
 
     def _let_shorter_jobs_pass(self) -> None:
-        """Move the job that was just cut behind all that are shorter.
+        """Let shorter jobs go ahead of the job that did not fit in the last batch.
 
-        It stays ahead of jobs as long as itself. If such jobs took turns, then under overload all
-        of them would finish late.
+        That job still stays ahead of other long jobs that have more work left. If long jobs all
+        took turns with each other, then under overload all of them would finish late.
         """
         cut_job = self._cut_job
         self._cut_job = None

@@ -34,7 +34,9 @@ class Scoring:
         return bool(self._link.form or self.waiters)
 
     def start(self, sources: Indices, targets: Indices) -> None:
-        """Look up the outputs of both ends, and queue the stale ones for the same batch.
+        """Look up the outputs of the sources and the targets, and queue any that are stale.
+
+        The stale rows of both are queued together, so that they can share a batch.
 
         Row -1 stands for an unknown id, and a pair that has one scores NaN.
 
@@ -53,7 +55,7 @@ class Scoring:
                 raise
 
     async def scores(self) -> Array:
-        """Return each pair's score. This suspends only if `needs_engine`."""
+        """Return each pair's score. Unless `needs_engine` is True, this never has to wait."""
         model = self._model
         try:
             for waiter in self.waiters:
@@ -94,7 +96,7 @@ class Scoring:
         return np.concatenate(parts)
 
     def _abandon(self) -> None:
-        """Take whatever of this query's rows is still waiting out of the queue."""
+        """Remove this query's rows from the queue, if any are still waiting."""
         for waiter in self.waiters:
             waiter.done.cancel()
 

@@ -36,12 +36,14 @@ T = TypeVar("T")
 # of them the change affects.
 _FEW_TARGETS = 32
 
-# A what-if's change may be drafted on the event loop if it has at most `_MAX_LIGHT_IDS` ids. Each
-# of its steps counts as `_IDS_A_STEP` more ids.
+# A what-if is a read that assumes a change. A small change is checked and built directly on the
+# event loop. It counts as small if it has at most `_MAX_LIGHT_IDS` ids, where each step of the
+# change counts as `_IDS_A_STEP` extra ids.
 _MAX_LIGHT_IDS = 256
 _IDS_A_STEP = 32
 
-# In the queue, one slice of drafting a change counts as this share of a batch.
+# The engine thread builds a larger what-if's change in short slices. The scheduler counts each
+# slice as this share of a batch.
 _DRAFT_SLICE_SIZE = 1 / 16
 
 
@@ -49,7 +51,7 @@ class ServedModel:
     """The event loop reads through a `ServedModel`, and the engine thread tells it of edits.
 
     Attributes:
-        constraints: These are the changes that this model can take.
+        constraints: These say which changes to the graph this model can accept.
         caches: This holds an output cache for each node type that has outputs.
         score_shapes: This holds the shape of one pair's score, for each link. Warm-up fills this
             in.
@@ -78,7 +80,10 @@ class ServedModel:
     # The event loop calls the methods in this section, while it holds the version lock for reading.
 
     def find_node_type(self, view: GraphView, name: str) -> str:
-        """Return the node type that a caller means. Raise RequestError unless it has outputs."""
+        """Return the node type that a caller has named.
+
+        This raises RequestError unless the model gives outputs for that type.
+        """
         return find_node_type(name, self.caches, view.structure)
 
     def find_link(self, asked: Sequence[str]) -> Link:
@@ -115,7 +120,10 @@ class ServedModel:
         return waiter
 
     def in_one_batch(self) -> AbstractContextManager[Any]:
-        """Let all that is queued within the block share a batch. The block must not await."""
+        """Return a context manager within which all queued work can share one batch.
+
+        It holds the queue's lock, so the code inside the `with` block must not await.
+        """
         return self._worker.queue_lock
 
     async def wait_for(self, read: Read, waiter: Waiter) -> Any:
@@ -132,7 +140,10 @@ class ServedModel:
             read.timings.record_wait(queue_seconds, waiter.batches)
 
     async def run(self, read: Read, work: Callable[[Timings], Slices[T]], slice_size: float) -> T:
-        """Run work on the engine thread. Each slice counts as `slice_size` of a batch."""
+        """Run `work` on the engine thread, one slice at a time, and return its result.
+
+        The scheduler counts each slice as the share `slice_size` of a batch.
+        """
         timings = Timings()
         task = Task(work(timings), timings)
         self._worker.submit(task, np.array([slice_size]), read.deadline)
@@ -143,7 +154,8 @@ class ServedModel:
         draft = Overlay(read.view.structure)
         has_few_targets = num_targets <= _FEW_TARGETS
         if has_few_targets and not self.constraints.transforms and _is_light(steps):
-            # Drafting here is quicker than handing over to the engine thread.
+            # Making so small a change here, on the event loop, is quicker than handing it to the
+            # engine thread.
             make_change(draft, steps, self.constraints)
             return read.view.with_change(draft)
 
@@ -151,7 +163,8 @@ class ServedModel:
             yield from in_timed_slices(make_steps(draft, steps, self.constraints))
             view = read.view.with_change(draft)
             if not has_few_targets:
-                # Once the affected nodes are known, the others can come from the output cache.
+                # This finds and records the nodes that the change affects. The outputs of all other
+                # nodes can then come from the output cache.
                 self.plan.differences_of(view)
             return view
 
@@ -185,7 +198,8 @@ class ServedModel:
                 self.caches[edit.store_key].forget(edit.rows)
 
     def on_rebase(self, view: GraphView) -> None:
-        self.servable = self.servable.on(view.structure.base)  # This lets go of the old base.
+        # Pointing the servable at the new base graph lets the old base graph be freed.
+        self.servable = self.servable.on(view.structure.base)
         self.plan.on_rebase(view)
 
 
@@ -202,7 +216,7 @@ def _empty_caches(servable: Servable, plan: Plan, config: Config) -> dict[str, O
 
 
 def _is_light(steps: Sequence[Step]) -> bool:
-    """Return whether drafting a change takes little time, whatever nodes it touches.
+    """Return whether a change is sure to be quick to try out, even if it touches a hub.
 
     A removal never counts as light, because it has to look through a node's edges.
     """

@@ -32,8 +32,9 @@ class Worker:
     """The event loop queues work here, and the engine thread takes it a batch at a time.
 
     Attributes:
-        queue_lock: This guards the scheduler and the thread's flags. No batch starts while another
-            thread holds it, so whatever that thread queues meanwhile can share one batch.
+        queue_lock: This guards the scheduler and the engine thread's flags. The engine thread
+            cannot start a batch while another thread holds this lock. Everything that is queued
+            during one hold of the lock can therefore share a batch.
         last_asked_at: This says when a call or a change last needed the engine thread.
     """
 
@@ -62,8 +63,9 @@ class Worker:
     def start(self, prepare: Callable[[], T]) -> T:
         """Run `prepare` on the engine thread, and return its result. The thread then takes work."""
         prepared: Future[T] = Future()
-        # The thread empties this list. A plain argument would keep the first model in memory even
-        # after a reload.
+        # A thread keeps its arguments for as long as it runs, and `prepared` will hold the first
+        # model. Passed directly, it would keep that model in memory even after a reload. So the
+        # arguments are passed in a list, which the thread empties.
         handed_over = [(prepare, prepared)]
         self._thread = threading.Thread(
             target=self._main, args=(handed_over,), name="gnnserve-engine", daemon=True
@@ -99,7 +101,10 @@ class Worker:
         waiter.done.add_done_callback(withdraw_if_cancelled)
 
     async def perform(self, work: Callable[[], T]) -> T:
-        """Queue work of the server's own. It is never refused, and it runs even if cancelled."""
+        """Run the server's own work on the engine thread, and return its result.
+
+        Unlike a caller's work, it is never refused. It still runs if this coroutine is cancelled.
+        """
         task = Task(in_one_slice(work), Timings())
         with self.queue_lock:
             self.scheduler.insist(Job(task, np.zeros(1)))
@@ -152,7 +157,8 @@ class Worker:
     def _step(self) -> bool:
         """Wait for work, do one batch of it, and return False if the worker is stopping.
 
-        This is a function of its own so that an idle thread holds nothing of its last batch.
+        This is a separate function so that its local variables are freed after each batch.
+        Otherwise an idle thread would keep the last batch's view and model in memory.
         """
         with self.queue_lock:
             self.queue_lock.wait_for(self._has_work)
@@ -183,14 +189,18 @@ class Worker:
         return True
 
     def _run_batch(self, parts: list[Part[Any]]) -> None:
-        """Make one pass for each model and view that has stale rows, then run each task's slice."""
+        """Compute a batch's stale rows, and then run one slice of each task in the batch.
+
+        Rows share a pass of the model only if they are for the same model and the same view.
+        """
         groups = defaultdict(list)
         for part in parts:
             owner = part.job.owner
             if isinstance(owner, StaleRows):
                 groups[owner.executor, owner.view].append(part)
         for group in groups.values():
-            # A pass that fails is halved, so that an error reaches only the caller who caused it.
+            # If a pass fails, its callers are split into two groups, and each group is run again.
+            # In the end, the error reaches only the caller who caused it.
             for some_parts, outcome in run_in_halves(self._compute, group, self._device):
                 if isinstance(outcome, Exception):
                     [failed] = some_parts
@@ -203,7 +213,7 @@ class Worker:
                 _wake(self._run_slice(part.job))
 
     def _compute(self, parts: list[Part[StaleRows]]) -> list[Outcome]:
-        """Compute the distinct rows of some parts, and return the callers who are then done."""
+        """Compute the rows in `parts`, each only once. Return the callers who need no more rows."""
         timings = Timings()
         parts_by_type = defaultdict(list)
         for part in parts:
@@ -223,7 +233,11 @@ class Worker:
         return finished
 
     def _run_slice(self, job: Job[Task]) -> list[Outcome]:
-        """Run a task to its next yield. Return its outcome if it has ended, or else requeue it."""
+        """Run a task until its next yield.
+
+        If the task has ended, return its outcome. Otherwise queue it again, unless it was
+        cancelled.
+        """
         task = job.owner
         task.timings.skip()
         try:
@@ -252,7 +266,7 @@ def _fulfil(work: Callable[[], T], future: Future[T]) -> bool:
 
 
 def _deliver(parts: list[Part[StaleRows]], values: Array, timings: Timings) -> list[Outcome]:
-    """Copy each part's outputs to its caller, and return the callers who now have all theirs."""
+    """Copy each part's outputs to its caller. Return the callers whose outputs are now complete."""
     finished: list[Outcome] = []
     offset = 0
     for job, start, stop in parts:
@@ -266,7 +280,7 @@ def _deliver(parts: list[Part[StaleRows]], values: Array, timings: Timings) -> l
 
 
 def _wake(outcomes: list[Outcome]) -> None:
-    """Wake some callers, with one hop to the event loop for all of them."""
+    """Wake some callers, with a single callback on the event loop for all of them."""
 
     def on_loop() -> None:
         for waiter, result in outcomes:

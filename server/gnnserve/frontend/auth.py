@@ -63,9 +63,9 @@ class Auth:
     def reload(self) -> None:
         """Read the token and certificate files again. Any thread may call this method.
 
-        Open connections keep their certificates. A secret whose file cannot be read again stays as
-        it was, because a pipe can be read only once, and a key may be deleted on purpose once it
-        has been read.
+        Open connections keep their certificates. If a file is gone or is not a plain file, the
+        secret that was read from it earlier stays in use. This allows for a pipe, which can be read
+        only once, and for a key file that is deleted on purpose after the server has started.
 
         Raises:
             ConfigError: A file cannot be used. Nothing has then changed.
@@ -144,7 +144,7 @@ def _read_secrets(config: Config, old: _Secrets | None = None) -> _Secrets:
 
 
 def _cannot_be_read_again(*files: Path | None) -> bool:
-    """Return whether any of the files is gone or is not a plain file, and warn about each such."""
+    """Return whether any of the files is gone or is not a plain file. Log a warning for each."""
     gone = [file for file in files if file and not os.path.isfile(file)]  # noqa: PTH113
     for file in gone:
         log.warning("%s is gone or is not a plain file, so what it held stays in use", file)

@@ -17,7 +17,8 @@ from gnnserve_client.wire.reasons import STATUS_CODES, Reason
 
 log = logging.getLogger("gnnserve")
 
-# A caller whose deadline passes cancels by its own clock, which may be a little ahead of ours.
+# A caller cancels its call when the deadline passes by its own clock, which may run a little ahead
+# of the server's. So a cancellation this close to the deadline counts as a missed deadline.
 _DEADLINE_SLACK_SECONDS = 0.01
 
 # The log gets at most this many lines a second for each status code.
@@ -46,7 +47,10 @@ class RequestContext:
 
     @property
     def request_id(self) -> str:
-        """Return the caller's id for the request, or a random one. A quick success never asks."""
+        """Return the caller's id for the request, or a random id if the caller gave no valid one.
+
+        This is worked out only on demand, because a request that succeeds quickly needs no id.
+        """
         if not REQUEST_ID.fullmatch(self.given_id):
             header = dict(self.read_headers() or ()).get(REQUEST_ID_HEADER, "")
             self.given_id = header if REQUEST_ID.fullmatch(header) else secrets.token_hex(8)
@@ -60,7 +64,11 @@ class _Throttle:
     num_skipped: int = 0
 
     def admit(self) -> int | None:
-        """Return None if a line must be left out, and else how many were left out before it."""
+        """Decide whether one more line may be logged in the current second.
+
+        Return None if it may not. Otherwise return how many lines were skipped since the last line
+        that was logged.
+        """
         second = int(time.monotonic())
         if second != self.second:
             self.second = second
@@ -77,7 +85,7 @@ class _Throttle:
 class Reporter:
     """A `Reporter` counts every request, and logs those that failed or were slow.
 
-    It belongs to the event loop.
+    Only the event loop may use it.
     """
 
     def __init__(self, metrics: Metrics, slow_seconds: float) -> None:
@@ -122,7 +130,8 @@ class Reporter:
         if num_skipped is None:
             return
         spent = context.timings.seconds | context.timings.shared_seconds
-        # The fields leave out the message that the caller got, because that may quote its ids.
+        # The error message that the caller got is not logged, because it may quote the caller's
+        # node ids.
         fields = {
             "event": "slow_request" if is_slow else "failed_request",
             "request_id": context.request_id,

@@ -17,7 +17,10 @@ from gnnserve_client.wire.reasons import Reason
 
 
 class ManyQueries:
-    """`ManyQueries` is used as one `Query` is, with `start` and then `finish`."""
+    """`ManyQueries` holds the queries of one PredictMany.
+
+    Use it like a single `Query`: call `start`, and then await `finish`.
+    """
 
     def __init__(
         self, request: pb.PredictManyRequest, context: RequestContext, reporter: Reporter
@@ -85,8 +88,9 @@ class ManyQueries:
         try:
             await asyncio.gather(*waiting)
         except asyncio.CancelledError:
-            # A query's task may be cancelled before it has run at all. Its rows must not stay in
-            # the queue, because the version lock no longer protects them.
+            # A query's asyncio task may be cancelled before it has started, and then it cannot take
+            # its own rows out of the queue. They are taken out here. This call is about to release
+            # the version lock, after which a write could change what those rows mean.
             for query in self._queries:
                 query.abandon()
             raise

@@ -20,7 +20,8 @@ from gnnserve_client.wire.tensors import DATA_TYPES
 _ID_KINDS = {"integer": pb.ID_KIND_INTEGER, "text": pb.ID_KIND_TEXT}
 _ACTIVATIONS = {"softmax": pb.ACTIVATION_SOFTMAX, "sigmoid": pb.ACTIVATION_SIGMOID}
 
-# An unknown id's position takes at most this many bytes in a response.
+# A response lists the position of each id that was not found. One such position takes at most this
+# many bytes.
 _MISSING_POSITION_BYTES = 5
 
 
@@ -32,12 +33,14 @@ class IdLimit(NamedTuple):
 
 
 class ModelMetadata:
-    """`ModelMetadata` holds a served model, and what calls need to know of it, worked out once.
+    """`ModelMetadata` holds a served model, with its output descriptions and its limits.
+
+    These are worked out once for each model, so that no call has to do so.
 
     Attributes:
-        envelope_bytes: This is the most that a response holds besides its outputs.
-        id_limits: This holds the limit on a call's ids, by whether its outputs are sent as raw
-            bytes.
+        envelope_bytes: This is the most bytes that a response needs besides its outputs.
+        id_limits: This holds the limit on the ids in one call. The key is True for a call whose
+            outputs are sent as raw bytes, and False for any other.
     """
 
     def __init__(self, model: ServedModel) -> None:
@@ -121,7 +124,11 @@ class ModelMetadata:
         return [kind.value for kind in kinds if (kind, store_key) not in refusals]
 
     def _id_limit(self, raw: bool) -> IdLimit:
-        """Work out one limit for all node types and links, from the widest of their outputs."""
+        """Work out the most ids that one call may have.
+
+        The same limit applies to all node types and links, so it allows for the widest output that
+        any of them has.
+        """
         config = self.model.config
         caches = list(self.model.caches.values())
         shapes = [*(cache.shape for cache in caches), *self.model.score_shapes.values()]

@@ -20,8 +20,9 @@ _MAX_CONNECTIONS = 64
 class MetricsServer(socketserver.ThreadingTCPServer):
     """A `MetricsServer` answers HTTP requests on background threads from the moment it is made.
 
-    At the limit on connections, a new connection takes the oldest one's place. A scrape is over in
-    milliseconds, so idle connections cannot keep a scraper out.
+    When the limit on connections is reached, the oldest connection is closed to make room for a new
+    one. Idle connections therefore cannot keep a scraper out. A scrape takes only milliseconds, so
+    it is unlikely to be the connection that is closed.
     """
 
     allow_reuse_address = True
@@ -70,7 +71,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
 
 class _Handler(MetricsHandler):
     server: MetricsServer
-    # A silent connection keeps its thread for this many seconds.
+    # A connection that sends nothing is closed after this many seconds, which frees its thread.
     timeout = 10
 
     def handle(self) -> None:

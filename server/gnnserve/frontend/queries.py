@@ -71,7 +71,9 @@ class Query(ABC):
     async def finish(self, response: Any) -> None:
         """Wait for what was queued, and fill in the response."""
         timings = self.context.timings
-        timings.skip()  # Other queries of the same RPC may have started meanwhile.
+        # Other queries of the same RPC may have run since this query's `start`. Their time is not
+        # counted towards any stage of this query.
+        timings.skip()
         await self._fill(response)
         self._report_times(response.timing)
         response.graph_version = self._read.view.version
@@ -157,7 +159,8 @@ class NodesQuery(Query):
             response.output_spec.CopyFrom(self._metadata.output_specs[self._node_type])
         metrics = self._model.metrics
         metrics.nodes.inc(len(outputs))
-        # An unknown id has a row of NaN too, which the model did not give.
+        # An unknown id's row is filled with NaN too. Such rows are subtracted, so that the metric
+        # counts only the model's own outputs.
         num_non_finite = count_non_finite(outputs) - len(missing)
         if num_non_finite > 0:
             metrics.non_finite_rows.inc(num_non_finite)
@@ -182,7 +185,10 @@ class _PairsQuery(Query):
     def _find_rows(
         self, link: Link, source_ids: NodeIds, target_ids: NodeIds, *, allow_missing: bool
     ) -> tuple[Indices, Indices, Indices]:
-        """Return the rows of both ends, and the unknown ids' positions among all the ids."""
+        """Return the sources' rows, the targets' rows, and the positions of the unknown ids.
+
+        The positions count through the source ids first, and then through the target ids.
+        """
         structure = self._read.view.structure
         sources = find_rows(structure, link.edge_type.source, source_ids)
         targets = find_rows(structure, link.edge_type.target, target_ids)

@@ -75,7 +75,8 @@ class Server:
         Raises:
             GnnServeError: The server stopped by itself, for example because its device failed.
         """
-        # Each wait is short, because a signal that arrives just before a wait does not end it.
+        # Python handles a signal that arrives just before a wait only once that wait has ended.
+        # Each wait is therefore short, so that a signal such as Ctrl-C is never delayed for long.
         while not self._stopped.wait(_SIGNAL_POLL_SECONDS):
             pass
         if self._failure:
@@ -105,8 +106,8 @@ class Server:
                     self._grpc_server.drain(0)
                 self._stopped.set()
 
-        # gnnserve's own errors need no traceback, except that a device failure's traceback shows
-        # where in the model the failure began.
+        # gnnserve's own errors explain themselves, so they are logged without a traceback. A device
+        # failure is the exception, because its traceback shows where in the model it began.
         explained = isinstance(error, GnnServeError) and not isinstance(error, DeviceFailedError)
         trace = None if explained else error
         log.critical("The engine has stopped: %s", error, exc_info=trace)

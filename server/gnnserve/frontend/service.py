@@ -41,8 +41,8 @@ class Service:
     """A `Service` has a handler for each RPC. Only the event loop may use it.
 
     Attributes:
-        metadata: This is the model in service. A reload replaces this, so a read takes it only
-            once.
+        metadata: This holds the model in service, and its limits. A reload replaces this attribute,
+            so a read must fetch it once and use that same object throughout.
     """
 
     def __init__(self, tasks: BackgroundTasks, reporter: Reporter) -> None:

@@ -25,13 +25,14 @@ log = logging.getLogger("gnnserve")
 
 T = TypeVar("T")
 
-# The server counts as idle after this long with no computed read and no change.
+# The server counts as idle once no read or change has needed the engine thread for this long.
 _IDLE_SECONDS = 0.02
 
 _MAX_OVERLAY_BYTES = 256 * MIB
 _COMPACTION_RETRY_SECONDS = 30
 
-# One bad row can make many others fail, so refresh logs a failure only this often.
+# One node with bad features can make the model fail on many of its neighbours. Background refresh
+# therefore logs at most one failure in this many seconds.
 _REFRESH_LOG_SECONDS = 60
 
 
@@ -51,7 +52,11 @@ class BackgroundTasks:
         self._next_refresh_log_at = 0.0
 
     async def start(self) -> None:
-        """Start the tasks. A replica first catches up, and raises StateError if it cannot."""
+        """Start the tasks.
+
+        A replica first applies the changes that it lacks from the shared log. It raises StateError
+        if it cannot.
+        """
         if self._follower:
             await self._follower.start()
             self._spawn(self._stop_server_if_failed(self._follower.run))
@@ -87,9 +92,10 @@ class BackgroundTasks:
         return await self._maintain(reload)
 
     async def _maintain(self, work: Callable[[Runtime], Awaitable[T]]) -> T:
-        """Run maintenance, which goes on even if its caller gives up.
+        """Run a compaction, a snapshot or a reload. The work goes on even if its caller gives up.
 
-        All who ask for the same kind before it has begun share one run.
+        Callers who ask for the same work while it is still queued share one run. For example, two
+        reloads that are requested during a compaction lead to a single reload.
         """
 
         async def run() -> T:
@@ -131,7 +137,9 @@ class BackgroundTasks:
         structure = self.runtime.graph.structure
         if self.is_replica:
             num_changes = structure.version - structure.base.version
-        else:  # A snapshot may have moved the base forward and left the log as long as it was.
+        else:
+            # The count is of the changes in the log, and not of those since the base. Loading a
+            # snapshot can give the graph a newer base without making the log any shorter.
             num_changes = structure.version - self.runtime.require_state_store().log.trimmed
         has_many_changes = num_changes >= self.runtime.config.compact_after
         return has_many_changes or structure.nbytes > _MAX_OVERLAY_BYTES
@@ -142,9 +150,9 @@ class BackgroundTasks:
         worker = runtime.worker
         slice_seconds = 0.0
         while await runtime.may_have_stale_rows.wait():
-            # A change has to wait for the running slice, which under the `whole` plan is a full
-            # pass. A slice therefore starts only after the server has been idle for as long as the
-            # last slice took.
+            # A change that arrives during a slice of refresh must wait for the slice to end. Under
+            # the `whole` plan, that means a pass over the whole graph. To make such waits rare, a
+            # slice starts only after the server has been idle for as long as the last slice took.
             started = time.monotonic()
             idle_from = worker.last_asked_at + max(_IDLE_SECONDS, slice_seconds)
             if worker.scheduler.queue_nodes or started < idle_from:
@@ -159,7 +167,8 @@ class BackgroundTasks:
         """Compute one slice of stale rows, and return whether there may be more."""
         runtime = self.runtime
         try:
-            # A slice needs no version lock. It runs between writes, on the view that is current.
+            # Refresh needs no version lock. Writes also run on the engine thread, so the graph
+            # cannot change while this slice is running there.
             return await runtime.worker.perform(
                 lambda: runtime.model.executor.refresh(runtime.graph.view, Timings())
             )
@@ -179,8 +188,8 @@ class BackgroundTasks:
         def forget(task: asyncio.Task[Any]) -> None:
             self._tasks.discard(task)
             if not task.cancelled():
-                # The task's callers may all have gone, and asyncio logs an exception that nobody
-                # collects.
+                # Reading the exception marks it as collected. Otherwise asyncio would log it if all
+                # of the task's callers had given up.
                 task.exception()
 
         task = asyncio.create_task(work)

@@ -1,4 +1,7 @@
-"""Compaction folds the overlay into a checkpoint, and serves the graph from that."""
+"""Compaction merges the graph's accumulated edits into a new base graph.
+
+The new base is written to disk as a checkpoint, and the server then serves from it.
+"""
 
 import asyncio
 import time
@@ -10,8 +13,9 @@ from gnnserve.graph.store import StoreKey
 from gnnserve.live.folding import EditedGraph
 from gnnserve.live.runtime import Runtime
 
-# Compaction waits this long for a moment with no long read. After that, it makes such a moment by
-# holding back changes and computed reads.
+# A compaction that moves rows needs a moment when no read is running. It waits this long for such a
+# moment to come by itself. After that, it holds back changes, and reads that need computing, until
+# the running reads have ended.
 _POLITE_SECONDS = 60
 
 
@@ -35,11 +39,14 @@ async def compact(runtime: Runtime) -> None:
         graph.rebase(folded, dead)
 
     folded, dead = await runtime.in_background(write_checkpoint)
-    # Dropping dead rows moves the later ones, which would mislead any read that is still running.
+    # The rows of removed nodes and edges are dropped, which renumbers the rows after them. A read
+    # that was still running would then use the wrong rows.
     moves_rows = any(map(len, dead.values()))
     polite_until = time.monotonic() + _POLITE_SECONDS
     while True:
-        await runtime.in_background(catch_up)  # This replays most changes, while more still come.
+        # Most changes are replayed here, without the write lock, so that writes can go on. The
+        # second replay, under the lock, then has only the latest changes to do.
+        await runtime.in_background(catch_up)
         async with runtime.write_lock:
             await runtime.in_background(catch_up)
             insists = moves_rows and time.monotonic() >= polite_until

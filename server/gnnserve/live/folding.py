@@ -13,7 +13,10 @@ from gnnserve.sampling.subgraph import whole
 
 @dataclass(frozen=True)
 class EditedGraph:
-    """An `EditedGraph` is a base and its edits. Neither changes, so any thread may fold it."""
+    """An `EditedGraph` is a base graph, and a list of the edits that were made on top of it.
+
+    Neither changes afterwards, so any thread may call `fold` to merge them.
+    """
 
     base: Graph
     edits: list[Edit]
@@ -25,9 +28,12 @@ class EditedGraph:
         return cls(structure.base, list(structure.edits), structure.version)
 
     def fold(self) -> tuple[Graph, dict[StoreKey, Indices]]:
-        """Return the graph with its edits, in the same order, and the dead rows that it leaves out.
+        """Merge the edits into a new graph, whose nodes and edges keep their order.
 
-        Its attributes are good only for writing to a file. Each is gathered a slice at a time.
+        Also return the rows that were left out because their nodes or edges had been removed.
+
+        The new graph's attributes are not real arrays, and can only be written to a file. Their
+        values are gathered a slice at a time, as they are read.
         """
         base = self.base
         structure = Overlay(base)

@@ -14,20 +14,25 @@ from gnnserve.storage.logs.log import LogUnavailableError
 
 log = logging.getLogger("gnnserve")
 
-# The database announces each new head, but a notice may be lost. So the head is also polled.
+# The database sends a notice whenever the log has a new version, but a notice may be lost. So the
+# follower also asks for the newest version this often.
 HEARTBEAT_SECONDS = 1.0
 
-# A call waits at most this long for its min_version. After that, another replica is quicker.
+# A call waits at most this long for this replica to reach the call's min_version. After that, it is
+# quicker for the caller to try another replica.
 _MAX_WAIT_SECONDS = 1.0
 
-# Calls wait while one round's changes are applied, so a round takes no more than this many.
+# The follower applies at most this many changes at once, because calls must wait while it does.
 _MAX_ROUND_CHANGES = 1024
 
 
 class Follower:
-    """A `Follower` works in rounds. Each reads the log's head, and applies some of what is new.
+    """A `Follower` keeps this replica up to date with the shared log.
 
-    It belongs to the event loop.
+    It works in rounds. Each round reads the log's *head*, which is its newest version, and applies
+    some or all of the changes that this replica lacks.
+
+    Only the event loop may use a follower.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -39,11 +44,13 @@ class Follower:
         self._is_failing = False
         # This is the newest version that this replica has heard of.
         self._head = self._version
-        # This is when a call last asked for the head to be read.
+        # This is when a call with a min_version last asked for the log to be checked.
         self._asked_at = time.monotonic()
-        # This is the start of the last round that reached the head, or the time of a failure.
+        # This is when the log was last checked. It is the start of the last round that caught up
+        # with the log, or the time of the last failed round if that is later.
         self._checked_at = 0.0
-        # This is the start of the last round that reached the head.
+        # This is when the replica was last known to be up to date. It is the start of the last
+        # round that caught up with the log.
         self._current_at = self._asked_at
         runtime.metrics.lag_changes.set_function(lambda: max(self._head - self._version, 0))
         runtime.metrics.lag_seconds.set_function(lambda: time.monotonic() - self._current_at)
@@ -95,7 +102,7 @@ class Follower:
 
     @property
     def _is_asked(self) -> bool:
-        """Return whether a call has asked for the head since it was last read."""
+        """Return whether a call has asked for the log to be checked since the last check."""
         return self._asked_at > self._checked_at
 
     def _hear_of(self, head: int) -> None:
@@ -114,12 +121,14 @@ class Follower:
         async with runtime.write_lock:
             started = time.monotonic()
             is_due = self._is_asked or started >= self._checked_at + HEARTBEAT_SECONDS
-            if not is_due and self._head <= self._version:  # The notice was of our own change.
+            # The notice that woke this round was about a change that this replica wrote itself.
+            if not is_due and self._head <= self._version:
                 return
             heard_before = self._head
             draft, head = await loop.run_in_executor(self._thread, self._read_log)
-            # A failover may have lost changes that were announced, so the head that was read
-            # replaces an older notice. Only a notice that came during the read still counts.
+            # A database failover may lose changes that were already announced. The version just
+            # read from the log therefore replaces any version that was announced before the read. A
+            # version that was announced during the read is kept if it is higher.
             self._head = head if self._head == heard_before else max(head, self._head)
             if draft.version > self._version:
                 timings = Timings()
@@ -133,7 +142,7 @@ class Follower:
             self._current_at = started
 
     def _read_log(self) -> tuple[Overlay, int]:
-        """Return a draft with the next changes, and the log's head."""
+        """Return an overlay with the next changes from the log, and the log's newest version."""
         graph = self._runtime.graph
         head = self._store.log.extent().head
         draft = Overlay(graph.structure)

@@ -21,16 +21,21 @@ class Subscriber(Protocol):
     def columns(self) -> list[tuple[StoreKey, Column]]:
         """List the subscriber's columns that have a row for each node or edge.
 
-        The graph resizes them.
+        The live graph grows these columns when nodes or edges are added, and drops rows from them
+        at a compaction.
         """
 
     def on_edits(
         self, view: GraphView, edits: Sequence[Edit], frozen_views: Sequence[GraphView]
     ) -> None:
-        """Mark as stale what some edits affect. `view` has the edits, and `frozen_views` do not."""
+        """Mark as stale the results that `edits` affect.
+
+        `view` already includes the edits. `frozen_views` are older versions of the graph that reads
+        are still using, and they do not include the edits.
+        """
 
     def on_rebase(self, view: GraphView) -> None:
-        """Take note that the graph has a new base, and that its dead rows are gone."""
+        """Take note of a compaction, which has dropped the rows of removed nodes and edges."""
 
 
 class LiveGraph:
@@ -67,8 +72,9 @@ class LiveGraph:
     ) -> AsyncIterator[GraphView]:
         """Give the current view, which stays at its version for the whole block.
 
-        `is_lookup` tells whether the block will end without suspending. Such a read may pass a
-        writer who is waiting.
+        `is_lookup` returns True if the block will never have to wait, for example because all of
+        its outputs are cached. Such a read cannot delay a write, so it may go ahead of a writer who
+        is waiting.
         """
         readers = self.lock.try_enter(is_lookup)
         if not readers:
@@ -117,9 +123,11 @@ class LiveGraph:
             subscriber.on_edits(view, edits, frozen_views)
 
     def rebase(self, folded: Overlay, dead: dict[StoreKey, Indices]) -> None:
-        """Take the same graph on a new base, which lacks the `dead` rows.
+        """Switch to `folded`, which is the same graph on a newly compacted base.
 
-        If there are any, the later rows move up, and so no read may be running on any version.
+        `dead` holds the rows of removed nodes and edges, which the new base lacks. Dropping them
+        renumbers the rows after them. So if there are any dead rows, no read may be running, on any
+        version.
         """
         assert folded.version == self.version
         stores = self.structure.stores
@@ -132,7 +140,8 @@ class LiveGraph:
     def take_over(self, successor: "LiveGraph") -> None:
         """Take the contents and the subscribers of a graph that a reload has prepared.
 
-        Where the successor's features only shadow the base's, this graph's columns stay in use.
+        The successor may have read its features from the base's files, without columns of its own.
+        It is then given this graph's feature columns, so that no features are copied.
         """
         successor.view.features.share_columns_of(self.view.features)
         self.view = successor.view

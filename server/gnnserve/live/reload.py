@@ -53,8 +53,9 @@ async def reload(runtime: Runtime) -> Versions:
         raise RequestError(message, Reason.NO_BUNDLE)
     log.info("Reloading %s", old.path)
     try:
-        # The bundle's code is imported under another name than the old model's, even if it is the
-        # same code, so that the two share no globals.
+        # Reloads alternate between two module names for the bundle's code, numbered 0 and 1. The
+        # new model thus shares no global variables with the old one, even if their code is the
+        # same.
         copy = 1 - old.code().recipe.source.copy
         packed = await runtime.in_background(open_bundle, old.path, copy)
         with runtime.warmer.budget.reloading():
@@ -76,8 +77,9 @@ async def reload(runtime: Runtime) -> Versions:
 
 async def _replace_model(runtime: Runtime, packed: Packed) -> None:
     base = await _choose_base(runtime, packed)
-    # Constructing a model may patch every module's call for a moment. The user's code must not run
-    # meanwhile, either on the engine thread or, as a transform, on the writer's thread.
+    # While a model is constructed, `to_hetero` may briefly patch how every torch module is called.
+    # None of the user's other code may run meanwhile. Constructing on the engine thread keeps the
+    # old model from running, and the write lock keeps the writer from running a transform.
     async with runtime.write_lock:
         module = await runtime.worker.perform(packed.construct)
 
@@ -115,7 +117,8 @@ async def _reload_secrets(runtime: Runtime) -> None:
 async def _choose_base(runtime: Runtime, packed: Packed) -> Graph:
     """Return the graph to warm the new model on.
 
-    That is the base in service wherever it can be, because only its features can be shared.
+    This is the base graph that is in service, where possible, because the new model can then share
+    the features that are already loaded. Otherwise it is the bundle's own graph.
 
     Raises:
         ModelError: The bundle has another schema, or another transform.
@@ -130,8 +133,9 @@ async def _choose_base(runtime: Runtime, packed: Packed) -> Graph:
     if float_types(packed_graph) != float_types(base):  # The bundle may have more exact values.
         return packed_graph
     if packed_graph.version > base.version:
-        # The bundle comes from a snapshot, and its model may be unable to take the changes before
-        # that. Compaction moves the base past them.
+        # The bundle's graph is a snapshot that is newer than the base. To start from the base, the
+        # new model would have to replay the changes from before the snapshot, and it may not accept
+        # them. Compaction merges those changes into the base, so they need no replay.
         try:
             with runtime.metrics.counting("compact"):
                 await compact(runtime)
@@ -147,7 +151,10 @@ async def _choose_base(runtime: Runtime, packed: Packed) -> Graph:
 
 
 def _placed(runtime: Runtime, packed: Packed) -> Graph:
-    """Check a bundle against the graph in service, and return its graph with its version here."""
+    """Check that a bundle is compatible with the graph in service.
+
+    Return the bundle's graph, with the version number that it has on this server.
+    """
     base = runtime.graph.structure.base
     facts = schema(packed.graph)
     for about, served in schema(base).items():
@@ -158,7 +165,8 @@ def _placed(runtime: Runtime, packed: Packed) -> Graph:
     require_same(packed.code.transforms, runtime.model.servable.code().transforms)
     if runtime.state_store:
         return runtime.state_store.placed(packed.graph)
-    # A read-only server may be given another graph. One version must never name two graphs.
+    # A read-only server may be reloaded with a different graph. That graph gets a higher version,
+    # so that one version number never stands for two different graphs.
     least_version = base.version
     if fingerprint(packed.graph) != fingerprint(base):
         least_version += 1
@@ -166,12 +174,14 @@ def _placed(runtime: Runtime, packed: Packed) -> Graph:
 
 
 def _refresh_a_slice(model: ServedModel, graph: LiveGraph) -> bool:
-    """Compute some stale rows of the new model, and return whether the reload should go on to more.
+    """Compute some of the new model's stale rows, and return whether to call this again.
 
-    It stops at a row that fails, because background refresh can do the rest after the swap.
+    This returns False if the model fails on a row. Background refresh can compute the remaining
+    rows once the new model is in service.
 
     Raises:
-        ModelError: The plan is `whole`, so the failure would be that of every read.
+        ModelError: The model failed under the `whole` plan. Every read runs that same pass, so
+            every read would fail.
     """
     try:
         return model.executor.refresh(graph.view, Timings())

@@ -45,7 +45,9 @@ def for_a_caller(error: Exception) -> str:
 
 
 class Runtime:
-    """After `start`, a `Runtime` belongs to the event loop.
+    """A `Runtime` holds the live graph, the model in service, the state store and the threads.
+
+    After `start`, only the event loop may use it.
 
     Attributes:
         state_store: This holds the log and the state folder. A read-only server has none.
@@ -106,7 +108,10 @@ class Runtime:
         return self.state_store
 
     async def apply(self, draft: Overlay, timings: Timings) -> None:
-        """Put changes in service that are in the log already. The caller must hold `write_lock`."""
+        """Apply a draft's changes to the graph in service.
+
+        The changes must already be in the log, and the caller must hold `write_lock`.
+        """
         async with self.graph.lock.draining():
             await self.write(partial(self.graph.apply, draft))
         self.worker.last_asked_at = time.monotonic()
@@ -131,8 +136,9 @@ class Runtime:
                 try:
                     await self.worker.perform_in_pause(change_apart_from_old_reads)
                 except Exception as error:
-                    # Half a change can be neither served nor undone. The server therefore stops,
-                    # and reads are kept out until it has.
+                    # A half-applied change can be neither served nor undone, so the server must
+                    # stop. The wait below never ends, which holds the lock and keeps reads out
+                    # until the server has stopped.
                     self._on_fatal(error)
                     await asyncio.Future()
         self.may_have_stale_rows.set()
@@ -159,7 +165,7 @@ class Runtime:
         return await asyncio.get_running_loop().run_in_executor(self._background, work, *arguments)
 
     async def check_device(self) -> None:
-        """Stop the server if work outside the engine thread has ruined the device."""
+        """Stop the server if work outside the engine thread has left the device unusable."""
         try:
             await self.in_background(require_working, self.device)
         except DeviceFailedError as error:

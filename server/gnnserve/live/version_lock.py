@@ -21,7 +21,8 @@ from enum import Enum, auto
 # A writer waits this long for the reads that are inside, before it leaves them behind.
 PATIENCE_SECONDS = 0.05
 
-# Each version that has reads left on it costs memory, and adds to the work of every write.
+# At most this many old versions of the graph may still have reads running on them. Each such
+# version costs memory, and adds to the work of every write.
 MAX_OLD_VERSIONS = 8
 
 # During a commit, new reads are held back for at most this long.
@@ -101,7 +102,10 @@ class VersionLock:
 
     @contextmanager
     def writing(self) -> Iterator[bool]:
-        """Keep all new reads out, and tell whether any read is left behind on the old version."""
+        """Keep all new reads out during the block.
+
+        The block is given True if some reads are still running on the version that it will replace.
+        """
         assert self._phase is _Phase.DRAINING
         self._phase = _Phase.WRITING
         is_left_behind = self._readers.count > 0
@@ -115,13 +119,14 @@ class VersionLock:
 
     @asynccontextmanager
     async def commit_window(self) -> AsyncIterator[None]:
-        """Drain the reads, and hold new ones back for the first few milliseconds of a commit.
+        """Wait briefly for running reads, and hold new ones back while a commit begins.
 
-        Changes then gather while reads finish, and reads gather while changes are committed, so
-        both are handled in larger groups. That raises throughput by a fifth for callers who both
-        write and read.
+        More changes queue up while the running reads finish, and new reads queue up during the
+        first few milliseconds of the commit. Both are therefore handled in larger groups. That
+        raises throughput by a fifth for callers who both write and read.
         """
-        await asyncio.sleep(0)  # The reads that the last write held back now enter.
+        # Yielding to the event loop lets in the reads that the previous write held back.
+        await asyncio.sleep(0)
         timer = None
         try:
             await self._drain(self._patience_seconds / 2)
@@ -134,7 +139,7 @@ class VersionLock:
             self._open()
 
     async def wait_for_long_reads(self) -> None:
-        """Wait until some version's reads have all ended, and hold nobody back meanwhile."""
+        """Wait until the last read on any one version has ended. New reads may enter meanwhile."""
         if self.has_readers:
             self._some_version_emptied.clear()
             await self._some_version_emptied.wait()

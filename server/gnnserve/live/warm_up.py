@@ -34,8 +34,9 @@ class SharedFeatures:
     """`SharedFeatures` tells a reload which features the graph in service holds already.
 
     Attributes:
-        base: This is the base of that graph. A column exists for each of its attribute arrays.
-        tier: This says where those columns were placed.
+        base: This is the base graph that is in service. Each of its attribute arrays is already
+            loaded into a column.
+        tier: This says whether those columns are on the device, in host memory or in mapped files.
     """
 
     base: Graph
@@ -47,7 +48,7 @@ class SharedFeatures:
 
 @dataclass(frozen=True)
 class Warmer:
-    """A `Warmer` holds what every model of one server is warmed up with."""
+    """A `Warmer` warms up each model that a server loads, with the same settings and budget."""
 
     config: Config
     budget: MemoryBudget
@@ -110,8 +111,9 @@ class Warmer:
 
         def hold(array: Array) -> AnyColumn:
             if shared and shared.includes(array):
-                # The column in service keeps changing, so warm-up reads the base's mapped file.
-                # `LiveGraph.take_over` puts that column in the place of this shadow.
+                # The server already holds this feature in a column, but writes keep changing that
+                # column. So the new model warms up on a shadow, which reads the base's mapped file.
+                # At the swap, `LiveGraph.take_over` replaces the shadow with the column in service.
                 return Shadow(Column(torch.from_numpy(array)))
             return placement.hold_feature(array)
 
@@ -127,7 +129,8 @@ class Warmer:
 def _warm_up(model: ServedModel, view: GraphView) -> None:
     compile_kernels()
     if model.config.writable:
-        # Doing this work now makes the first change cost no more than any other.
+        # Changes need an index of the edges. Building it now keeps the first change from being
+        # slower than the others.
         view.structure.index_edges()
     timings = Timings()
     try:
@@ -139,7 +142,9 @@ def _warm_up(model: ServedModel, view: GraphView) -> None:
         if is_out_of_memory(error):
             raise ConfigError(model.too_large("the graph", error)) from None
         raise ModelError(f"the model failed during warm-up: {summary(error)}") from error
-    timings.seconds.clear()  # No caller waited for this time, so only the cache counts are kept.
+    # No caller waited for warm-up, so its times are left out of the metrics. Only its counts of
+    # cache hits and misses are recorded.
+    timings.seconds.clear()
     model.metrics.record(timings)
 
 

@@ -1,8 +1,8 @@
 """The writer checks an update on a draft, commits it to the log, and only then applies it.
 
-Whatever arrives while one group of updates is being written is the next group, with one sync for
-all of it. A change that is in the log must be applied, so its room in the arrays is reserved before
-the commit.
+Updates that arrive while one group is being written form the next group, and share one sync to
+disk. Once a change is in the log, applying it must not fail. So the memory for its new nodes and
+edges is reserved before the commit.
 """
 
 import asyncio
@@ -32,20 +32,21 @@ _MAX_WAITING_UPDATES = 4096
 # The updates that are waiting may together be this many times --max-message-size.
 _MAX_WAITING_MESSAGES = 4
 
-# While one replica has the head of a shared log locked, no other can write. A replica that is more
-# changes behind than this therefore lets go of the head at once, catches up, and then locks it
-# again.
+# A replica locks the shared log in order to write, and no other replica can write meanwhile. Under
+# the lock, it replays the changes that it has missed. If it has missed more than this many, it
+# releases the lock at once, catches up, and then locks the log again.
 _MAX_CHANGES_REPLAYED_AT_HEAD = 64
 
-# If other replicas write faster than this one catches up, it stops letting go after so many tries.
+# A replica may never catch up while the log is unlocked, if the others write faster than it
+# replays. After this many tries, it keeps the lock while it catches up.
 _MAX_CATCH_UP_ROUNDS = 8
 
 
 class Written(NamedTuple):
     """`Written` is the outcome of an update that has succeeded.
 
-    `version` is the first graph version that has the change. `repeated` is True if an earlier try
-    of the same update made it.
+    `version` is the first graph version that has the change. `repeated` is True if the update was a
+    retry, and an earlier attempt had already made the change.
     """
 
     version: int
@@ -160,7 +161,9 @@ class Writer:
                 is_near = head - draft.version <= _MAX_CHANGES_REPLAYED_AT_HEAD
                 if is_near or rounds > _MAX_CATCH_UP_ROUNDS:
                     store.replay(draft, constraints, head)
-                    assert draft.version == head  # The log refuses a head that has gone back.
+                    # The draft cannot be ahead of the log, because the log raises an error if its
+                    # newest version has gone backwards.
+                    assert draft.version == head
                     graph.reserve(draft)
                     return self._check_and_append(group, draft)
             store.replay(draft, constraints, head)
@@ -205,7 +208,10 @@ class Writer:
         return list(as_steps(draft, draft.edits[num_edits_before:]))
 
     def _not_stored(self, error: Exception) -> RequestError:
-        """Return the caller's error for a storage failure. Log only the first of a run of them."""
+        """Return the error to give a caller whose change could not be stored.
+
+        A failure is logged only once, until a change is stored successfully again.
+        """
         if not self._is_failing:
             log.error("Changes are failing, while reads go on: %s", error)
         self._is_failing = True

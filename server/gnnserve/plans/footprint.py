@@ -17,9 +17,11 @@ from gnnserve.model.trace import storage_of, tensors_in
 from gnnserve.sampling.sampler import Sampler
 from gnnserve.sizes import format_size
 
-# The sampler's arrays, which torch does not see, take this much for each node and for each edge.
+# The sampler's arrays take this many bytes for each node and for each edge. They are not torch
+# tensors, so measuring the model's tensors misses them.
 _WALK_BYTES = 96
-# To measure what an edge costs, each edge is repeated this often, so that edges outweigh nodes.
+# To measure the memory that an edge needs, each edge of the probe graph is repeated this many
+# times. The edges then account for most of the memory, and the nodes for little.
 _EDGE_COPIES = 32
 
 
@@ -27,8 +29,10 @@ _EDGE_COPIES = 32
 class Footprint:
     """A `Footprint` gives an upper bound on the memory of a forward pass over a subgraph.
 
-    The bound is generous for two reasons. Every node is taken to be a target, and the memory of a
-    whole pass is charged once to its nodes and once to its edges.
+    The bound is generous for two reasons. First, it assumes that every node is a target. Second,
+    `node_bytes` comes from dividing a whole pass's memory among the nodes alone, and `edge_bytes`
+    from dividing a whole pass's memory among the edges alone. Their sum thus counts some memory
+    twice.
     """
 
     node_bytes: float = _WALK_BYTES
@@ -48,10 +52,11 @@ class Footprint:
 
 
 def measure_footprint(trimmed: TrimmedModel, probe_graph: Graph, device: torch.device) -> Footprint:
-    """Measure the model's memory for each node and for each edge, with one pass for each."""
+    """Measure the memory that the model needs per node and per edge, in two forward passes."""
     dense_graph = _with_repeated_edges(probe_graph)
-    # Each peak is divided by the smallest count of any one type, because a real batch may consist
-    # wholly of the type that costs the most.
+    # A pass's peak memory is divided by the count of the rarest node type or edge type, and not by
+    # the total count. This assumes the worst: that one type needs all of that memory, and that a
+    # real batch consists wholly of that type.
     num_nodes = min(nodes.count for nodes in probe_graph.nodes.values())
     num_edges = min((edges.count for edges in dense_graph.edges.values()), default=math.inf)
     return Footprint(

@@ -19,7 +19,7 @@ HostOutputs: TypeAlias = dict[str, Array]  # These are outputs in NumPy arrays, 
 
 @dataclass(frozen=True)
 class Forward:
-    """A `Forward` is the model on its device, with what is known of its memory.
+    """A `Forward` runs the model on its device, and knows how much memory a pass needs.
 
     Attributes:
         dtype: This is the type of the outputs that callers get.
@@ -46,7 +46,10 @@ class Forward:
         return self.memory_bytes / self.footprint.edge_bytes
 
     def run(self, features: Features, subgraph: Subgraph, timings: Timings) -> HostOutputs:
-        """Return the targets' outputs. Raise TooLargeError before using too much memory."""
+        """Return the targets' outputs.
+
+        If the pass would need too much memory, this raises TooLargeError without running the model.
+        """
         trimmed = (
             self.trimmed if features.can_be_read_in_place else self.trimmed.without_in_place_reads()
         )

@@ -18,7 +18,8 @@ class LayerState:
     Attributes:
         values: This holds a column for each kept layer output, on the model's device or on the
             host.
-        fresh: This says whether each node's values are up to date, by depth and node type.
+        fresh: This holds a flag for each node, which says whether the node's values are up to date.
+            The key is a depth, which is the number of hops behind a layer output, and a node type.
     """
 
     def __init__(
@@ -27,7 +28,11 @@ class LayerState:
         columns: Sequence[AnyColumn],
         node_counts: Mapping[str, int] | None = None,
     ) -> None:
-        """Start with every row stale. By default, there are as many flags as a column has rows."""
+        """Make a state in which every row is stale.
+
+        `node_counts` gives the number of freshness flags for each node type. By default, there is
+        one flag for each row of a column.
+        """
         self._layerwise = layerwise
         self.values: dict[LayerOutput, AnyColumn] = dict(zip(layerwise.kept, columns, strict=True))
         self.fresh: dict[tuple[int, str], Column] = {}
@@ -46,16 +51,20 @@ class LayerState:
         return values + [(node_type, flags) for (_, node_type), flags in self.fresh.items()]
 
     def scratch_for(self, graph: AnyGraph) -> "LayerState":
-        """Make a state that reads this one's values, and keeps what it computes to itself.
+        """Make a private state for a what-if, or for a read on an older version of the graph.
 
-        Its flags tell only which rows it has computed.
+        The new state reads this state's values, but never writes to them.
+
+        In the new state, a row is flagged as fresh only if the new state has computed that row.
         """
         shadows = [Shadow(column) for column in self.values.values()]
         node_counts = {name: nodes.count for name, nodes in graph.nodes.items()}
         return LayerState(self._layerwise, shadows, node_counts)
 
     def advance(self, batch: Batch, depth: int) -> Outputs:
-        """Compute and keep one depth for a batch's targets. The last depth returns their outputs.
+        """Compute the layer outputs at `depth` for a batch's targets, and store them.
+
+        At the last depth, this returns the model's outputs for the targets.
 
         The lower depths must be fresh for all of the batch's nodes.
         """
@@ -66,7 +75,8 @@ class LayerState:
             index = batch.rows[node_type]
             if layer_output.depth < depth:
                 return self.values[layer_output].take(blocks[node_type].n_id, index)
-            # This layer is deeper but comes earlier in the code. No wanted result depends on it.
+            # The model's code calls this layer before it reaches all of the wanted ones, but this
+            # layer's depth is not lower than theirs. They cannot depend on it, so zeros will do.
             dtype = next(iter(self.values.values())).tensor.dtype
             shape = (len(index), *layer_output.rows.shape)
             return torch.zeros(shape, dtype=dtype, device=index.device)

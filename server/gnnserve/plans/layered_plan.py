@@ -1,7 +1,9 @@
 """The `layered` plan keeps each layer's output for every node.
 
-A stale output then costs one hop for each layer, and not a whole neighbourhood. A layer's *depth*
-is the number of hops behind it. The last depth gives the model's outputs, and is not kept here.
+Recomputing a stale output then needs only a node's direct neighbours at each layer, and not its
+whole multi-hop neighbourhood. A layer's *depth* is the number of hops that its output depends on.
+For example, the second layer of a GCN has depth 2. The last depth gives the model's outputs, which
+go to the output cache and are not kept here.
 """
 
 import logging
@@ -38,19 +40,22 @@ from gnnserve.storage.saved_layers import SavedLayers
 
 log = logging.getLogger("gnnserve")
 
-# Blocks share neighbours, so fewer and larger ones do less work. These limits bound the memory of a
-# *block*, which is the rows that one pass computes.
+# A *block* is the rows that one pass computes. A neighbour that several blocks share is processed
+# once for each of them, so fewer and larger blocks do less work. These limits bound the memory of
+# one block.
 _MAX_HOST_BLOCK_BYTES = 2 * GIB
 _MIN_BLOCK_BYTES = 16 * MIB
-# On a graph too large for much sharing, a block whose tensors the allocator can reuse is twice as
-# fast as one that has to fault in new pages.
+# On a very large graph, the rows of a block share few neighbours, so large blocks gain little.
+# Blocks are then limited to this size, at which the allocator can reuse their memory. That is twice
+# as fast as getting new pages from the operating system for each block.
 _REUSED_BLOCK_BYTES = 64 * MIB
 
 # A what-if with up to this many edges in its receptive field is computed in a single pass.
 _ONE_PASS_EDGES = 2048
 
-# Warm-up singles out this many rows that the model fails on. After that, it leaves each block
-# that fails stale as a whole.
+# When the model fails on a block of rows, warm-up splits the block to find the rows at fault. It
+# stops splitting once it has found this many such rows. After that, all the rows of a failing block
+# are left stale.
 _MAX_BAD_ROWS = 64
 
 
@@ -75,13 +80,15 @@ class LayeredPlan(LocalPlan):
         self._layerwise = layerwise
         self._saved = saved
         self._one_pass = replace(forward, trimmed=all_layers) if all_layers else None
-        # Refresh passes over these rows, by depth and node type, until an edit affects them again.
+        # The model has failed on these rows, which are listed by depth and node type. Background
+        # refresh skips each of them until an edit affects it again.
         self._failed_rows: dict[tuple[int, str], Indices] = {}
         self.block_edges = _block_edges(forward, loader.base_sampler.graph.num_nodes)
 
     def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
-        # Only a row's own edges count. The edges that are kept only to give true degrees are mostly
-        # shared between rows.
+        # A row's cost counts only its own edges. For a model that reads degrees, such as GCN, a
+        # subgraph also holds the edges of the row's neighbours. Those are not counted, because they
+        # are mostly shared between the rows of a batch.
         return self._sampler(graph).degrees(node_type, rows) + 1
 
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
@@ -110,7 +117,8 @@ class LayeredPlan(LocalPlan):
         return [*self.state.columns()]
 
     def refresh(self, view: GraphView, timings: Timings) -> bool:
-        # The lowest depth goes first, so that no slice has to compute another depth as well.
+        # Each depth is computed from the depths below it. Refreshing the lowest depth first means
+        # that a slice finds its inputs fresh, and so stays short.
         for (depth, name), fresh in sorted(self.state.fresh.items()):
             is_done = fresh.array[: view.structure.nodes[name].count]
             failed = self._failed_rows.get((depth, name), NOTHING)
@@ -161,11 +169,16 @@ class LayeredPlan(LocalPlan):
     def _advance(
         self, view: GraphView, sent: SentSubgraph, depth: int, timings: Timings
     ) -> HostOutputs:
-        """Compute one depth for a subgraph's targets, after the stale rows that they read."""
+        """Compute one depth for a subgraph's targets.
+
+        Any stale rows that the targets need from the lower depths are computed first.
+        """
         subgraph = sent.subgraph
         forward = self.forward
         forward.footprint.require(subgraph.num_nodes, subgraph.num_edges, forward.memory_bytes)
-        # Any later level holds only the stand-in node, whose values do not matter.
+        # A node's level is its distance in hops from the targets. Beyond `last_level`, there is
+        # only a stand-in node, which exists to give the other nodes their true degrees. Its values
+        # do not matter, so it need not be fresh.
         last_level = self._layerwise.trimmed.receptive_field.hops
         for lower in range(depth - 1, 0, -1):  # Computing a row computes the depths below it too.
             for name in self._layerwise.types_at(lower):
@@ -191,7 +204,8 @@ class LayeredPlan(LocalPlan):
         return cast(LayerState, view.scratch[self.state])
 
     def _is_fresh(self, view: GraphView, node_type: str, rows: Indices, depth: int) -> Array:
-        # A what-if's new rows lie past the end of the flags. `differs` is True for them.
+        # Nodes that a what-if adds have no flags in the shared state, so clipping reads another
+        # row's flag for them. That does no harm, because `differs` then marks them as stale.
         is_fresh: Array = self.state.fresh[depth, node_type].array.take(rows, mode="clip")
         if not view.is_current:
             is_fresh &= ~self.differs(view, node_type, rows, depth)
@@ -310,7 +324,11 @@ def _is_any_error(error: Exception) -> bool:
 
 
 def _block_edges(forward: Forward, num_nodes: int) -> float:
-    """Return the most edges for which a block fits, even if each brings in a node of its own."""
+    """Return the most edges that one block of rows may have, so that its pass fits in memory.
+
+    This assumes the worst case, in which each edge brings another node into the block's subgraph,
+    until the subgraph has every node of the graph.
+    """
     footprint = forward.footprint
     limit: float = forward.memory_bytes
     if forward.device == CPU:

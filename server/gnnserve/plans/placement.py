@@ -37,14 +37,20 @@ class MemoryTier(StrEnum):
 
 @dataclass(frozen=True)
 class Share:
-    """A `Share` is the size and the tier of one kind of array, such as all the features."""
+    """A `Share` says how large one kind of array is, and which kind of memory holds it.
+
+    For example, all the features together are one share.
+    """
 
     nbytes: int
     tier: MemoryTier
 
 
 class _Measured(NamedTuple):
-    """This is the memory as a server found it at its start, leaving out the model's weights."""
+    """`_Measured` is the free and the allocated memory at a server's start.
+
+    The figures are adjusted to what they would be without the model's weights.
+    """
 
     free_host_bytes: int
     free_device_bytes: int
@@ -73,7 +79,10 @@ class MemoryBudget:
         state_bytes: int,
         feature_tier: MemoryTier | None = None,
     ) -> "Placement":
-        """Give each kind of array the fastest tier that has room, those read most often first.
+        """Give each kind of array the fastest memory that has room for it.
+
+        The kinds that are read most often choose first: the output cache, then the layer state, and
+        then the features.
 
         The model's weights must be on the device already. Features that are shared with an earlier
         model stay where they are, and `feature_tier` says where that is.
@@ -98,7 +107,8 @@ class MemoryBudget:
         outputs = share(output_bytes, [MemoryTier.HOST], MemoryTier.MAPPED)
         state = share(state_bytes, anywhere, MemoryTier.MAPPED)
         if not features:
-            # Arrays that are not mapped are the caller's own, and so in host memory in any case.
+            # Features that are not in mapped files were passed in by the caller as ordinary arrays.
+            # They are in host memory already, so they stay there even if the budget has no room.
             is_mapped = any(map(_mapping, graph.attribute_arrays))
             last_resort = MemoryTier.MAPPED if is_mapped else MemoryTier.HOST
             features = share(graph.attribute_bytes, anywhere, last_resort)
@@ -126,7 +136,11 @@ class MemoryBudget:
 
     @contextmanager
     def reloading(self) -> Iterator[None]:
-        """Suspend the device's budget while it holds two models, so that no array moves off it."""
+        """Ignore the device's memory budget during a reload.
+
+        The device holds both the old and the new model for a while. If the budget applied, an array
+        that grew during that time could be moved to the host, and would stay there.
+        """
         self._is_reloading = True
         try:
             yield
@@ -158,8 +172,10 @@ class Placement:
         budget_bytes: This is the budget on the host.
         batch_bytes: This is the most memory that one pass may use on the model's device.
         scratch: This is the folder for the server's own mapped files.
-        takes_changes: This says whether columns must be copies, with spare rows.
-        paged: This says whether the mapped files are more than the host has room to cache.
+        takes_changes: This says whether the server accepts changes. If so, each column must be a
+            writable copy, with spare rows for new nodes or edges.
+        paged: This says whether the mapped files are too large for the host to cache in its free
+            memory, so that reading them may need the disk.
     """
 
     outputs: Share
@@ -191,8 +207,8 @@ class Placement:
     def zeros(self, share: Share, shape: tuple[int, ...], dtype: torch.dtype) -> Column:
         """Make a column of zeros in its share's tier. Raise NoRoomError if that is full.
 
-        A column grows by being copied, so for a moment it needs over twice its size. One that has
-        no room for that on the device moves to the host, and stays there.
+        A column grows by being copied into a larger array, so for a moment it needs over twice its
+        size. If the device has no room for that, the column moves to the host, and stays there.
         """
         tier = share.tier
         num_rows, *row_shape = shape
@@ -220,7 +236,11 @@ class Placement:
         return self._column_class(share)(self._zeros_on_host(tier, first_shape, dtype), larger)
 
     def hold(self, share: Share, array: Array) -> Column:
-        """Make a column of an array, copied only if it must move or grow. Raise NoRoomError."""
+        """Make a column that holds an array's values. Raise NoRoomError if there is no room.
+
+        The array is copied only if it must move to another kind of memory, or if the server accepts
+        changes.
+        """
         values = torch.from_numpy(array)
         present_tier = MemoryTier.MAPPED if _mapping(array) else MemoryTier.HOST
         if share.tier is present_tier and not self.takes_changes:
@@ -228,7 +248,9 @@ class Placement:
         column = self.zeros(share, array.shape, values.dtype)
         for chunk in chunks(array):
             column.tensor[: len(array)][chunk] = values[chunk]
-            release_pages(array)  # The array is then never in memory twice.
+            # Releasing a mapped array's pages after each chunk keeps the array and its copy from
+            # both being in memory in full.
+            release_pages(array)
         return column
 
     def hold_feature(self, array: Array) -> Column:
@@ -260,7 +282,9 @@ class Placement:
             if tier is not MemoryTier.MAPPED or not nbytes:
                 return torch.from_numpy(np.zeros(shape, numpy_dtype(dtype)))
             with tempfile.TemporaryFile(dir=self.scratch) as file:
-                # Without its blocks claimed now, a full disk would crash the server at a write.
+                # The file's disk space is claimed now, while a full disk gives an ordinary error.
+                # Otherwise a later write to the mapped file could find the disk full, and crash the
+                # server.
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(file.fileno(), 0, nbytes)
                 return torch.from_numpy(np.memmap(file, numpy_dtype(dtype), "w+", shape=shape))

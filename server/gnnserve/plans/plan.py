@@ -29,7 +29,8 @@ BATCH_EDGES = 1 << 17
 _SLICE_EDGES = 1 << 13
 _SLICE_WINDOW_ROWS = 1 << 16
 
-# Under a backlog, a batch may be this many times larger. Beyond that, it was measured to slow down.
+# When many calls are waiting, a batch may grow to this many times its usual size. In measurements,
+# batches that were larger still were slower.
 _MAX_STRETCH = 8
 _MAX_STRETCHED_BYTES = 512 * MIB
 
@@ -45,7 +46,8 @@ class Plan(ABC):
         divisible: This says whether a batch of fewer targets needs less memory.
         eager: This says whether the plan keeps an output ready even for a node that nobody has
             asked about.
-        batch_edges: This is the sum of `costs` that one batch should have.
+        batch_edges: This is the usual budget of one batch, in edges. `costs` estimates how much of
+            the budget each row takes.
         receptive_field: This is what an output depends on, or None if that may be the whole
             graph.
         reason: This says why this plan was chosen, in words for the user.
@@ -65,7 +67,10 @@ class Plan(ABC):
 
     @property
     def max_stretch(self) -> float:
-        """Return how many times `batch_edges` a batch may hold under a backlog, within memory."""
+        """Return the factor by which a batch may exceed `batch_edges` when many calls are waiting.
+
+        The factor is lower if so large a batch would need too much memory.
+        """
         room = min(self.forward.memory_bytes, _MAX_STRETCHED_BYTES)
         return min(room / self.forward.footprint.of(0, self.batch_edges), _MAX_STRETCH)
 
@@ -99,10 +104,10 @@ class Plan(ABC):
         """Find the nodes whose outputs depend on some edits, which `graph` already has."""
 
     def on_edits(self, view: GraphView, edits: Sequence[Edit], affected: Affected) -> None:  # noqa: B027
-        """Mark what the plan keeps as stale, where edits of the current view have affected it."""
+        """Mark as stale those of the plan's kept results that edits of the current view affect."""
 
     def on_rebase(self, view: GraphView) -> None:  # noqa: B027
-        """Take note that compaction has given the graph a new base, without its dead rows."""
+        """Take note of a compaction, which has dropped the rows of removed nodes and edges."""
 
     def columns(self) -> list[tuple[StoreKey, Column]]:
         """List what the plan keeps for every node, each with its node type."""
@@ -121,10 +126,12 @@ class Plan(ABC):
         return cast(Indices, rows[: spent.searchsorted(_SLICE_EDGES) + 1])
 
     def differences_of(self, view: GraphView) -> Differences:
-        """Return the record of where a frozen view or a what-if differs from the current view.
+        """Return the record of the nodes whose results differ between `view` and the current view.
 
-        A what-if's record holds what its own change affects. Finding that takes a walk, which only
-        the engine thread may make. A frozen view's record starts empty, and each write adds to it.
+        For a what-if, the record holds the nodes that its assumed change affects. Finding them
+        takes a walk over the graph, which only the engine thread may make. For a frozen view, which
+        is an older version that a read is still using, the record starts empty. Each later write
+        adds the nodes that it affects.
         """
         if self not in view.scratch:
             differences = Differences(view.structure)
@@ -134,15 +141,21 @@ class Plan(ABC):
         return cast(Differences, view.scratch[self])
 
     def knows_differences_of(self, view: GraphView) -> bool:
-        """Return whether `differs` can answer with no walk, and so on any thread."""
+        """Return whether `differs` can answer without walking the graph.
+
+        If it can, any thread may call it. Otherwise only the engine thread may.
+        """
         return not view.assumed_edits or self in view.scratch
 
     def differs(
         self, view: GraphView, node_type: str, rows: Indices, hops: int | None = None
     ) -> Array:
-        """Return, for each row, whether what is kept for the current view is wrong for `view`.
+        """Return a mask of the rows whose kept results may be wrong for `view`.
 
-        With `hops`, the question is about a layer's output that depends on only so many hops.
+        Kept results belong to the current view, while `view` is a what-if or an older version.
+
+        By default, the results in question are the model's outputs. With `hops`, they are the
+        outputs of a layer that depends on only that many hops.
         """
         differs = self.differences_of(view).contains(node_type, rows, hops)
         if view.parent and not view.parent.is_current:
@@ -179,13 +192,15 @@ class LocalPlan(Plan):
         return self._loader.base_sampler.on(graph)
 
     def _exercise(self, view: GraphView) -> None:
-        """Run a few real batches, so that no caller pays for torch's first runs."""
+        """Run a few real batches, because torch's first runs are slow and would delay a caller."""
         rng = np.random.default_rng(0)
         for name in self.forward.node_types:
             rows = np.unique(rng.integers(view.structure.nodes[name].count, size=_EXERCISE_NODES))
             by_cost = rows[self.costs(view.structure, name, rows).argsort()]
             cheap = by_cost[: len(rows) // 2 + 1]
-            for count in (1, 2, len(cheap)):  # The rows that come again pass through the cache.
+            # Each batch repeats the rows of the one before it, which also exercises the loader's
+            # cache of subgraphs.
+            for count in (1, 2, len(cheap)):
                 try:
                     self.compute(view, {name: cheap[:count]}, Timings())
                 except Exception as error:
@@ -198,7 +213,8 @@ class LocalPlan(Plan):
 def may_have_bad_rows(view: GraphView) -> bool:
     """Return whether warm-up should pass over a row that the model fails on.
 
-    On the graph that it was trained with, such a failure means that the model is broken. But a
-    change can bring values that a sound model rejects, and those must not prevent every start.
+    At version 0, the graph is the one that the model was trained with, so a failure means that the
+    model is broken. A later change can bring values that a sound model rejects. Such values stay in
+    the log, so failing on them would keep the server from ever starting again.
     """
     return view.version > 0

@@ -14,8 +14,9 @@ from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Targets
 
-# A batch has room for this many average targets, because under a deep model their subgraphs share
-# most of their edges.
+# A batch always has room for at least this many targets of average cost. Under a deep model, a
+# single target may seem to fill a batch. But the targets' subgraphs then share most of their edges,
+# so computing them together costs little more.
 _MIN_BATCH_NODES = 32
 
 
@@ -34,7 +35,9 @@ class SubgraphPlan(LocalPlan):
         )
         self.batch_edges = max(BATCH_EDGES, _MIN_BATCH_NODES * average_cost)
         if self.batch_edges >= base.num_edges and not loader.base_sampler.sampling:
-            self.batch_edges = math.inf  # No exact subgraph is larger than the graph.
+            # Without neighbour sampling, a subgraph never has more edges than the whole graph. The
+            # whole graph fits in one batch here, so batches need no limit.
+            self.batch_edges = math.inf
 
     def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
         return self._sampler(graph).costs(node_type, rows)

@@ -35,7 +35,11 @@ class WholePlan(Plan):
         reason: str,
         sorted_by_target: Collection[EdgeType],
     ) -> None:
-        """Keep the edges of the types `sorted_by_target` sorted, as the model may rely on that."""
+        """Make the plan.
+
+        For the edge types in `sorted_by_target`, the model is given the edges sorted by their
+        target node, because it may rely on that order.
+        """
         super().__init__(forward, receptive_field, reason)
         self._sorted_by_target = sorted_by_target
 
@@ -46,7 +50,9 @@ class WholePlan(Plan):
         if view.is_current:
             rows, outputs = self._run(view, timings)
         else:
-            # The output cache holds nothing for this view, so a long read keeps its one pass here.
+            # This view is a what-if or an older version, so its outputs cannot go in the output
+            # cache. They are kept with the view, so that a read that asks for outputs several
+            # times, such as a ranking, needs only one pass over the graph.
             key = self, "pass"
             if key not in view.scratch:
                 view.scratch[key] = self._run(view, timings)

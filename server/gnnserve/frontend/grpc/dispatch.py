@@ -38,7 +38,7 @@ class Rpc(NamedTuple):
 class HealthCheck(NamedTuple):
     """A `HealthCheck` is an RPC that needs no token, and is left out of the metrics.
 
-    Its handler gets None in place of the service unless the server is ready.
+    While the server is not ready, the handler is passed None in place of the service.
     """
 
     request_type: type[Message]
@@ -91,7 +91,10 @@ class Dispatcher(grpc.GenericRpcHandler):
         return [task for task in self._tasks if not task.done()]
 
     def service(self, call: grpc.HandlerCallDetails) -> "GrpcHandler | None":
-        """Choose a call's handler. gRPC asks this after the headers, and before the request."""
+        """Choose a call's handler.
+
+        gRPC calls this method once the headers have arrived, and before it reads the request.
+        """
         if task := asyncio.current_task():
             self._tasks.add(task)
         path = call.method
@@ -104,7 +107,8 @@ class Dispatcher(grpc.GenericRpcHandler):
 
     def _handler(self, path: str, rpc: Rpc) -> GrpcHandler:
         method = path.rpartition("/")[2]
-        # A PredictMany that gets as far as its queries reports each of them instead of itself.
+        # The metrics and the log count each query of a PredictMany as a call of its own. The RPC
+        # itself is reported only if it fails as a whole, for example because it cannot be parsed.
         reports_itself = method != "PredictMany"
 
         async def answer(payload: bytes, call: Any) -> bytes:
@@ -135,7 +139,8 @@ class Dispatcher(grpc.GenericRpcHandler):
             context = RequestContext(path.rpartition("/")[2], call.invocation_metadata, math.inf)
             return self._fail(call, context, error)
 
-        # The request is declared a stream, so that a stranger's message is never read into memory.
+        # gRPC reads a unary request before it calls the handler, but reads a stream only on demand.
+        # Declaring a stream thus keeps a refused caller's message from being read into memory.
         return grpc.stream_unary_rpc_method_handler(refuse)
 
     def _health_handler(self, check: HealthCheck) -> GrpcHandler:

@@ -114,8 +114,9 @@ class GrpcServer:
         add_HealthServicer_to_server(self._health, server)
         enable_reflection(server)
         try:
-            # A plain socket tries the port first. gRPC does not say why it cannot bind, and it
-            # reports success if it can bind any one of a host name's addresses.
+            # The port is tried with a plain socket first, for two reasons. gRPC does not say why it
+            # cannot bind. And if a host name has several addresses, gRPC reports success as long as
+            # it can bind any one of them.
             found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
             family, *_, address = found[0]
             socket.create_server(address, family=family).close()
@@ -130,8 +131,9 @@ class GrpcServer:
 
     async def _drain(self, grace_seconds: float) -> None:
         await self._health.close()
-        # gRPC would wait for every connection to close, and a silent peer never closes its own.
-        # Once no call is in flight, the loop below therefore waits briefly and closes them all.
+        # gRPC's `stop` waits for every connection to close, but a silent peer never closes its
+        # connection. So once no call is in flight, the loop below waits briefly and then closes all
+        # the connections.
         stopping = asyncio.create_task(self._server.stop(grace_seconds))
         while not stopping.done():
             if calls := self._dispatcher.calls_in_flight():
@@ -164,7 +166,8 @@ def _server_options(config: Config) -> list[tuple[str, int]]:
     """Return the options that limit the gRPC server's connections, streams and messages."""
     max_age_ms = min(int(1000 * config.max_connection_seconds), _MAX_OPTION)
     return [
-        # One connection gets at most half of the concurrent calls, so health checks still get in.
+        # One connection may use at most half of the server's limit on concurrent calls. A single
+        # busy client therefore cannot keep health checks out.
         ("grpc.max_concurrent_streams", config.max_concurrent_rpcs // 2),
         ("grpc.max_allowed_incoming_connections", _connection_limit(config)),
         ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),

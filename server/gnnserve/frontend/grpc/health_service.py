@@ -9,7 +9,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 
 class Health(health.aio.HealthServicer):
-    """This service reports NOT_SERVING, SERVING after `open`, and NOT_SERVING after `close`.
+    """`Health` reports NOT_SERVING at first, SERVING after `open`, and NOT_SERVING after `close`.
 
     Closing is final. Only the event loop's thread may change the status.
     """

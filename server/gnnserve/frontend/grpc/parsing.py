@@ -24,7 +24,9 @@ M = TypeVar("M", bound=Message)
 _BYTES_PER_VALUE = 16
 _MIN_VALUES = 64 * MIB // _BYTES_PER_VALUE
 
-# A length-delimited field that is not a message holds either opaque bytes or packed varints.
+# These codes say what a length-delimited protobuf field holds, if it is not a nested message.
+# `_OPAQUE` means bytes that count as one value, such as a string. `_VARINTS` means packed integers,
+# each of which counts as a value.
 _OPAQUE = -1
 _VARINTS = -2
 _NOT_VARINTS = Field.TYPE_STRING, Field.TYPE_BYTES, Field.TYPE_DOUBLE, Field.TYPE_FLOAT
@@ -46,7 +48,8 @@ def parse(kind: type[M], payload: bytes, config: Config) -> M:
     if len(payload) > limit:
         size = f"{len(payload):,} bytes, and --max-message-size is {format_size(limit)}"
         raise RequestError(f"the request has {size}", Reason.OVER_LIMIT)
-    # Each value takes at least one byte, so a shorter request cannot have too many.
+    # Each value takes at least one byte. A request of at most `_MIN_VALUES` bytes therefore cannot
+    # have too many values, and they need not be counted.
     if len(payload) > _MIN_VALUES:
         max_values = max(limit // _BYTES_PER_VALUE, _MIN_VALUES) + config.max_ids_per_call
         if _holds_more(np.frombuffer(payload, np.uint8), _layout(kind.DESCRIPTOR), max_values):
@@ -63,14 +66,15 @@ def parse(kind: type[M], payload: bytes, config: Config) -> M:
 
 @cache
 def _layout(root: Any) -> Array:
-    """Describe the fields of a message type, and of those within it, as an array for the kernel.
+    """Describe a message type and its nested messages, as an array that `_holds_more` can read.
 
     The array has a row for each message, starting with `root`, and a column for each field number.
     An entry is `_OPAQUE`, `_VARINTS`, or the row of the message that the field holds.
     """
     messages = [root]
     contents = {}
-    # The list grows during the loop. The loop ends, because none of our messages contains itself.
+    # Each nested message type is appended to `messages`, so this loop visits it too. The loop still
+    # ends, because no request message contains its own type.
     for row, message in enumerate(messages):
         for field in message.fields:
             if field.message_type:
@@ -135,7 +139,8 @@ def _holds_more(payload: Array, layout: Array, max_values: int) -> bool:
                 open_messages.append((content, min(position + length, end)))
                 continue
             if content == _VARINTS:
-                # Only a varint's last byte is below 0x80. Using the comparison avoids a branch.
+                # Each varint has exactly one byte below 0x80, its last, so counting those bytes
+                # counts the integers. Subtracting the comparison's result avoids a branch.
                 for byte in payload[position : position + length]:
                     values_left -= byte < 0x80
             position += length

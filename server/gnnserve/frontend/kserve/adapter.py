@@ -47,7 +47,8 @@ async def model_metadata(
 ) -> oip.ModelMetadataResponse:
     description = await service.describe(pb.DescribeRequest(), context)
     _require_served(request.name, request.version, description.model_version)
-    # The protocol has room for one node type, so it is told of the first that has outputs.
+    # KServe's metadata can describe only one node type, so the response describes the first node
+    # type that has outputs.
     nodes = next(spec for spec in description.node_types if spec.HasField("output"))
     output_type = "FP64" if nodes.output.dtype == pb.DATA_TYPE_FLOAT64 else "FP32"
     return oip.ModelMetadataResponse(
@@ -151,7 +152,11 @@ def _copy_ids(tensor: oip.Tensor, raw: bytes | None, into: pb.NodeIds) -> None:
 
 
 def _split_texts(raw: bytes, count: int) -> list[bytes]:
-    """Split length-prefixed texts. Stop after `count` + 1, which shows that there are too many."""
+    """Split `raw` into texts, each of which follows its length in four bytes.
+
+    `count` texts are expected. This stops after `count` + 1, because one extra text is enough to
+    show that there are too many.
+    """
     texts: list[bytes] = []
     end = 0
     while end < len(raw) and len(texts) <= count:
