@@ -45,8 +45,9 @@ def pack(
 ) -> Path:
     """Write a model and its graph as a bundle for `gnnserve serve`, and return its path.
 
-    The bundle appears, or replaces an older one, only once the model rebuilt from it has given
-    the trained model's answers. `model` and `data` are left as they were.
+    The model is rebuilt from the new bundle, and must give the same answers as the trained model.
+    Only then does the bundle appear at `path`, or replace an older bundle there. `model` and `data`
+    are left as they were.
 
     Args:
         path: The bundle is written to this folder.
@@ -60,8 +61,9 @@ def pack(
         include: These source files or folders are kept whole. They run when the bundle is loaded.
         ids: Give the nodes' ids in row order, all integers or all text. By default, a node's id is
             its row number.
-        method: This is what gives one output row for each node. Give a dotted path on the model, or
-            a function in any form that `build` takes. A function is called as fn(model, data).
+        method: This names the method that runs the model, and gives one output row for each node.
+            Give a dotted path on the model, such as "encode", or a function in any form that
+            `build` takes. A function is called as fn(model, data).
         output: If `method` returns a tuple or a dict, this is the index or the key to take from it.
         inputs: This maps a parameter of `method` to an attribute of `data`, or to None to pass
             None. By default, a parameter gets the attribute that has the same name.
@@ -69,14 +71,16 @@ def pack(
         classes: The SDK's `.labels` and `.top_k` use these class names, which are in column order.
         activation: The SDK applies "softmax" or "sigmoid" for `.labels` and `.top_k`. Its
             `.outputs` are always raw.
-        probabilities: Pass True if the model itself ends in that activation, so that the SDK does
-            not apply it again. By default `pack` finds out, and warns if the model does.
+        probabilities: Pass True if the model itself ends in `activation`, so that the SDK does not
+            apply the activation again. By default `pack` finds out, and warns if the model's
+            outputs are already probabilities.
         links: This says how to score a pair of nodes from their outputs. Give "dot", "cosine", or a
             dotted path on the model that takes (z_src, z_dst), (z, index), (z_dict, index) or
             (z_src, z_dst, index). A dict by edge type limits scoring to those types.
-        transform: This row-wise function from one tensor to another is applied to each `x` of a
-            change, so that callers can send raw rows. It is never applied to `data`. Give it in any
-            form that `build` takes.
+        transform: This function lets callers send raw features to a running server, which applies
+            it to the `x` of each change to the graph. It takes a tensor and returns a tensor, and
+            must treat each row on its own. It is never applied to `data`. Give it in any form that
+            `build` takes.
         reverse: This maps an edge type to its reverse, for changes that set `undirected=True`.
             Types that are named `rev_*` need not be given.
         weights_key: If a checkpoint has several sets of weights, this dotted path chooses one.
@@ -107,8 +111,8 @@ def read_graph(
 
     Args:
         graph: Give a saved `Data` or `HeteroData`, a .npz file, or a .toml file that lists tables.
-        nodes: Give a table of nodes, as Parquet or text. Without one, the nodes are those that the
-            edges name.
+        nodes: Give a table of nodes, as Parquet or text. Without this table, the graph has a node
+            for each id that appears in the table of edges.
         edges: Give a table of edges, as Parquet or text.
         quiet: Pass True to hide the progress, and the summary on standard error of how the files
             were understood.
@@ -139,8 +143,8 @@ def load_graph(path: StrPath) -> tuple[Data | HeteroData, Any]:
 
     Returns:
         The result is the data, with the attributes that the model reads, and the ids. The ids are a
-        list in row order, or a dict of such lists by node type. If you pack a new bundle with both
-        of them unchanged, it belongs to the same update log as this one.
+        list in row order, or a dict of such lists by node type. If you pack a new bundle with this
+        data and these ids unchanged, it belongs to the same update log as the bundle at `path`.
 
     Raises:
         BundleError: `path` is not a bundle, or is damaged.
@@ -186,7 +190,8 @@ def serve(model: Module | StrPath, data: Data | HeteroData, **options: Any) -> S
         if field.name in options:
             pack_options[field.name] = options.pop(field.name)
     config = Config.parse(options)
-    # Without either of these options, logging stays as the calling program has set it up.
+    # If neither `log_format` nor `log_level` is given, logging stays as the calling program has set
+    # it up.
     if options.get("log_format") or options.get("log_level"):
         show_logs(config.log_format, config.log_level, all_loggers=False)
     return Server(lambda: prepare(model, data, Options(**pack_options)), config)

@@ -40,7 +40,10 @@ _NEEDS = [("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "t
 
 
 def _fanout(value: Any) -> tuple[int, ...] | None:
-    """Parse --fanout. Return None if every hop keeps all neighbours, because nothing is sampled."""
+    """Parse --fanout, such as "15,10", into the number of neighbours to sample at each hop.
+
+    A count of -1 keeps all neighbours. If every count is -1, nothing is sampled, so return None.
+    """
     items = value if isinstance(value, list | tuple) else str(value).split(",")
     words = [str(item).strip() for item in items]
     if not words or not all(re.fullmatch(r"-1|[1-9]\d{0,8}", word) for word in words):
@@ -52,7 +55,8 @@ def _fanout(value: Any) -> tuple[int, ...] | None:
 def _database(value: Any) -> str:
     """Check a PostgreSQL URL strictly.
 
-    libpq would take part of a badly escaped password for a host, and quote it in an error.
+    The check keeps the password out of error messages. If a password has an unescaped "@", for
+    example, libpq takes the rest of the password for a host name, and quotes that name in an error.
     """
     host = r"(\[[\w:.%]+\]|[\w.%-]*)(:\d+)?"
     parse = matching(
@@ -224,7 +228,8 @@ class Config:
         settings = settings_of(cls)
         variables = {ENV_PREFIX + name.upper(): name for name in settings}
         for_clients = {ADDRESS_VARIABLE, *CLIENT_VARIABLES.values()}
-        # Each given setting maps to its origin, which is how the user named it, and its raw value.
+        # This dict maps the name of each given setting to (origin, raw value). The origin is the
+        # name that an error will use for the setting, such as "--port" or "GNNSERVE_PORT".
         given: dict[str, tuple[str, Any]] = {}
         for variable, text in (environ or {}).items():
             if variable.startswith(ENV_PREFIX) and variable not in for_clients and text:

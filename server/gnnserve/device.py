@@ -72,7 +72,7 @@ def allow_tf32(device: torch.device, allowed: bool) -> None:
 
 
 def make_current(device: torch.device) -> None:
-    """Make a bare "cuda" in the model mean the device that serves, on the calling thread."""
+    """Make `device` the calling thread's current GPU, so that "cuda" with no number means it."""
     if device != CPU:
         torch.get_device_module(device).set_device(device)
 
@@ -97,8 +97,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an error means that memory ran out, so that a smaller batch might succeed."""
     if isinstance(error, TooLargeError | MemoryError | torch.OutOfMemoryError):
         return True
-    # torch's CPU allocator and CUDA's libraries raise a plain RuntimeError. The text of any other
-    # error is never looked at, because it may quote a caller's ids.
+    # When memory runs out, torch's CPU allocator and CUDA's libraries raise a plain RuntimeError,
+    # so its text must be searched. Other classes of error are not searched, because their text may
+    # quote a caller's ids, and an id could contain these words.
     signs = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
@@ -106,9 +107,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 def require_working(device: torch.device) -> None:
     """Check that the device can still compute, by waiting for the work that is queued on it.
 
-    CUDA has two kinds of error, and their text does not tell them apart. A launch that it refuses,
-    for example for its size, fails once. A kernel that goes wrong, for example by an index out of
-    range, ruins the process's context, and then every later call to CUDA fails as well.
+    CUDA has two kinds of error, and their text does not tell them apart. If CUDA refuses to launch
+    a kernel, for example because it is too large, only that one call fails. If a running kernel
+    goes wrong, for example by an index out of range, every later CUDA call in the process fails as
+    well. So this function makes one more call, and sees whether it fails.
 
     Raises:
         DeviceFailedError: Nothing can be computed on the device until the process is restarted.

@@ -55,7 +55,10 @@ class TooLargeError(GnnServeError):
 
 
 class Unsuitable(Exception):
-    """A plan cannot serve this model. The message is a reason that can follow "because"."""
+    """A plan cannot serve this model.
+
+    The message is worded to complete a sentence such as "--plan layered is refused, because ...".
+    """
 
 
 class RequestError(GnnServeError):

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def halve(items: Any) -> list[Any]:
-    """Cut a list or an array in two. One with a single item stays whole."""
+    """Cut a list or an array into two halves. With only one item, return it as a single part."""
     middle = len(items) // 2
     return [items[:middle], items[middle:]] if middle else [items]
 
@@ -25,9 +25,10 @@ def run_in_halves(
     split: Callable[[Batch], Sequence[Batch]] = halve,
     is_retried: Callable[[Exception], bool] = lambda error: True,
 ) -> Iterator[tuple[Batch, Result | Exception]]:
-    """Yield each part of a batch in order, with its result or with the error that it ended in.
+    """Run `work` on a batch, and whenever it fails, split what failed and run each half.
 
-    A part is split again only if `is_retried` accepts its error.
+    Yield each final part in order, with its result or with the error that it ended in. A failed
+    part is split only if `is_retried` returns True for its error.
 
     Raises:
         DeviceFailedError: A failure has ruined the device, so no smaller part could succeed.

@@ -38,8 +38,8 @@ _handler = _Handler()
 def show_logs(log_format: str, level: str, *, all_loggers: bool) -> None:
     """Write the log to standard error, in the given format and from the given level up.
 
-    With `everyones`, other libraries' log records and Python's warnings are written in the same
-    form. That suits a command, which owns its process.
+    With `all_loggers`, other libraries' log records and Python's warnings are written in the same
+    form. The command line uses that option, because it shares its process with no user's program.
     """
     if log_format == "json":
         _handler.setFormatter(_JsonFormatter())

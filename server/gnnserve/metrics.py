@@ -51,8 +51,9 @@ class Timings:
     def record_wait(self, queue_seconds: float, batches: "list[Timings]") -> None:
         """Record that a call waited in the queue, and was then computed in `batches`.
 
-        A call may wait several times, even for the same batches. The queue time is added only if
-        none of the batches has been recorded before.
+        A call may wait several times, for example for the two ends of a link query. Two waits that
+        end in the same batch have overlapped. To avoid counting such time twice, `queue_seconds` is
+        added only if none of `batches` has been recorded before.
         """
         self.skip()
         if self._batches.isdisjoint(batches):
@@ -69,7 +70,7 @@ class Timings:
         return total
 
     def skip(self) -> None:
-        """Count the time since the last lap towards no stage."""
+        """Start a new lap, and discard the time since the last one, so that no stage counts it."""
         self._last = time.perf_counter()
 
 
@@ -88,8 +89,9 @@ class Metrics:
             registry=registry,
         )
         self._requests = cache(requests.labels)
-        # These series are created at zero, because Prometheus's `rate` misses whatever count a
-        # series already has when it first appears.
+        # These series are created at zero, before any call is counted. Otherwise a series would
+        # first appear with a count of 1 or more, and Prometheus's `rate`, which sees only
+        # increases, would miss those first calls.
         for code in ("OK", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL"):
             self._requests("Predict", code)
         self._requests("Update", "UNAVAILABLE")
@@ -173,7 +175,10 @@ class Metrics:
 
     @contextmanager
     def counting(self, task: str) -> Iterator[None]:
-        """Count the block as one run of a maintenance task, which has failed if it raises."""
+        """Count the `with` block as one run of a maintenance task, such as "compact".
+
+        The run counts as failed if the block raises an exception.
+        """
         ok, failed = self._maintenance[task]
         with failed.count_exceptions():
             yield

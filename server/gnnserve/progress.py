@@ -12,7 +12,7 @@ from gnnserve.logs import console, log, logs_are_json
 
 _LOG_EVERY_SECONDS = 5.0
 
-# A terminal has one display, with a row for each phase that is running.
+# A terminal can show only one live display, so all running phases share this one, with a bar each.
 _bars = Progress(
     *Progress.get_default_columns()[:-1],
     TimeElapsedColumn(),
@@ -27,7 +27,10 @@ _bars_lock = threading.Lock()
 def phase(
     description: str, total: int | None = None, *, always: bool = False
 ) -> Iterator[Callable[[int], None]]:
-    """Show the block's progress. Yield a function that counts some units of `total` as done.
+    """Show the progress of the work in a `with` block.
+
+    Yield a function `advance(n)`. The block calls it to report that n more of the `total` units of
+    work are done.
 
     Progress is shown only if the `gnnserve` logger is enabled for INFO. With `always`, a terminal
     gets its bar at any log level.

@@ -33,8 +33,8 @@ def free_host_bytes(cgroup: Path = CGROUP) -> int:
     # The first file holds the limit under cgroup v2, and the second under cgroup v1.
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         for limit in _numbers(cgroup / name):
-            # Usage is taken from the process, because the cgroup's own count includes file pages
-            # that the kernel would give back.
+            # The memory in use is read from the process, and not from the cgroup. The cgroup's
+            # figure includes cached file pages, which the kernel frees when memory is needed.
             used = psutil.Process().memory_info()
             free = min(free, limit - used.rss + getattr(used, "shared", 0))
     return max(free, 0)
@@ -49,7 +49,8 @@ def max_open_files() -> float:
 def release_free_memory() -> None:
     """Ask glibc, if it is the C library, to give freed memory back to the operating system.
 
-    glibc keeps memory that was freed between live blocks, which is hundreds of MB after a reload.
+    By itself, glibc does not give back freed memory that lies between blocks still in use. After a
+    model is reloaded, such gaps add up to hundreds of MB.
     """
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

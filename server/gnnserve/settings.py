@@ -58,7 +58,8 @@ def flag(name: str) -> str:
 
 
 # The functions below are parsers, or return parsers. A parser takes a flag's text or a keyword's
-# value. It refuses a value with a ValueError whose message can follow the words "must be".
+# value. To refuse a value, it raises a ValueError that says what was wanted, such as "a path".
+# `parse_setting` puts that text after the words "must be" in the user's error.
 
 
 def integer(low: int, high: int = 2**63 - 1) -> Callable[[Any], int]:

@@ -35,7 +35,10 @@ def find_constraints(servable: Servable) -> Constraints:
 
 
 def _refusals(bound: BoundModel) -> dict[tuple[Kind, StoreKey], str]:
-    """Return the reason for each kind of change that a node type or an edge type must refuse."""
+    """Return the kinds of change that this model cannot accept, each with the reason.
+
+    A key is a kind of change and a node type or an edge type, such as (ADD_NODES, "user").
+    """
     graph = bound.graph
     if reason := why_tied_to_graph(bound.model, bound.golden_graph):
         refused: list[tuple[Kind, StoreKey]] = []
@@ -52,7 +55,10 @@ def _refusals(bound: BoundModel) -> dict[tuple[Kind, StoreKey], str]:
 
 
 def _defaults(graph: Graph) -> dict[tuple[StoreKey, str], float]:
-    """Return default attribute values: a new edge of an unweighted `adj_t` gets the value 1."""
+    """Return the value that each attribute gets if a new edge leaves it out.
+
+    Only `adj_t` has a default. If all of its values are 1, it is unweighted, so a new edge gets 1.
+    """
     return {
         (edge_type, ADJ_T): 1
         for edge_type, edges in graph.edges.items()
@@ -76,9 +82,10 @@ def _ranges(bound: BoundModel) -> dict[tuple[StoreKey, str], list[Range]]:
 
 
 def _range(use: AttributeUse, arrays: list[Array]) -> Range | None:
-    """Return the limit that one use puts on an attribute, or None if it puts none.
+    """Return the limit on an attribute's values that follows from one use of it by the model.
 
-    `arrays` hold the values that the attribute is known to have.
+    For example, an index into an embedding of 10 rows must be at least 0 and below 10. Return None
+    if the use needs no limit. `arrays` hold the values that the attribute is known to have.
     """
     row_shape = arrays[0].shape[1:]
     width = math.prod(row_shape)
@@ -95,11 +102,13 @@ def _range(use: AttributeUse, arrays: list[Array]) -> Range | None:
         if (values == category).any():
             return None
         why = "a category that the model tests for, and that the packed graph never has"
-        # This range lists barred values, so it is empty in the columns that are not used.
+        # A barred range refuses the values inside it, which here is the one category. In the other
+        # columns it runs from +inf to -inf, so it is empty and refuses nothing.
         return Range(bound_row(category, np.inf), bound_row(category, -np.inf), why, barred=True)
 
-    # An embedding's size is the limit only if the graph's own values all lie within it. If some do
-    # not, then the model does not look every row up in that embedding.
+    # An embedding's size is the limit only if all of the graph's own values are valid indices into
+    # it. If some are not, the model must be looking up only some nodes or edges there, so the size
+    # does not limit every value. The range of the known values is then used instead.
     if use.table_rows and 0 <= values.min() <= values.max() < use.table_rows:
         why = "used as an index, and is outside the model's table"
         highest = np.nextafter(use.table_rows, 0)

@@ -32,7 +32,9 @@ from gnnserve.sampling.sampler import ReceptiveField, Sampler, Sampling
 from gnnserve.sizes import format_size
 from gnnserve.storage.saved_layers import SavedLayers
 
-# With more hops than this, hardly any what-if is small enough to be computed in a single pass.
+# The layered plan can answer a small what-if (a read that assumes an unsaved change) by running all
+# layers in one pass. That pass is prepared only for models of at most this many hops. With more
+# hops, hardly any neighbourhood is small enough for it.
 _ONE_PASS_HOPS = 3
 
 
@@ -47,10 +49,12 @@ def choose_plan(
     """Probe the model, move it to `device`, and return its plan.
 
     Args:
-        budget: The server's budget. By default, free memory is measured now.
-        feature_tier: Where the features are, if the model will share them with an earlier one.
-        packed_graph: The bundle's own graph, if `servable` is bound to a later version. The probe
-            falls back on it if the later version has rows that the model fails on.
+        budget: This is the server's memory budget. By default, free memory is measured now.
+        feature_tier: If the model will share its features with an earlier model, as in a reload,
+            this says which kind of memory they are already in.
+        packed_graph: This is the bundle's own graph, if `servable` is bound to a later version of
+            it. If the model fails on the later version's features, it is probed on this graph
+            instead.
 
     Raises:
         ConfigError: The plan that the settings ask for would not be exact, or does not fit.
@@ -111,7 +115,10 @@ class _Chooser:
         return self._subgraph(probe, trimmed, sampling, reason)
 
     def _find_receptive_field(self, packed_graph: Graph | None) -> ReceptiveField:
-        """Probe the graph that will be served. If the model raises there, probe the packed one."""
+        """Return the model's receptive field, probed with the graph that will be served.
+
+        If the model fails to run on that graph's data, probe with `packed_graph` instead, if given.
+        """
         try:
             return self._probe_on(self._graph)
         except Exception as error:
@@ -137,8 +144,9 @@ class _Chooser:
 
         saved = None
         if state_dir := self._config.state_dir:
-            # The layout is hashed into the saved state's key, so renaming these classes changes
-            # that key.
+            # Layer outputs that are saved on disk are found again by a hash that includes this
+            # layout. The layout holds the class names `LayerCall` and `Propagation`, so renaming
+            # either class would keep the saved outputs from being found.
             layout = [
                 (type(kept.call).__name__, kept.depth, kept.rows.node_type, kept.rows.shape)
                 for kept in layerwise.kept
@@ -199,7 +207,8 @@ class _Chooser:
 
     def _loader(self, sampler: Sampler, placement: Placement) -> CachedLoader:
         capacity_bytes = self._config.cache_size if self._config.cached_loader else 0
-        # Host memory is better spent on the operating system's cache of the mapped files.
+        # If arrays are paged in from mapped files, the loader's cache is kept small. The memory
+        # does more good in the operating system's cache of those files.
         if placement.paged:
             capacity_bytes = min(capacity_bytes, placement.budget_bytes // 16)
         return CachedLoader(sampler, capacity_bytes)
@@ -217,7 +226,11 @@ def _sampling(config: Config, receptive_field: ReceptiveField) -> Sampling | Non
 
 
 def _require_room(placement: Placement, footprint: Footprint, sampler: Sampler) -> None:
-    """Raise Unsuitable unless the layer state can be kept, and the largest hubs can be computed."""
+    """Raise Unsuitable unless there is room for the layered plan.
+
+    The kept layer outputs must fit in memory or on disk. The one-hop subgraph of each node type's
+    largest hub must also fit in the memory for one batch.
+    """
     state = placement.state
     if state.tier is MemoryTier.MAPPED and state.nbytes > shutil.disk_usage(placement.scratch).free:
         raise Unsuitable(

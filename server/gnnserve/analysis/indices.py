@@ -1,9 +1,12 @@
 """This module watches one run to find the attributes that a model uses as indices or categories.
 
-Changes to such attributes must be checked. One bad index would fail every answer near its node for
-good, and on a GPU it would end the process. A category that the graph lacks may lead into code that
-the probe has never run. Bad values cannot simply be tried, because some of torch's kernels trust
-their indices.
+Changes to such attributes must be checked before they are stored. A stored index that is out of
+range would keep failing every answer near its node, and on a GPU it would end the process. A
+category that the graph has never had, such as a new `edge_type`, may lead into model code that was
+not tested at start-up.
+
+We cannot find the valid values by trying bad ones, because some of torch's kernels do not check
+their indices, and could crash.
 """
 
 from typing import Any, NamedTuple
@@ -27,7 +30,8 @@ _INDEX_LATER = ("__getitem__", "__setitem__", "index_", "gather", "take", "scatt
 _CASTS = {"to", "type", "type_as", "long", "int"}
 # These operations cast, copy or rearrange values without computing new ones.
 _KEEP_VALUES = _CASTS | {"clone", "contiguous", "reshape", "flatten", "__getitem__", "index_select"}
-# An operation whose name starts with one of these has a bounded result, whatever its input is.
+# An operation whose name starts with one of these has a bounded result, whatever its input is. For
+# example, `x % 10` is below 10, so `x` needs no limit if only that result is used as an index.
 _BOUNDED = ("remainder", "__mod__", "fmod", "arg", "bucketize", "searchsorted")
 _EQUALITIES = {"eq", "ne", "__eq__", "__ne__"}
 # A float attribute may pass through these operations on its way to becoming an index.
@@ -43,8 +47,10 @@ class AttributeUse(NamedTuple):
         attribute: This is the attribute's node type or edge type, and its name.
         columns: These positions within a flattened row of the attribute are used.
         exact: This is True if the index is the attribute's own value, and not computed from it.
-        table_rows: If an exact index is looked up in an embedding, this is the embedding's length.
-        compared_with: If the attribute is used as a category, the model tests it for this value.
+        table_rows: If the attribute's own value is looked up in an embedding, this is the number of
+            rows in that embedding.
+        compared_with: If the attribute is used as a category, the model compares it with this
+            value. For example, it is 2 for `edge_type == 2`.
     """
 
     attribute: tuple[StoreKey, str]
@@ -71,13 +77,18 @@ def find_indices(model: Model, graph: Graph) -> set[AttributeUse]:
 
 
 class _Watcher(TorchFunctionMode):
-    """A `_Watcher` follows attributes through torch operations, and records their `uses`."""
+    """A `_Watcher` follows the graph's attributes through the torch operations of one run.
+
+    If an attribute, or a tensor computed from it, is used as an index, that is recorded in `uses`.
+    So is a comparison of an attribute with an integer.
+    """
 
     def __init__(self, attributes: dict[tuple[StoreKey, str], Tensor]) -> None:
         super().__init__()
         self._attributes = {storage_of(tensor): (key, tensor) for key, tensor in attributes.items()}
-        # This dict holds the origins of each tensor that was computed from attributes, keyed by
-        # `storage_of`. The tensor is held too, so that no other tensor gets its address.
+        # For each tensor that was computed from attributes, this dict holds its *origins*, which
+        # are the attribute columns that it came from. The key is the tensor's address, from
+        # `storage_of`. The tensor is held too, so that no later tensor can reuse the address.
         self._derived: dict[int, tuple[set[AttributeUse], Tensor]] = {}
         self.uses: set[AttributeUse] = set()
 
@@ -143,14 +154,18 @@ def _columns_viewed(view: Tensor, attribute: Tensor) -> frozenset[int]:
     width = attribute[0].numel()
     if view.numel() == attribute.numel():
         return frozenset(range(width))
-    # The same view is taken of a tensor in which each element holds the number of its column.
+    # We build a tensor of the attribute's size in which each element holds its column's number.
+    # Taking the same view of that tensor then shows which columns the view covers.
     columns = torch.arange(width).repeat(len(attribute))
     viewed = columns.as_strided(view.shape, view.stride(), view.storage_offset())
     return frozenset(np.unique(viewed.numpy()).tolist())
 
 
 def _carries(name: str, is_float: bool, arguments: list[Any]) -> bool:
-    """Return whether an out-of-range input can give this operation an out-of-range result."""
+    """Return whether an out-of-range input can give this operation an out-of-range result.
+
+    For example, `x + 1` can, and `x.clamp(0, 9)` cannot.
+    """
     if name.startswith(("clamp", "clip")):
         given = [argument for argument in arguments if argument is not None]
         if len(given) == 3:

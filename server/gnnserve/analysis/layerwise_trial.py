@@ -36,7 +36,8 @@ def layerwise_error(
     tensors = _nan_tensors(judge, layerwise, graph, device)
     try:
         state = LayerState(layerwise, [Column(tensor) for tensor in tensors])
-        # Only the last depth gives the model's outputs, so the earlier lists are dropped.
+        # The depths are computed in order. Only the last depth gives the model's outputs, so only
+        # the last value of `block_outputs` is used.
         for depth in range(1, layerwise.depth + 1):
             batches = (judge.cast(gather(features, subgraph)) for subgraph in subgraphs)
             block_outputs = [state.advance(batch, depth) for batch in batches]
@@ -66,7 +67,10 @@ def _blocks(orders: dict[str, Indices]) -> list[Targets]:
 def _nan_tensors(
     judge: Judge, layerwise: LayerwiseModel, graph: Graph, device: torch.device
 ) -> list[torch.Tensor]:
-    """Return a tensor for each kept layer output, full of NaN so that a premature read shows."""
+    """Return a tensor to hold each kept layer output, filled with NaN.
+
+    If a row is read before it has been computed, the NaN reaches the outputs and fails the trial.
+    """
     tensors = []
     for layer_output in layerwise.kept:
         rows = layer_output.rows

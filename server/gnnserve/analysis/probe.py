@@ -1,8 +1,10 @@
 """The probe learns which ways of running a model are exact, by trying them on small graphs.
 
-It never trusts the name of a layer's class. It works on the CPU, because an optimisation that does
-not suit a layer can index out of bounds. That only raises an exception on the CPU, but on a GPU it
-ruins the process. Only what has passed on the CPU is then tried on the serving device.
+It never assumes that a layer behaves in a certain way because of the name of its class.
+
+The probe works on the CPU, because an optimisation that does not suit a layer can index out of
+bounds. On the CPU such an index only raises an exception, but on a GPU it makes every later CUDA
+call in the process fail. Only what has passed on the CPU is then tried on the serving device.
 """
 
 from collections.abc import Iterator
@@ -33,10 +35,12 @@ from gnnserve.sampling.subgraph import as_graph, whole
 from gnnserve.sizes import GIB
 
 _SPOT_CHECK_BYTES = 2 * GIB
-# A probe graph's path reaches this many hops beyond the traced depth, so that it can also measure
-# propagation that is written by hand, which the trace does not see.
+# Each probe graph has a long path, on which the probe measures how far a node's effect travels. The
+# path reaches this many hops further than the model's chain of `propagate` calls. The extra length
+# reveals hops that the model makes in other ways, such as by a hand-written matrix product.
 _SPARE_HOPS = 24
-# On a probe graph the fan-out is capped at this, so that even its low degrees are really sampled.
+# On a probe graph, the fan-out is capped at this. Most of its nodes have few neighbours, so a
+# fan-out such as 15 would keep them all, and sampling would hardly be tested.
 _PROBE_GRAPH_FANOUT = 2
 
 
@@ -67,7 +71,8 @@ class Probe:
             batch = gather(Features(traced_graph), whole(traced_graph))
             self._trace = trace(model, model.feed(batch))
             radius = self._trace.depth + _SPARE_HOPS
-            # With two probe graphs, every check also shows that the model copes with a new graph.
+            # The checks run on two different probe graphs. That also catches a model that
+            # remembers something of the first graph and applies it to the second.
             self._probe_graphs = [
                 make_probe_graph(graph, radius, seed=1),
                 make_probe_graph(graph, radius, seed=2, extreme=True),
@@ -126,9 +131,10 @@ class Probe:
             return _first_exact(judge, plain.using(found), spot_checks, self._real_tolerance(judge))
 
     def find_layer_outputs(self, trimmed: TrimmedModel) -> list[LayerwiseModel]:
-        """Return the fastest exact way to run the model one hop at a time, and then slower ways.
+        """Return a list of ways to run the model one hop at a time, with the fastest first.
 
-        The slower ways use fewer optimisations. `confirm_layerwise` may fall back on them.
+        The first way has been found exact on the CPU. The later ways use fewer optimisations, and
+        `confirm_layerwise` tries them if the first is not exact on the serving device.
 
         Raises:
             Unsuitable: No way of running one hop at a time is exact.
@@ -162,7 +168,8 @@ class Probe:
     ) -> TrimmedModel:
         """Return the model with the optimisations that stay exact on the serving device and dtype.
 
-        They must be checked again because each device and dtype has kernels of its own.
+        The optimisations were found on the CPU, in float64 where possible. They must be checked
+        again, because each device and dtype has kernels of its own.
 
         Raises:
             ModelError: The model fails on the device even without optimisations.
@@ -191,7 +198,10 @@ class Probe:
         return measure_footprint(trimmed, self._probe_graphs[0].graph, device)
 
     def _judge(self) -> AbstractContextManager[Judge]:
-        """Move the model to the CPU, and return a context that gives its strictest judge."""
+        """Move the model to the CPU, and return a context that gives a `Judge` to run trials.
+
+        The judge works in float64 if the model can, and otherwise in the model's own precision.
+        """
         self._model.to(CPU)
         return strictest_judge(self._model, self._probe_graphs[0].graph)
 
@@ -209,15 +219,27 @@ class Probe:
         return TrimmedModel(self._model, self._trace, receptive_field, Optimisations())
 
     def _probe_tolerance(self, judge: Judge) -> float:
-        """Return the tolerance that plain subgraphs met, or the strictest if none has been met."""
+        """Return the largest deviation to allow on a probe graph.
+
+        This is the tolerance that the unoptimised model met in `find_receptive_field`. If that
+        method found no receptive field, it is the judge's strictest tolerance.
+        """
         return self._tolerance or judge.tolerances[0]
 
     def _real_tolerance(self, judge: Judge) -> float:
-        """Return a looser tolerance for the real graph, as rounding grows with a hub's degree."""
+        """Return the largest deviation to allow on the real graph.
+
+        It is looser than on a probe graph, because a real hub sums far more neighbours, and so has
+        larger rounding errors.
+        """
         return min(1000 * self._probe_tolerance(judge), TOLERANCE)
 
     def _layerwise_cases(self, judge: Judge) -> list[tuple[Graph, Outputs, float]]:
-        """Return (graph, reference, tolerance) for each probe graph and each spot check."""
+        """Return the cases on which to test running the model one hop at a time.
+
+        Each case is (graph, expected outputs, tolerance). There is one for each probe graph, and
+        one for each subgraph that was taken from the real graph as a spot check.
+        """
         cases = []
         for probe_graph in self._probe_graphs:
             graph = probe_graph.graph
@@ -237,7 +259,8 @@ class Probe:
     ) -> list[Trial]:
         """Return trials of the subgraphs that a plan would take from the probe graphs.
 
-        The reference of each trial is a plain pass over the same subgraph.
+        Each trial expects the outputs that the model gives on the same subgraph without
+        optimisations.
         """
         if sampling:
             fanout = tuple(min(count, _PROBE_GRAPH_FANOUT) for count in sampling.fanout)
@@ -257,7 +280,7 @@ class Probe:
         receptive_field: ReceptiveField | None,
         sampling: Sampling | None,
     ) -> list[Extractor]:
-        """Return an extractor for each of a probe graph's batches of targets.
+        """Return, for each batch of test targets, a function that extracts the batch's subgraph.
 
         If `receptive_field` is None, return a single extractor, which gives the whole graph.
         """
@@ -271,7 +294,11 @@ class Probe:
 def _first_exact(
     judge: Judge, trimmed: TrimmedModel, trials: list[Trial], tolerance: float
 ) -> TrimmedModel:
-    """Return the model with the first of its `fallbacks` that passes, or with no optimisations."""
+    """Return the model with the most optimisations that pass the trials.
+
+    Its own optimisations are tried first, and then the safer set from `fallbacks`. If neither
+    passes, the model is returned with no optimisations.
+    """
     for optimisations in fallbacks(trimmed.optimisations):
         candidate = trimmed.using(optimisations)
         if judge.passes(candidate, trials, tolerance):

@@ -29,8 +29,9 @@ def find_receptive_field(
 ) -> tuple[ReceptiveField, float]:
     """Return the cheapest receptive field that is exact, and the tolerance that it met.
 
-    The number of hops is measured with a NaN, and not found by trying ever more hops. A far node's
-    effect can be below any tolerance on a probe graph, and still matter on the real graph.
+    The number of hops is measured by putting a NaN in one node and seeing how far it spreads.
+    Adding hops until the outputs are close enough could find too few. A far node's effect can be
+    below any tolerance on a small probe graph, and still matter on the real graph.
 
     Raises:
         Unsuitable: The model is not local, or no receptive field is seen to be exact.
@@ -76,7 +77,8 @@ def _is_mostly_not_finite(outputs: Outputs) -> bool:
 def _candidates(hops: int, direction_followed: Direction) -> list[ReceptiveField]:
     """Return the receptive fields to try, with the cheapest first.
 
-    Keeping the true degrees of the outermost nodes costs far less than one more hop.
+    Some models, such as GCN, read the degrees of a subgraph's outermost nodes. Keeping those true
+    degrees costs far less than sampling one more hop, so it is tried first.
     """
     found = [
         ReceptiveField(hops + extra, direction, degrees)
@@ -107,7 +109,8 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
     def rows_with_nan(outputs: Outputs) -> Any:
         return np.any([_has_nan(output)[:num_common_rows] for output in outputs.values()], axis=0)
 
-    # Rows that have a NaN even without the planted one show nothing, so they are left out.
+    # Some outputs may be NaN even before we put a NaN in the input. Those rows cannot show how far
+    # our NaN spreads, so they are left out.
     already_nan = rows_with_nan(judge.plain(features, whole_graph))
     unconnected = probe_graph.apart[~already_nan[probe_graph.apart]]
 
@@ -137,7 +140,9 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
 def _finding_culprits(module: Module, graph: Graph, unconnected: Indices) -> Iterator[list[str]]:
     """Yield a list that collects the names of the modules that put NaN in the `unconnected` rows.
 
-    A module is blamed if those rows are free of NaN in its per-node inputs, but not in its result.
+    Those rows have no path to the node that was given a NaN. So a module that spreads NaN to them
+    mixes unconnected nodes, as a norm over the whole graph does. A module is blamed if those rows
+    are free of NaN in its per-node inputs, but not in its result.
     """
     node_counts = {(nodes.count,) for nodes in graph.nodes.values()}
     culprits: list[str] = []

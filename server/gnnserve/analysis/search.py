@@ -14,8 +14,9 @@ def find_optimisations(
 ) -> Optimisations:
     """Add one optimisation at a time, and keep each one with which the model stays exact.
 
-    Each class of layer gets the cheapest mode that is exact for it. Without `trim`, every node is
-    a target, so only sparse aggregation can help.
+    Each class of layer gets the cheapest mode that is exact for it. Pass `trim=False` for a pass
+    over the whole graph. Every node's output is then needed, so no rows or edges can be left out,
+    and only sparse aggregation can help.
     """
     trace = plain.trace
     best = Optimisations()
@@ -74,8 +75,9 @@ def _message_modes(trace: Trace, layer_class: type, trim: bool) -> list[Messages
 def _may_read_in_place(trace: Trace, receptive_field: ReceptiveField) -> bool:
     """Return whether the first propagation might read the outermost features from the store.
 
-    That propagation must be a sparse aggregation. The model must also make only the traced hops,
-    follow only in-edges, and need no degrees.
+    The first propagation must be a sparse aggregation, because nothing else can read from the
+    store. The model must also make all of its hops through `propagate`, follow only in-edges, and
+    need no degrees.
     """
     if receptive_field != ReceptiveField(trace.depth) or not trace.propagations:
         return False

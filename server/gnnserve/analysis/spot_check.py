@@ -1,4 +1,7 @@
-"""This module checks the probe's findings on the real graph, whose hubs dwarf a probe graph's."""
+"""This module checks the probe's findings on a few nodes of the real graph.
+
+A real graph's hubs have far more neighbours than any node of the small graphs that the probe uses.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -15,7 +18,8 @@ from gnnserve.plans.footprint import Footprint
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Subgraph, Targets, whole
 
-# The nodes at these ranks by in-degree are tried in turn, until enough of them fit in memory.
+# Hubs are picked by their rank in in-degree, where rank 0 is the largest hub. These ranks are tried
+# in turn, until enough hubs are found whose subgraphs fit in memory.
 _HUB_RANKS = (0, 1, 3, 10, 100, 1_000, 10_000)
 _HUBS_CHECKED = 2
 _RANDOM_TARGETS = 4
@@ -31,8 +35,10 @@ def real_trials(
 ) -> list[Trial]:
     """Return trials for the largest hubs that fit in memory, and for a few random nodes.
 
-    A trial's reference is a plain pass over the largest of these that fits: the whole graph, a
-    subgraph that is one hop wider, or the trial's own subgraph. The last tests only optimisations.
+    A trial's expected outputs come from a run without optimisations. That run is on the whole graph
+    if it fits in memory, or else on a subgraph that is one hop wider than the trial's. If neither
+    fits, it is on the trial's own subgraph. Such a trial tests the optimisations, but cannot show
+    that the receptive field is too small.
     """
     features = Features(graph)
     if judge.float64:

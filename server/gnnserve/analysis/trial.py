@@ -17,8 +17,10 @@ from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.sampler import Sampler
 from gnnserve.sampling.subgraph import Subgraph, Targets, whole
 
-# An extractor returns the subgraph of a trial. Its argument is the sampler's `leaves` option, which
-# says whether each edge of the last hop may end in a node of its own.
+# An extractor returns the subgraph of a trial. Its argument is the sampler's `leaves` option. If
+# that is True, each edge of the last hop gets its own copy of its outer node, which saves finding
+# the distinct nodes. The option is used when those nodes' features are read straight from the
+# store.
 Extractor = Callable[[bool], Subgraph]
 
 
@@ -48,8 +50,9 @@ class Judge:
     """A `Judge` runs trials of a model, either in float64 or in the model's own precision.
 
     Attributes:
-        tolerances: These limits on the deviation are tried in order. The second allows for a model
-            that takes some step in float32 whatever the dtype of its inputs.
+        tolerances: These are two limits on the deviation from a reference, and the stricter is
+            tried first. The looser limit allows for a model that does part of its work in float32,
+            even when its inputs are float64.
     """
 
     def __init__(self, model: Model, float64: bool) -> None:
@@ -86,8 +89,9 @@ class Judge:
 def strictest_judge(model: Model, probe_graph: Graph) -> Iterator[Judge]:
     """Yield a float64 judge if the model runs in float64, or else a judge in its own precision.
 
-    Float64 is preferred because in float32 a wrong plan can come within 4e-6 on a small graph, and
-    then fail at a real hub. The model is back in its own precision when the context ends.
+    Float64 is preferred because it allows a much stricter tolerance. In float32, a wrong plan can
+    come within 4e-6 of the right outputs on a small graph, which looks like rounding, and then fail
+    at a real hub. The model is back in its own precision when the context ends.
     """
     with model.in_float64():
         judge = Judge(model, float64=True)

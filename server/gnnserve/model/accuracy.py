@@ -9,7 +9,8 @@ from torch import Tensor
 # A model's outputs are one tensor for each node type, with a row for each node.
 Outputs: TypeAlias = dict[str, Tensor]
 
-# A served float32 output may have at most this `deviation` from a pass over the whole graph.
+# A served float32 output counts as exact if its `deviation` from the output of a forward pass over
+# the whole graph is at most this.
 TOLERANCE = 1e-4
 
 
@@ -32,7 +33,11 @@ def deviation(actual: Tensor, reference: Tensor) -> float:
 
 
 def worst_deviation(actual: Mapping[Any, Tensor], reference: Mapping[Any, Tensor]) -> float:
-    """Return the largest `deviation` between two dicts of tensors, each key on its own scale."""
+    """Return the largest `deviation` between the tensors that two dicts hold under the same key.
+
+    Each pair of tensors is measured separately, so large values under one key cannot hide an error
+    under another.
+    """
     if actual.keys() != reference.keys():
         return math.inf
     return max((deviation(actual[key], reference[key]) for key in reference), default=0.0)

@@ -16,9 +16,10 @@ from torch_geometric.nn import MessagePassing, aggr
 
 _REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean", aggr.MaxAggregation: "max"}
 
-# A layer's `message` may use only the operations below, which scale a tensor or read its shape.
-# Operations are checked by name, because comparing results would miss a `message` that clips only
-# rare values.
+# A sparse aggregation can replace a layer's `propagate` only if the layer's `message` uses nothing
+# but the operations below, which scale a tensor or read its shape. The names of the operations are
+# checked, because a comparison of results is not enough. For example, a `message` that clips very
+# large values would give equal results on any test data that has no such values.
 _SCALING_OPERATIONS = {"mul", "__mul__", "__rmul__", "view", "reshape", "unsqueeze", "__getitem__"}
 _SHAPE_OPERATIONS = {"size", "dim", "__get__", "__len__"}
 
@@ -114,10 +115,14 @@ def _source_keyword(layer: MessagePassing) -> str | None:
 
 
 def set_aside(edge_index: Tensor, needed: int) -> tuple[Tensor, int]:
-    """Point each edge whose target is not among the first `needed` rows at a spare row after them.
+    """Send the unneeded edges to spare rows, whose results the caller will throw away.
 
-    Return the new edges and the number of spare rows. Each spare row gets only a few edges,
-    because a GPU adds up the edges of one row one after another.
+    An edge is unneeded if its target is not among the first `needed` rows. The spare rows come
+    after those. Unlike dropping the edges, this keeps the number of edges known, so the host need
+    not wait for a GPU to count them.
+
+    Return the new edges and the number of spare rows. Each spare row gets only a few edges. A GPU
+    adds up the edges of one row one after another, so a single spare row would be slow.
     """
     sources, targets = edge_index.unbind()
     is_needed = targets < needed

@@ -12,7 +12,8 @@ class BoundModel:
     """A `BoundModel` is a model whose inputs have been bound to the attributes of a graph.
 
     Attributes:
-        golden_graph: This is a small probe graph, or `graph` itself if the model runs on no other.
+        golden_graph: This is a small synthetic graph to test the model on, called a probe graph. If
+            the model runs only on its own graph, this is `graph` itself.
         answers: These are the model's outputs on `golden_graph`. That graph and these outputs make
             up the *golden sample*, which shows whether a rebuilt model still behaves the same.
     """

@@ -1,6 +1,7 @@
 """This module keeps a model from remembering a graph between runs.
 
-Every batch is a different subgraph, but a layer that caches would keep using the first one it saw.
+Every batch is a different subgraph. A layer that caches, such as `GCNConv(cached=True)`, would keep
+using the edges of the first batch for all later ones.
 """
 
 from typing import Any, NamedTuple
@@ -23,8 +24,8 @@ class _LayerFields(NamedTuple):
 class Caches:
     """This class turns PyG's caches off, and clears the caches that users write themselves.
 
-    It knows three kinds of user's cache: an attribute that starts as None, one that starts as an
-    empty dict or list, and one that does not exist at first.
+    Three kinds of attribute are treated as a user's cache: one that starts as None, one that starts
+    as an empty dict or list, and one that the model adds while it runs.
     """
 
     def __init__(self, module: Module) -> None:

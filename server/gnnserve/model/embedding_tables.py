@@ -1,8 +1,10 @@
 """This module finds a model's embedding tables: tensors with a row for each node, used whole.
 
-On a subgraph, a table that the model uses whole must be cut to the subgraph's rows. A table that
-the model indexes for itself must not be cut. Shapes cannot tell these two apart, nor either from a
-weight that happens to be as long, so each choice is tried by running the model.
+A model uses a table whole if it reads all rows at once, as in `conv(self.emb.weight, edge_index)`.
+On a subgraph, such a table must be cut down to the rows of the subgraph's nodes. A table that the
+model indexes for itself, as in `self.emb(n_id)`, must not be cut. Nor must an ordinary weight whose
+length happens to equal the number of nodes. All three have the same length, so each choice of
+tables is tried by running the model.
 """
 
 from contextlib import suppress
@@ -26,9 +28,12 @@ _MAX_CHOICES = 256
 def table_choices(module: Module, graph: Graph) -> list[dict[str, str]]:
     """Return the possible choices of embedding tables, with the likeliest first.
 
-    A choice maps the dotted path of each table to its node type. The empty choice is always there.
+    A *choice* is one guess at which tensors are tables. It maps the dotted path of each such tensor
+    to its node type, as in {"user_emb.weight": "user"}. The list always includes the empty choice,
+    which means that the model has no tables.
     """
-    # Both dicts list the node types that a tensor may belong to, where None means "not a table".
+    # Both dicts map a tensor's path to the guesses for that tensor, with the likeliest first. A
+    # guess is the node type that the tensor is a table for, or None for "not a table".
     likely_weights: dict[str, list[str | None]] = {}
     likely_tables: dict[str, list[str | None]] = {}
     for path, tensor in (*module.named_parameters(), *module.named_buffers()):
@@ -43,7 +48,8 @@ def table_choices(module: Module, graph: Graph) -> list[dict[str, str]]:
             named_in_path_first = sorted(types, key=lambda name: name not in path)
             likely_tables[path] = [*named_in_path_first, None]
 
-    # `product` varies its last arguments fastest, so the likely tables are varied first.
+    # Only the first `_MAX_CHOICES` combinations are kept, and `product` varies its last arguments
+    # fastest. The likely tables are therefore put last, so that their guesses are varied first.
     options = likely_weights | likely_tables
     choices = []
     for node_types in islice(product(*options.values()), _MAX_CHOICES):
@@ -55,7 +61,10 @@ def table_choices(module: Module, graph: Graph) -> list[dict[str, str]]:
 
 
 def _is_library_weight(module: Module, path: str) -> bool:
-    """Return whether a tensor belongs to a torch or PyG layer that is not made to hold tables."""
+    """Return whether a tensor is an ordinary weight of a torch or PyG layer, such as `Linear`.
+
+    `Embedding`, `ParameterDict` and `ParameterList` do not count, because they often hold tables.
+    """
     owner = module.get_submodule(path.rpartition(".")[0])
     from_library = type(owner).__module__.startswith(("torch.nn.", "torch_geometric.nn."))
     return from_library and not isinstance(owner, Embedding | ParameterDict | ParameterList)
@@ -64,7 +73,8 @@ def _is_library_weight(module: Module, path: str) -> bool:
 def is_permutation_equivariant(model: Model, probe_graph: Graph) -> bool:
     """Return whether shuffling the nodes only shuffles the model's outputs in the same way.
 
-    That holds if the model's embedding tables have been chosen rightly.
+    This tests the choice of embedding tables. For example, if a table was missed, its rows are not
+    shuffled with the nodes, so each node gets another node's embedding and the outputs change.
     """
     rng = np.random.default_rng(0)
     order = {name: rng.permutation(nodes.count) for name, nodes in probe_graph.nodes.items()}
@@ -77,7 +87,9 @@ def is_permutation_equivariant(model: Model, probe_graph: Graph) -> bool:
 def why_tied_to_graph(model: Model, graph: Graph) -> str | None:
     """Return why the model is tied to the structure of its training graph, or None if it is not.
 
-    The reason is worded to follow "because" in a message.
+    A tied model fails, or gives wrong outputs, on a graph whose nodes are fewer, more or in another
+    order. For example, it may keep its own copy of `edge_index`. The reason is worded to follow
+    "because" in a message.
     """
     advice = ". Are some of its edges outside data.edge_index, in a global or another attribute?"
     try:
@@ -85,7 +97,8 @@ def why_tied_to_graph(model: Model, graph: Graph) -> str | None:
         model.run_on(probe_graph)
     except Exception:
         return "the model runs only on a graph of the packed one's size" + advice
-    # A failure on shuffled nodes proves nothing, as the model may need its edges in another order.
+    # If the run on shuffled nodes raises, the model is not counted as tied. Shuffling also reorders
+    # the edges, and the model may merely need them in a certain order.
     with suppress(Exception):
         if not is_permutation_equivariant(model, probe_graph):
             return "the model knows nodes by their place in the packed graph" + advice

@@ -1,7 +1,7 @@
 """This module finds which global variables a piece of code reads.
 
-It reads bytecode, which tells a global `data` from a parameter of the same name. A syntax tree
-does not.
+It reads bytecode, because bytecode has different instructions for reading a global and a local
+variable. In a syntax tree, a global `data` looks the same as a parameter called `data`.
 """
 
 import dis
@@ -27,7 +27,9 @@ def global_reads(source: str | CodeType) -> Iterator[Chain]:
     yield from _direct_reads(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            # The server supplies a method's global graph at each call, so reads of it are left out.
+            # A method such as `forward(self)` may read its graph from a global, such as `data`. The
+            # server supplies that global at each call, so the method's reads of it are not
+            # reported.
             graph_name = graph_global(constant)
             yield from (chain for chain in global_reads(constant) if chain[0] != graph_name)
 
@@ -45,9 +47,10 @@ def graph_global(code: CodeType) -> str | None:
 
 
 def _direct_reads(code: CodeType) -> Iterator[Chain]:
-    """Yield the chains of one code object, without those of the code that is nested in it."""
+    """Yield a chain for each global that `code` reads, ignoring nested functions and classes."""
     chain: list[str] = []
-    # These are the constants that have been loaded since the chain's last step.
+    # These constants have been loaded since the chain's last step. They may turn out to be the key
+    # or the arguments of the next step, such as the 1 in `x.size(1)`.
     constants: list[Any] = []
     assigned_names = set()
     for instruction in dis.get_instructions(code):

@@ -18,7 +18,8 @@ PropagateArguments = tuple[Any, Any, dict[str, Any]]
 class Hooks(ABC):
     """A `Hooks` object stands between a model and its message-passing layers.
 
-    Each hook is handed the original method. It may call that, with any arguments, or skip it.
+    Each hook is handed the layer's original `forward` or `propagate`. The hook may call that
+    method, with the same arguments or with others, or may return a result without calling it.
     """
 
     _inside_layer = False
@@ -39,7 +40,8 @@ class Hooks(ABC):
     def attached(self, layers: Collection[MessagePassing]) -> Iterator[None]:
         """Send the layers' `forward` and `propagate` calls to these hooks, within the context."""
         originals = [(vars(layer), dict(vars(layer))) for layer in layers]
-        # Shadowing a method costs far less than registering a torch hook, and can skip the call.
+        # Each method is hidden behind an instance attribute of the same name. That costs far less
+        # than registering a torch hook. Unlike a torch hook, it also lets us skip the method.
         for layer in layers:
             vars(layer).update(
                 forward=partial(self._forward, layer, layer.forward),

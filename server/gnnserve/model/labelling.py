@@ -69,7 +69,7 @@ def label_types(
 
 
 def decided(labellings: dict[str, Labelling], bound: BoundModel) -> dict[str, Labelling]:
-    """Return the labellings with `probabilities` worked out wherever it is still None."""
+    """Return the labellings, with each `probabilities` that is None decided as True or False."""
     return {
         name: replace(labelling, probabilities=_are_probabilities(bound, name, labelling))
         for name, labelling in labellings.items()
@@ -97,7 +97,9 @@ def _checked(classes: Any, activation: Any, probabilities: Any, shape: Sequence[
 def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) -> bool:
     """Return whether a node type's outputs are probabilities, and warn if that is a guess.
 
-    Logits can lie between 0 and 1 by chance, but probabilities do so whatever the weights are.
+    It is not enough that the outputs lie between 0 and 1, because logits may do so by chance. The
+    outputs must also sum to 1 for each node, or stay in that range when noise is added to the
+    weights. The user's own `probabilities` setting overrides these tests.
     """
     if labelling.probabilities is not None:
         return labelling.probabilities

@@ -6,8 +6,10 @@ several node types has a layer output for each. A layer output's *depth* is the 
 it takes to compute it from the input features.
 
 To compute the layer outputs of one depth, the whole model is run on the targets and their direct
-neighbours. The calls that make other layer outputs are skipped, and kept rows are put in their
-place. The code between the layers, such as norms, residuals and jumping knowledge, runs as written.
+neighbours. The layers and propagations of every other depth are skipped, and the rows that are kept
+for them are returned as their results. For example, to compute depth 2, the first layer is not run,
+and the second layer reads the first layer's kept outputs. The code between the layers, such as
+norms, residuals and jumping knowledge, runs as written.
 """
 
 import math
@@ -47,8 +49,9 @@ class LayerOutput:
 def find_layer_outputs(trace: Trace, *, prefer_layers: bool) -> list[LayerOutput] | None:
     """Return a model's layer outputs, or None if one would not have a row for each node.
 
-    With `prefer_layers`, a layer's result is used instead of its propagations' where possible. The
-    layer's result is often far narrower, and keeping it also saves the rest of the layer's work.
+    With `prefer_layers`, what a layer returns is kept where possible, instead of what its
+    `propagate` calls return. The layer's result often has far fewer columns. Keeping it also saves
+    repeating the work that the layer does after `propagate`, such as a linear map.
     """
     layer_call_of = {
         call: layer_call for layer_call in trace.layer_calls for call in layer_call.propagations
@@ -82,8 +85,10 @@ class LayerwiseModel:
     Attributes:
         trimmed: This is the model with a receptive field of at most one hop.
         layer_outputs: This dict holds all layer outputs, by the call that makes them.
-        depth: This is the last depth. The pass for it runs on to the model's own output.
-        kept: These layer outputs are stored for every node. Those of the last depth are not.
+        depth: This is the model's number of hops, and at least 1. A run for this last depth does
+            not stop at a layer, but goes on to give the model's own output.
+        kept: These layer outputs are stored for every node. They are all but those of the last
+            depth.
     """
 
     def __init__(self, trimmed: TrimmedModel, layer_outputs: list[LayerOutput]) -> None:
@@ -109,9 +114,11 @@ class LayerwiseModel:
     ) -> tuple[dict[LayerOutput, Tensor], Outputs]:
         """Compute one depth for a batch's targets, and return (layer outputs, model outputs).
 
-        At the last depth, only the model outputs are filled in. At any other, only the layer
-        outputs of `kept_at(depth)` are. `read` must return a layer output's rows for all of the
-        batch's nodes, but its values matter only for lower depths.
+        At the last depth, the first dict is empty. At any other depth, the second dict is empty,
+        and the first holds the layer outputs of `kept_at(depth)`.
+
+        `read(layer_output)` must return the kept rows of that layer output for all of the batch's
+        nodes. Only the rows of depths below `depth` need to hold correct values.
 
         Raises:
             Diverged: The run does not match the trace.
@@ -137,7 +144,9 @@ class _Finished(BaseException):
 
 
 class _LayerwisePass(OptimisedPass):
-    """A `_LayerwisePass` computes the layer outputs of one depth, and reads all others.
+    """A `_LayerwisePass` hooks one run of the model, to compute the layer outputs of one depth.
+
+    The calls that make the layer outputs of other depths are skipped, and return kept rows instead.
 
     Attributes:
         results: This dict holds the targets' rows of each layer output that is computed so far.
@@ -169,7 +178,9 @@ class _LayerwisePass(OptimisedPass):
         if not outputs:
             return forward(arguments)
         if outputs[0].depth == self._depth:
-            # If the run ends with this layer, nothing reads its result, so padding it is a waste.
+            # A layer's result is normally padded back to full size for the code that follows. If
+            # this layer gives the last of the wanted outputs, the run ends here, so the padding is
+            # left out.
             self._shrink = len(self.results) + len(outputs) == self._num_wanted
             parts = layer_call.split_result(super().run_layer(layer_call, forward, arguments))
             found = {}
@@ -198,7 +209,7 @@ class _LayerwisePass(OptimisedPass):
         return rows.movedim(0, node_axis)
 
     def _record(self, output: LayerOutput, rows: Tensor) -> None:
-        """Save the targets' rows of a layer output, and raise `_Finished` if it is the last."""
+        """Save the targets' rows of a layer output. Raise `_Finished` once all are saved."""
         if not self._num_wanted:
             return
         num_targets = self._nodes[output.rows.node_type].cum_sampled_nodes[0]

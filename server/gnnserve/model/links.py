@@ -44,8 +44,9 @@ def _gathered_ends(
     return z_src[index[0]], z_dst[index[1]]
 
 
-# A *form* is a list of parameters that a model's own decoder may have. Each form maps to the
-# function that makes its arguments. The arguments are copies, so the decoder may write to them.
+# A model's own link decoder may take its arguments in any of these *forms*. Each form maps to the
+# function that makes the arguments for it. The arguments are copies, so a decoder that changes them
+# in place does no harm.
 FORMS: dict[str, Callable[[EdgeType, Tensor, Tensor, Tensor], tuple[Any, ...]]] = {
     "(z_dict, index)": _dict_and_index,
     "(z, index)": _stacked_and_index,
@@ -94,7 +95,8 @@ def sample_scores(model: Model, z: Outputs) -> dict[int, Tensor]:
 def sample_pairs(edge_type: EdgeType, z: Outputs) -> tuple[Tensor, Tensor, Tensor]:
     """Return `z_src`, `z_dst` and `index` for a few pairs that are the same each time.
 
-    Bundles store the scores of these pairs, so the choice of pairs is part of the bundle format.
+    A bundle stores the scores of these pairs, to check its rebuilt model against. Choosing other
+    pairs would therefore make existing bundles fail that check.
     """
     z_src = z[edge_type.source]
     z_dst = z[edge_type.target]

@@ -1,4 +1,8 @@
-"""This module moves all that a model holds to a device, as `Module.to` moves only its weights."""
+"""This module moves a model to a device, including the tensors that `Module.to` leaves behind.
+
+`Module.to` moves only parameters and buffers. It misses, for example, a tensor in a plain attribute
+or in a list, and an attribute such as `self.device = "cuda"`.
+"""
 
 import re
 import sys
@@ -30,8 +34,8 @@ def move(module: Module, device: torch.device, functions: Iterable[Any] = ()) ->
     """Move a model's weights, and every other tensor or device that it holds, in place.
 
     If the model, or one of the `functions` that run it, comes from a bundle, the globals of that
-    bundle's code are moved too. The globals of a running script belong to its user, so they stay
-    where they are, and `Redirection` handles them.
+    bundle's code are moved too. The globals of a user's running script are not moved, because the
+    script may still need them. If the model reads one, `Redirection` handles it during the run.
     """
     mover = _Mover(device)
     mover.moved(module)

@@ -1,9 +1,12 @@
 """This module hooks an unmodified model so that it computes only what its target nodes need.
 
 A node's *level* is its distance in hops from the targets, and a subgraph's nodes are sorted by
-level. With r hops still to come, only the nodes of level r or lower matter, so the *needed* rows
-are always a prefix of the subgraph. Any optimisation here can be silently wrong for some layer, so
-the probe tries each against a plain forward pass before it is used.
+level. If the model still has r hops to make, only the nodes of level r or lower can affect the
+targets. Their rows are called the *needed* rows, and are always the first rows of the subgraph. For
+example, the last layer needs to compute only level 0, which is the targets themselves.
+
+Any optimisation here can be silently wrong for some layer. So at start-up, the probe (see
+`analysis/`) compares each with a plain forward pass before it is used.
 """
 
 from collections.abc import Callable, Mapping
@@ -28,8 +31,9 @@ from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Subgraph
 
-# A propagation with more edges than this always drops its unneeded edges, because waiting for the
-# GPU to count them is then a small part of its time.
+# Dropping a propagation's unneeded edges makes the host wait for the GPU to count them, so the
+# `unfiltered` option keeps them. With more edges than this, they are dropped all the same, because
+# the wait is then a small part of the propagation's time.
 _MAX_UNFILTERED_EDGES = 1 << 18
 
 
@@ -40,7 +44,8 @@ class Inputs(Enum):
     PAIR = "bipartite blocks"
     # The layer gets the rows that it reads, and the edges into the rows that it must compute.
     PREFIX = "trimmed inputs"
-    # The layer gets the same as with `PREFIX`, and also the edges that make up those rows' degrees.
+    # The layer gets the same as with `PREFIX`, and also the other edges of the nodes that it reads.
+    # A layer such as GCNConv needs those edges to count the nodes' true degrees.
     DEGREES = "trimmed inputs with degrees"
 
 
@@ -67,11 +72,13 @@ class Optimisations:
         messages: For each class of layer, this says how its `propagate` is run.
         shrink: If this is True, a layer's output keeps only the rows that are still needed.
             Otherwise the output is padded back to full size, which residual connections require.
-        read_in_place: If this is True, the features of the outermost nodes, which are most of a
-            subgraph, are never gathered. The first layer's sparse aggregation reads them from the
-            store.
-        unfiltered: If this is True, a small propagation keeps unneeded edges that its layer has
-            mixed with the needed ones. To drop them on a GPU, the host would wait for their count.
+        read_in_place: If this is True, the features of the outermost nodes are never copied into
+            the batch. The first layer's sparse aggregation reads them straight from the graph's
+            feature store. That saves much copying, as most nodes of a subgraph are outermost.
+        unfiltered: This matters if a layer builds its own `edge_index`, for example by adding
+            self-loops, so that the needed edges may no longer come first. If this is True, a small
+            propagation then keeps the unneeded edges. Filtering them out on a GPU would make the
+            host wait to learn how many edges remain.
     """
 
     inputs: Mapping[type, Inputs] = field(default_factory=dict)
@@ -99,7 +106,10 @@ class Optimisations:
 
 
 class Diverged(Exception):
-    """A run does not match the trace, for example because control flow depends on the data."""
+    """A run calls other layers, or has other shapes, than the run that was traced at start-up.
+
+    That happens, for example, if the model's control flow depends on the data.
+    """
 
 
 class TrimmedModel:
@@ -152,7 +162,11 @@ class TrimmedModel:
 
 
 class OptimisedPass(Hooks):
-    """An `OptimisedPass` applies the optimisations to one run, and keeps its place in the trace."""
+    """An `OptimisedPass` applies the optimisations to one run of the model.
+
+    It matches each call of a layer or of `propagate` with the next call in the trace, which is the
+    record of an earlier run. The trace tells it how many hops are still to come.
+    """
 
     def __init__(self, trimmed: TrimmedModel, feed: Feed) -> None:
         self._optimisations = trimmed.optimisations
@@ -162,8 +176,9 @@ class OptimisedPass(Hooks):
         self._sparse_layout = trimmed.model.signature.sparse_layout
         self._layer_calls = iter(trimmed.trace.layer_calls)
         self._propagations = iter(trimmed.trace.propagations)
-        # The model may make hops that the trace cannot see, such as a hand-written matrix product.
-        # They may come at any point, so every propagation must compute this many extra levels.
+        # The model may make hops outside `propagate`, for example by a hand-written product with
+        # the adjacency matrix. The trace does not show where those hops come. So each propagation
+        # assumes that they all come after it, and computes this many extra levels of nodes.
         self._untraced_hops = max(trimmed.receptive_field.hops - trimmed.trace.depth, 0)
         # These `edge_index` tensors were handed to the last trimmed layer, and are known to be
         # sorted by target.
@@ -195,7 +210,10 @@ class OptimisedPass(Hooks):
             self.next_propagation(call.layer)
 
     def level(self, call: Propagation) -> int:
-        """Return the highest level of nodes that a propagation must compute correctly."""
+        """Return how many hops from the targets a propagation's results must be correct.
+
+        This is the number of hops that the model may still make after the propagation.
+        """
         return call.hops_after + self._untraced_hops
 
     def run_layer(
@@ -247,7 +265,8 @@ class OptimisedPass(Hooks):
 
         spare_rows = 0
         if edge_type := self._type_if_sorted(edge_index):
-            # The needed edges are a prefix of known length, so the host need not wait for a GPU.
+            # The edges are sorted by target, so the needed ones come first, and the sampler has
+            # already counted them. They can be sliced off without waiting for a GPU to count.
             count = self._edges_to(edge_type, self.level(call))
             if count < edge_index.size(1):
                 edge_index = edge_index[:, :count]
@@ -306,7 +325,8 @@ class OptimisedPass(Hooks):
     ) -> None:
         """Put into `trimmed` the edges and edge attributes that a layer needs.
 
-        `levels` holds the highest level that each of the layer's propagations must compute.
+        `levels` has a number for each of the layer's propagations. That propagation must compute
+        the nodes within that number of hops of the targets.
         """
         level = max(levels)
         target_level = min(levels) if mode is Inputs.PAIR else level + 1
@@ -340,7 +360,8 @@ class OptimisedPass(Hooks):
     ) -> None:
         """Put into `trimmed` the rows of each per-node argument that a layer needs.
 
-        `levels` holds the highest level that each of the layer's propagations must compute.
+        `levels` has a number for each of the layer's propagations. That propagation must compute
+        the nodes within that number of hops of the targets.
         """
         source_level = max(levels) + 1
         target_level = min(levels)
@@ -355,7 +376,8 @@ class OptimisedPass(Hooks):
             if x.size(0) >= num_rows:
                 x = resized(x, num_rows + _stand_in_rows(mode))
             elif not self._batch.stored(x):
-                # Rows may be missing only if a sparse aggregation can read them from the store.
+                # `x` has fewer rows than the layer reads. That is allowed only if `x` holds input
+                # features, whose missing rows a sparse aggregation can read from the store.
                 raise Diverged
             if paired and position == 0 and argument.key is None:
                 x_target = resized(x, self._nodes_to(argument.store_key, target_level))
@@ -368,11 +390,14 @@ class OptimisedPass(Hooks):
         edges = self._batch.edge_index[edge_type]
         if mode is not Inputs.DEGREES:
             return edges[:, : self._edges_to(edge_type, level)]
-        # The edges that make up the degrees are a prefix only if the sampler followed that
-        # direction. Otherwise every edge is kept.
+        # The layer also needs the edges that count towards the degrees of the nodes that it reads.
+        # If the sampler followed edges in the direction of those degrees, it found them one hop
+        # further out, so the later edges can be cut off. Otherwise they may lie anywhere in the
+        # list, so every edge is kept.
         if self._receptive_field.degrees in self._receptive_field.direction_followed:
             edges = edges[:, : self._edges_to(edge_type, level + 1)]
-        # Each end that lies beyond the rows that the layer reads is moved to the stand-in row.
+        # Some of these edges have an end at a node that the layer is not given. Each such end is
+        # moved to the stand-in row, which is one extra row after the nodes that the layer reads.
         sources, targets = edges.unbind()
         sources = sources.clamp(max=self._nodes_to(edge_type.source, level + 1))
         targets = targets.clamp(max=self._nodes_to(edge_type.target, level + 1))
@@ -398,14 +423,15 @@ class OptimisedPass(Hooks):
         return self._batch.subgraph.nodes[node_type].cum_sampled_nodes[: level + 1][-1]
 
     def _edges_to(self, edge_type: EdgeType, level: int) -> int:
-        """Return the number of edges of a type that were found from nodes of `level` or lower."""
+        """Return how many edges of a type the sampler followed from levels 0 to `level`."""
         return self._batch.subgraph.edges[edge_type].cum_sampled_edges[: level + 1][-1]
 
 
 def _stand_in_rows(mode: Inputs) -> int:
-    """Return how many rows follow those that a layer reads, to stand in for all further nodes.
+    """Return how many stand-in rows to add after the rows that a layer reads.
 
-    `DEGREES` needs one such row, because it keeps edges whose other end the layer does not read.
+    In `DEGREES` mode, some edges are kept only so that degrees come out right. The far end of such
+    an edge is a node that the layer is not given, so one extra row stands in for all those nodes.
     """
     return 1 if mode is Inputs.DEGREES else 0
 

@@ -69,7 +69,11 @@ def _drop_docstring(node: ast.AST) -> None:
 
 
 def require_same(new: dict[str, Transform], old: dict[str, Transform]) -> None:
-    """Raise ModelError unless a new bundle has the transforms that the stored rows went through."""
+    """Raise ModelError unless a new bundle's transforms have the same code as the old ones.
+
+    The graph's stored features have already been through the old transforms. With other transforms,
+    the rows of later changes would not be comparable with the stored rows.
+    """
     new_code = {name: transform.normalised_code() for name, transform in new.items()}
     old_code = {name: transform.normalised_code() for name, transform in old.items()}
     if new_code == old_code:
@@ -118,11 +122,13 @@ def transforms_by_type(given: Any, graph: Graph) -> dict[str, Any]:
 def require_row_wise(transform: Callable[..., Any], x: Array) -> None:
     """Raise ModelError if a transform's result for one row depends on the other rows.
 
-    The check can miss a fault, because it has only rows of `x`, which are already transformed.
+    The check can miss a fault. No raw rows are available, so it runs the transform on rows of the
+    graph's `x`, which have been transformed already.
     """
     rows = np.array(x[:_ROWS_TRIED])
     if rows.dtype.kind == "f":
-        # Each row is scaled differently, as normalising normalised rows might change nothing.
+        # Each row is first scaled by a different factor. The rows may be normalised already, and a
+        # transform that normalises across rows could otherwise leave them unchanged and pass.
         factors = np.arange(1, len(rows) + 1)
         rows *= factors.reshape(-1, *[1] * (rows.ndim - 1))
     try:

@@ -71,7 +71,7 @@ def unwrap(module: Module) -> Module:
 
 
 def weights_of(module: Module) -> dict[str, Tensor]:
-    """Return the module's state dict, without the lazy layers that the model never calls.
+    """Return the module's state dict, without the weights of lazy layers that were never built.
 
     Raises:
         ModelError: The state dict holds a value that is not a tensor.
@@ -93,7 +93,8 @@ def match_precision(module: Module, weights: Mapping[str, Tensor]) -> None:
 def load_weights(module: Module, weights: Mapping[str, Tensor]) -> None:
     """Load trained weights into a module, and require that they match it exactly.
 
-    Lazy layers must be built already, because their first call would reset the loaded weights.
+    The module must have been run once already, so that its lazy layers are built. Otherwise a lazy
+    layer's first call would initialise it, and overwrite the loaded weights.
 
     Raises:
         ModelError: The shapes differ, or the keys differ by more than the prefixes of wrappers.
@@ -135,9 +136,11 @@ def _require_full_match(
 
 
 def _match_keys(wanted: Iterable[str], given: Iterable[str]) -> dict[str, str]:
-    """Return the given key for each wanted key, allowing for wrappers and for a common prefix.
+    """Map each key of the module's state dict (`wanted`) to its key in a checkpoint (`given`).
 
-    If no way of reading the keys matches them all, return the one that matches the most.
+    The checkpoint's keys may share a prefix, or have names that wrappers added. For example,
+    "conv.bias" matches "model.conv.bias" and "module.conv.bias". If no one way of reading the keys
+    matches every wanted key, return the mapping that matches the most.
     """
     wanted = list(wanted)
     given = list(given)

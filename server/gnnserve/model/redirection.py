@@ -2,8 +2,9 @@
 
 A training script names its device in many ways: `x.to(device)`, `x.cuda()`, `device="cuda:1"`, or a
 constant that was moved there once. The same code must run on the CPU to be packed and probed, and
-then on whichever device serves. `moving.py` brings along what a model holds, and this module
-catches the rest as the code runs.
+then on whichever device serves. `moving.py` moves the tensors and devices that a model holds in its
+attributes. This module intercepts torch calls while the code runs, and redirects any that still
+name another GPU.
 """
 
 from types import FunctionType
@@ -21,7 +22,10 @@ _TAKE_A_GPU_NUMBER = (torch.device, torch._C._nn._parse_to)
 
 
 def names_a_gpu(module: Module) -> bool:
-    """Return whether a method of the user's modules says "cuda", even in a rarely taken branch."""
+    """Return whether the code of a method of the user's own modules mentions "cuda".
+
+    The code is searched instead of run, so that a mention in a rarely taken branch is found too.
+    """
     classes = {cls for layer in module.modules() for cls in type(layer).__mro__}
     for cls in classes:
         if cls.__module__.partition(".")[0] in ("torch", "torch_geometric"):
@@ -38,7 +42,10 @@ def _says_cuda(function: FunctionType) -> bool:
 
 
 class Redirection(TorchFunctionMode):
-    """Within this context, on this thread, whatever is meant for another GPU goes to `device`.
+    """A `Redirection` is a context that sends torch calls meant for any other GPU to `device`.
+
+    For example, if `device` is the CPU, `x.cuda()` returns a tensor on the CPU. Only the thread
+    that entered the context is affected.
 
     The CPU is never redirected, because code that asks for it may go on to call `.numpy()`.
 
@@ -50,8 +57,9 @@ class Redirection(TorchFunctionMode):
         super().__init__()
         self.was_needed = False
         self._device = device
-        # Each tensor from another GPU is copied once, so that a write to it is seen by later reads.
-        # This dict maps the `id()` of such a tensor to the tensor and its copy.
+        # A tensor from another GPU is copied to our device only once, and the copy is reused. If
+        # the model writes to the tensor, its later reads therefore see the write. This dict maps
+        # the `id()` of such a tensor to the tensor and its copy.
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,7 +106,8 @@ class Redirection(TorchFunctionMode):
     def _is_another_gpu(self, device: torch.device) -> bool:
         """Return whether a device is a GPU other than ours, and if so set `was_needed`.
 
-        A GPU with no index is the current GPU, and `make_current` has made ours the current one.
+        A plain "cuda" with no index means the current GPU. If we serve on a GPU, that is our own,
+        because `make_current` has selected it.
         """
         is_ours = device.type == self._device.type and device.index in (None, self._device.index)
         if is_ours or device.type in ("cpu", "meta"):

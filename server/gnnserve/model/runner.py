@@ -41,7 +41,8 @@ class Feed:
 
     Attributes:
         values: This dict holds the value for each of the model's parameters or `Data` fields.
-        edges: This dict holds the very `edge_index` or `adj_t` that the model gets for each type.
+        edges: This dict holds each edge type's `edge_index` or `adj_t`. They are the same objects
+            that the model gets, so the tracer can recognise them among a layer's arguments.
     """
 
     batch: Batch
@@ -56,7 +57,8 @@ class Model:
     thread at a time may run it.
 
     Attributes:
-        on_data: If the model takes a `Data`, that object first passes through this function.
+        on_data: If the model takes a `Data`, it gets `on_data(data)` instead. By default that is
+            the same object. Packing replaces the function, to record which fields the model reads.
     """
 
     def __init__(
@@ -69,8 +71,9 @@ class Model:
         self._call: Callable[..., Any] = taking_data(method) or method
         self.on_data: Callable[[AnyData], AnyData] = lambda data: data
         self._function = function
-        # For each method and device, this dict says whether the method names some other device.
-        # The method's first run on the device decides that.
+        # For each pair of a method and a device, this dict says whether the method refers to some
+        # other device, and so must run under a `Redirection`. The entry is filled in by the
+        # method's first run on the device.
         self._needs_redirection: dict[tuple[str, torch.device], bool] = {}
         _silence_graph_modules(module)
         self._caches = Caches(module)
@@ -131,19 +134,23 @@ class Model:
         with self.evaluating(signature.method), self._tables_cut_to(feed.batch, tensors):
             result = self._call_with(feed)
             outputs = _select(result, signature, feed.batch.nodes)
-            # An output may be an embedding table itself, so it is detached while that is still cut.
+            # An output may be an embedding table itself, which gets its full contents back when
+            # this context ends. Detaching the output here gives a tensor that keeps only the
+            # batch's rows.
             return {name: output.detach().to(self.device) for name, output in outputs.items()}
 
     @contextmanager
     def evaluating(self, method: str) -> Iterator[None]:
         """Provide the context that every call of one of the module's methods must be made in.
 
-        Gradients are off, and other GPUs are redirected. The module's caches are cleared on exit.
+        Gradients are off, and torch calls that name another GPU go to the model's device. Whatever
+        the module has cached during the call is cleared on exit.
         """
         key = (method, self.device)
         needed = self._needs_redirection.get(key)
         redirection = Redirection(self.device)
-        # Redirection slows every operation down, so it is left out once it is known to be needless.
+        # Redirection slows every torch operation down. It is therefore left out if the method's
+        # first run on this device showed that nothing needs redirecting.
         context = nullcontext() if needed is False else redirection
         try:
             with torch.no_grad(), context:
@@ -156,8 +163,8 @@ class Model:
     def run_on(self, graph: Graph, device: torch.device = CPU) -> Outputs:
         """Return the outputs of a plain forward pass over a whole graph.
 
-        If a typed model returns a single tensor, the first such pass finds which node type the
-        tensor is for, and records that in the signature.
+        A heterogeneous model may return a single tensor without saying which node type it is for.
+        The first pass then finds the type from the number of rows, and records it in the signature.
 
         Raises:
             ModelError: An output does not have exactly one row for each node of its type.
@@ -194,7 +201,7 @@ class Model:
         return self._call(**feed.values)
 
     def _node_type_of(self, output: Tensor, claimed: str, graph: Graph) -> str:
-        """Return the one node type that has a node for each row of an output, or raise ModelError.
+        """Return the node type whose node count equals an output's length, or raise ModelError.
 
         `claimed` is the type that the output is said to be for, or is empty if that is not known.
         """
@@ -290,7 +297,8 @@ def _by_attribute(stores: _Stores, signature: Signature) -> dict[str, Any]:
 
 def _typed_data(feed: Feed, signature: Signature) -> HeteroData:
     data = HeteroData()
-    # `num_nodes` is set first, because every node type has it, and so the types get their order.
+    # A `HeteroData` lists its node types in the order in which they first get an attribute. Every
+    # node type has `num_nodes`, so setting that first keeps the types in the graph's order.
     for name in sorted(feed.values, key=lambda name: name != NUM_NODES):
         value = feed.values[name]
         if value is None or signature.inputs[name] in feed.batch.constants:

@@ -1,8 +1,9 @@
 """This module keeps PyG's `Sequential` from affecting the rest of the process.
 
-When a `Sequential` is made or copied, it generates its `forward` from a template that imports the
-caller's file by name. It then sets that `forward` on the class as well as on itself. A `Sequential`
-whose import fails therefore runs the class's `forward`, which belongs to another model.
+When a `Sequential` is made or copied, PyG generates code for its `forward`. That code imports, by
+name, the file that created the `Sequential`. PyG then sets the generated `forward` on the class as
+well as on the instance. If the import fails, the instance gets no `forward` of its own. It then
+runs the one on the class, which was generated for another model.
 """
 
 import sys
@@ -34,7 +35,10 @@ def contained(module: Module | None = None) -> Iterator[None]:
 
 
 def give_own_forward(module: Module) -> None:
-    """Generate a `forward` for each `Sequential` in the module that would use the class's."""
+    """Generate a `forward` for each `Sequential` in the module that has none of its own.
+
+    Such a `Sequential` would otherwise run the class's `forward`, which was made for another model.
+    """
     with contained(module):
         layer: Any
         for layer in module.modules():

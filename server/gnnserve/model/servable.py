@@ -57,14 +57,15 @@ class Servable:
     path: Path | None = None
 
     def on(self, graph: Graph) -> "Servable":
-        """Return the same model with another graph, which is taken as it is."""
+        """Return the same model with another graph, without adapting that graph in any way."""
         return replace(self, bound=replace(self.bound, graph=graph))
 
     def on_later_graph(self, graph: Graph) -> "Servable":
         """Return the same model on a later version of its graph.
 
-        Each node keeps its row in the model's embedding tables, wherever it now lies in the graph.
-        Float attributes get the dtypes that this model was packed with.
+        A node's row in the graph may have changed since packing, so each node is matched by its id
+        to its row in the model's embedding tables. Float attributes get the dtypes that this model
+        was packed with.
 
         Raises:
             ModelError: The graph has a node that the model's embedding tables have no row for.
@@ -78,7 +79,11 @@ class Servable:
 
 
 def _with_table_rows(node_type: str, nodes: Nodes, packed: Nodes) -> Nodes:
-    """Return `nodes` with the embedding table rows that the same ids have in the `packed` nodes."""
+    """Return `nodes`, with a `TABLE_ROW` attribute if the model has embedding tables for them.
+
+    That attribute gives each node's row in the tables. It is copied from the node with the same id
+    in `packed`, which holds the nodes that the model was packed with.
+    """
     attributes = {name: array for name, array in nodes.attributes.items() if name != TABLE_ROW}
     if TABLE_ROW in packed.attributes:
         ids = nodes.ids.of(np.arange(nodes.count))
@@ -97,7 +102,8 @@ def model_version(model: Model, labellings: dict[str, Labelling], code: object) 
     """
     labels = {name: asdict(labelling) for name, labelling in labellings.items()}
     for fields in labels.values():
-        # Leaving this field out keeps the version that release 0.1.0 gives to a model of logits.
+        # Release 0.1.0 hashes no `probabilities` field. The field is left out unless it is true, so
+        # that a model that outputs logits has the same version here as in that release.
         if not fields["probabilities"]:
             del fields["probabilities"]
     facts = [code, asdict(model.signature), labels]

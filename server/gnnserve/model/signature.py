@@ -59,13 +59,15 @@ class Signature:
     Attributes:
         method: This is a dotted path on the model, or "module:function" for a function that is
             called as `function(model, data)`.
-        form: The inputs are passed by keyword, by position, or as the fields of a `Data`.
+        form: This says how the inputs are passed: as "keywords", by "positions", or as the fields
+            of one "data" object.
         inputs: This dict names the graph attribute for each parameter or field. A parameter that
             maps to None is passed None.
         output: This index or key picks the output from what the model returns.
         sparse_layout: The model takes `adj_t` in this layout, which is "csr" or "coo".
-        tables: This dict gives the node type of each embedding table that the model uses whole,
-            by the table's dotted path. On a subgraph, such a table is cut to the subgraph's rows.
+        tables: This dict maps the dotted path of each embedding table to its node type. It lists
+            only tables that the model reads whole, without indexing them. On a subgraph, such a
+            table is cut down to the rows of the subgraph's nodes.
         typed: This is True for a heterogeneous model. Each input is then a dict by type, or the
             `Data` is a `HeteroData`.
         output_type: If the output is a single tensor, this is its node type. It is empty until
@@ -104,7 +106,8 @@ def find_method(module: Module, path: str, option: str = "method") -> Callable[.
     """Return the method at a dotted path on the module, or the module itself for "forward".
 
     Raises:
-        ModelError: The path leads to nothing that can be called. The message blames `option`.
+        ModelError: The path leads to nothing that can be called. The message names `option` as the
+            setting that gave the path.
     """
     try:
         method: Callable[..., Any] = reduce(getattr, path.split("."), module)
@@ -118,7 +121,9 @@ def find_method(module: Module, path: str, option: str = "method") -> Callable[.
 def parameters_of(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Return a method's named parameters.
 
-    An autoencoder's `encode(*args)` names none, so the parameters of its `encoder` are returned.
+    If the method has only `*args` or `**kwargs`, and its module has an `encoder`, return the
+    encoder's parameters instead. For example, PyG's `GAE.encode` passes all its arguments on to its
+    encoder.
     """
     parameters = _all_parameters(method)
     named = {name: p for name, p in parameters.items() if p.kind not in _VARIADIC}
@@ -131,9 +136,11 @@ def parameters_of(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def bind(module: Module, data: AnyData, method: str, chosen: Mapping[str, str | None]) -> Signature:
-    """Bind each of a method's parameters to the attribute of the same name, or to the `chosen` one.
+    """Return a signature that says which attribute of `data` each parameter of a method gets.
 
-    A model that takes a `Data` is offered every field, as only running it shows what it reads.
+    By default, a parameter gets the attribute of the same name. `chosen` holds the user's
+    overrides, by parameter. A model that takes a whole `Data` is given every field, because only
+    running the model can show which fields it reads.
 
     Raises:
         ModelError: `method` or `chosen` is invalid, or a required parameter has no attribute.
@@ -192,7 +199,7 @@ class _Fields:
         return f"data has only {', '.join(sorted(set(self._names)))}"
 
     def without_dict_suffix(self, name: str) -> str:
-        """Return "x" for "x_dict", because for a typed model both mean each node type's `x`."""
+        """Strip "_dict" from a heterogeneous model's parameter name, so "x_dict" gives "x"."""
         if self.typed and name not in self._names:
             return name.removesuffix("_dict")
         return name

@@ -1,4 +1,6 @@
-"""This module holds a model's source files, and imports them under a name that has their hash.
+"""This module holds a model's source files in memory, and imports them.
+
+The files are imported as a package whose name includes a hash of their contents.
 
 PyG caches the `propagate` code that it generates by module and class name. Without the hash, two
 models that both call their file `model.py` would run each other's generated code. The hashed name
@@ -29,8 +31,9 @@ class Source:
     Attributes:
         files: This dict maps each path, such as "net/layers.py", to the text of that file.
         copy: Sources with different `copy` numbers are imported separately, and so have separate
-            globals. A reload needs that, because probing the new model moves a global `device` to
-            the CPU while the model in service still reads it.
+            globals. A reload needs that if the new model has the same source as the one in service.
+            The new model is tested on the CPU, which changes a global such as `device`, and the
+            model in service must not see that change.
     """
 
     files: dict[str, str] = field(default_factory=dict)
@@ -79,8 +82,9 @@ class _Importer:
         if found is None:
             return None
         _, is_package = found
-        # PyG's `Sequential` takes its caller's file name, removes ".py", and imports the result.
-        # With this `origin`, it imports the very module that called it.
+        # PyG's `Sequential` takes the name of the file that created it, removes ".py", and imports
+        # the result. The `origin` is therefore the module's full name plus ".py", so that PyG's
+        # import finds this same module.
         spec = ModuleSpec(name, self, origin=f"{name}.py", is_package=is_package)  # type: ignore[arg-type]
         spec.has_location = True
         return spec
@@ -105,7 +109,7 @@ class _Importer:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
-        """Stand in for `__import__` in the model's files, so that they find each other first."""
+        """Replace `__import__` in the model's files, so that a held file wins over `sys.path`."""
         is_relative = level != 0
         target = name if is_relative else self.redirect(name)
         if target == name:

@@ -18,8 +18,10 @@ def adj_t(edge_index: Tensor, values: Tensor, shape: tuple[int, int], layout: st
     Raises:
         IndexError: An edge lies outside `shape`. This is checked only on the CPU.
     """
-    # The sparse kernels of torch trust their indices, and the probe tries optimisations that can
-    # give bad ones. The probe runs on the CPU. On a GPU, this check would cost a synchronisation.
+    # The sparse kernels of torch do not check their indices, so a bad index could crash the
+    # process. Bad indices can arise at start-up, when the probe tries an optimisation that does not
+    # suit the model. The probe runs on the CPU, so the check is made only there. On a GPU, it would
+    # make the host wait for the device.
     if edge_index.is_cpu and edge_index.numel():
         last_source, last_target = edge_index.numpy().max(axis=1)
         if last_target >= shape[0] or last_source >= shape[1]:

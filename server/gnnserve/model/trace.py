@@ -52,7 +52,11 @@ class TensorArgument(NamedTuple, Generic[T]):
         return value if self.key is None else value[self.key]
 
     def put(self, arguments: Arguments, value: Any) -> None:
-        """Replace the tensor. A pair or a dict around it is copied, because the model owns that."""
+        """Put `value` in this tensor's place among `arguments`.
+
+        If the tensor lies in a pair or a dict, that container is copied and not changed, because
+        the model may use it again.
+        """
         old = arguments[self.slot]
         if isinstance(old, dict):
             arguments[self.slot] = old | {self.key: value}
@@ -94,8 +98,9 @@ class LayerCall:
         per_node: These arguments have a row for each node.
         per_edge: These arguments have a row for each edge.
         propagations: These calls of `propagate` were made during the layer's call.
-        results: This describes each value of a dict that the layer returned, or its single result
-            under the key None. It is empty unless each value has a row for each node or is None.
+        results: This describes what the layer returned. If that was a dict, it has the same keys,
+            and otherwise it has the one key None. It is left empty if the layer returned a value
+            that is neither None nor a tensor with a row for each node.
     """
 
     layer: MessagePassing
@@ -153,7 +158,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Return a number that identifies a tensor and all of its views, for as long as they live."""
+    """Return a number that a tensor shares with all of its views.
+
+    Once those tensors are freed, another tensor may get the same number.
+    """
     if tensor.layout == torch.strided and tensor.numel():
         return tensor.untyped_storage().data_ptr()
     return id(tensor)
@@ -162,8 +170,8 @@ def storage_of(tensor: Tensor) -> int:
 def trace(model: Model, feed: Feed) -> Trace:
     """Run the model once, and return the trace of that run.
 
-    No two node types or edge types of the feed may have the same count, because a tensor's length
-    is what tells which type it belongs to.
+    Every node type and edge type in the feed must have a different number of nodes or edges. The
+    tracer tells which type a tensor belongs to by its length alone.
     """
     tracer = _Tracer(feed)
     with tracer.attached(message_passing_layers(model)), tracer:
@@ -199,7 +207,9 @@ class _Tracer(TorchFunctionMode, Hooks):
         }
         self._edge_type_by_id = {id(tensor): edge_type for edge_type, tensor in feed.edges.items()}
         self._operations: list[str] = []
-        # Marks are keyed by `storage_of`. Each tensor is held so that no other gets its address.
+        # This dict maps a tensor's `storage_of`, which is its address, to the tensor and its marks.
+        # Holding the tensor keeps it from being freed, so no later tensor can reuse the address and
+        # inherit the marks.
         self._marks: dict[int, tuple[Tensor, set[int]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
