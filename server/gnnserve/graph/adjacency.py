@@ -1,10 +1,13 @@
 """This module stores one edge type's edges, grouped by one of their ends.
 
-An *adjacency* groups the edges by their *near* end, and holds each edge's *far* end and its id. A
-row's edges fill consecutive places, called *slots*, in the order in which they were added.
+An *adjacency* groups the edges by their *near* end, and holds each edge's id and its other end,
+called the *far* end. For example, the near end of an incoming edge is its target. The edges of one
+row, which is one node, fill consecutive places in the order in which they were added. Those places
+are called *slots*.
 
-A `Compressed` adjacency is immutable. A `Rewired` one holds changes on top of another adjacency, so
-adjacencies form a stack, whose members are called *tiers*.
+A `Compressed` adjacency is immutable. A `Rewired` adjacency holds changes on top of another
+adjacency, which may itself be `Rewired`. Adjacencies therefore form a stack, whose members are
+called *tiers*.
 """
 
 from abc import ABC, abstractmethod
@@ -30,7 +33,9 @@ from gnnserve.graph.kernels import (
     relabel,
 )
 
-# The low 48 bits of a slot are its position within a tier. The higher bits are the tier's number.
+# Adjacencies are stacked in tiers, and one number, called a slot, locates an edge anywhere in the
+# stack. The low 48 bits of a slot are the edge's position within its tier. The higher bits are the
+# tier's number.
 _TIER_BITS = 48
 
 # These are the columns of a rewired adjacency's hash table: a row, its first slot, its degree, and
@@ -43,7 +48,11 @@ class Adjacency(ABC):
 
     @abstractmethod
     def locate(self, keys: Indices) -> tuple[Indices, Indices]:
-        """Return the first slot and the degree of each key's row, which is the key's low bits."""
+        """Return where each node's edges begin, which is their first slot, and how many it has.
+
+        Each node is given as a key, whose low `ROW_BITS` bits hold the node's row. A plain row is
+        therefore a valid key too.
+        """
 
     @property
     @abstractmethod
@@ -67,8 +76,9 @@ class Adjacency(ABC):
         """Find every edge of some rows.
 
         Returns:
-            Three arrays have an entry for each edge: its *owner*, which is the position of its near
-            end in `rows`, the row at its far end, and its slot.
+            There are three arrays, each with an entry for each edge. The first holds the edge's
+            *owner*, which is the position in `rows` of the row that the edge was found from. The
+            second holds the row at the edge's other end, and the third holds the edge's slot.
         """
         begins, degrees = self.locate(rows)
         owners, slots, far_rows = pick_edges(begins, degrees, rows, degrees, rows, 0, 0)
@@ -111,10 +121,14 @@ class Compressed(Adjacency):
 
 
 class Rewired(Adjacency):
-    """A `Rewired` adjacency holds all the edges of each changed row, and leaves others to `under`.
+    """A `Rewired` adjacency holds edge changes on top of another adjacency, called `under`.
 
-    A change therefore costs as much as its rows' degrees, and a read costs one look-up in a hash
-    table. The cost of making a new `Rewired` does not grow with the graph.
+    When any edge of a row changes, all the edges of that row are copied here. Unchanged rows are
+    still read from `under`.
+
+    The cost of a change is therefore in proportion to the degrees of the rows that it touches. A
+    read costs one look-up in a hash table for each row. The cost of making a new `Rewired` does not
+    grow with the graph.
     """
 
     def __init__(self, under: Adjacency) -> None:
@@ -139,7 +153,7 @@ class Rewired(Adjacency):
         return [*self._under.tiers, (self._neighbours, self._edge_ids)]
 
     def copy(self) -> "Rewired":
-        """Return an adjacency that can be edited apart from this one."""
+        """Return a copy that can be edited without affecting this adjacency."""
         other = Rewired(self._under)
         other._table = self._table.copy()
         other._num_rows = self._num_rows
@@ -149,7 +163,7 @@ class Rewired(Adjacency):
         return other
 
     def add(self, near: Indices, far: Indices, edge_ids: Indices) -> None:
-        """Add edges, which come after the edges that their near ends have already."""
+        """Add edges. In each row, the new edges come after the edges that the row already has."""
         new_owners, rows = relabel(NOTHING, near, True)
         old_owners, old_far, slots = self.edges_of(rows)
         self._rewrite(
@@ -183,7 +197,7 @@ class Rewired(Adjacency):
 def among(keys: Indices, known: Indices) -> Array:
     """Return a mask of the keys that are in `known`.
 
-    The result is that of `np.isin`, which takes ten times as long for a few keys.
+    `np.isin` gives the same result, but takes ten times as long when there are few keys.
     """
     places, distinct = relabel(known, keys, False)
     return places < len(distinct)
@@ -216,7 +230,8 @@ def _cell(table: Indices, row: int) -> int:
 def _override(table: Indices, first: int, keys: Indices, begins: Indices, degrees: Indices) -> None:
     """Overwrite `begins[i]` and `degrees[i]` for each key whose row is in the hash table.
 
-    The table counts slots from `first`, which is the lowest slot of its tier.
+    The table holds positions within its own tier of the stack. Adding `first`, which is the tier's
+    lowest slot, turns such a position into a slot.
     """
     for i, row in enumerate(keys & ROW_MASK):
         cell = _cell(table, row)
@@ -235,8 +250,8 @@ def _allot(
     A row keeps its old slots if its edges fit in them.
 
     Returns:
-        The results are the hash table, which is a new one if it had to grow, each row's first slot,
-        and the new values of `num_rows` and `num_slots`.
+        There are four results: the hash table, each row's first slot, the new `num_rows` and the
+        new `num_slots`. The table is a new array if the old table had to grow.
     """
     size = max(len(table), 16)
     while size < 2 * (num_rows + len(rows)):
@@ -256,7 +271,8 @@ def _allot(
         if entry[_ROW] < 0:
             num_rows += 1
         if entry[_ROOM] < degrees[i]:
-            # A row gets spare slots, because otherwise a growing hub would move at every change.
+            # A row gets spare slots. Without them, all the edges of a growing hub would have to
+            # move to new slots each time that the hub gained an edge.
             entry[_BEGIN] = num_slots
             entry[_ROOM] = degrees[i] + degrees[i] // 4 + 2
             num_slots += entry[_ROOM]
@@ -276,7 +292,10 @@ def _fill(
     far: Indices,
     new_edge_ids: Indices,
 ) -> None:
-    """Write each edge's far end and id to its owner's next free slot, and advance `next_free`."""
+    """Write each edge's far end and id into the slots that are reserved for the edge's row.
+
+    Edge i goes into the slot `next_free[owners[i]]`, and that entry of `next_free` then advances.
+    """
     for edge, owner in enumerate(owners):
         slot = next_free[owner]
         neighbours[slot] = far[edge]

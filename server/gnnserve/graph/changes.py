@@ -1,7 +1,8 @@
 """This module checks a change by making it on a draft, one step at a time.
 
-A *draft* is an overlay that is not in service, so it can be thrown away if a step is refused. Each
-step, which names nodes by id, becomes some *edits*, which name them by row.
+A *draft* is a layer of edits on top of the graph in service. The graph beneath is not touched, so
+the draft can be thrown away if a step is refused. A step names its nodes by the caller's ids. Once
+checked, the step becomes one or more *edits*, which name the nodes by their rows in the store.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,7 +58,8 @@ def make_steps(draft: Overlay, steps: Sequence[Step], constraints: Constraints) 
 def as_steps(draft: Overlay, edits: Sequence[Edit]) -> Iterator[Step]:
     """Turn some of a draft's edits back into steps, which name nodes by id, for the log.
 
-    These steps have the same effect on any base, whatever its rows and the model's constraints are.
+    A server may replay the log on a graph whose nodes are in other rows, or with a model that has
+    other constraints. These steps have the same effect there too.
     """
     for edit in edits:
         ids: tuple[NodeIds, ...]
@@ -138,7 +140,9 @@ class _Editor:
         given_type, given_index = self._pairs(step)
         if not given_index.size:
             return
-        # Each addition has an edge type, its new edges, and which of the step's pairs those are.
+        # Each addition is a tuple of an edge type, the `edge_index` to add to that type, and a
+        # selection. The selection says which of the step's edges are being added, and is used below
+        # to pick the matching rows of the step's attributes.
         additions: list[tuple[EdgeType, Indices, slice | Array]] = [(given_type, given_index, _ALL)]
         if reverse_type := self._reverse_type(step, given_type):
             mirrored: slice | Array = _ALL
@@ -154,8 +158,9 @@ class _Editor:
         for edge_type, edge_index, selection in additions:
             edges = self._draft.edges[edge_type]
             if edge_type not in checked:
-                # An attribute that only the other edge type has is left out. One that neither type
-                # has stays in, so that the check refuses it.
+                # An edge type and its reverse may have different attributes. An attribute that only
+                # the other type has is left out here. An attribute that neither type has is kept,
+                # so that `checked` refuses it.
                 relevant = {
                     name: values
                     for name, values in step.attributes.items()
@@ -171,7 +176,8 @@ class _Editor:
     def remove_edges(self, step: Step) -> Iterator[Edit]:
         """Yield edits that remove every edge between each given source and its target."""
         given_type, given_index = self._pairs(step)
-        # A lenient step may name unknown nodes, whose rows are -1.
+        # A step with `missing_ok` may name unknown nodes. Their rows are -1, and pairs with such a
+        # row are dropped.
         given_index = given_index[:, (given_index >= 0).all(axis=0)]
         removals = {given_type: given_index}
         if reverse_type := self._reverse_type(step, given_type):
@@ -197,7 +203,8 @@ class _Editor:
     ) -> RequestError:
         """Return the error for a pair of rows that no edge of `edge_type` joins.
 
-        The message names the relation if it is the reverse of the one that the step gave.
+        An undirected step also removes edges of the reverse type. If the missing edge is of that
+        type and not of `given_type`, the message names the reverse type's relation.
         """
         source = preview([self._draft.nodes[edge_type.source].ids.id_of(pair[0])])
         target = preview([self._draft.nodes[edge_type.target].ids.id_of(pair[1])])
@@ -213,7 +220,8 @@ class _Editor:
     def _rows(self, step: Step, node_types: Sequence[str]) -> list[Indices]:
         """Return the rows of each of a step's lists of ids, which have the given node types.
 
-        An unknown id raises RequestError, unless the step is lenient. Its row is then -1.
+        An unknown id raises RequestError. The exception is a lenient step, such as one with
+        `missing_ok`, in which an unknown id gets the row -1.
         """
         rows = [
             find_rows(self._draft, node_type, ids)

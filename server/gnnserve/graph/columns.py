@@ -10,8 +10,9 @@ from torch import Tensor
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
 from gnnserve.sizes import MIB
 
-# Large arrays are copied in chunks of this size. That also bounds a pinned buffer, which torch
-# never frees and the host cannot page out.
+# Large arrays are copied in chunks of this size. The size also limits each pinned buffer that is
+# used for a copy to a GPU. That limit matters because torch never frees pinned memory, and the host
+# cannot page it out.
 CHUNK_BYTES = 16 * MIB
 
 # Below this number of rows, a write is quicker through NumPy than through torch.
@@ -44,7 +45,11 @@ class Column:
     array: Array
 
     def __init__(self, values: Tensor, zeros: Callable[[int], Tensor] | None = None) -> None:
-        """Wrap `values`. When the column is full, it asks `zeros` for a tensor of more rows."""
+        """Wrap `values`, without copying them.
+
+        When the column has to grow, it calls `zeros(count)` to get a larger tensor of zeros.
+        Without `zeros`, the larger tensor is allocated on the same device as `values`.
+        """
         self._zeros = zeros
         # `reserve` allocates this larger tensor, and `grow` moves the rows into it.
         self._reserved: Tensor | None = None
@@ -54,12 +59,16 @@ class Column:
     def of_flags(cls, count: int) -> "Column":
         """Make a column of flags that are all False.
 
-        Its pages take memory only once they are written.
+        The operating system gives the column memory a page at a time, when the page is first
+        written. A column with few flags set therefore costs little.
         """
         return cls(torch.from_numpy(np.zeros(count, np.bool_)))
 
     def take(self, rows: Indices, index: Tensor | None = None) -> Tensor:
-        """Copy some rows to the host, or to a GPU if `index` holds the same row numbers there."""
+        """Return a copy of some rows, on the host or on a GPU.
+
+        To get the copy on a GPU, pass the same row numbers as `index`, in a tensor on that GPU.
+        """
         if index is None or index.is_cpu:  # NumPy gathers rows twice as fast as torch does.
             return torch.from_numpy(self.array.take(rows, axis=0))
         if not self.tensor.is_cpu:
@@ -67,7 +76,11 @@ class Column:
         return self._send(rows, index.device)
 
     def put(self, rows: Indices, values: Tensor | bool, index: Tensor | None = None) -> None:
-        """Write distinct rows. An `index` of the same rows on the device saves a transfer."""
+        """Write `values` to some rows, which must be distinct.
+
+        If the caller already has the row numbers in a tensor on the column's GPU, it can pass that
+        tensor as `index`. The row numbers then need not be sent to the GPU again.
+        """
         tensor = self.tensor
         if isinstance(values, bool):
             self.array[rows] = values
@@ -104,7 +117,10 @@ class Column:
             self._reserved = None
 
     def drop(self, dead: Indices, count: int) -> None:
-        """Remove the `dead` rows from the first `count`, by moving the later rows up in place."""
+        """Remove the `dead` rows, and close the gaps by moving the later rows up in place.
+
+        `count` is the number of rows that are in use before the removal.
+        """
         if not len(dead):
             return
         tensor = self.tensor
@@ -126,7 +142,8 @@ class Column:
         for part in parts:
             index = torch.from_numpy(rows[part])
             gathered = torch.index_select(tensor, 0, index, out=pinned[: len(index)])
-            # Each copy but the last must end before the buffer is filled again.
+            # The next chunk overwrites the pinned buffer, so each copy to the GPU must finish
+            # first. Only the last copy can be left to run in the background.
             sent[part].copy_(gathered, non_blocking=part is parts[-1])
         return sent
 
@@ -137,9 +154,10 @@ class Column:
 
 
 class Shadow:
-    """A `Shadow` reads through to another column, and keeps the rows written to it to itself.
+    """A `Shadow` lies on top of another column, and never writes to that column.
 
-    A row of its own hides the row with the same number in the column beneath.
+    The shadow stores each row that is written to it. A read gives the shadow's own value for such a
+    row, and the value in the column beneath for every other row.
     """
 
     def __init__(self, under: "AnyColumn") -> None:
@@ -165,7 +183,9 @@ class Shadow:
         own_values = self._own_values.take(places, _on_device_of(index, places))
         if len(own_positions) == len(rows):
             return own_values
-        rows = np.where(is_own, 0, rows)  # A new node's row does not exist in the column beneath.
+        # The shadow's own rows may include new nodes, which the column beneath lacks. Row 0 is read
+        # in place of each own row, and is then overwritten with the shadow's value.
+        rows = np.where(is_own, 0, rows)
         values = Column(self._under.take(rows, _on_device_of(index, rows)))
         values.put(own_positions, own_values)
         return values.tensor
@@ -181,7 +201,7 @@ class Shadow:
         self._own_values.put(places, values)
 
     def preserve(self, rows: Indices) -> None:
-        """Copy the present values of distinct rows, before the column beneath overwrites them."""
+        """Copy distinct rows into the shadow, before they are overwritten in the column beneath."""
         self.put(rows, self.take(rows, _on_device_of(self.tensor, rows)))
 
 
@@ -189,7 +209,7 @@ AnyColumn: TypeAlias = Column | Shadow
 
 
 def _on_device_of(other: Tensor | None, rows: Indices) -> Tensor | None:
-    """Copy `rows` to the GPU that holds the tensor `other`. Return None if it is on no GPU."""
+    """Copy `rows` to the GPU that holds `other`. Return None if `other` is not on a GPU."""
     if other is None or other.is_cpu:
         return None
     return torch.from_numpy(rows).to(other.device)

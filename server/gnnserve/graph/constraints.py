@@ -23,8 +23,10 @@ class Range(NamedTuple):
     Attributes:
         low: This is the inclusive lower bound, which has the shape of one row of the attribute.
         high: This is the inclusive upper bound, which has the same shape.
-        fault: These words follow "which is" in the error about a refused value.
-        certain: If this is set, the model would fail on a refused value. Otherwise it only might.
+        fault: This says what is wrong with a refused value. It ends an error message such as "x has
+            9 for node 3, which is ...".
+        certain: If this is true, the model is certain to fail on a refused value, such as an index
+            past the end of an embedding table. If it is false, the model only might fail.
         barred: If this is set, the values inside the bounds are refused instead of those outside.
     """
 
@@ -46,9 +48,10 @@ class Constraints:
     """A `Constraints` says which changes a model can take, and how their values are prepared.
 
     Attributes:
-        refusals: Each kind of step that a node type or an edge type cannot take maps to the reason,
-            in words that follow "because".
-        ranges: Each limited attribute, keyed by its type and its name, maps to its ranges.
+        refusals: Each key is a kind of step and a node type or edge type on which that kind is
+            refused. The value gives the reason, and ends the message "it is refused, because ...".
+        ranges: Each key is a node type or edge type and the name of an attribute. The value lists
+            the ranges that limit the attribute's values.
         defaults: Each attribute that a new node or edge may leave out maps to the value it gets.
         transforms: Each node type whose `x` is preprocessed maps to the function that does it.
         reverses: Each edge type that has a reverse maps to the type that holds the reversed edges.
@@ -63,8 +66,10 @@ class Constraints:
     def for_replay(self) -> "Constraints":
         """Return the constraints for replaying changes from the log.
 
-        A logged change was accepted once, so only the ranges that are certain still apply. It was
-        logged as it was applied, so it needs neither a transform nor reverse edges.
+        A logged change has already been accepted, so a range applies to it only if the model is
+        certain to fail on the values that the range refuses. The log holds features that are
+        already transformed, and lists reverse edges explicitly, so a replay must not transform
+        features or add reverse edges again.
         """
         certain = {
             attribute: [limit for limit in limits if limit.certain]
@@ -78,13 +83,14 @@ class Constraints:
             raise invalid(f"it is refused, because {reason}")
 
     def require_met_by(self, graph: Graph, packed: Graph) -> None:
-        """Check that the model can serve a graph that was changed under other constraints.
+        """Check that this model can serve a graph whose changes were checked for another model.
 
         Raises:
             ModelError: The model is tied to the structure of the `packed` graph, which has changed,
                 or the graph has a value that is outside one of the model's embedding tables.
         """
-        # Removing nodes is refused only if the model is tied to the packed graph's structure.
+        # A model refuses the removal of nodes only if it needs exactly the nodes and edges that it
+        # was packed with. Such a refusal therefore shows that the structure must not have changed.
         reasons = [why for (kind, _), why in self.refusals.items() if kind is Kind.REMOVE_NODES]
         if reasons and not same_structure(graph, packed):
             raise ModelError(f"the graph's nodes or edges have changed, and {reasons[0]}")
@@ -175,9 +181,9 @@ class Constraints:
 def _dtypes_to_try(raw: np.dtype[Any], stored: np.dtype[Any]) -> list[np.dtype[Any]]:
     """Return the dtypes in which to give a transform its input, in order of preference.
 
-    The widest float is first, because a timestamp would lose its seconds in float32. If the stored
-    features are floats, whole numbers stay integers only as a last resort, because a list such as
-    [3, 0] usually stands for floats.
+    float64 comes before float32, because a timestamp would lose its seconds in float32. If the
+    stored features are floats, integer input is tried as floats first, and as integers only
+    afterwards. The reason is that a caller who sends [3, 0] usually means [3.0, 0.0].
     """
     floats: list[np.dtype[Any]] = [np.dtype(np.float32)]
     if raw != np.float32:

@@ -23,12 +23,14 @@ from gnnserve.sizes import format_size
 from gnnserve_client.wire.ids import preview
 
 EDGE_INDEX = "edge_index"
-# This names PyG's sparse adjacency matrix, and also the edge attribute that stores its values.
+# PyG gives its sparse adjacency matrix this name. gnnserve stores the values of that matrix as an
+# edge attribute with the same name.
 ADJ_T = "adj_t"
 # gnnserve adds this node attribute, which holds each node's row in the model's embedding tables.
 TABLE_ROW = "_row"
-# A `Data` that gnnserve made has this attribute, which says whether each other attribute belongs to
-# a "node", an "edge" or the "graph". An attribute's length cannot tell if two counts are equal.
+# A `Data` that gnnserve made has an attribute with this name. It records whether each of the other
+# attributes belongs to a "node", an "edge" or the "graph". The record is needed because an
+# attribute's length is ambiguous, for example in a graph with as many edges as nodes.
 OWNERS = "_gnnserve_owners"
 CUSTOM_METHOD_ADVICE = (
     "Where no method of the model fits, write `def embed(model, data): return ...`, which gives a"
@@ -73,7 +75,8 @@ def node_counts(data: Any) -> dict[str, int]:
 def edge_stores(data: AnyData) -> dict[EdgeType, Any]:
     """Return PyG's store for each edge type, with the types in the order used in training.
 
-    As in `edge_index_dict`, a type that holds only labels is left out.
+    An edge type that has neither `edge_index` nor `adj_t`, for example one that holds only labels,
+    is left out. PyG's `edge_index_dict` leaves such a type out too.
     """
     if isinstance(data, Data):
         return {EDGE: data}
@@ -101,10 +104,14 @@ def fields_of(data: AnyData) -> Iterator[tuple[Owner, str, Any]]:
 
 
 def _guess_owner(data: Data, name: str, value: Any) -> Owner:
-    """Infer the owner of a homogeneous graph's attribute from its length and its name."""
+    """Guess whether a homogeneous graph's attribute belongs to nodes, edges or the whole graph.
+
+    The guess is made from the attribute's length and its name.
+    """
     is_array = isinstance(value, Tensor | np.ndarray) and value.ndim
     length = len(value) if is_array else None
-    # If there are as many edges as nodes, only the name can tell which the rows stand for.
+    # If there are as many edges as nodes, the length fits both. The attribute is then taken to
+    # belong to the edges if its name contains "edge".
     per_edge = length == data.num_edges and (length != data.num_nodes or "edge" in name)
     if per_edge or name in _EDGE_FIELDS:
         return EDGE
@@ -211,7 +218,8 @@ def index_ids(ids: Any, counts: dict[str, int]) -> dict[str, Ids]:
 def checked_index(where: str, index: Any, shape: tuple[int, int]) -> Indices:
     """Return an `edge_index` as an int64 array. None stands for no edges.
 
-    `shape` holds the number of sources and the number of targets, and `where` names the store.
+    `shape` holds the number of source nodes and the number of target nodes. `where` names the edge
+    type in error messages, for example as `data['user', 'rates', 'film']`.
 
     Raises:
         DataError: The index is not integers of shape [2, edges], or names a row out of range.

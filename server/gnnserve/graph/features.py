@@ -1,4 +1,8 @@
-"""This module holds the present values of a graph's attributes, and shadows that overlay them."""
+"""This module holds the present values of a graph's attributes.
+
+It also has `ShadowedFeatures`, which show other values for some rows without changing the real
+ones. For example, a what-if read uses them to assume a change that is never stored.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -32,9 +36,10 @@ class Features:
         device: torch.device = CPU,
         hold: Callable[[Array], AnyColumn] | None = None,
     ) -> None:
-        """Make a column of each array with `hold`.
+        """Make a column for each attribute array of `graph`, by calling `hold` on the array.
 
-        Without `hold`, a column on the host is the graph's own array, and must not take edits.
+        Without `hold`, each array is simply put on `device`. On the CPU, the column then shares its
+        memory with the graph's immutable array, so no edit may be applied to it.
         """
         hold = hold or (lambda array: Column(torch.from_numpy(array).to(device)))
         self.device = device
@@ -58,7 +63,10 @@ class Features:
         )
 
     def own_columns(self) -> list[tuple[StoreKey, Column]]:
-        """List the columns that have to grow and shrink with the graph. A shadow does not."""
+        """List the columns that have to grow and shrink with the graph.
+
+        Shadows are left out, because a shadow stores only the rows that were written to it.
+        """
         return [
             (store_key, column)
             for store_key, columns in self.columns.items()
@@ -72,7 +80,11 @@ class Features:
             self.columns[store_key][name].put(rows, torch.from_numpy(values))
 
     def share_columns_of(self, other: "Features") -> None:
-        """Replace each shadow with the column of `other` that holds the same values."""
+        """Replace each column that is a `Shadow` with the same attribute's column in `other`.
+
+        The caller must make sure that the two hold the same values. A reload uses this method to
+        take over the columns in service without copying them.
+        """
         for store_key, columns in self.columns.items():
             for name, column in columns.items():
                 if isinstance(column, Shadow):
@@ -95,7 +107,8 @@ class ShadowedFeatures(Features):
     def preserve(self, edits: Sequence[Edit], structure: Overlay) -> None:
         """Keep the values that `edits` are about to overwrite in the features beneath.
 
-        Only the rows that `structure` has are kept, because nobody reads others through here.
+        `structure` is the version of the graph that these features belong to. Rows that were added
+        after that version are not kept, because no reader of that version asks for them.
         """
         for (store_key, name), (rows, _) in _written(edits).items():
             shadow = self.columns[store_key][name]
@@ -104,7 +117,10 @@ class ShadowedFeatures(Features):
 
 
 def _written(edits: Sequence[Edit]) -> dict[tuple[StoreKey, str], tuple[Indices, Array]]:
-    """Return, for each attribute, the distinct rows that edits write and their last values."""
+    """Return, for each attribute, the distinct rows that some edits write, and the new values.
+
+    If several edits write the same row, the value from the last of those edits is returned.
+    """
     writes = defaultdict(list)
     for edit in edits:
         for name, values in edit.attributes.items():

@@ -1,6 +1,7 @@
 """This module maps the caller's node ids to rows in the store, and back.
 
-The ids of a base graph are held in arrays, so that no Python object is stored for each node.
+The ids of the immutable, stored graph are held in arrays, so that they do not cost a Python object
+for each node.
 """
 
 from abc import ABC, abstractmethod
@@ -50,7 +51,10 @@ class Ids(ABC):
         return self.identities(rows)
 
     def edited(self, kept: Indices, added: NodeIds) -> "Ids":
-        """Return new ids: those of the `kept` rows, which must ascend, and then those `added`."""
+        """Return a new `Ids` that has the ids of the `kept` rows, followed by the `added` ids.
+
+        The `kept` rows must be in ascending order.
+        """
         integers = np.concatenate([self.identities(kept), added])
         in_order = np.array_equal(integers, np.arange(len(integers)))
         return RowIds(len(integers)) if in_order else IntegerIds(integers)
@@ -77,7 +81,10 @@ class RowIds(Ids):
 
 
 class _SortedIds(Ids):
-    """This base class keeps the identities sorted, so that an id is found by binary search."""
+    """This base class finds an id by binary search, in a sorted array of the nodes' identities.
+
+    A node's identity is its id if that is an integer, and otherwise the hash of its text.
+    """
 
     def __init__(self, identities: Indices) -> None:
         self._identities = identities
@@ -143,7 +150,9 @@ class ChangedIds(Ids):
         self._first_added_row = count
         # Each added id maps to its row, and each removed id maps to -1.
         self._changed_rows: dict[Any, int] = {}
-        # The added ids and their identities are in row order. The array has spare room at its end.
+        # `_added` lists the added ids in the order of their rows. `_identities` has a number for
+        # each of them, which is the integer id itself or the hash of a text id, and has spare room
+        # at its end.
         self._added: list[Any] = []
         self._identities = NOTHING
 
@@ -157,7 +166,8 @@ class ChangedIds(Ids):
 
     def identities(self, rows: Indices) -> Indices:
         first_added = self._first_added_row
-        # The added rows are clipped to a row that `under` has, and their results are then replaced.
+        # `under` does not have the added rows, so it is asked for its last row in their place. The
+        # results for the added rows are then overwritten with the right ones.
         found = self._under.identities(np.minimum(rows, first_added - 1))
         is_added = rows >= first_added
         found[is_added] = self._identities[rows[is_added] - first_added]
@@ -173,7 +183,7 @@ class ChangedIds(Ids):
         return found
 
     def copy(self) -> "ChangedIds":
-        """Return ids that can be edited apart from these."""
+        """Return a copy that can be edited without affecting these ids."""
         other = ChangedIds(self._under, self._first_added_row)
         other._changed_rows = dict(self._changed_rows)
         other._added = list(self._added)
@@ -193,7 +203,10 @@ class ChangedIds(Ids):
         self._identities[start:end] = hash_texts(*_encode(ids)) if isinstance(ids, list) else ids
 
     def remove(self, rows: Indices) -> None:
-        """Make the ids of these rows unknown. The method `of` still returns each row's old id."""
+        """Remove the ids of these rows, so that looking one of those ids up gives -1.
+
+        The look-up in the other direction still works: `of` returns the id that each row had.
+        """
         self._changed_rows.update(dict.fromkeys(as_list(self.of(rows)), -1))
 
 

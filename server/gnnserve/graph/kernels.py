@@ -1,6 +1,7 @@
 """This module holds the loops that NumPy cannot vectorise, as stateless numba kernels.
 
-A *slot* is an edge's place in an adjacency's arrays, where each row's edges fill consecutive slots.
+An adjacency stores edges grouped by node, as a CSR matrix does. A *slot* is an edge's position in
+the adjacency's arrays, so the edges of one node fill consecutive slots.
 
 `mix`, `hash_texts`, `_sample` and `pick_edges` decide which neighbours --fanout draws. Changing any
 of them changes users' sampled answers.
@@ -19,8 +20,9 @@ Indices: TypeAlias = NDArray[np.int64]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The sampler identifies a node by a *key*, whose low bits hold the node's row. When each target
-# needs its own copy of its neighbours, the high bits hold the number of the target.
+# The sampler identifies a node by a *key*, whose low bits hold the node's row. With neighbour
+# sampling, each target gets its own copy of its neighbours. The high bits then say which target a
+# copy belongs to, so that two copies of one node have different keys.
 ROW_BITS = 32
 ROW_MASK = (1 << ROW_BITS) - 1
 
@@ -45,13 +47,16 @@ def kernel(function: F, *, nogil: bool = True) -> F:
 def brief_kernel(function: F) -> F:
     """Make a kernel that keeps the GIL, for short work on the event loop.
 
-    Getting the GIL back would take longer than such a kernel runs.
+    If such a kernel released the GIL, another thread could take it. The wait to get the GIL back
+    would then be longer than the kernel's own work.
     """
     return kernel(function, nogil=False)
 
 
 def compiled_for(*signatures: str) -> Callable[[F], F]:
-    """Declare every list of argument types that a server calls a kernel with, in numba's notation.
+    """Declare the argument types of a kernel, so that `compile_kernels` can compile it early.
+
+    Give one signature, in numba's notation, for each combination of types that a server uses.
 
     For example, `i8[::1]` is a contiguous array of int64. A kernel that only other kernels call
     needs no declaration.
@@ -65,16 +70,21 @@ def compiled_for(*signatures: str) -> Callable[[F], F]:
 
 
 def compile_kernels() -> None:
-    """Compile the declared kernels, or load them from numba's cache, so that no call has to."""
+    """Compile the declared kernels, or load them from numba's cache, so that no request waits."""
     for function, signature in _declared:
-        # The signature is converted to types, because a call looks a kernel up in numba's cache by
-        # its argument types, and would miss an entry that was stored under the signature's text.
+        # numba's cache stores a kernel under the signature that `compile` was given, but an
+        # ordinary call looks the kernel up by its argument types. The signature's text is therefore
+        # converted to types first. Otherwise, such a call would not find the cached kernel.
         argument_types, _ = normalize_signature(signature)
         function.compile(argument_types)
 
 
 def are_spans(starts: Array, count: int, total: int) -> bool:
-    """Return whether `starts` cuts `total` items into `count` runs, which the kernels assume."""
+    """Return whether `starts` is a valid array of offsets for `count` runs of `total` items in all.
+
+    As with the row pointers of a CSR matrix, the offsets must go from 0 to `total` and never fall.
+    The kernels assume this, and do not check it.
+    """
     if starts.dtype != np.int64 or starts.shape != (count + 1,):
         return False
     return bool(starts[0] == 0 and starts[-1] == total and (starts[:-1] <= starts[1:]).all())
@@ -83,7 +93,10 @@ def are_spans(starts: Array, count: int, total: int) -> bool:
 @compiled_for("i8[::1], i8")
 @brief_kernel
 def find_row_ids(ids: Indices, num_nodes: int) -> Indices:
-    """Return each id's row, or -1 if it is out of range, for a type whose ids are its rows."""
+    """Look up the ids of a node type in which each node's id is simply its row.
+
+    The result is the id itself, or -1 if the id is out of range.
+    """
     return np.where((ids >= 0) & (ids < num_nodes), ids, -1)
 
 
@@ -169,12 +182,14 @@ def _sample(state: Any, size: int, into: Indices) -> None:
     for taken in range(count):
         top = size - count + taken
         drawn = np.int64((mix(state, taken) >> np.uint64(11)) * 2.0**-53 * (top + 1))
-        # `rank` counts the earlier draws below this one. Adding the comparison avoids a branch.
+        # `rank` counts the earlier draws that are below `drawn`, so it is where `drawn` belongs in
+        # the sorted output. The loop adds each comparison's result as 0 or 1, to avoid a branch.
         rank = 0
         for earlier in range(taken):
             rank += into[earlier] < drawn
         if rank < taken and into[rank] == drawn:
-            # If a position is drawn twice, Floyd's algorithm takes the highest possible one.
+            # This position has been drawn before, so Floyd's algorithm takes `top` instead. No
+            # earlier draw can be as high as `top`, so the output stays distinct and sorted.
             into[taken] = top
         else:
             for later in range(taken, rank, -1):
@@ -185,7 +200,11 @@ def _sample(state: Any, size: int, into: Indices) -> None:
 @compiled_for("i8[::1], i8[::1]")
 @brief_kernel
 def find_spans(starts: Indices, keys: Indices) -> tuple[Indices, Indices]:
-    """Return the first slot and the degree of each key's row. A row past the last has no edges."""
+    """Return where each node's edges begin, which is their first slot, and how many it has.
+
+    Each node is given as a key, whose low bits hold its row. A row that `starts` does not cover,
+    such as that of a newly added node, has no edges.
+    """
     begins = np.zeros(len(keys), np.int64)
     degrees = np.zeros(len(keys), np.int64)
     for i, row in enumerate(keys & ROW_MASK):
@@ -208,13 +227,16 @@ def pick_edges(
 ) -> tuple[Indices, Indices, Indices]:
     """Pick `counts[i]` edges of each key's row, in their stored order.
 
-    A row with more edges than that is sampled. The draw depends only on `identities[i]`, which
-    stands for the node's id, on `seed`, and on `place`, which stands for the edge type, the
-    direction and the hop.
+    If a row has more than `counts[i]` edges, a random sample of them is picked. The sample depends
+    on only three values: `identities[i]`, `seed` and `place`. `identities[i]` is a number that
+    stands for the node's id. `place` is a number that stands for the edge type, the direction and
+    the hop.
 
     Returns:
-        Three arrays have an entry for each picked edge: its key's position in `keys`, its slot,
-        and the high bits of its far end's key, to which the caller adds the far end's row.
+        There are three arrays, each with an entry for each picked edge. The first holds the
+        position in `keys` of the node that the edge was picked for, and the second holds the edge's
+        slot. The third holds that node's key with the row bits cleared. The caller adds the row at
+        the edge's other end, which gives the neighbour's key.
     """
     owners = np.empty(counts.sum(), np.int64)
     slots = np.empty(counts.sum(), np.int64)
@@ -240,7 +262,8 @@ def pick_edges(
 def add_slots(values: Array, first: int, slots: Indices, into: Indices) -> None:
     """Add the value in `slots[i]` to `into[i]`, skipping the slots that `values` does not cover.
 
-    `values` covers consecutive slots, of which the lowest is `first`.
+    `values[0]` is the value in the slot `first`, `values[1]` is the value in the next slot, and so
+    on.
     """
     for i, slot in enumerate(slots):
         if 0 <= slot - first < len(values):
@@ -250,10 +273,13 @@ def add_slots(values: Array, first: int, slots: Indices, into: Indices) -> None:
 @compiled_for("i8[::1], i8[::1], b1")
 @kernel
 def relabel(known: Indices, keys: Indices, grow: bool) -> tuple[Indices, Indices]:
-    """Return each key's index among the known keys, and those known keys, using a hash table.
+    """Find each of `keys` in `known` through a hash table. Return the indices and the known keys.
 
-    With `grow`, new keys are appended to the known keys in order of appearance. Without it, every
-    new key gets the index `len(known)`.
+    With `grow`, a key that is not in `known` is appended to the known keys that are returned, in
+    order of appearance. Without `grow`, every such key gets the index `len(known)`.
+
+    For example, with `grow`, `known` [7, 3] and `keys` [3, 9, 9] give the indices [1, 2, 2] and the
+    known keys [7, 3, 9].
     """
     capacity = len(known) + (len(keys) if grow else 0)
     bits = 4
@@ -293,10 +319,14 @@ def sum_neighbours(starts: Indices, neighbours: Array, values: Array) -> Array:
 @compiled_for("i8[:, ::1]")
 @kernel
 def interleave(ends: Indices) -> Indices:
-    """Return each item's place when several parts, each sorted by level, are merged by level.
+    """Merge several lists that are each sorted by level, and return each item's new position.
 
-    `ends[part, level]` counts that part's items up to and including that level. The result lists
-    the items of the first part, then those of the second, and so on.
+    The lists, called parts, are the nodes or the edges of several subgraphs, and a level is a
+    number of hops from the targets. The merged order has every part's level 0, then every part's
+    level 1, and so on.
+
+    `ends[part, level]` counts that part's items up to and including that level. The result gives
+    the new positions of the first part's items, then those of the second part's, and so on.
     """
     sizes = ends[:, -1].copy()
     firsts = np.cumsum(sizes) - sizes
@@ -321,10 +351,14 @@ def move_edges(
     firsts: Indices,
     into: Indices,
 ) -> None:
-    """Fill `into` with one row of the `edge_index` of a union of subgraphs, which are its *parts*.
+    """Renumber and reorder the edges of several subgraphs, called parts, for their union.
 
-    `ends` holds the same row of each part's `edge_index`, end to end, and part p has `counts[p]`
-    edges. Edge e goes to `edge_places[e]`. Node i of part p becomes `node_places[firsts[p] + i]`.
+    One call handles one row of `edge_index`, which is either the sources or the targets, and writes
+    the union's row to `into`.
+
+    `ends` holds that row of every part, concatenated, and part p has `counts[p]` edges. The edge at
+    position e of `ends` moves to position `edge_places[e]`. Node i of part p gets the index
+    `node_places[firsts[p] + i]`.
     """
     edge = 0
     for part, count in enumerate(counts):

@@ -19,7 +19,8 @@ from gnnserve_client.wire.reasons import (
     Reason,
 )
 
-# An error's list of choices is cut to this size, because gRPC rejects trailers over 8 KB at random.
+# An error message's list of choices is cut to this size. gRPC sends the message in the call's
+# trailing metadata, and rejects such metadata at random once it is over 8 KB.
 _CHOICES_BYTES = 2000
 
 
@@ -51,7 +52,9 @@ def find_node_type(name: str, usable: Collection[str], graph: AnyGraph) -> str:
 def find_edge_type(asked: Sequence[str], usable: Collection[EdgeType], that: str) -> EdgeType:
     """Return the one usable edge type that has the asked source, relation and target.
 
-    An empty name matches anything. `that` ends the error message "... is not one that".
+    An empty name in `asked` matches anything. The argument `that` completes the error message for a
+    type that is not usable. For example, "is scored" gives "edge_type 'cites' is not one that is
+    scored".
 
     Raises:
         RequestError: No usable edge type matches, or several do.
@@ -97,7 +100,10 @@ def find_rows(graph: AnyGraph, node_type: str, ids: NodeIds) -> Indices:
 
 
 def unknown_ids(lists: Sequence[NodeIds], missing: Indices) -> RequestError:
-    """Return the error for unknown ids, whose positions in the concatenated lists are `missing`."""
+    """Return the error for a request that names unknown ids.
+
+    `missing` holds the positions of those ids, counted as if `lists` were joined into one list.
+    """
     listed = missing[:MAX_UNKNOWN_POSITIONS].tolist()
     ids = []
     start = 0

@@ -1,13 +1,14 @@
 """An overlay is a graph's structure with edits on top.
 
-The structure in service is an overlay on an immutable base. A *draft* is an overlay on top of that
-one, in which a change is tried out.
+The structure in service is an overlay on an immutable graph, which is called the *base*. A *draft*
+is a second overlay on top of the overlay in service, and is where a change is tried out.
 
 - What lies under an overlay is never written to, and must not change while the overlay is in use.
 - New nodes and edges take the next rows and edge ids. Removed ones stay as *dead* rows, which no
   id names and no edge reaches, until compaction folds the overlay into a new base.
-- `count` includes the dead rows. `attributes` are the base's, and only give each attribute's name,
-  type and width. The present values are in `Features`.
+- A node type's or an edge type's `count` includes its dead rows. Its `attributes` are the base's
+  arrays, which may be out of date, so use them only for each attribute's name, type and width. The
+  present values are in `Features`.
 - One thread at a time may edit an overlay. After `index_edges`, any number of threads may read it.
 """
 
@@ -28,7 +29,9 @@ _ID_BYTES = 150
 
 
 class Edit(NamedTuple):
-    """An `Edit` is a step of a change that has been checked and put in rows. It is never empty.
+    """An `Edit` is a step of a change that has been checked, and that names its nodes by row.
+
+    An edit is never empty: it has at least one node or edge.
 
     Attributes:
         store_key: This is the node type or the edge type.
@@ -100,7 +103,11 @@ class ChangedNodes(_ChangedStore):
         return other
 
     def _own_ids(self) -> ChangedIds:
-        """Return ids that may be edited. Until the first edit, the ids beneath serve."""
+        """Return this overlay's own `ChangedIds`, and create that object if it does not exist yet.
+
+        Until a node is first added or removed, the overlay shares the ids of the graph beneath it,
+        which must not be edited.
+        """
         if self.ids is self._under.ids:
             self.ids = ChangedIds(self._under.ids, self._under.count)
         assert isinstance(self.ids, ChangedIds)
@@ -111,7 +118,8 @@ class ChangedEdges(_ChangedStore):
     def __init__(self, under: "Edges | ChangedEdges") -> None:
         super().__init__(under)
         self._edits: list[Edit] = []
-        # Each direction has its adjacency here, with the number of edits that it has taken.
+        # Each direction maps to its adjacency, and to how many of `_edits` have been applied to
+        # that adjacency. The method `adjacency` applies the rest.
         self._rewired: dict[Direction, tuple[Rewired, int]] = {}
 
     def apply(self, edit: Edit) -> None:
@@ -128,7 +136,8 @@ class ChangedEdges(_ChangedStore):
     def adjacency(self, direction: Direction) -> Adjacency:
         """Return the edges grouped by one end, and first bring that grouping up to date.
 
-        The work waits until here because a draft that only adds edges may never need it.
+        Edits are applied to the grouping here, and not as they arrive, because the grouping may
+        never be read. For example, a draft that only adds edges may never look up a node's edges.
         """
         if not self._edits:
             return self._under.adjacency(direction)  # type: ignore[no-any-return]
@@ -136,7 +145,8 @@ class ChangedEdges(_ChangedStore):
         rewired = rewired or Rewired(self._under.adjacency(direction))
         if pending := self._edits[num_taken:]:
             near, far = (1, 0) if direction is Direction.IN else (0, 1)
-            # No edge id is used twice, so all additions may go before all removals.
+            # The id of a removed edge is never given to a new edge. Applying all the additions and
+            # then all the removals therefore has the same result as applying the edits in order.
             if added := _joined(pending, Kind.ADD_EDGES):
                 edge_index, edge_ids = added
                 rewired.add(edge_index[near], edge_index[far], edge_ids)
@@ -147,13 +157,15 @@ class ChangedEdges(_ChangedStore):
         return rewired
 
     def edge_index(self) -> Indices:
-        """Return every edge in order, the dead ones too, as [2, count]."""
+        """Return every edge in order of id, including removed edges, with the shape [2, count]."""
         added = [edit.edge_index for edit in self._edits if edit.kind is Kind.ADD_EDGES]
         return np.concatenate([self._under.edge_index(), *added], axis=1)
 
 
 class Overlay(Typed[ChangedNodes, ChangedEdges]):
-    """An `Overlay` holds edits on top of a structure. Making one is cheap on any size of graph.
+    """An `Overlay` holds edits on top of a graph's structure, and leaves that graph unchanged.
+
+    Making an overlay is cheap, however large the graph is.
 
     Attributes:
         edits: These are the edits of this overlay in order, without those of an overlay beneath.
@@ -177,13 +189,16 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
         self.nbytes += edit.nbytes
 
     def index_edges(self) -> None:
-        """Bring the adjacency of both directions up to date, so that no reader has to."""
+        """Apply all pending edge edits to the adjacencies of both directions.
+
+        Otherwise the first reader would apply them, which is not safe while other threads read.
+        """
         for edges in self.edges.values():
             edges.adjacency(Direction.IN)
             edges.adjacency(Direction.OUT)
 
     def copy(self) -> "Overlay":
-        """Return an overlay that can be edited apart from this one. The base is not copied."""
+        """Return a copy that can be edited without affecting this overlay. Both share the base."""
         other = Overlay(self.base)
         other.version = self.version
         other.nodes = {name: nodes.copy() for name, nodes in self.nodes.items()}
@@ -198,7 +213,7 @@ AnyStore: TypeAlias = Nodes | Edges | ChangedNodes | ChangedEdges
 
 
 def alive(store: AnyStore, start: int = 0, stop: int | None = None) -> Indices:
-    """Return the rows, or the edge ids, from `start` to `stop` that are not dead."""
+    """Return the rows, or the edge ids, from `start` up to `stop` that have not been removed."""
     stop = store.count if stop is None else min(stop, store.count)
     rows = np.arange(start, stop)
     dead = store.dead
@@ -208,7 +223,10 @@ def alive(store: AnyStore, start: int = 0, stop: int | None = None) -> Indices:
 
 
 def _joined(edits: list[Edit], kind: Kind) -> tuple[Indices, Indices] | None:
-    """Return the `edge_index` and the edge ids of all edits of one kind, or None if none is."""
+    """Join the edits of one kind into one `edge_index` and one array of edge ids.
+
+    Return None if there is no edit of that kind.
+    """
     chosen = [edit for edit in edits if edit.kind is kind]
     if not chosen:
         return None

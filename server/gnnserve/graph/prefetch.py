@@ -1,8 +1,9 @@
 """This module speeds up access to a column whose mapped file is too large to stay in memory.
 
-When a page is missing, the operating system reads hundreds of kilobytes around it, and the thread
-waits. For scattered rows, nearly all of that reading is wasted, and it pushes out pages that are
-still wanted. A `PagedColumn` therefore first asks for just the pages that it needs, all at once.
+When a thread touches a page that is not in memory, it waits while the operating system reads that
+page and hundreds of kilobytes around it. For scattered rows, nearly all of the extra data is never
+used, and it pushes wanted pages out of memory. Before a `PagedColumn` touches any rows, it
+therefore asks the operating system for just their pages, all at once.
 """
 
 import ctypes
@@ -35,10 +36,11 @@ class PagedColumn(Column):
 
 @contextmanager
 def _fetching(array: Array, rows: Indices) -> Iterator[None]:
-    """Ask for the pages of some rows before the block uses them.
+    """Ask the operating system to load the pages of some rows, before the `with` block uses them.
 
-    The operating system may drop such a page again before it is used, so its read-ahead is turned
-    off during the block. Read-ahead is restored afterwards, because copying a whole array needs it.
+    The operating system may drop a fetched page again before the block uses it. Touching that page
+    would then read many others around it, so read-ahead is turned off during the block. It is
+    restored afterwards, because copying a whole array is slow without read-ahead.
     """
     start = array.ctypes.data
     _advise(start, start + array.nbytes, mmap.MADV_RANDOM)

@@ -1,6 +1,7 @@
 """This module tells whether two graphs are the same, or have the same schema.
 
-The `TABLE_ROW` attribute is ignored throughout, because it belongs to a model and not to the graph.
+The `TABLE_ROW` attribute, which holds each node's row in a model's embedding tables, is ignored
+throughout. It belongs to that model and not to the graph.
 """
 
 import hashlib
@@ -19,7 +20,8 @@ from gnnserve.graph.store import Edges, Graph, Nodes
 def schema(graph: Graph, *, ids: bool = True) -> dict[str, Any]:
     """Return a graph's schema as readable facts, under keys such as "the node types".
 
-    A float's width is not in the schema, because each model gets the width that it was packed with.
+    The schema does not tell float32 from float64 or float16, because each model is given its floats
+    in the dtype that it was packed with.
     """
     facts: dict[str, Any] = {
         "the node types": list(graph.nodes),
@@ -55,10 +57,12 @@ def same_structure(one: Graph, other: Graph) -> bool:
 
 
 def fingerprint(graph: Graph, floats_as: Any = None) -> str:
-    """Hash a graph's contents, in a way that survives `load_graph` and `pack`.
+    """Hash a graph's contents.
 
-    Logs store the hash, so what it covers is part of their format. With `floats_as`, the hash is
-    that of the graph with every float cast to that type.
+    The hash stays the same if a user reads the graph with `load_graph` and packs it again.
+
+    Update logs store this hash, so changing what it covers would change their format. With
+    `floats_as`, the graph is hashed as if every float had been cast to that dtype.
     """
     digest = hashlib.sha256(json.dumps(_header(graph)).encode())
 
@@ -104,7 +108,8 @@ def _in_hashing_order(edges: Edges) -> tuple[Array, Array]:
     csc = edges.incoming
     if ADJ_T not in edges.attributes:
         return csc.neighbours, csc.edge_ids
-    # A sparse matrix does not keep the order of a row's entries, so they are sorted by source.
+    # These edges reach the model as a sparse matrix, which does not keep the order of a target's
+    # edges. They are sorted by source, so that the hash does not depend on that order.
     targets = np.arange(len(csc.starts) - 1).repeat(np.diff(csc.starts))
     order = np.lexsort((csc.neighbours, targets))
     return csc.neighbours[order], csc.edge_ids[order]

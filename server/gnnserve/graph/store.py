@@ -3,8 +3,9 @@
 - A graph is typed. A homogeneous one has one node type and one edge type.
 - A *row* is a node's place in its type's arrays. An *edge id* is an edge's place in the user's
   `edge_index`, and in its type's attribute arrays.
-- Nothing is mirrored, merged or dropped, and each node's edges keep the user's order, so that
-  sums are taken in the order that the model was trained with.
+- The edges are stored as the user gave them: no reverse edge is added, and no edge is merged or
+  dropped. Each node's edges keep the user's order, so that sums are taken in the order that the
+  model was trained with.
 - Arrays may be memory-mapped, and are never written to. They are checked on the way in, by
   `convert` or as they are read from a folder, and trusted from then on.
 """
@@ -73,7 +74,8 @@ class Nodes:
     count: int
     ids: Ids
     attributes: dict[str, Array]
-    # The rows of removed nodes are called dead. Only an overlay has any.
+    # `dead` lists the rows of removed nodes. It is always empty here, because nodes are removed
+    # only in an overlay, which holds the edits on top of this graph.
     dead: ClassVar[Indices] = NOTHING
 
 
@@ -85,7 +87,8 @@ class Edges:
     incoming: Compressed
     num_sources: int
     attributes: dict[str, Array]
-    # The ids of removed edges are called dead. Only an overlay has any.
+    # `dead` lists the ids of removed edges. It is always empty here, because edges are removed only
+    # in an overlay, which holds the edits on top of this graph.
     dead: ClassVar[Indices] = NOTHING
 
     @classmethod
@@ -168,7 +171,11 @@ class Graph(Typed[Nodes, Edges]):
 
     @property
     def base(self) -> "Graph":
-        """Return this graph itself, so that code can ask a graph or an overlay for its base."""
+        """Return this graph itself.
+
+        An overlay's `base` is the immutable graph beneath its edits. With this property, code can
+        use `base` without knowing whether it has an overlay or a plain graph.
+        """
         return self
 
     @property

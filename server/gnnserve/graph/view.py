@@ -1,11 +1,16 @@
-"""A view is the graph at one version. Plans are handed a view with each call, and keep none.
+"""A view is the graph at one version.
+
+A plan, which computes the model's outputs, is handed a view with each call. It never keeps the view
+after the call.
 
 There are three kinds:
 
-- The *current* view is the graph in service. Only it may freely use and fill the caches.
-- A *frozen* view was current until a write went ahead while long reads were still using it. It
-  keeps the structure that it had, and a copy of each feature row that later writes overwrite.
-- A *what-if* is another view with a caller's change on top.
+- The *current* view is the graph in service. The caches describe this view, so it is the only one
+  that may use and fill them without restriction.
+- A *frozen* view is an older version that long reads are still using. It was the current view until
+  a write went ahead without waiting for those reads. It keeps the structure that it had, and a copy
+  of each feature row that later writes overwrite.
+- A *what-if* is another view with a caller's change on top. The change is never stored.
 """
 
 from collections.abc import Hashable, Sequence
@@ -44,11 +49,17 @@ class GraphView:
         return ()
 
     def with_change(self, draft: Overlay) -> "GraphView":
-        """Make a what-if of a draft that lies on this view's structure."""
+        """Return a what-if view, which shows this view as it would be after a change.
+
+        `draft` holds the change, and must be an overlay on this view's structure.
+        """
         return _WhatIf(self, draft)
 
     def freeze(self) -> None:
-        """Stop being current. From now on, `preserve` must be called before each write."""
+        """Keep this view at its version, for the reads that still use it, while the graph moves on.
+
+        From now on, `preserve` must be called before each write to the graph's features.
+        """
         self._features = ShadowedFeatures(self._features)
         self.is_current = False
 
@@ -69,7 +80,11 @@ class _WhatIf(GraphView):
 
     @property
     def features(self) -> Features:
-        """Return the parent's features with the change on top. Rebuild them after a freeze."""
+        """Return the parent's features with the assumed change on top.
+
+        Freezing the parent gives it a new `Features` object. The result is then built again on that
+        object, so that later writes to the graph do not show through.
+        """
         if self._built_on is not self.parent.features:
             self._built_on = self.parent.features
             self._features = ShadowedFeatures(self._built_on, self.assumed_edits)

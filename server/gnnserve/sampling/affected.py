@@ -1,4 +1,8 @@
-"""This module finds the nodes that edits affect: those in whose receptive field an edit lies."""
+"""This module finds the nodes that edits affect.
+
+A node is affected if an edit lies within its receptive field, which is the part of the graph that
+the node's output depends on.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +17,9 @@ from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import NodeBlock
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind
 
-# For each node type, `cum_sampled_nodes[h]` counts the nodes of `n_id` affected within h hops.
+# An `Affected` maps each node type to its affected nodes. `n_id` holds their rows, with those
+# nearest to an edit first, and the first `cum_sampled_nodes[h]` of them are within h hops of an
+# edit.
 Affected: TypeAlias = dict[str, NodeBlock]
 
 _FARTHEST_HOP = np.iinfo(np.int16).max - 1
@@ -22,10 +28,13 @@ _FARTHEST_HOP = np.iinfo(np.int16).max - 1
 def affected_nodes(
     graph: AnyGraph, receptive_field: ReceptiveField, edits: Iterable[Edit]
 ) -> Affected:
-    """Walk outwards from some edits, against the direction in which the model reads.
+    """Return the nodes whose outputs some edits may change, by walking outwards from the edits.
 
-    `graph` must already have the edits. The walk need not cross a removed edge, because the node
-    at its far end counts as affected in any case.
+    The walk goes against the direction in which the model reads. For example, if a node reads its
+    in-neighbours, an edit to a node spreads along that node's outgoing edges.
+
+    `graph` must already have the edits, so the walk cannot cross a removed edge. That loses
+    nothing, because the removal itself marks the node that the edge would have led the walk to.
     """
     found = _starting_points(receptive_field, edits)
     followed = receptive_field.direction_followed
@@ -50,7 +59,11 @@ def affected_nodes(
 def _starting_points(
     receptive_field: ReceptiveField, edits: Iterable[Edit]
 ) -> defaultdict[tuple[int, str], list[Indices]]:
-    """Return the rows that edits affect directly, by the hop at which they do and by node type."""
+    """Return the rows that edits affect directly, keyed by hop and node type.
+
+    For example, a new feature affects its own node at hop 0. A new edge usually affects its target
+    at hop 1, because the target sees the edge only after one round of message passing.
+    """
     found: defaultdict[tuple[int, str], list[Indices]] = defaultdict(list)
     for edit in edits:
         if edit.kind in (Kind.ADD_NODES, Kind.SET_FEATURES):
@@ -60,7 +73,9 @@ def _starting_points(
             sources, targets = edit.edge_index
             ends = (Direction.OUT, source_type, sources), (Direction.IN, target_type, targets)
             for direction, node_type, rows in ends:
-                if receptive_field.degrees:  # A degree is read like a feature, at hop 0.
+                # The model reads degrees, and this edit changes the degrees of the edge's ends. A
+                # node's degree is an input like its features, so both ends are affected at hop 0.
+                if receptive_field.degrees:
                     found[0, node_type].append(rows)
                 elif direction in receptive_field.direction_followed:
                     found[1, node_type].append(rows)
@@ -70,7 +85,8 @@ def _starting_points(
 class Differences:
     """`Differences` records the nodes for which one view differs from the current graph.
 
-    A result that is kept for the current graph does not hold for that view at those nodes.
+    For example, the view may be a what-if, or an older version that a long read still uses. At the
+    recorded nodes, results that were cached for the current graph must not be used for that view.
     """
 
     def __init__(self, graph: AnyGraph) -> None:

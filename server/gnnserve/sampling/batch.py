@@ -17,7 +17,11 @@ from gnnserve.sampling.subgraph import Subgraph
 
 
 class Stored(NamedTuple):
-    """A `Stored` locates an attribute in the store: a subgraph's nodes have `table[rows]`."""
+    """A `Stored` says where to read a node attribute without copying it first.
+
+    `table` holds the attribute for the whole graph, and `table[rows]` gives the values of one
+    subgraph's nodes.
+    """
 
     table: Tensor
     rows: Tensor
@@ -25,7 +29,9 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """A `Batch` is a subgraph as tensors. The model's inputs are copies, so it may write to them.
+    """A `Batch` holds a subgraph and its features as tensors.
+
+    The tensors that the model is given are copies, so the model may write to them.
 
     Attributes:
         subgraph: The batch was gathered for this structure.
@@ -34,8 +40,9 @@ class Batch:
         nodes: Each node type maps to its attributes, by name.
         edges: Each edge type maps to its attributes, by name.
         constants: These are the graph-level attributes, by name.
-        stores: If the outermost level of nodes was left out of `nodes`, each node type and
-            attribute name maps to where all the nodes' values are stored. Otherwise this is empty.
+        stores: This is empty unless the features of the nodes farthest from the targets were left
+            out of `nodes`. In that case it maps each node type and attribute name to a `Stored`,
+            through which the values of all the subgraph's nodes can be read.
     """
 
     subgraph: Subgraph
@@ -47,7 +54,10 @@ class Batch:
     stores: dict[tuple[str, str], Stored]
 
     def stored(self, tensor: Tensor) -> Stored | None:
-        """Return where a node attribute is stored, if it was gathered without the outermost level.
+        """Return where the graph stores the node attribute that `tensor` was copied from.
+
+        This applies only if `tensor` was gathered without the nodes farthest from the targets. The
+        values of those nodes can then be read through the result.
 
         The result is None if `tensor` is not such an attribute, or if it has been written to.
         """
@@ -97,7 +107,8 @@ def send(subgraph: Subgraph, device: torch.device) -> SentSubgraph:
     arrays = _arrays(subgraph)
     if sum(array.nbytes for array in arrays) > CHUNK_BYTES:
         return SentSubgraph(subgraph, torch.from_numpy(np.concatenate(arrays)).to(device))
-    # torch keeps pinned blocks for reuse, and waits for the copy before it reuses one.
+    # It is safe to drop `pinned` while the copy to the GPU is still running. torch keeps the memory
+    # for reuse, and does not hand it out again until the copy has finished.
     pinned = torch.empty(sum(map(len, arrays)), dtype=torch.int64, pin_memory=True)
     np.concatenate(arrays, out=pinned.numpy())
     return SentSubgraph(subgraph, pinned.to(device, non_blocking=True))
@@ -108,8 +119,9 @@ def gather(
 ) -> Batch:
     """Copy the features of a subgraph's nodes and edges into a batch on the model's device.
 
-    If `outermost` is false, the features of the last level of nodes are not copied, and
-    `Batch.stores` says where they are. That requires `features.can_be_read_in_place`.
+    If `outermost` is false, the features of the nodes farthest from the targets are not copied.
+    `Batch.stores` then says where the model can read them in the graph's own tensors. This is
+    allowed only if `features.can_be_read_in_place` is true.
     """
     if isinstance(structure, Subgraph):
         structure = send(structure, features.device)

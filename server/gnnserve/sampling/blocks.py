@@ -1,6 +1,7 @@
 """This module is the part of the cached loader that serves a warm-up.
 
-A warm-up cuts the target rows into *blocks*. Every layer passes over the same blocks, so each
+A warm-up computes each layer's output for every node in advance. It cuts the nodes into groups,
+called *blocks*, and computes one block at a time. Every layer passes over the same blocks, so each
 block's subgraph is worth keeping.
 """
 

@@ -1,8 +1,10 @@
 """The cached loader wraps the sampler, and keeps the subgraphs of targets that keep coming back.
 
-An entry is one target's own subgraph, so it serves any later batch. It holds structure and no
-features, so only a change of the edges within it drops it. The entries belong to the current view,
-and every other view is walked afresh. Only the engine thread loads subgraphs.
+A cache entry is the subgraph of a single target, so any later batch with that target can use it. An
+entry holds structure and no features, so it stays valid until an edge within it changes.
+
+The entries describe the graph in service. For any other view, such as a what-if, the sampler
+extracts the subgraph afresh. Only the engine thread loads subgraphs.
 """
 
 from collections import OrderedDict
@@ -21,17 +23,23 @@ from gnnserve.sampling.sampler import Sampler
 from gnnserve.sampling.subgraph import Subgraph, Targets, join
 from gnnserve_client.wire.changes import EDGE_KINDS
 
-# A target is kept only when it comes twice within a window of recent targets. The window is this
-# share of the nodes, which is then also the share of uniform traffic that pays for being kept.
+# A target's subgraph is cached only if the target is asked for twice within a window of recent
+# targets. The window's length is this share of the number of nodes. If targets are drawn uniformly
+# at random, about the same share of them repeat by chance, so few pay the cost of being cached.
 _WINDOW_SHARE = 1 / 1024
 _MIN_WINDOW = 256
 
-# Joining entries to a large walk copies it, which pays only if they hold this share of its edges.
+# To use cached subgraphs, the loader must join them to the subgraph of the batch's other targets,
+# which copies all of them. For a batch of more than `_SMALL_WALK_EDGES` edges, that copy pays off
+# only if the cached subgraphs hold at least this share of the batch's edges.
 _MIN_SHARE_JOINED = 1 / 4
 _SMALL_WALK_EDGES = 2048
 
-# Entries share no rows, while one walk finds each shared neighbour once. So a batch takes only
-# this many edges from entries, and a target whose subgraph is a large part of that is not kept.
+# A neighbour that several targets share is repeated in each target's cached subgraph, whereas one
+# walk from all the targets would find it once. Too many cached subgraphs would therefore make a
+# batch larger. A batch takes at most as many cached edges as the graph has edges, with that limit
+# kept between `_MIN_BATCH_EDGES` and `_MAX_BATCH_EDGES`. A target whose subgraph is estimated at
+# over `_MAX_ENTRY_EDGES` edges would use much of the limit, so it is not cached.
 _MAX_BATCH_EDGES = 1 << 17
 _MIN_BATCH_EDGES = 1 << 14
 _MAX_ENTRY_EDGES = 1 << 13
@@ -41,7 +49,9 @@ _ENTRY_OVERHEAD_BYTES = 1200
 
 
 class Loaded(NamedTuple):
-    """A `Loaded` subgraph may have its targets in another order than they were asked for in.
+    """A `Loaded` holds a batch's subgraph, and says in which order that subgraph has the targets.
+
+    The order may differ from the caller's, because targets whose subgraphs were cached come first.
 
     Attributes:
         order: For each of the subgraph's targets, this gives its position among the rows that were
@@ -64,20 +74,27 @@ class CachedLoader:
         self.clear(sampler.graph.base)
 
     def sampler_for(self, view: GraphView) -> Sampler:
-        # The sampler's `leaves` option helps only if features are read in place, which only the
-        # current view allows.
+        # With `leaves`, the sampler does not merge repeated nodes at the last hop. That saves time
+        # only if the model reads those nodes' features straight from the store, without a copy.
+        # Only the current view, which is the graph in service, can be read in that way.
         leaves = self.base_sampler.leaves and view.is_current
         return self.base_sampler.on(view.structure, leaves=leaves)
 
     def load(self, view: GraphView, targets: Targets, max_edges: float, timings: Timings) -> Loaded:
-        """Return one subgraph for all targets. Raise TooLargeError before passing `max_edges`."""
+        """Return one subgraph for all the targets, using cached subgraphs where that is quicker.
+
+        Raise TooLargeError if the subgraph would need more than `max_edges` edges.
+        """
         sampler = self.sampler_for(view)
         order = {name: np.arange(len(rows)) for name, rows in targets.items()}
         if not self.capacity_bytes or not view.is_current:
             return Loaded(sampler.extract(targets, max_edges), order)
 
         room = max_edges
-        if not sampler.sampling:  # Sampled subgraphs share no rows, even within one walk.
+        # Cached subgraphs repeat the neighbours that their targets share, so their total size is
+        # limited. With sampling that limit is not needed, because a fresh walk would also give each
+        # target its own copy of its neighbours.
+        if not sampler.sampling:
             room = min(room, _MAX_BATCH_EDGES, max(sampler.graph.num_edges, _MIN_BATCH_EDGES))
         recalled: dict[str, dict[int, Subgraph]] = {}
         hits = recalled_edges = 0
@@ -117,10 +134,14 @@ class CachedLoader:
                 self._drop(name, row)
 
     def on_rebase(self, view: GraphView) -> None:
-        """Start again on a new base, whose rows and costs differ from the old one's."""
+        """Empty the cache and make a new sampler, because the graph has a new immutable base.
+
+        Nodes may have other rows in the new base, and their subgraphs may have other sizes.
+        """
         old = self.base_sampler
         sampler = Sampler(view.structure.base, old.receptive_field, old.sampling, old.leaves)
-        # The costs are estimated now, so that no caller has to wait for them.
+        # The first call of `costs` estimates the size of every node's subgraph. That call is made
+        # here, so that no request has to wait for it.
         sampler.costs(next(iter(self._is_cached)), NOTHING)
         self.base_sampler = sampler
         self.clear(view.structure)
@@ -139,9 +160,13 @@ class CachedLoader:
     def _recall(
         self, sampler: Sampler, node_type: str, rows: Indices, room: float, max_edges: float
     ) -> tuple[dict[int, Subgraph], int]:
-        """Return the entries to use, by position in `rows`, and how many of them were hits.
+        """Return the cached subgraphs to use for some targets, and the number of cache hits.
 
-        A target that has come recently, and has no entry yet, gets one here.
+        The subgraphs are keyed by their target's position in `rows`. A subgraph is passed over if
+        it does not fit in what is left of `room`, which is a number of edges.
+
+        If a target was also asked for recently and is not cached yet, its subgraph is extracted and
+        cached here. That subgraph is returned too, but does not count as a hit.
         """
         recent = self._recent_targets[node_type]
         cells = rows % len(recent)

@@ -4,9 +4,10 @@ A probe graph has a real graph's schema, and is filled with rows of the real fea
 a long one-way path, a hub of incoming edges and a hub of outgoing ones, two-way edges, repeated
 edges, self-loops, an isolated last node, and every category, however rare.
 
-Every node type lays out its rows alike: the path, a leaf for each node of the path, a *tangle* of
-randomly joined nodes, and then isolated nodes. Every edge type has awkward edges of its own over
-that layout. No two types have the same count, so a tensor's length tells what its rows stand for.
+Every node type has its rows in the same order. First come the nodes of the path, then a leaf for
+each node of the path, then a *tangle* of randomly joined nodes, and last the isolated nodes. Every
+edge type gets its own set of awkward edges between those rows. No two types have the same number of
+rows, so a tensor's length shows which type the tensor belongs to.
 """
 
 from collections.abc import Collection
@@ -22,7 +23,8 @@ from gnnserve.sampling.subgraph import Targets
 _TANGLE_NODES = 83
 _TANGLE_EDGES = 150
 _HUB_EDGES = 37
-# The noise is below 1, so that a whole number that is stored as a float keeps its integer part.
+# Random noise of up to this size may be added to float features. It is below 1, so that a whole
+# number that is stored as a float, such as a category, keeps its integer part.
 _NOISE = 0.5
 _MAX_CATEGORIES = 64
 
@@ -33,7 +35,8 @@ class ProbeGraph:
 
     Attributes:
         graph: This is the graph itself.
-        path: These rows form a one-way path, in order. Each half of it is `radius` hops long.
+        path: These rows form a one-way path, in order. Each half of the path has as many hops as
+            the `radius` that `make_probe_graph` was given.
         apart: These rows are not connected to the path by any chain of edges.
     """
 
@@ -48,11 +51,13 @@ class ProbeGraph:
         middle = len(self.path) // 2
         batches: list[Targets] = []
 
-        # The node types take turns at two nodes of the path and at the two hubs.
+        # Four awkward nodes are each tested alone: two nodes of the path, and the two hubs. Each is
+        # tested for just one node type, and the types are used in rotation.
         awkward = [self.path[middle + 1], self.path[-1], *self.apart[:2]]
         for number, row in enumerate(awkward):
             batches.append({names[number % len(names)]: np.array([row])})
-        # Every node type is tested at the middle of the path and at its last two, isolated nodes.
+        # Every node type is tested at the middle of the path, and at the type's last two rows,
+        # which are isolated nodes.
         for name, count in counts.items():
             for row in (middle, count - 2, count - 1):
                 batches.append({name: np.array([row])})
@@ -97,7 +102,11 @@ def make_probe_graph(
 def _awkward_edges(
     path: Indices, tangle: Indices, num_random: int, rng: np.random.Generator
 ) -> Indices:
-    """Return one edge type's `edge_index`, shuffled, with `num_random` random tangle edges."""
+    """Return the shuffled `edge_index` of one edge type of a probe graph.
+
+    Besides the path, the hubs and the other awkward cases, it has `num_random` random edges between
+    the nodes in `tangle`.
+    """
     path_edges = np.stack([path[:-1], path[1:]])
     # Each node of the path has an edge to or from a leaf, so that degrees vary all along the path.
     leaves = path + len(path)
@@ -150,7 +159,9 @@ def _draw_rows(
     rows = rng.choice(available, count, replace=available < count)
     examples = [row for array in arrays for row in _category_examples(array)]
     if examples:
-        # About half of the rows give each category, such as an edge type, an equal chance.
+        # About half of the rows are replaced by picks from `examples`, which has one row for each
+        # category, such as each value of `edge_type`. A rare category is then as likely to be
+        # picked as a common one.
         rows = np.where(rng.random(count) < 0.5, rng.choice(examples, count), rows)
     floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
     if extreme and floats:

@@ -27,9 +27,12 @@ from gnnserve.sampling.subgraph import EdgeBlock, NodeBlock, Subgraph, Targets
 class ReceptiveField:
     """A `ReceptiveField` says which part of the graph a node's output depends on.
 
-    That is the nodes within `hops` along the edges of `direction_followed`. A model such as GCN
-    also depends on those nodes' degrees. A subgraph then keeps all of their edges in the `degrees`
-    direction, and one stand-in node, on a last level, takes the place of every end outside.
+    The output depends on the nodes within `hops` hops, along edges in `direction_followed`.
+
+    A model such as GCN also depends on the degrees of those nodes, and `degrees` says in which
+    direction it counts them. A subgraph then keeps all of those nodes' edges in that direction,
+    including edges whose other end is outside the subgraph. One extra node of each type, the
+    *stand-in*, takes the place of all such ends. The stand-ins form the subgraph's last level.
     """
 
     hops: int
@@ -47,11 +50,14 @@ class ReceptiveField:
 
 @dataclass(frozen=True)
 class Sampling:
-    """With `Sampling`, a walk keeps `fanout[h]` of a node's edges at hop h, or all of them for -1.
+    """A `Sampling` limits how many of each node's edges a subgraph keeps.
 
-    The seed, the node's id, the edge type and the hop alone decide which edges those are. Each
-    target gets a subgraph of its own, as `NeighborLoader` would give it alone: the outermost
-    nodes have no edges, and degrees are those of the sample.
+    A node that is h hops from its target keeps `fanout[h]` edges, or all its edges if that is -1.
+
+    Which edges are kept depends only on the seed, the node's id, the edge type and the hop. Each
+    target gets a subgraph of its own, like the one that `NeighborLoader` would give for a batch of
+    just that target. So the outermost nodes have no edges of their own, and a node's degree counts
+    only the sampled edges.
     """
 
     fanout: tuple[int, ...]
@@ -60,13 +66,16 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A `Sampler` walks one graph. Making one costs nothing.
+    """A `Sampler` extracts subgraphs from one graph. Making a sampler costs nothing.
 
     Attributes:
-        leaves: This says whether the last hop ends each edge in a node of its own. That saves
-            finding the distinct nodes, for a model that will read their features in place.
-        base_costs: This holds the cost of each node of the graph's base, by node type, once it is
-            known.
+        leaves: If this is true, each edge of the last hop gets its own copy of the neighbour that
+            it reaches, even if the subgraph already has that node. This saves finding the distinct
+            nodes. It suits a model that reads their features straight from the store, because the
+            repeats are then never copied.
+        base_costs: For each node type, this holds the estimated number of edges in each node's
+            subgraph. It covers the immutable graph beneath any edits, and is empty until the first
+            call of `costs`.
     """
 
     graph: AnyGraph
@@ -76,11 +85,17 @@ class Sampler:
     base_costs: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
 
     def on(self, graph: AnyGraph, *, leaves: bool = False) -> "Sampler":
-        """Return a sampler for an overlay of the same base. The two share their cost estimates."""
+        """Return a sampler for `graph`, which must have the same immutable base as this sampler's.
+
+        The two samplers share their estimates of subgraph sizes.
+        """
         return Sampler(graph, self.receptive_field, self.sampling, leaves, self.base_costs)
 
     def extract(self, targets: Targets, max_edges: float = math.inf) -> Subgraph:
-        """Return one subgraph for all targets. Raise TooLargeError before passing `max_edges`."""
+        """Return one subgraph for all the targets.
+
+        Raise TooLargeError as soon as the walk would take more than `max_edges` edges.
+        """
         walk = _Walk(self, targets, max_edges)
         for level in range(self.receptive_field.hops):
             walk.expand(level)
@@ -92,11 +107,15 @@ class Sampler:
         """Estimate how many edges each target's subgraph would have alone."""
         if not self.base_costs:
             self.base_costs.update(self._count_walks())
-        # A row that the base lacks gets the last row's cost, which is as good a guess as any.
+        # The estimates cover only the base, which is the graph without its recent edits. A node
+        # that was added since gets the estimate of the base's last row, which is as good a guess as
+        # any.
         costs = self.base_costs[node_type].take(rows, mode="clip")
         if not self.receptive_field.hops or self.graph.num_edges == self.graph.base.num_edges:
             return costs
-        # Of the edges that have been added since the base, only a target's own are counted.
+        # The estimates miss the edges that have been added since the base was made. As a cheap
+        # correction, a target's estimate is raised to at least its present number of first-hop
+        # edges. New edges farther out are not counted.
         own_edges = np.minimum(self.degrees(node_type, rows), self.fanout_at(0) or math.inf)
         return np.maximum(costs, own_edges, dtype=costs.dtype)
 
@@ -115,7 +134,11 @@ class Sampler:
         return fanout if fanout > 0 else None
 
     def _count_walks(self) -> dict[str, Array]:
-        """Count the walks from each node of the base, one hop at a time from the far end."""
+        """Estimate how many edges each node's subgraph has, by counting the walks from the node.
+
+        The count starts at the outermost hop and works inwards. At each hop, a node's count is the
+        sum over its edges of one plus the neighbour's count. Edits on top of the base are ignored.
+        """
         graph = self.graph.base
         followed = self.receptive_field.direction_followed
         num_levels = self.receptive_field.hops
@@ -138,8 +161,9 @@ class _Walk:
     """A `_Walk` holds the state of one breadth-first walk outwards from some targets.
 
     The targets are level 0, and level h has the nodes that are first reached at hop h. The walk
-    knows a node by its *key*, whose low bits are its row. With sampling, the high bits number the
-    node's target, so that each target gets its own copy of its neighbours.
+    identifies a node by a number called its *key*, whose low bits are the node's row. With
+    sampling, the high bits say which target the node was reached from, so that each target gets its
+    own copy of its neighbours.
     """
 
     def __init__(self, sampler: Sampler, targets: Targets, max_edges: float) -> None:
@@ -169,13 +193,16 @@ class _Walk:
     def expand(self, level: int, grow: bool = True) -> None:
         """Take the edges of one level's nodes. The new nodes that they reach are the next level.
 
-        Without `grow`, no node is added, and an edge to a new node ends at the stand-in instead.
+        Without `grow`, no node is added. An edge to a node outside the subgraph then ends at the
+        *stand-in*, which is the one extra node that `complete_degrees` adds for all such ends.
         """
         followed = self._sampler.receptive_field.direction_followed
         for traversal in traversals(tuple(self._graph.edges), followed):
             _, direction, near, far = traversal
-            # A walk in both directions meets an edge from each end, but must take it only once. The
-            # end on the lower level takes the edge. If both are on one level, its target does.
+            # A walk in both directions meets each edge twice, once from each end, but must record
+            # it only once. The edge is recorded from the end that is fewer hops from the targets.
+            # If both ends are on the same level, it is recorded as an incoming edge.
+            # `min_far_index` filters out the other meeting.
             if followed is not Direction.BOTH:
                 min_far_index = 0
             elif direction is Direction.IN:
@@ -189,7 +216,7 @@ class _Walk:
             self._end_level()
 
     def complete_degrees(self) -> None:
-        """Add the edges that the subgraph's nodes still lack for their degrees to be true.
+        """Add the missing edges that give each node the degree that it has in the whole graph.
 
         Each node type gets one *stand-in* node, which replaces every end outside the subgraph.
         """
@@ -203,8 +230,9 @@ class _Walk:
             end = len(self._keys[near])
             stand_in = len(self._keys[far])
             self._take(traversal, last_level, 0, end, grow=False, min_far_index=stand_in)
-        # A stand-in's features affect no output. It repeats a row that the model will see in any
-        # case, because another row might hold a value that the model fails on.
+        # The stand-in node's features affect no output, but it still needs some row's features. It
+        # repeats the first node of its type in the subgraph, which the model will see in any case.
+        # Any other row might hold a value that the model fails on.
         for name, keys in self._keys.items():
             self._keys[name] = np.append(keys, keys[0] if len(keys) else 0)
         self._end_level()
@@ -234,9 +262,11 @@ class _Walk:
         grow: bool,
         min_far_index: int,
     ) -> None:
-        """Record one traversal's edges for the nodes whose indices are from `begin` up to `end`.
+        """Record the edges of some of the subgraph's nodes, for one edge type and one direction.
 
-        An edge is left out if the index of its far end is below `min_far_index`.
+        The nodes are those whose indices in the subgraph are from `begin` up to `end`.
+
+        An edge is left out if the node at its other end has an index below `min_far_index`.
 
         Raises:
             TooLargeError: The walk would pass its limit of edges.

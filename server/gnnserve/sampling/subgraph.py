@@ -1,9 +1,11 @@
 """This module defines a subgraph: the structure, without features, that a batch is computed on.
 
-An *index* is a node's place in the subgraph, as a *row* is its place in the store.
-Nodes are sorted by *level*: the targets are level 0, and level h is first reached at hop h.
-Edges are sorted by the level of the node that they were found from. The nodes and edges that a
-later layer needs are therefore always a prefix of those that an earlier layer needs.
+A node's *index* is its place in the subgraph, and its *row* is its place in the store.
+
+Nodes are sorted by *level*: the targets are level 0, and level h is first reached at hop h. Edges
+are sorted by the level of the node that they were found from. Each layer of a model needs fewer
+levels than the layer before, and the last layer gives outputs only for the targets. The nodes and
+edges that a later layer needs are therefore always a prefix of those that an earlier layer needs.
 """
 
 from collections.abc import Collection, Sequence
@@ -28,7 +30,8 @@ class NodeBlock:
 
     Attributes:
         n_id: Entry i is the row in the store of the node whose index in the subgraph is i.
-        cum_sampled_nodes: Entry h counts the nodes of level h or lower.
+        cum_sampled_nodes: Entry h counts the nodes of level h or lower, which are those within h
+            hops of the targets.
     """
 
     n_id: Indices
@@ -145,7 +148,9 @@ def join(parts: Sequence[Subgraph]) -> Subgraph:
     if len(parts) == 1:
         return parts[0]
 
-    # Node i of part p gets the index `node_places[name][firsts[name][p] + i]` in the union.
+    # `firsts[name][p]` is where part p's nodes begin if all the parts' nodes are concatenated.
+    # `node_places[name]` maps each position in that concatenation to an index in the union. So node
+    # i of part p gets the index `node_places[name][firsts[name][p] + i]`.
     node_places = {}
     firsts = {}
     nodes = {}

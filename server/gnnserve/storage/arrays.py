@@ -20,8 +20,8 @@ from gnnserve.storage.folder import Folder
 def write_array(folder: Folder, stem: str, array: Any) -> str:
     """Write an array as a .npy file, and return the file's name.
 
-    `array` may also be a lazy view, which gathers its rows only when it is sliced. A view is
-    written in chunks, so that it is never in memory all at once.
+    `array` may also be an array-like object that gathers its rows only when it is sliced. Such an
+    object is written in chunks, so that its rows are never all in memory at once.
     """
     name = f"{stem}.npy"
     with folder.create(name) as file:

@@ -34,7 +34,8 @@ _SOURCE = "source/"
 def open_bundle(path: Path, copy: int = 0) -> Packed:
     """Check a bundle's files and read them, without running any of the bundle's code.
 
-    `copy` becomes `Source.copy`. Code that is imported under another number gets its own globals.
+    `copy` is a number that tells apart several imports of the bundle's code, and is stored as
+    `Source.copy`. Imports with different numbers do not share their global variables.
 
     Raises:
         BundleError: `path` is not a bundle, is damaged, or has a newer format.
@@ -98,7 +99,9 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
 
 
 def read_bundle(folder: Folder, copy: int = 0) -> Packed:
-    """Read the bundle in an open folder, with its arrays mapped. `copy` becomes `Source.copy`.
+    """Read the bundle in an open folder, and map its arrays into memory.
+
+    `copy` is a number that tells apart several imports of the bundle's code, as in `open_bundle`.
 
     A malformed manifest raises errors such as KeyError, which `Folder.read` reports as damage.
     """
@@ -160,7 +163,10 @@ def _read_source(folder: Folder, prefix: str, copy: int) -> Source:
 
 
 def _upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Give a manifest of version 1, which had one node type and no links, the newer layout."""
+    """Convert a manifest of format version 1 to the newer layout. Return any other unchanged.
+
+    Version 1 has only one node type, and no link scores.
+    """
     if manifest["format_version"] > 1:
         return manifest
     output = {

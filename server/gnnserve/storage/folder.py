@@ -58,8 +58,9 @@ class Folder:
         """Open a folder and check every file. Writers must wait until the `with` block ends.
 
         Raises:
-            BundleError: The folder is missing, damaged, or of another or a newer format. An error
-                such as KeyError in the block means a malformed manifest, and becomes this too.
+            BundleError: The folder is missing, damaged, or of another or a newer format. If the
+                `with` block raises an error such as KeyError, the manifest is taken to be
+                malformed, and that error is turned into a BundleError too.
         """
         if not root.is_dir():
             raise BundleError(f"{root} is not a {kind.noun}: there is no such folder")
@@ -90,7 +91,9 @@ class Folder:
         staging = root.with_name(f".{root.name}.{token}") if is_new else root
         header = {"format": kind.name, "format_version": kind.version}
         folder = cls(staging, header | {"contents": _CONTENTS + token, "files": {}})
-        # The litter is removed at the end: the new files after a failure, or else the old ones.
+        # `litter` lists the folders to delete when this method ends. At first it holds the new
+        # files, in case the write fails. Once those are published, it holds the old contents
+        # instead.
         litter = [staging if is_new else folder.contents]
         try:
             staging.mkdir(parents=True, exist_ok=True)
@@ -210,7 +213,7 @@ def _damaged(path: Path, kind: Format, how: str) -> BundleError:
 
 
 def _manifest_checksum(manifest: dict[str, Any]) -> str:
-    """Hash a manifest, whatever white space its file has.
+    """Hash a manifest's parsed contents, so that white space in its file does not matter.
 
     The keys are not sorted, because the order of a model's inputs and of a graph's types matters.
     """

@@ -40,9 +40,10 @@ class Packed:
     """A `Packed` holds the contents of a bundle as plain data, with no running model.
 
     Attributes:
-        answers: These are the trained model's outputs on `golden_graph`.
-        scores: These are each link decoder's scores for some fixed pairs of `golden_graph`, by the
-            link's position in the signature.
+        answers: These are the trained model's outputs on `golden_graph`, which is the small graph
+            that a rebuilt model is checked on.
+        scores: These are each link decoder's scores for some fixed pairs of nodes in
+            `golden_graph`. The key is the link's position in the signature's list of links.
         made_with: These are the versions of gnnserve, torch and PyG that packed the model.
         path: This is the bundle's folder, if the contents came from `open_bundle`.
     """
@@ -69,7 +70,9 @@ class Packed:
         bound = servable.bound
         answers_on_device = {name: z.to(device) for name, z in bound.answers.items()}
         scores = sample_scores(bound.model, answers_on_device)
-        # Each weight gets memory of its own, not least because safetensors refuses tied weights.
+        # Each weight is copied, so that it shares no memory with the model or with another weight.
+        # One reason is that safetensors refuses to save weights that share memory, as tied weights
+        # do.
         weights = {
             key: weight.to_dense().contiguous().to(CPU, copy=True)
             for key, weight in weights_of(bound.model.module).items()
@@ -88,7 +91,7 @@ class Packed:
         )
 
     def construct(self) -> Module:
-        """Build the model's module, with untrained weights. `restore` describes the errors.
+        """Build the model's module, with untrained weights. It raises the same errors as `restore`.
 
         No other thread may run any model meanwhile, because `to_hetero` patches the call of every
         torch module while it traces.
@@ -97,11 +100,12 @@ class Packed:
             return self.code.recipe.construct(self.graph.nodes, self.graph.edges)
 
     def restore(self, module: Module) -> Servable:
-        """Load the weights into a constructed module, and check it against the golden sample.
+        """Load the weights into a constructed module, and check that it gives the stored answers.
 
         Raises:
             ModelError: The module fails, or its answers differ from those of the trained model.
-            BundleError: This takes the place of ModelError if the contents have a `path`.
+            BundleError: The same faults raise this error instead if the contents were read from a
+                bundle on disk, so that `path` is set.
         """
         code = self.code
         with self._reporting_failures():
@@ -110,7 +114,8 @@ class Packed:
             bound = BoundModel(model, self.graph, self.golden_graph, self.answers)
             match_precision(module, self.weights)
             if any(map(is_lazy, module.parameters())):
-                # Run once to build the lazy layers, as building one resets any weights in it.
+                # A lazy layer is built during its first run, and building it resets its weights.
+                # The model is therefore run once before the trained weights are loaded.
                 with torch.random.fork_rng(devices=[]):
                     self._golden_deviation(model)
             load_weights(module, self.weights)
@@ -140,7 +145,7 @@ class Packed:
 
     @contextmanager
     def _reporting_failures(self) -> Iterator[None]:
-        """Turn any error in the block into a BundleError or, without a `path`, a ModelError."""
+        """Turn any error in the block into a BundleError, or a ModelError if `path` is None."""
         try:
             yield
         except Exception as error:

@@ -1,8 +1,9 @@
 """This module saves the layered plan's state in --state-dir, so that a restart can reuse it.
 
-The state consists of the layer outputs and the output cache. It can always be computed again, so
-saved state is simply replaced if it is damaged, has another format, or belongs to another model or
-graph. A failure to save it is only a warning.
+The layered plan keeps each layer's output for every node. Its state consists of those layer outputs
+and the cache of the model's final outputs. The state can always be computed again, so saved state
+is simply replaced if it is damaged, has another format, or belongs to another model or graph. A
+failure to save the state is only a warning.
 """
 
 import hashlib
@@ -30,7 +31,7 @@ class SavedLayers:
     """A `SavedLayers` saves and loads the layered plan's state for one model on one graph."""
 
     def __init__(self, state_dir: Path, servable: Servable, layout: object) -> None:
-        """Work out the key that saved state must have to be reused.
+        """Compute a hash of the model, the graph and `layout`, which saved state must match.
 
         `layout` is a JSON value for everything besides the model and the graph that affects the
         arrays, such as the shapes of the layer outputs.
@@ -83,8 +84,9 @@ def _key(servable: Servable, layout: object) -> str:
     """Hash everything that the state depends on: the model, the graph and the layout."""
     bound = servable.bound
     graph = bound.graph
-    # The version of a model that is served without a bundle does not cover the model's code. The
-    # answers of the golden sample are hashed in its place.
+    # The hash should change when the model's code changes. If a model is served without a bundle,
+    # `model_version` does not cover its code. The model's outputs on a small test graph, the golden
+    # sample, are therefore hashed as well, to stand for the code.
     arrays = [answers.numpy() for answers in bound.answers.values()]
     arrays += [*graph.attribute_arrays, *graph.structure_arrays]
     values = {}

@@ -1,6 +1,7 @@
 """This module keeps what has happened to the graph since it was packed.
 
-That is the update log and the *state folder*, which belongs to one server. The folder holds:
+The record consists of the update log and the *state folder*, which belongs to one server. The
+folder holds:
 
     log.sqlite   This is the log of changes since the checkpoint, unless the log is in PostgreSQL.
     graph/       This is the *checkpoint*, which is the graph as it was last compacted.
@@ -76,15 +77,20 @@ class StateStore(ExitStack):
     def base_for(self, packed: Graph) -> Graph:
         """Return the graph to replay the log on, which is the packed graph or the checkpoint.
 
-        A new log begins at the packed graph. StateError is raised if the packed graph does not
-        belong to the log, or if the log has been trimmed past both graphs.
+        The packed graph is the graph in the bundle, and the checkpoint is the graph as compaction
+        last wrote it. A new log begins at the packed graph.
+
+        StateError is raised if the packed graph does not belong to the log. It is also raised if
+        both graphs are too old, because the log has deleted changes that would have to be replayed.
         """
         digests = _fingerprints(packed)
         self.log.begin_at(digests, packed.version)
         packed = replace(packed, version=self._version_of(packed, digests))
         extent = self.log.extent()
-        # A server trims its own log up to its checkpoint, but a shared log is not trimmed for one
-        # replica. A replica's checkpoint may therefore save replaying even where it is not needed.
+        # A server with its own log deletes the changes that its checkpoint includes. If that log
+        # still reaches back to the packed graph, the checkpoint is therefore of no use. A shared
+        # log keeps its changes when one replica writes a checkpoint. That checkpoint may then be
+        # newer than the packed graph, and starting from it leaves fewer changes to replay.
         checkpoint_may_be_newer = self.log.shared and self._checkpoint.exists()
         if packed.version >= extent.trimmed and not checkpoint_may_be_newer:
             return packed
@@ -102,8 +108,10 @@ class StateStore(ExitStack):
     def require_same_transforms(self, transforms: dict[str, Transform]) -> None:
         """Raise StateError if a bundle's transforms differ from those that the log has recorded.
 
-        The log holds features as they were after the transforms, so these cannot change once the
-        log has a change or is shared. Until then, this method records the bundle's transforms.
+        A transform preprocesses a node type's features, and the log stores features that are
+        already transformed. A bundle with other transforms would not match those features, so the
+        transforms are fixed once the log holds a change or is shared between replicas. Until then,
+        or if none are recorded yet, this method records the bundle's transforms.
         """
         current = {
             node_type: [transform.source.files, transform.reference]
@@ -146,12 +154,15 @@ class StateStore(ExitStack):
     def write_checkpoint(self, folded: Graph) -> Graph:
         """Save a compacted graph as the checkpoint, and return it mapped from the new files.
 
-        The log may then be trimmed up to the graph's version.
+        The checkpoint includes every change up to the graph's version, so the log may then delete
+        those changes.
         """
         with Folder.write(self._checkpoint, _CHECKPOINT) as folder:
             entry = write_graph(folder, "graph", folded)
-            # The CRC is read first, so that `extent` then confirms that the log it came from has
-            # lost no change.
+            # The checkpoint records the CRC of its last change, to tie it to this log. The CRC is
+            # read before `extent` is called, because `extent` raises an error if a shared log has
+            # lost changes. In this order, a CRC from a database that was just restored cannot be
+            # saved unnoticed.
             crc = self.log.crc_of(folded.version)
             folder.manifest |= {"log": self.log.extent().id, "last_crc": crc, "graph": entry}
             return map_graph(folder, entry)
@@ -159,7 +170,8 @@ class StateStore(ExitStack):
     def write_snapshot(self, packed: Packed) -> Path:
         """Write a bundle of the live graph to the snapshots folder, and return its path.
 
-        The log records the graph before the bundle appears, so the log recognises every snapshot.
+        The graph's fingerprint is added to the log before the bundle is published. Even after a
+        crash, there is thus no snapshot whose graph the log does not recognise.
         """
         path = self._snapshots / f"{packed.graph.version}-{packed.model_version}.bundle"
         with Folder.write(path, BUNDLE) as folder:
@@ -177,7 +189,8 @@ class StateStore(ExitStack):
         """Map the checkpoint's graph. Raise StateError if it was not made from this log."""
         with Folder.read(self._checkpoint, _CHECKPOINT) as folder:
             graph = map_graph(folder, folder.manifest["graph"])
-            # A database that was restored may have given the same version to another change.
+            # After a restore from a backup, the log may have reused the checkpoint's version number
+            # for a different change. Two different CRCs reveal that. A missing CRC is ignored.
             crcs = {folder.manifest.get("last_crc"), self.log.crc_of(graph.version)} - {None}
             if folder.manifest["log"] != extent.id or graph.version > extent.head or len(crcs) > 1:
                 remedy = (
@@ -191,8 +204,9 @@ class StateStore(ExitStack):
         version = self.log.version_of(digests[0])
         if version is not None:
             return version
-        # A log from release 0.1.0 knows the graph with every float cast to the model's type, which
-        # may have been float64.
+        # A log that release 0.1.0 wrote holds a different fingerprint: that of the graph with every
+        # float cast to the model's dtype. That dtype may have been float32 or float64, so both are
+        # tried.
         for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
             version = self.log.version_of(fingerprint(packed, dtype))
             if version is not None:
@@ -228,10 +242,11 @@ def _make_and_lock(root: Path, stack: ExitStack) -> None:
 
 
 def _fingerprints(graph: Graph) -> list[str]:
-    """List a graph's own fingerprint, and then the one that it has in float32, if that differs.
+    """List a graph's hash, and then its hash with every float cast to float32, if that differs.
 
-    A later model may need different attributes cast to float32 than this one does. The second
-    fingerprint is the same for both models' bundles.
+    Packing may cast some attributes to float32, depending on what the model needs. Two models'
+    bundles of the same graph can therefore differ in their first hash. Their second hash is the
+    same, which lets the log recognise the graph in either bundle.
     """
     if _floats_other_than(graph, np.float32):
         return [fingerprint(graph), fingerprint(graph, np.float32)]

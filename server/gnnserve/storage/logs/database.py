@@ -17,8 +17,8 @@ try:
 except ImportError:
     raise ConfigError("--database needs psycopg: pip install 'gnnserve[postgres]'") from None
 
-# The database has this long to answer a statement, plus the time that the statement's bytes would
-# take at the slowest rate that is tolerated.
+# The database has `PATIENCE_SECONDS` to answer a statement. A statement that moves much data gets
+# extra time: as long as its bytes would take at `_SLOWEST_BYTES_A_SECOND`.
 PATIENCE_SECONDS = 8.0
 _SLOWEST_BYTES_A_SECOND = 4 << 20
 # The background threads wake this often, to check for a missed deadline or for `close`.
@@ -34,8 +34,9 @@ _DEFAULTS = {
     # If the URL lists several hosts, this setting picks the primary.
     "target_session_attrs": "read-write",
 }
-# Every new connection runs these statements. The idle timeout releases the lock on the log's head
-# if a replica freezes in the middle of a transaction.
+# Every new connection runs these statements. A replica locks the log while it writes, so one that
+# froze in the middle of a transaction would block every other writer. The idle timeout ends such a
+# transaction, which releases the lock.
 _SESSION = """
     SET default_transaction_isolation = 'read committed';
     SET lock_timeout = '5s';
@@ -99,8 +100,9 @@ class Database:
     def execute(self, statement: str, values: Sequence[Any] = (), nbytes: int = 0) -> list[Any]:
         """Run a statement, which sends or fetches about `nbytes`, and return its rows.
 
-        A connection may have broken while it lay idle, and the database may be back already. A
-        statement outside a transaction therefore gets one more try, on a new connection.
+        A connection may have broken while it lay idle, for example because the database restarted.
+        If a statement outside a transaction finds the connection broken, the statement is therefore
+        tried once more, on a new connection.
         """
         with self._lock:
             if self._connection and self._connection.info.transaction_status == _IDLE:
@@ -169,7 +171,9 @@ class Database:
     def _connect(self) -> None:
         """Log in and set the session up, or raise LogUnavailableError if either step fails.
 
-        A login alone proves little, because a pooler may accept it with no database behind it.
+        A login alone does not show that the database is up, because a connection pooler may accept
+        the login with no database behind it. The session's statements do have to reach the
+        database.
         """
         if self._closed.is_set():
             raise LogUnavailableError(self._failure_message("it is closed"))
@@ -186,8 +190,9 @@ class Database:
                 self._connect_failure = str(error)
             else:
                 self._connect_failure = self._failure_message(error)
-            # Callers that queued behind a slow failure should not each repeat it. They fail at
-            # once, for as long as this attempt took and for at most a second.
+            # Other callers may have been waiting for the lock during this failed attempt, and
+            # should not each repeat a slow failure. Until `_retry_at`, they get the same error at
+            # once. That pause lasts as long as this attempt took, up to one second.
             now = time.monotonic()
             self._retry_at = now + min(now - started, 1)
             raise LogUnavailableError(self._connect_failure) from None
@@ -201,10 +206,12 @@ class Database:
         self._socket = None
 
     def _enforce_deadlines(self) -> None:
-        """Shut the socket down under any statement that is overdue, or is waiting at `close`.
+        """Cut off a statement that is overdue, or that is still waiting when `close` is called.
 
-        This runs on a thread of its own. It is needed because libpq has no timeout for a server
-        that accepts a statement and then freezes.
+        Shutting down the connection's socket makes the statement fail at once.
+
+        This method runs on a thread of its own. It is needed because libpq has no timeout for a
+        server that accepts a statement and then freezes.
         """
         while not self._closed.wait(_TICK_SECONDS) or self._pending:
             pending = self._pending

@@ -1,8 +1,10 @@
 """This module defines the update log, with the parts that SQLite and PostgreSQL share.
 
 The log records each change to the graph, and the request that made it. Each change raises the
-graph's version by one, and the newest version is called the *head*. The log also records the
-*fingerprints*, or hashes, of the graphs that a replay can start from: its first and its snapshots.
+graph's version by one, and the newest version is called the *head*.
+
+A replay of the changes can start from the graph that the log began with, or from any snapshot. The
+log recognises each of those graphs by a hash, which is called its *fingerprint*.
 
 docs/formats.md gives the format. Every released version of it must stay readable.
 """
@@ -26,7 +28,7 @@ _PAGE_BYTES = 4 << 20
 
 
 class LogUnavailableError(StateError):
-    """The database has failed, but may recover. Retrying does not help any other StateError."""
+    """The database has failed, but may recover. This is the only StateError worth retrying."""
 
 
 class Receipt(NamedTuple):
@@ -72,9 +74,10 @@ class Log(ABC):
 
     Attributes:
         shared: This is true if other servers append to the same log.
-        name: Messages put this location after the words "the log in". It holds no secret.
-        trimmed: This is the last known `Extent.trimmed`, for callers that must not wait for the
-            database.
+        name: This says where the log is, for messages such as "cannot use the log in ...". It is a
+            file's path, or a database's URL without any secret.
+        trimmed: The changes up to this version have been deleted. This is the last known value of
+            `Extent.trimmed`, so a caller can read it without waiting for the database.
     """
 
     shared: ClassVar[bool]
@@ -91,11 +94,15 @@ class Log(ABC):
 
     @abstractmethod
     def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
-        """Begin the log at the graph with these fingerprints, unless it is bound to another."""
+        """Record the graph with these fingerprints as the log's starting point, at `version`.
+
+        Nothing happens if the log's starting point is already fixed. Each subclass says when that
+        is.
+        """
 
     @abstractmethod
     def lock_head(self) -> AbstractContextManager[int]:
-        """Yield the head, which no other server can move until the `with` block ends.
+        """Yield the newest version, and stop other servers appending until the `with` block ends.
 
         Call `append` only inside that block.
         """
@@ -106,7 +113,10 @@ class Log(ABC):
 
     @abstractmethod
     def trim(self, version: int) -> None:
-        """Delete the changes up to and including a version. Their receipts are kept."""
+        """Delete the changes up to and including a version.
+
+        Their receipts are kept, so that a retry of one of those requests is still recognised.
+        """
 
     def watch(self, on_append: Callable[[int], None]) -> None:  # noqa: B027
         """Call `on_append` with the new head when another server appends, until `close`.
@@ -115,9 +125,10 @@ class Log(ABC):
         """
 
     def rely_on(self, version: int) -> None:  # noqa: B027
-        """Record that a graph in use includes the changes up to a version.
+        """Record that this server's graph includes the changes up to a version.
 
-        A shared log raises StateError from then on if it finds that it has lost those changes.
+        A shared log can lose changes, for example when its database is restored from a backup. If
+        it later finds that it has lost any of these changes, it raises StateError.
         """
 
     def append(self, changes: dict[int, list[Step]], receipts: Sequence[Receipt]) -> None:
@@ -214,8 +225,9 @@ class Log(ABC):
     def _read_page(self, after: int, last: int) -> list[Entry]:
         """Return the first page of the entries after version `after`, up to and including `last`.
 
-        A change that is larger than a page ends its page. It is fetched by a second query, which
-        is allowed the time that its size needs.
+        A change that is larger than `_PAGE_BYTES` is always the last entry of its page. The first
+        query returns only the size of such a change. A second query fetches it, with a timeout that
+        allows for that size.
         """
         rows = self._query(
             "SELECT version, CASE WHEN size <= ? THEN change END, crc, size FROM ("

@@ -1,7 +1,8 @@
 """This module keeps the update log that replicas share, in PostgreSQL.
 
 A writer locks the only row of the `log` table, which holds the head: the newest version. Changes
-therefore get their versions in commit order and with no gap, which a sequence would not ensure.
+therefore get their versions in commit order and with no gap. A PostgreSQL sequence would ensure
+neither, because transactions take its numbers before they commit or roll back.
 """
 
 import secrets
@@ -49,7 +50,8 @@ _SCHEMA = """
 _EXTENT = """
     SELECT id, origin, trimmed, head, (SELECT crc FROM {changes} WHERE version = ?) FROM {log}
 """
-# Receipts are timed by the database, so that every replica uses the same clock.
+# A receipt, which records that a request was applied, expires after a while. Its time comes from
+# the database's clock, so that every replica agrees on its age.
 _NOW = "extract(epoch FROM now())::double precision"
 _APPEND = f"""
     WITH changed AS (
@@ -65,15 +67,16 @@ _EXPIRE = f"""
     )
 """
 _DELETED_AT_ONCE = 20_000
-# Deleting one batch of changes is allowed as much time as moving this many bytes.
+# A statement's timeout grows with the bytes that it moves. Deleting one batch of changes moves few
+# bytes but can be slow, so it is given the timeout of a statement that moves this many.
 _DELETION_BYTES = 64 << 20
 
 
 class PostgresLog(Log):
     """A `PostgresLog` is one replica's view of the shared log.
 
-    It remembers the newest change that this replica relies on, so that it notices if the database
-    loses that change, for example in a restore from a backup.
+    It remembers the newest change that this replica has read, written or started from. It can then
+    notice if the database loses that change, for example in a restore from a backup.
     """
 
     shared = True
@@ -90,8 +93,9 @@ class PostgresLog(Log):
         self._id = ""
         # Old receipts were last deleted at this time on the monotonic clock.
         self._expired_at = 0.0
-        # This is the newest version that this replica relies on, and the CRC of its change. They
-        # are one tuple so that another thread never sees a version with the wrong CRC.
+        # This is the newest version that this replica has read, written or started from, with the
+        # CRC of the change that made it. The two are in one tuple, so that another thread never
+        # sees a version with the wrong CRC.
         self._relied_on: tuple[int, int | None] = 0, None
         # This is the last entry that the open transaction has appended, without its bytes.
         self._last_appended: Entry | None = None
@@ -111,7 +115,8 @@ class PostgresLog(Log):
     def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
         """Begin the log at this graph, unless a replica has begun it already.
 
-        The first graph is final even before any change, because its replica may be serving it.
+        Once a replica has begun the log, no other graph can take the log over, even if it has no
+        changes yet. The reason is that the first replica may still be serving its graph.
         """
         with self._db.transaction():
             if not self._extent("FOR UPDATE").id:
@@ -184,7 +189,10 @@ class PostgresLog(Log):
         return entries
 
     def _rely_on_entry(self, entry: Entry) -> None:
-        """Record that this replica has read or committed an entry, so the log must not lose it."""
+        """Record that this replica has read or committed an entry.
+
+        `_extent` raises StateError if it later finds that the log has lost the entry.
+        """
         relied_version, _ = self._relied_on
         if entry.version > relied_version:
             self._relied_on = entry.version, entry.crc

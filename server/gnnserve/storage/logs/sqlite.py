@@ -113,7 +113,8 @@ class SqliteLog(Log):
             db.executemany("INSERT INTO changes VALUES (?, ?, ?)", entries)
             rows = [(*receipt, now) for receipt in receipts]
             db.executemany("INSERT INTO requests VALUES (?, ?, ?, ?)", rows)
-            # Old receipts are deleted at most once a second. `abs` allows for a clock set back.
+            # Old receipts are deleted at most once a second. Without `abs`, deletion would stop for
+            # a while if the system clock were set back.
             if abs(now - self._expired_at) > 1:
                 db.execute("DELETE FROM requests WHERE time < ?", (now - REQUEST_LIFE_SECONDS,))
                 self._expired_at = now
