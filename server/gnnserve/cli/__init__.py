@@ -1,6 +1,7 @@
 """This package is the `gnnserve` command.
 
-A subcommand imports torch only once it runs, and only if it needs torch, so `--help` is quick.
+Importing torch is slow. To keep `--help` quick, a subcommand imports torch only when it runs, and
+only if it needs torch.
 """
 
 import sys
@@ -56,7 +57,8 @@ def _root(
 def _refuse_stray_url(words: list[str]) -> None:
     """Raise ConfigError if a database's URL is given anywhere but after --database.
 
-    Any other error about the misplaced URL would quote it, with its password.
+    The URL may contain a password. Without this check, a misplaced URL would cause some other
+    error, whose message would quote the URL and so reveal the password.
     """
     for before, word in pairwise(words):
         if word.startswith(("postgresql://", "postgres://")) and before != "--database":

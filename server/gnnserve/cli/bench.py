@@ -69,7 +69,8 @@ def bench(
     loads += [make_load(rate=n) for n in _parse_numbers("--rate", rate, float, 10**6)]
     results = [Result(load) for load in loads]
 
-    # Retries are off, because a retry would hide a refusal and add to the load.
+    # Retries are off. A retry would hide that the server had refused a call, and would also add to
+    # the load that is being measured.
     options = connection.client_options(server) | {"timeout": timeout, "merge": merge, "retries": 0}
     heading = loads[0].calls
     try:
@@ -91,14 +92,19 @@ def bench(
 async def _run(
     options: dict[str, Any], node_type: str | None, results: list[Result], seconds: float, seed: int
 ) -> Description:
-    """Apply each result's load in turn, fill in the result, and return the server's description."""
+    """Run the benchmark once for each of `results`, and return the server's description.
+
+    Each `Result` starts with only its `load`, which says what calls to send. The run adds the
+    measurements to it.
+    """
     async with AsyncClient(**options) as client:
         description = await client.describe()
         ids = await client.ids(node_type)
         population = np.array(ids, object if isinstance(ids[0], str) else np.int64)
         for number, result in enumerate(results):
             calls = draw(population, result.load, seed + number)
-            # A full garbage collection in this process would be counted as the server's latency.
+            # A full garbage collection would pause this process, and the pause would be counted as
+            # the server's latency. `gc.freeze` makes later collections skip all existing objects.
             gc.freeze()
             with phase(str(result.load)):
                 await drive(partial(client.predict, node_type=node_type), calls, seconds, result)
@@ -141,7 +147,10 @@ def _plot(results: list[Result], title: str, path: Path) -> None:
 
 
 def _parse_numbers(flag: str, text: str | None, parse: Callable[[str], N], most: int) -> list[N]:
-    """Parse a flag's comma-separated numbers. Raise ConfigError unless all are in (0, most]."""
+    """Parse a flag's comma-separated numbers, such as "1,4,16".
+
+    Raise ConfigError unless every number is above 0 and no greater than `most`.
+    """
     if text is None:
         return []
     with suppress(ValueError):

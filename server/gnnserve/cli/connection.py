@@ -47,10 +47,12 @@ class Connection:
         }
 
     def token(self, *, writes: bool = False) -> str | None:
-        """Return the token from --token-file, or else from the variables that a server reads.
+        """Return the token to send to the server, or None if there is none.
 
-        Reading the server's variables lets one environment suit a server and its clients. The read
-        token is preferred, unless the command `writes`.
+        The token comes from --token-file. Failing that, it comes from the environment variables
+        that configure a server, such as GNNSERVE_READ_TOKEN, so that a server and its clients can
+        share one environment. If both a read token and a write token are set, the read token is
+        used, unless `writes` is true.
 
         Raises:
             ConfigError: A token file cannot be used.
@@ -103,7 +105,10 @@ def _connection(
         bool, _option("allow_insecure_token", "Send the token beyond loopback without TLS.")
     ] = False,
 ) -> Connection:
-    """Make a `Connection` from the flags, which this function's parameters declare."""
+    """Make a `Connection` from the values of the connection flags.
+
+    Each parameter of this function becomes a flag of every command that uses `with_connection`.
+    """
     tls_settings = Tls(tls_ca, tls_cert, tls_key, tls_server_name)
     if tls_settings == Tls():
         return Connection(address, tls, token_file, allow_insecure_token)

@@ -45,7 +45,8 @@ def demo(
     if config.tls_cert:
         raise ConfigError("the demo calls itself without TLS: use --tls-cert with `gnnserve serve`")
     token = Connection(token_file=config.read_token_file).token()
-    # The token may go without TLS, because the demo calls only its own server.
+    # The client is allowed to send its token without TLS, because it calls only the server that the
+    # demo itself starts.
     connect = partial(Client, token=token, allow_insecure_token=True)
     reloader = SighupReloader()
     with until_signalled():
@@ -76,10 +77,13 @@ def demo(
 
 
 def _compare(client: Client, data: "Data", reference: "Tensor", *, sampled: bool) -> None:
-    """Print a few answers, the test accuracy, and the largest difference from PyG's `reference`.
+    """Print a few of the server's answers, its test accuracy, and how far it differs from PyG.
+
+    `reference` holds the outputs of a plain forward pass on the whole graph. `sampled` is true if
+    the server samples neighbours, in which case its answers are expected to differ.
 
     Raises:
-        ModelError: The answers differ from the reference, although neighbours are not `sampled`.
+        ModelError: The answers differ from `reference`, and `sampled` is false.
     """
     import torch
 

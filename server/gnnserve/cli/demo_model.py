@@ -28,7 +28,8 @@ def load(name: str, root: Path | None) -> tuple[Data, list[str]]:
     if name not in _PLANETOID:
         return _citations(), _TOPICS
     name = _PLANETOID[name]
-    # PyG writes beside the files that it reads, so it is given a temporary copy of them.
+    # PyG writes its processed files beside the raw files that it reads. It is given a temporary
+    # copy of the raw files, so that the user's folder stays unchanged.
     with tempfile.TemporaryDirectory() as scratch:
         try:
             if root:
@@ -70,8 +71,8 @@ def train(data: Data, num_classes: int) -> tuple[GCN, Tensor]:
 def _one_thread() -> Iterator[None]:
     """Limit torch to one thread during the block.
 
-    torch's threads spin as they wait for each other, so on a busy machine training with several
-    threads takes minutes.
+    torch's threads busy-wait for each other. On a busy machine they waste the CPU time that the
+    awaited thread needs, so training with several threads can take minutes.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -82,7 +83,11 @@ def _one_thread() -> Iterator[None]:
 
 
 def _citations(num_nodes: int = 3000, num_citations: int = 9000, num_features: int = 32) -> Data:
-    """Generate a graph of papers whose features hint at their topic, which they mostly cite."""
+    """Generate a citation graph in which each paper's label is its topic.
+
+    A paper's features are a noisy hint of its topic, and most of its citations go to papers on the
+    same topic.
+    """
     torch.manual_seed(0)
     topics = len(_TOPICS)
     y = torch.arange(num_nodes) % topics

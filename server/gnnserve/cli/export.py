@@ -1,4 +1,8 @@
-"""This module writes predictions to a Parquet or CSV file, a page at a time."""
+"""This module writes predictions to a Parquet or CSV file.
+
+The predictions arrive and are written in *pages*, each of which holds the answers for some of the
+nodes.
+"""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""This module gives commands the flags that they share, such as one for each server setting."""
+"""This module adds shared sets of flags to commands, such as a flag for each server setting."""
 
 import inspect
 import os
@@ -23,7 +23,10 @@ def expand(
     """Return a decorator that replaces a command's parameter `name` with several flags.
 
     When the command runs, `make` is called with the flags' values, and the command receives the
-    result as `name`. The flags default to the parameters of `make`.
+    result as its argument `name`. If `flags` is not given, each parameter of `make` becomes a flag.
+
+    For example, `expand("connection", _connection)` gives a command --address, --tls and so on, and
+    passes their values to the command as one `Connection`.
     """
     flags = flags or list(inspect.signature(make).parameters.values())
 
@@ -33,7 +36,8 @@ def expand(
             value = make(**{flag.name: given.pop(flag.name) for flag in flags})
             command(**given, **{name: value})
 
-        # Typer finds a command's flags in its signature and its annotations.
+        # Typer reads a function's signature and annotations to find its flags. The wrapper `run` is
+        # therefore given a signature that has the new flags in place of `name`.
         declared = inspect.signature(command).parameters.values()
         kept = [parameter for parameter in declared if parameter.name != name]
         parameters = [
@@ -49,7 +53,8 @@ def expand(
 def with_config(*names: str) -> Callable[[Command], Command]:
     """Return a decorator that replaces a command's `config` parameter with the settings' flags.
 
-    The command gets the named settings. With no names, it gets every setting except the secrets.
+    The command gets a flag for each server setting in `names`. If `names` is empty, it gets a flag
+    for every setting except the secret ones, such as tokens.
     """
     settings = {}
     for name, declared in settings_of(Config).items():
@@ -61,7 +66,9 @@ def with_config(*names: str) -> Callable[[Command], Command]:
 
 
 def flags_for(settings: Mapping[str, Field[Any]], panel: str | None) -> list[inspect.Parameter]:
-    """Return a flag for each setting, which --help lists in `panel`, or hides if that is None.
+    """Return a command-line flag for each setting.
+
+    `panel` is the heading under which --help lists the flags. If it is None, --help hides them.
 
     A flag's value arrives unparsed: as text, as a boolean for a switch, or as None if it is absent.
     """
@@ -71,7 +78,8 @@ def flags_for(settings: Mapping[str, Field[Any]], panel: str | None) -> list[ins
 def _config(**flags: Any) -> Config:
     """Parse the flags and the environment into a `Config`, and set up logging as it says."""
     if "json" in (flags.get("log_format"), os.environ.get(f"{ENV_PREFIX}LOG_FORMAT")):
-        # JSON logging starts before the parsing, so that an error about a setting is JSON too.
+        # If the user asked for JSON logs, they are turned on before the settings are parsed. An
+        # error about an invalid setting is then logged as JSON too.
         show_logs("json", "info", all_loggers=True)
     config = Config.parse(flags, os.environ)
     show_logs(config.log_format, config.log_level, all_loggers=True)
@@ -79,7 +87,11 @@ def _config(**flags: Any) -> Config:
 
 
 def _flag(name: str, declared: Field[Any], panel: str | None) -> inspect.Parameter:
-    """Return the Typer parameter for one setting. A setting with no metavar is an on/off switch."""
+    """Return the Typer parameter for one setting.
+
+    A setting's *metavar* is the placeholder for its value in --help, such as SIZE. A setting with
+    no metavar takes no value, and becomes an on/off switch.
+    """
     default: Any = declared.default
     metavar = declared.metadata["metavar"]
     help = declared.metadata["help"]

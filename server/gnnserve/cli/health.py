@@ -29,8 +29,10 @@ def health(
     else:
         config = Config.parse({}, os.environ)
         if config.tls_cert and not connection.tls:
-            # A server's own variables neither say how to trust its certificate nor give a client
-            # certificate. Its HTTP port needs neither.
+            # The server uses TLS, but this command has only the server's own environment variables.
+            # They do not say which authority signed the server's certificate, and they give no
+            # client certificate. The command therefore asks the plain HTTP metrics port, which
+            # needs neither.
             serving = _over_http(_local(config.host, config.metrics_port), timeout)
         else:
             serving = _over_grpc(_local(config.host, config.port), connection, timeout)
@@ -44,7 +46,10 @@ def _over_grpc(address: str, connection: Connection, timeout: float) -> bool:
 
 
 def _over_http(address: str, timeout: float) -> bool:
-    """Ask /health on the metrics port, through no proxy. Raise GnnServeError if nothing answers."""
+    """Return whether /health on the server's metrics port says that the server is serving.
+
+    The request ignores any configured HTTP proxy. Raise GnnServeError if nothing answers.
+    """
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with direct.open(f"http://{address}/health", timeout=timeout) as response:
@@ -57,5 +62,8 @@ def _over_http(address: str, timeout: float) -> bool:
 
 
 def _local(host: str, port: int) -> str:
-    """Return the address at which to call a local server that listens on `host`."""
+    """Return the address at which to call a local server that listens on `host`.
+
+    A wildcard host, such as 0.0.0.0, is replaced by the loopback address.
+    """
     return join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)

@@ -18,16 +18,23 @@ class IdFile:
     """An `IdFile` holds every id in a table's column, in the file's order and with any repeats."""
 
     def __init__(self, path: Path, column: str | None, options: TableOptions, id_kind: str) -> None:
-        """Read the ids. Raise DataError if the file is unreadable, or has no ids or wrong ones."""
+        """Read the ids from the file.
+
+        Raise DataError if the file is unreadable, if it has no ids, or if the graph has integer ids
+        and a cell is not an integer.
+        """
         self.ids: list[Any] = []
         self._lines: list[Sequence[int]] = []
-        # A first row that could be either a header or an id is read as an id. If that is wrong,
-        # the server reports an unknown id.
+        # If the graph's ids are text, the first row could be either a header or an id. When in
+        # doubt, it is read as an id. If it was really a header, the server reports it as an unknown
+        # id, so the mistake does not go unnoticed.
         expected = Expected(1, [column], lambda cell: id_kind == "text")
         with open_table(path, options, expected, lambda _: None) as table:
             self._table = table
             self._column = table.select_one("id", column) or id_column(table, "id")
-            # A CSV that `gnnserve predict --output` wrote has its text guarded against formulas.
+            # In a CSV that `gnnserve predict --output` wrote, an id that looks like a spreadsheet
+            # formula has an apostrophe before it, which must be removed. Such a file is recognised
+            # by its column `output_0`.
             is_export = not table.typed and any(c.heading == "output_0" for c in table.columns)
             for batch in table.batches([self._column]):
                 cells = id_texts(table, batch, self._column)
@@ -49,7 +56,8 @@ class IdFile:
         position = self.ids.index(error.ids[0])
         message = str(error)
         if position == 0:
-            # The first cell may be a heading, or the wrong column may have been read.
+            # When the very first id is unknown, that cell may really be a heading, or the ids may
+            # have been read from the wrong column.
             say = self._table.say
             option = say("id", "COLUMN") if self._column.heading else say("header", True)
             message += f". If that is no id at all, give {option}"

@@ -31,7 +31,10 @@ _FAILURES = {
 
 @dataclass(frozen=True)
 class Load:
-    """A `Load` describes the calls of one run, which is either closed-loop or at a fixed rate.
+    """A `Load` describes the calls that one run of the benchmark sends.
+
+    A run is of one of two kinds. In a *closed loop*, a fixed number of callers each have one call
+    in flight. At a *fixed rate*, calls are sent on a schedule.
 
     Attributes:
         ids_per_call: Each call asks about this many nodes.
@@ -47,7 +50,7 @@ class Load:
 
     @property
     def pressure(self) -> str:
-        """Describe how hard the load presses, for example "4 callers" or "500 calls/s"."""
+        """Describe the number of callers or the rate, for example "4 callers" or "500 calls/s"."""
         return f"{self.rate:,g} calls/s" if self.rate else _count(self.callers, "caller")
 
     @property
@@ -69,9 +72,10 @@ class Result:
     Attributes:
         load: The measurements were made under this load.
         seconds: This is the time from the first call to the last answer, summed over the runs.
-        latencies: Each call that was answered adds its latency, in seconds.
+        latencies: This holds the latency of each call that was answered, in seconds.
         failures: The calls that were not answered are counted by cause.
-        lags: Each call at a fixed rate adds how late it was sent, in seconds.
+        lags: In a run at a fixed rate, this holds how many seconds after its scheduled time each
+            call was sent.
     """
 
     load: Load
@@ -94,7 +98,11 @@ class Result:
 
 
 def draw(ids: NDArray[Any], load: Load, seed: int) -> Iterator[NDArray[Any]]:
-    """Return an endless iterator of each call's ids. The same nodes are popular for every seed."""
+    """Return an endless iterator that gives the ids to ask about in each call.
+
+    Under a skewed load, a few nodes are drawn far more often than the rest. `seed` changes the
+    draws, but it does not change which nodes are the popular ones.
+    """
     exponent = _ZIPF_EXPONENT if load.skewed else 0.0
     weights = np.arange(1.0, len(ids) + 1) ** -exponent
     num_calls = max(_DRAWN_IDS // load.ids_per_call, 16)
@@ -107,7 +115,10 @@ def draw(ids: NDArray[Any], load: Load, seed: int) -> Iterator[NDArray[Any]]:
 async def drive(
     predict: Predict, calls: Iterator[NDArray[Any]], seconds: float, result: Result
 ) -> None:
-    """Apply `result.load` for `seconds`, wait for the answers still due, and add to `result`."""
+    """Send calls for `seconds`, as `result.load` describes, and record their times in `result`.
+
+    When the time is up, wait for the answers to the calls that are still in flight.
+    """
     load = result.load
     loop = asyncio.get_running_loop()
     start = time.perf_counter()
@@ -130,7 +141,9 @@ async def drive(
     def send(intended: float) -> None:
         """Start one call of a fixed-rate run.
 
-        Its latency counts from the `intended` time, so a stall shows in every call that it delays.
+        `intended` is the time at which the schedule says that the call should be sent. The call's
+        latency is measured from that time, and not from when it is really sent. If this process
+        stalls, the delay thus shows in the latency of every call that was held up.
         """
         result.lags.append(time.perf_counter() - intended)
         if len(in_flight) == _MAX_IN_FLIGHT:
@@ -143,8 +156,9 @@ async def drive(
     def keep_rate() -> None:
         """Have the event loop send each call at its intended time.
 
-        This function runs on a thread, because the loop's timers round to a millisecond, which can
-        be longer than a whole call takes.
+        This function runs on a thread of its own and does the waiting there. The event loop's own
+        timers are too coarse: they round to a millisecond, and a whole call can take less than
+        that.
         """
         for number in range(math.ceil(seconds * load.rate)):
             intended = start + number / load.rate

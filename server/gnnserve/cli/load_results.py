@@ -58,7 +58,11 @@ def as_json(result: Result) -> dict[str, Any]:
 
 
 def plot(curves: Mapping[str, Sequence[Result]], title: str, path: Path) -> None:
-    """Plot latency against throughput. Each curve is a line at p50, with whiskers up to p99."""
+    """Plot latency against throughput, and save the picture to `path`.
+
+    Each curve joins the median (p50) latencies of its results. A vertical line rises from each
+    point to that result's p99 latency.
+    """
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 

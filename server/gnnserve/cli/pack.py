@@ -24,7 +24,8 @@ _BOTH = "Both tables (for one alone, --nodes-FLAG or --edges-FLAG)"
 def _table_flags() -> list[inspect.Parameter]:
     """Return the flags that say how to read the table of nodes and the table of edges.
 
-    Each option that both tables share also gets hidden --nodes-FLAG and --edges-FLAG variants.
+    An option that both tables share, such as --header, also gets a flag for each table alone:
+    --nodes-header and --edges-header. --help does not list these extra flags.
     """
     flags = []
     for options_class, panel in ((NodeOptions, "Nodes"), (EdgeOptions, "Edges")):
@@ -128,7 +129,8 @@ def pack(
             ),
         )
     except GnnServeError:
-        # The account of what was read helps here, because the cause is often one column too many.
+        # The summary of how the graph's files were read is printed with the error, because it often
+        # shows the cause. For example, one column too many may have been read as a feature.
         print(reading.account, file=sys.stderr)
         raise
     print(reading.account)
@@ -138,7 +140,8 @@ def pack(
 def _json(name: str, text: str, kind: Any = dict) -> Any:
     """Parse a flag's text as JSON. Raise ConfigError unless the value is of type `kind`.
 
-    A Python literal is accepted too, because error messages about the model use that spelling.
+    A Python literal, such as {'hidden': 64}, is accepted too. Error messages about the model show
+    values in Python's syntax, and the user may copy a value from such a message.
     """
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError):
@@ -160,7 +163,7 @@ def _probabilities(text: str | None) -> Any:
 
 
 def _json_or_text(name: str, text: str) -> Any:
-    """Parse a flag's text if it starts like a JSON object or list, and otherwise return it."""
+    """Parse a flag's text as JSON if it starts with { or [. Return any other text unchanged."""
     if text.lstrip().startswith(("{", "[")):
         return _json(name, text, dict | list)
     return text

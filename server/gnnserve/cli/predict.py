@@ -74,7 +74,8 @@ def predict(
     if output and as_json:
         raise ConfigError("--output cannot go with --json")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        # An empty call makes the server explain a node type that is wrong or missing.
+        # This call asks about no nodes, and serves only to check `node_type`. If the type is wrong,
+        # or is needed but was not given, the server's error explains the problem.
         client.predict([], node_type)
         node_types = client.describe().node_types
         if node_type:
@@ -138,7 +139,10 @@ def show(prediction: Prediction, with_labels: bool) -> None:
 
 
 def _label_cells(label: Any, best: list[tuple[Any, float]]) -> tuple[str, str]:
-    """Return a node's label and probability as text. Both are empty for non-finite outputs."""
+    """Return a node's label, and the probability of its most likely class, as text.
+
+    A node whose outputs are not finite has no label, and both texts are then empty.
+    """
     if label is None:
         return "", ""
     [(_, probability)] = best

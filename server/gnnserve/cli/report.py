@@ -23,7 +23,11 @@ _CLASSES_SHOWN = 10
 
 
 def report(bundle: Path, config: Config) -> dict[str, list[str]]:
-    """Load and probe a bundle, and return the report's lines under each heading that has any."""
+    """Return the report on a bundle, as a dict that maps each heading to its lines.
+
+    This function loads the bundle and tests its model to choose a plan, as a server does when it
+    starts. A heading that has no lines is left out.
+    """
     device = select_device(config.device)
     servable = load_bundle(bundle)
     model = servable.bound.model
@@ -31,7 +35,10 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
     plan = choose_plan(servable, replace(config, state_dir=None, database=None), device)
 
     def about(name: str | EdgeType) -> str:
-        """Return the prefix that names a line's type, which only a heterogeneous model needs."""
+        """Return a prefix, such as "user: ", that says which node or edge type a line is about.
+
+        For a homogeneous model, the prefix is "".
+        """
         if not model.signature.typed:
             return ""
         if isinstance(name, str):
@@ -100,7 +107,10 @@ def _inputs(signature: Signature) -> list[str]:
 
 
 def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
-    """Return the bytes that a server would need for each use, followed by their total."""
+    """Return the memory that a server would need, in bytes, for each use such as the weights.
+
+    The dict's last item is the total.
+    """
     graph = servable.bound.graph
     forward = plan.forward
     sizes: dict[str, float] = {
@@ -121,7 +131,9 @@ def _largest_pass(graph: Graph, plan: Plan) -> tuple[float, float]:
     """Estimate how many nodes and how many edges the plan's largest forward pass has."""
     if not plan.divisible:
         return float(graph.num_nodes), float(graph.num_edges)
-    # One target's subgraph cannot be split, so that of a hub may be larger than any batch.
+    # A batch normally has a limited number of edges, but the subgraph around one requested node is
+    # never split between batches. The subgraph of a node with very many neighbours may therefore be
+    # larger than any ordinary batch.
     hub_edges = max(
         float(plan.costs(graph, name, np.arange(nodes.count)).max())
         for name, nodes in graph.nodes.items()

@@ -39,7 +39,8 @@ def links(
     names = edge_type.split(",") if edge_type else []
     with Client(**connection.client_options(), timeout=timeout) as client:
         asked = names if len(names) > 1 else edge_type
-        # An empty call makes the server explain an edge type that is wrong or missing.
+        # This call scores no links, and serves only to check the edge type. If the type is wrong,
+        # or is needed but was not given, the server's error explains the problem.
         client.score_links([], asked)
         description = client.describe()
         link_type = _find_link_type(names, description.link_types)
@@ -63,9 +64,11 @@ def links(
 def _find_link_type(
     names: list[str], link_types: Iterable[tuple[str, str, str]]
 ) -> tuple[str, str, str]:
-    """Return the one link type that `names` stands for, which the server has already accepted.
+    """Return the full (source, relation, target) link type that the user's --edge-type refers to.
 
-    The names are a relation, a source type and a target type, all three of those, or none.
+    `names` holds the comma-separated parts of that flag. It may be [relation], [source, target],
+    [source, relation, target], or empty if the flag was not given. The server has already accepted
+    these names, so exactly one of `link_types` matches.
     """
     matches = []
     for link_type in link_types:

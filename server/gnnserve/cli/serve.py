@@ -24,9 +24,10 @@ Bundle = Annotated[Path, typer.Argument(help="A folder made by gnnserve pack or 
 def serve(bundle: Bundle, config: Config) -> None:
     """Serve a bundle until SIGTERM or Ctrl-C. SIGHUP reloads it, the tokens and the TLS files."""
     if sys.platform == "linux":
-        # LLVM's OpenMP threads spin for 200 ms after each operation, on cores that the event loop
-        # needs. A spin of 400 microseconds still spans the gaps within one forward pass. The
-        # variable must be set before torch loads.
+        # By default, LLVM's OpenMP threads busy-wait for 200 ms after each torch operation, which
+        # takes CPU time from the server's event loop. KMP_BLOCKTIME shortens that wait. 400
+        # microseconds is still long enough to keep the threads awake between the operations of one
+        # forward pass. The variable must be set before torch is imported.
         os.environ.setdefault("KMP_BLOCKTIME", "400us")
     reloader = SighupReloader()
     with until_signalled():
@@ -34,7 +35,8 @@ def serve(bundle: Bundle, config: Config) -> None:
         from gnnserve.storage.bundle import load_bundle
 
         with Server(lambda: load_bundle(bundle), config) as server:
-            # A full garbage collection would walk all of torch's objects, and stall every call.
+            # A full garbage collection would visit all of torch's objects, and stall every call
+            # meanwhile. `gc.freeze` makes later collections skip all the objects that exist now.
             gc.freeze()
             reloader.start(server._reload)
             server.wait()
@@ -43,8 +45,8 @@ def serve(bundle: Bundle, config: Config) -> None:
 class SighupReloader:
     """A `SighupReloader` reloads a server whenever the process gets SIGHUP.
 
-    It queues the signals from the moment that it is made, so that an early SIGHUP does not kill a
-    server that is still starting.
+    By default, SIGHUP kills a process. This object therefore starts to catch and queue the signal
+    as soon as it is constructed, so that a server that is still starting survives it.
     """
 
     def __init__(self) -> None:
@@ -59,7 +61,7 @@ class SighupReloader:
     def _reload_on_each(self, reload: Callable[[], None]) -> None:
         while True:
             self._signals.get()
-            # One reload serves all the signals that came before it.
+            # If several signals are waiting, one reload is enough for all of them.
             while not self._signals.empty():
                 self._signals.get()
             # A reload that fails has already logged its own error.
@@ -69,7 +71,10 @@ class SighupReloader:
 
 @contextmanager
 def until_signalled() -> Iterator[None]:
-    """Run the block until SIGTERM or SIGINT, which unwinds it and exits with status 0.
+    """Run the `with` block until the process gets SIGTERM or SIGINT.
+
+    The signal raises KeyboardInterrupt inside the block, so that the block's clean-up code runs.
+    The process then exits with status 0.
 
     A second signal kills the process at once.
     """
@@ -88,6 +93,6 @@ def until_signalled() -> Iterator[None]:
     except KeyboardInterrupt:
         console.show_cursor()
         sys.stdout.flush()
-        # The process exits without tearing down the interpreter, because a warm-up may still be
-        # inside torch, which would then abort.
+        # `os._exit` skips Python's normal shutdown. Another thread may still be running torch to
+        # warm up the model, and torch would abort the process if Python shut down under it.
         os._exit(0)

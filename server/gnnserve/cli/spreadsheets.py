@@ -1,7 +1,8 @@
 """This module keeps text in a CSV from running as a formula when a spreadsheet opens the file.
 
-A cell that looks like a formula is *guarded* by putting an apostrophe before it. A cell that looks
-guarded already gets another apostrophe, so that `unguarded` can restore exactly what was there.
+A cell that looks like a formula is *guarded* by putting an apostrophe before it, so `=1+1` becomes
+`'=1+1`. A cell that already looks guarded, such as `'=1+1`, gets a second apostrophe. `unguarded`
+can therefore always restore the original text by removing one apostrophe.
 """
 
 from typing import Any

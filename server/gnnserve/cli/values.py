@@ -25,7 +25,11 @@ def typed_ids(texts: Sequence[str], id_kind: str) -> list[Any]:
 
 
 def as_text(cell: str) -> Text:
-    """Return a cell as text that can act neither as Rich markup nor as a control sequence."""
+    """Return a table's cell as text that is safe to print in a terminal.
+
+    The Rich library will not treat any of the text, such as "[bold]", as markup. Control characters
+    are shown escaped, so the terminal does not act on them.
+    """
     return Text(cell if cell.isprintable() else repr(cell))
 
 

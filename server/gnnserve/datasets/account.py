@@ -11,7 +11,10 @@ _NAMES_SHOWN = 12
 
 
 class Account:
-    """An `Account` is one paragraph of the summary: a headline, and a line for each fact."""
+    """An `Account` is one paragraph of the summary that tells the user how their files were read.
+
+    It has a headline, such as "34 nodes with integer ids", and below that a line for each fact.
+    """
 
     def __init__(self) -> None:
         self.headline = ""
@@ -27,7 +30,10 @@ class Account:
         self.add("file", f"{table.path}: {table.form()}")
 
     def add_unused_columns(self, table: Table, used: Collection[Column | None]) -> None:
-        """Add a line that lists the table's unused columns, apart from empty, unnamed ones."""
+        """Add a line that lists the table's columns that are not in `used`.
+
+        A column that has neither a heading nor any values is not listed.
+        """
         used = set(used)
         real = [column for column in table.columns if column.heading or column.holds != "nothing"]
         self.add("left out", columns([column for column in real if column not in used]))

@@ -49,7 +49,10 @@ class Categories:
         self._lines.append(batch.lines)
 
     def numbered(self) -> tuple[Array, list[str]]:
-        """Return each row's category as a number, and the sorted names that the numbers index.
+        """Return a number for each row's category, and the sorted names of the categories.
+
+        For example, the cells "dog", "cat", "dog" give the numbers [1, 0, 1] and the names ["cat",
+        "dog"].
 
         A row whose cell is empty gets -1.
         """
@@ -63,8 +66,9 @@ class Categories:
     def labels(self, reader: NumberReader) -> tuple[Array, list[str] | None]:
         """Return each row's label, and the names of the classes if the labels are text.
 
-        Whole numbers keep their values as int64, with -1 for a missing label. Other numbers become
-        float32, with NaN for a missing label. Text is numbered as `numbered` does it.
+        If all the labels are whole numbers, they keep their values as int64, with -1 for a missing
+        label. Other numeric labels become float32, with NaN for a missing label. Text labels are
+        replaced by class numbers, which the method `numbered` assigns.
 
         Raises:
             DataError: The labels are numbers, but one of them cannot be read.
@@ -86,5 +90,9 @@ class Categories:
         return self._by_row(numbers, np.float32), None
 
     def _by_row(self, by_code: Any, dtype: type) -> Array:
-        """Expand one value for each distinct cell into one value for each row."""
+        """Return a value for each row, given a value for each distinct text in the column.
+
+        `by_code` has one value for each distinct text, in the order in which the texts first
+        appeared.
+        """
         return np.array(by_code, dtype)[np.concatenate(self._codes)]

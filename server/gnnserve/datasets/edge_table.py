@@ -15,12 +15,16 @@ from gnnserve.datasets.tables.table import Batch, Expected, Table
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
 
-# A chunk of edges is so large that the allocator returns it to the system as soon as it is freed.
+# Edges are collected in chunks of this many. A chunk is deliberately large, because the allocator
+# returns a large array's memory to the operating system as soon as the array is freed.
 _CHUNK_EDGES = 1 << 22
 
 
 def expected_of(options: EdgeOptions, ends: tuple[Nodes, Nodes]) -> Expected:
-    """Return what is known about a table of edges before it is opened."""
+    """Return hints that help to tell the header of a table of edges from its first edge.
+
+    The hints are the column names that the options ask for, and the node ids that are known so far.
+    """
     names = options.source, options.target, options.weight, options.edge_type_column
     all_listed = all(nodes.index.listed for nodes in ends)
     return Expected(
@@ -34,8 +38,9 @@ def expected_of(options: EdgeOptions, ends: tuple[Nodes, Nodes]) -> Expected:
 class EdgeTable:
     """An `EdgeTable` reads a whole table of edges when it is constructed.
 
-    `ends` holds the source nodes and the target nodes. An unknown id is added to their index if
-    no file lists those nodes, or if `unknown_endpoints` is "add".
+    `ends` is a pair: the `Nodes` that the edges start from, and the `Nodes` that they lead to. An
+    edge may name an id that is not among those nodes. The id then becomes a new node if no file
+    lists the nodes, or if the option `unknown_endpoints` is "add".
 
     Attributes:
         columns: These are the column of sources and the column of targets.
@@ -76,9 +81,10 @@ class EdgeTable:
                 self.types.add(batch)
 
     def take_index(self) -> Array:
-        """Return the rows of the edges' ends, with shape [2, edges] and -1 for an unknown end.
+        """Return the table's `edge_index`, of shape [2, edges], with -1 for an end that is no node.
 
-        Call this once, after `Nodes.finish`. It frees each chunk of edges as it copies it.
+        Call this method after `Nodes.finish`, which gives the nodes their rows. It can be called
+        only once, because it frees each chunk of collected edges after copying that chunk.
         """
         index = np.empty((2, self.count), np.int64)
         for start in range(0, self.count, _CHUNK_EDGES):
@@ -86,13 +92,19 @@ class EdgeTable:
             for side, nodes in enumerate(self._ends):
                 rows = chunk[side]
                 if nodes.row_of_code is not None:
-                    # The appended entry maps the code -1, of an unknown end, to the row -1.
+                    # An end that is not a known node has the code -1, which as an index selects an
+                    # array's last entry. Appending -1 to the array therefore gives such an end the
+                    # row -1.
                     rows = np.append(nodes.row_of_code, np.int32(-1))[rows]
                 index[side, start : start + _CHUNK_EDGES] = rows
         return index
 
     def _append(self, codes: Codes) -> None:
-        """Copy codes of shape [2, edges] to the last chunk, and start new chunks as needed."""
+        """Store a batch of edges in the last chunk, and start a new chunk whenever one is full.
+
+        `codes` has the shape [2, edges], and holds the number that `NodeIndex` gave to each source
+        and each target.
+        """
         while codes.shape[1]:
             offset = self.count % _CHUNK_EDGES
             if offset == 0:
@@ -103,7 +115,9 @@ class EdgeTable:
             self.count += count
 
     def _codes(self, batch: Batch) -> list[Codes]:
-        """Return the codes that the node indexes give to a batch's sources and to its targets.
+        """Return two arrays: the codes of a batch's source ids, and the codes of its target ids.
+
+        A code is the number that `NodeIndex` gives to an id. An empty or unknown id gets -1.
 
         Raises:
             DataError: An end is empty or unknown, and `unknown_endpoints` is not "skip".
@@ -134,7 +148,8 @@ class EdgeTable:
             where = nodes.origin
             why = f"{quoted(cell)} is not an id in {where}"
             if similar := nodes.index.resembling(cell):
-                # Non-ASCII characters are escaped, because the two ids may look identical.
+                # The two ids may look identical on screen, for example if they encode an accent
+                # differently. Escaping their non-ASCII characters shows the difference.
                 why = f"{cell[:60]!a} is not an id in {where}, which has {similar[:60]!a}"
             why += (
                 f". Give {say('unknown_endpoints', 'add')} to add such nodes, or {skip} to pass"

@@ -1,4 +1,4 @@
-"""This module turns a table of edges that has been read into attributes of PyG's edge stores."""
+"""This module turns an `EdgeTable` into PyG's edge attributes, such as `edge_index`."""
 
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -21,8 +21,9 @@ def edge_fields(
 ) -> dict[EdgeName, dict[str, Any]]:
     """Return the attributes of each edge type in a table, and describe them in `account`.
 
-    The table normally holds the one edge type `name`. If a column has split the nodes into types,
-    the edges are split too, by their relations and the types of their ends.
+    Normally all the table's edges have the type `name`. The exception is when the option
+    `node_type_column` has split the nodes into several types. Each edge's type is then made of its
+    source's type, its relation and its target's type. `account` is the summary that the user sees.
     """
     account.add_file(edges.table)
     source, target = edges.columns
@@ -41,7 +42,11 @@ def edge_fields(
         account.add("relations", f"{columns([edges.types.column])}: {names(relations)}")
 
     def attributes(index: Array, table_rows: Array | None, *, optional: bool) -> dict[str, Any]:
-        """Return `edge_index`, and the weights and features in some or all of the table's rows."""
+        """Return the PyG attributes of some edges: `edge_index`, and any weights and features.
+
+        `table_rows` gives the rows of the table that hold these edges, and None means all rows. If
+        `optional` is true, a column that is empty in all of those rows is left out.
+        """
         found = {"edge_index": torch.from_numpy(np.ascontiguousarray(index))}
         for attribute, matrix in edges.matrices.items():
             values, origins = matrix.take(table_rows, optional=optional)
@@ -72,9 +77,11 @@ def edge_fields(
 
 
 def _edges_with_known_ends(edges: EdgeTable, account: Account) -> tuple[Array, Array | None]:
-    """Return the `edge_index` of the edges whose ends are both known, and their rows in the table.
+    """Drop each edge whose source or target is not a known node.
 
-    The rows are None if every edge is kept.
+    Return the `edge_index` of the remaining edges, and the rows of the table that they came from.
+
+    The second result is None if no edge was dropped.
     """
     index = edges.take_index()
     if not index.size or index.min() >= 0:
@@ -90,8 +97,9 @@ def _split(
 ) -> Iterator[tuple[EdgeName, Array, Array]]:
     """Split edges by edge type, and yield the types in sorted order.
 
-    Each result is the edge type, its `edge_index` with nodes numbered within their own types, and
-    the positions of its edges in `index`.
+    Each result has three parts. The first is the edge type. The second is that type's `edge_index`,
+    in which the nodes of each node type are numbered from 0, as in a `HeteroData`. The third gives
+    the positions of the type's edges in `index`.
     """
     node_types = list(nodes)
     node_count = sum(len(store.ids) for store in nodes.values())

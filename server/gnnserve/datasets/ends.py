@@ -23,9 +23,11 @@ def end_columns(
 ) -> list[Column]:
     """Return the column of sources and the column of targets.
 
-    The options decide first, and the headings second. An end that is still undecided takes the
-    first unused column, provided that no other named column could be an end. `others` are the
-    columns that already have another use.
+    A column that the option `source` or `target` names is always used. Failing that, a column is
+    chosen by its heading, such as "src" or "dst". Failing that too, the first unused column is
+    taken, provided that no other named column could hold the sources or the targets.
+
+    `others` are the columns that already have another use, such as the weights.
 
     Raises:
         DataError: The choice is unclear.
@@ -57,7 +59,10 @@ def end_columns(
 def _choose_by_heading(
     table: Table, roles: Sequence[str], free: Sequence[Column], node_types: Sequence[str]
 ) -> dict[str, Column]:
-    """Return the column for each of `roles` that a heading identifies.
+    """Choose columns by their headings, for example "src" for the role "source".
+
+    `roles` lists "source", "target" or both. A role that no heading suits is left out of the
+    result.
 
     Raises:
         DataError: Several headings suit one role.
@@ -67,8 +72,9 @@ def _choose_by_heading(
         if role in roles:
             candidates[role] = with_role(free, role) or _named_for(free, node_type, node_types)
 
-    # If only one end is named, its heading counts only in the first two columns. A lone "source"
-    # further to the right usually means something else, such as where the data came from.
+    # If headings identify only the sources or only the targets, such a heading is trusted only in
+    # the first two unused columns. For example, a column "source" further to the right, with no
+    # "target" to match it, usually says where the data came from.
     if not all(candidates.values()):
         for role, found in candidates.items():
             candidates[role] = [column for column in found if column in free[:2]]
@@ -83,7 +89,11 @@ def _choose_by_heading(
 
 
 def _named_for(columns: Sequence[Column], node_type: str, end_types: Sequence[str]) -> list[Column]:
-    """Return the columns named after a node type, such as user_id, if the ends' types differ."""
+    """Return the columns that are named after `node_type`, such as "user_id" for the type "user".
+
+    If the sources and the targets have the same type, such a name does not say which end a column
+    holds, so no column is returned.
+    """
     source_type, target_type = end_types
     if source_type == target_type:
         return []

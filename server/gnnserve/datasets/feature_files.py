@@ -1,4 +1,7 @@
-"""This module reads node features from a separate file: a .npy matrix, or a table of entries."""
+"""This module reads node features that are in a file of their own, outside the table of nodes.
+
+The file is either a dense .npy matrix, or a table that lists the entries of a sparse matrix.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,7 +32,8 @@ def read_npy(path: Path) -> Array:
         DataError: The file cannot be read, or is not a complete array of numbers.
     """
     try:
-        # Mapping checks the declared shape against the file's size before any memory is allocated.
+        # A damaged file may declare a huge shape. Memory-mapping the file checks that shape against
+        # the file's size, before any memory is allocated for the array.
         array = np.lib.format.open_memmap(path, "r")
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
@@ -113,7 +117,9 @@ class Entries:
     def dense(self, node_count: int, row_of_code: Array | None, dtype: str) -> Array:
         """Return the entries as a dense matrix with a row for each node.
 
-        `row_of_code` maps the node index's codes to rows, and is None if each code is its own row.
+        The entries refer to nodes by their codes, which are the numbers that `NodeIndex` gave to
+        the ids. `row_of_code[code]` is a node's row in the matrix. If `row_of_code` is None, each
+        node's row equals its code.
 
         Raises:
             DataError: The matrix needs over half of the free memory, or `dtype` cannot hold a
@@ -138,7 +144,7 @@ class Entries:
 
 
 def _entry_columns(table: Table) -> list[Column]:
-    """Return the columns of ids, of feature numbers and, if there is one, of values.
+    """Return the column of node ids, the column of feature numbers, and any column of values.
 
     Raises:
         DataError: The table does not have two or three columns of single values.
@@ -167,7 +173,9 @@ def _entry_order(column: Column) -> float:
 
 
 def _node_codes(table: Table, batch: Batch, column: Column, index: NodeIndex) -> Codes:
-    """Return the code of each row's node. New ids are added to `index` if no file lists the nodes.
+    """Return the code of each row's node, which is the number that `index` gives to its id.
+
+    If no table of nodes or feature matrix lists the nodes, an id that is new is added to `index`.
 
     Raises:
         DataError: An id is empty, or is not among the listed nodes.

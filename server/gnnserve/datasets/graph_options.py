@@ -22,7 +22,8 @@ def _columns(help: str) -> tuple[Selector, ...] | None:
 class NodeOptions(TableOptions):
     """These options say how to read one type of node: its ids, features and labels."""
 
-    # Without a table of nodes, the ids come from the feature matrix's rows or from the edges.
+    # This is the table of nodes. If it is None, the ids are the feature matrix's row numbers. If
+    # there is no feature matrix either, the ids are those that the edges name.
     file: Path | None = None
     id: Selector | None = _column("The ids. Default: as its heading says, or the first.")
     row_ids: bool = setting(False, switch, "", "No column has ids: they are row numbers, from 0.")

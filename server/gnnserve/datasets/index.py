@@ -19,19 +19,21 @@ from gnnserve.graph.kernels import Array
 
 _IDS_JUDGED = 1000
 
-# Splitting a line such as `(1, 2)` or `a -> b` leaves unmatched brackets or arrows as cells.
+# This pattern matches the cells that result when a line is split wrongly. For example, `(1, 2)`
+# gives the cells `(1` and `2)`, each with an unmatched bracket, and `a -> b` gives the cell `->`.
 _DEBRIS = r"^[(\[][^)\]]*$|^[^(\[]*[)\]]$|^[-<>=:]{2,}$"
 
 
 class NodeIndex:
-    """A `NodeIndex` gives each id a code, which numbers the ids in the order they are first seen.
+    """A `NodeIndex` gives each node id a *code*: 0 to the first id that it sees, 1 to the next.
 
     Two ids are the same only if they are spelled the same, except that among integer ids a cell
     such as 7.0 can refer to node 7.
 
     A node is *listed* if it has a row in the table of nodes or in the feature matrix. Listed nodes
-    keep their order, so their codes are their rows. `finish` sorts the other nodes and puts them
-    last, so that rows do not depend on the order of the edges.
+    keep their order, so a listed node's row in the graph equals its code. The other nodes, such as
+    those that only edges name, are sorted by id in `finish` and placed after the listed nodes.
+    Their rows therefore do not depend on the order of the edges.
 
     Attributes:
         listed: This is the number of listed nodes, or None if no file lists the nodes.
@@ -52,7 +54,10 @@ class NodeIndex:
         return bool(self._find(pa.array([cell]))[0] >= 0)
 
     def list_rows(self, count: int) -> None:
-        """Add the next `count` row numbers as ids."""
+        """Add `count` nodes whose ids are their row numbers.
+
+        For example, if the index holds 5 nodes, a `count` of 2 adds the ids 5 and 6.
+        """
         row_numbers = np.arange(count) + len(self)
         self._interner.add(pa.array(row_numbers).cast(pa.string()))
 
@@ -94,7 +99,9 @@ class NodeIndex:
     def resembling(self, cell: str) -> str | None:
         """Return a known id that a cell was probably meant to be, or None if there is none.
 
-        The two may differ in case, spacing, the Unicode form of accents, or padding with zeros.
+        The known id may differ from the cell in case, in spacing, in how Unicode encodes its
+        accents, or in padding with zeros. For example, "Alice" resembles "alice", and "007"
+        resembles "7".
         """
 
         def loose(cells: Cells) -> Cells:
@@ -106,10 +113,10 @@ class NodeIndex:
         return self.id_of(code) if code >= 0 and cell else None
 
     def finish(self) -> tuple[Any, Array | None]:
-        """Return the ids in row order as a pyarrow array, and the row of each code.
+        """Give every node its final row, and return the ids and an array that maps codes to rows.
 
-        The second result is None if each code is its own row. No id can be added or looked up
-        after this call.
+        The ids are a pyarrow array, in row order. The second result is None if every node's row
+        equals its code. No id can be added or looked up after this call.
 
         Raises:
             DataError: The ids are integers, apart from some that are spelled like 7.0 or NA.
@@ -139,14 +146,21 @@ class NodeIndex:
         return "text" if self._is_text else "integer"
 
     def why_text(self) -> str:
-        """Explain why the ids are text although most look like integers, or otherwise return ""."""
+        """Return a note for the user if the ids are read as text although most look like integers.
+
+        The note quotes the first id that is not an integer. In every other case, the result is "".
+        """
         sample = self._interner.texts()[:_IDS_JUDGED]
         if self._is_text and self._first_non_integer and are_integers(sample).mean() > 0.5:
             return f"{self._first_non_integer} is not spelled as an integer"
         return ""
 
     def _find(self, cells: Cells) -> Codes:
-        """Look cells up as they are spelled. If the ids are integers, also look 7.0 up as 7."""
+        """Return the code of the id in each cell, or -1 if the id is unknown.
+
+        A cell must match an id's spelling exactly. The exception is that, if the ids are integers,
+        a cell such as 7.0 also finds the id 7.
+        """
         codes = self._interner.find(cells)
         if self._is_text:
             return codes
@@ -159,7 +173,8 @@ class NodeIndex:
     def _refuse_debris(self, new_ids: Cells, place: Callable[[int], str], table: Table) -> None:
         """Raise DataError if one of the first ids looks like a piece of a wrongly split line.
 
-        With no table of nodes to check the ids against, such pieces would silently become nodes.
+        For example, the line `(1, 2)` gives the pieces `(1` and `2)`. When there is no table of
+        nodes to check the ids against, such pieces would silently become nodes.
         """
         if len(self) - len(new_ids) >= _IDS_JUDGED:
             return
@@ -173,7 +188,9 @@ class NodeIndex:
             )
 
     def _check_integers(self, new_ids: Cells, place: Callable[[int], str]) -> None:
-        """Note the first id that is not a plain integer, and switch to text ids if it is a word.
+        """Check whether new ids are integers, and treat all ids as text once one of them is a word.
+
+        The first id that is not spelled as a plain integer is remembered, for use in messages.
 
         Raises:
             DataError: An id is not an integer, although `id_kind` is "integer".
@@ -191,10 +208,11 @@ class NodeIndex:
         self._is_text = self._are_words(non_integers)
 
     def _are_words(self, non_integers: Cells) -> bool:
-        """Return whether some cells that are not integers show that the ids are text.
+        """Return whether the cells in `non_integers` are real words, which makes all the ids text.
 
-        Among integers, a cell such as NA is more likely a missing value than an id, unless there
-        is a table of nodes.
+        When the other ids are integers, a placeholder such as NA is more likely a missing value
+        than an id, so it does not count as a word. If there is a table of nodes, however, every
+        cell that is not an integer counts as a word.
         """
         if not len(non_integers):
             return False

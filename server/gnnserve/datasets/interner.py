@@ -1,10 +1,12 @@
 """This module numbers distinct strings in the order they arrive, without making Python objects.
 
-pyarrow's own look-ups rebuild their hash table for each batch. For a long list of edges, that would
-cost more than all the rest of the reading.
+pyarrow's own look-up functions are not used, because they rebuild their hash table of the known
+strings for each batch. For a long table of edges, the rebuilding would take longer than all the
+rest of the reading.
 
-Strings are compared only by a 96-bit hash, so that a look-up costs one cache miss instead of three.
-Among a billion strings, the odds that any two are confused are 1 in 10^11.
+Two strings count as equal if their 96-bit hashes are equal. A look-up therefore never reads the
+stored text, and costs one CPU cache miss instead of three. Among a billion strings, the odds that
+any two have the same hash are 1 in 10^11.
 """
 
 import numpy as np
@@ -16,9 +18,10 @@ from gnnserve.graph.kernels import Array, Indices, kernel, mix
 
 Codes = NDArray[np.int32]
 
-# A string's key is its hash, held in two 64-bit words with the low half of the second left as 0. A
-# slot of the hash table holds a key, with the string's code plus 1 in that low half. An empty slot
-# is all zeros. The search for a key starts at the slot that the key's first word selects.
+# A string's *key* is its 96-bit hash, held in two 64-bit words. The hash leaves the low 32 bits of
+# the second word as 0. A slot of the hash table holds a key, and uses those spare bits for the
+# string's code (its serial number) plus 1. Adding 1 lets a slot of all zeros mean an empty slot.
+# The search for a key starts at the slot that the key's first word selects.
 _CODE_MASK = (1 << 32) - 1
 _CHUNK = 256
 
@@ -66,7 +69,10 @@ class Interner:
 
 
 def _keys(cells: Cells) -> Indices:
-    """Return the key of each string in a pyarrow array, with shape [cells, 2]."""
+    """Return the key of each string in a pyarrow array, with shape [cells, 2].
+
+    A key is a string's 96-bit hash, held in two 64-bit words.
+    """
     _, offsets, utf8 = cells.buffers()
     starts = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
     used = np.frombuffer(utf8 or b"", np.uint8)[starts[0] : starts[-1]]
@@ -89,8 +95,9 @@ def _hash(words: Array, starts: Array) -> Indices:
         first = mix(1, end - start)
         second = mix(-1, end - start)
         for offset in range(start, end, 8):
-            # The next eight bytes may straddle two words. The second word is shifted in two steps,
-            # because a single shift by 64 bits is undefined.
+            # The string's next eight bytes may start in one 64-bit word and end in the next. If
+            # they lie wholly in the first word, the next word must be shifted by all 64 bits. A
+            # single shift by 64 is undefined, so that word is shifted in two steps.
             shift = np.uint64(8 * (offset & 7))
             low = words[offset >> 3] >> shift
             high = words[(offset >> 3) + 1] << np.uint64(1) << (np.uint64(63) - shift)
@@ -120,10 +127,12 @@ def _find(slots: Indices, keys: Indices) -> Codes:
     mask = len(slots) - 1
     for start in range(0, len(keys), _CHUNK):
         end = min(start + _CHUNK, len(keys))
-        # This loop reads each key's first slot without branching, so its cache misses overlap.
+        # This loop reads the slot at which each key's search starts. The loop has no branches, so
+        # the CPU can wait for many slots to arrive from memory at the same time.
         for i in range(start, end):
             codes[i] = slots[keys[i, 0] & mask, 1] & _CODE_MASK
-        # This loop repeats the search in `_slot`, because a call for each key would cost too much.
+        # This loop finishes each key's search, in the same way as the function `_slot`. The search
+        # is written out again here, because calling `_slot` for each key would be too slow.
         for i in range(start, end):
             slot = keys[i, 0] & mask
             key = keys[i, 0], keys[i, 1]
@@ -138,7 +147,8 @@ def _find(slots: Indices, keys: Indices) -> Codes:
 def _add(slots: Indices, keys: Indices, count: int) -> tuple[Codes, Array]:
     """Insert keys into a hash table that already holds `count` of them.
 
-    Return each key's code, and whether it is the first occurrence of a new key.
+    Return two arrays. The first holds each key's code. The second is true where a key was inserted,
+    which is at the first occurrence of each key that the table did not yet hold.
     """
     codes = _find(slots, keys)
     are_new = np.zeros(len(keys), np.bool_)

@@ -14,7 +14,8 @@ from gnnserve.graph.convert import EDGE_INDEX, AnyData, edge_stores, fields_of, 
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType
 
-# Two edges that differ in this attribute never count as repeats or reverses of each other.
+# This attribute holds each edge's relation. Two edges with different relations never count as
+# repeats of each other, or as reverses of each other.
 _RELATION = "edge_type"
 
 
@@ -23,8 +24,9 @@ def mirror_and_merge(
 ) -> int:
     """Apply the options `undirected` and `merge_edges` to one edge type, and count its edges.
 
-    Together, the two options do what PyG's `ToUndirected` does. Edges between two node types are
-    mirrored as a new edge type, and the count then includes that type's edges.
+    With both options set, the result is the same as that of PyG's `ToUndirected`. If the sources
+    and the targets are of different node types, the reverse edges form a new edge type, such as
+    ("item", "rev_buys", "user"). The returned count then includes the new type's edges.
 
     Raises:
         DataError: One of the options is set, but the edge type has no `edge_index`.
@@ -43,7 +45,8 @@ def mirror_and_merge(
     is_bipartite = edge_type.source != edge_type.target
 
     if options.undirected and not is_bipartite:
-        # Like `ToUndirected`, merging mirrors every edge and then sums the repeats.
+        # With `merge_edges`, every edge gets a reverse and the repeats are summed below, as in
+        # PyG's `ToUndirected`. Without it, only the edges that lack a reverse get one.
         mirrored = slice(None) if options.merge_edges else _unmatched(index, values.get(_RELATION))
         added = index[:, mirrored].flip(0)
         index = torch.cat([index, added], dim=1)
@@ -79,8 +82,9 @@ def _missing_reverse(data: AnyData, edge_type: EdgeType) -> EdgeType | None:
 def _grouped(first: Array, second: Array, relations: Tensor | None) -> tuple[Array, Array]:
     """Group the edges that have the same pair of nodes `(first, second)` and the same relation.
 
-    Return the stable order that sorts the edges, and for each sorted edge whether it starts a
-    group.
+    Return two arrays. The first holds the edges' positions in sorted order, so that each group's
+    edges are together and keep their original order. The second says, for each edge in that sorted
+    order, whether it is the first of its group.
     """
     keys = [(first << 32) | second]
     if relations is not None:
@@ -106,14 +110,17 @@ def _unmatched(index: Tensor, relations: Tensor | None) -> Any:
     group_sizes = np.diff(group_starts, append=len(order))
     group_ends = group_starts + group_sizes - 1
 
-    # An edge's direction is 1 or -1, or 0 for a self-loop. The sum over a group is its surplus,
-    # whose sign says which direction has more edges, and whose size says how many more.
+    # A group holds the edges between one pair of nodes. An edge's direction is 1 if it runs from
+    # the lower-numbered node, -1 if it runs the other way, and 0 for a self-loop. A group's
+    # *surplus* is the sum of its directions. For example, three edges from node 0 to node 1 and one
+    # edge back give a surplus of 2.
     directions = np.sign(target - source)[order]
     group_surplus = np.add.reduceat(directions, group_starts) if len(order) else directions
     surplus = np.repeat(group_surplus, group_sizes)
     in_majority = (directions != 0) & (directions == np.sign(surplus))
 
-    # The unmatched edges of a group are the last `abs(surplus)` that run in the majority direction.
+    # Within a group, edges in opposite directions pair off. That leaves `abs(surplus)` edges in the
+    # more common direction. The last edges in that direction are taken as the unmatched ones.
     majority_so_far = np.cumsum(in_majority)
     majority_after = np.repeat(majority_so_far[group_ends], group_sizes) - majority_so_far
     is_unmatched = in_majority & (majority_after < np.abs(surplus))
@@ -121,7 +128,10 @@ def _unmatched(index: Tensor, relations: Tensor | None) -> Any:
 
 
 def _merged(index: Tensor, values: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-    """Merge each set of repeated edges into one, and sum their attributes except the relation."""
+    """Merge each set of repeated edges into one edge, whose attributes are the set's sums.
+
+    The attribute `edge_type` is kept instead of summed, because it identifies the edges' relation.
+    """
     source, target = index.numpy()
     order, starts_group = _grouped(source, target, values.get(_RELATION))
     first_edges = torch.from_numpy(order[starts_group])

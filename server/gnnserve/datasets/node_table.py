@@ -19,7 +19,10 @@ from gnnserve.graph.kernels import Array
 
 
 def expected_of(options: NodeOptions) -> Expected:
-    """Return what is known about a table of nodes before it is opened."""
+    """Return hints that help to tell the header of a table of nodes from its first node.
+
+    The hints include the column names that the options ask for.
+    """
     names = options.id, options.label, options.node_type_column
     return Expected(
         id_columns=1, names=[*names, *(options.features or ()), *(options.ignore or ())]
@@ -27,13 +30,15 @@ def expected_of(options: NodeOptions) -> Expected:
 
 
 class NodeTable:
-    """A `NodeTable` reads a whole table of nodes when it is constructed, and fills `index`.
+    """A `NodeTable` reads a whole table of nodes when it is constructed.
+
+    It adds each node's id to the `NodeIndex` that it is given.
 
     Attributes:
         id: This is the column of ids, or None if the ids are row numbers.
         count: This is the number of rows read, including any that repeat an id.
-        rows: This gives the row of the table that each node takes its values from. It is None if
-            no id is repeated, so that every row is a node.
+        rows: If an id appears in several rows of the table, only one of those rows is used. This
+            array gives the row that is used for each node. It is None if no id is repeated.
     """
 
     def __init__(self, table: Table, options: NodeOptions, index: NodeIndex) -> None:
@@ -90,7 +95,8 @@ class NodeTable:
     def _numeric_columns(self) -> list[Column]:
         """Return the columns that can be features when the user names none.
 
-        In a table with a header, a column with no name is left out as an index that pandas wrote.
+        If the table has a header, a column with no name is left out. Such a column is taken to be
+        the index that pandas writes with a `DataFrame`.
         """
         has_header = any(column.heading for column in self.table.columns)
         return [
@@ -100,7 +106,7 @@ class NodeTable:
         ]
 
     def _add(self, batch: Batch) -> Codes:
-        """Read one batch of nodes, and return the code that the index gives to each row's id.
+        """Read one batch of nodes, and return the number (code) that `NodeIndex` gives each id.
 
         Raises:
             DataError: An id is empty or wrongly repeated, or another cell cannot be read.
@@ -124,7 +130,10 @@ class NodeTable:
         return codes
 
     def _rows_taken(self, codes: Codes) -> Array | None:
-        """Return each id's first or last row, as `repeated_ids` asks, or None if none repeats."""
+        """Return the row of the table to use for each id, or None if no id is repeated.
+
+        The option `repeated_ids` says whether a repeated id's first row or its last row is used.
+        """
         if len(codes) == len(self._index):
             return None
         if self._options.repeated_ids == "first":
@@ -145,7 +154,11 @@ class NodeTable:
         )
 
     def _refuse_a_total(self, code: int) -> None:
-        """Raise DataError if the last row, whose id has this code, looks like a row of totals."""
+        """Raise DataError if the table's last row looks like a spreadsheet's row of totals.
+
+        For example, that row's id may be "Total". `code` is the number that `NodeIndex` gave to the
+        id.
+        """
         if self._options.id_kind:
             return
         last_id = self._index.id_of(code)

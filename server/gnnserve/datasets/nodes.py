@@ -1,4 +1,4 @@
-"""This module gathers the ids, features and labels of the nodes that one `NodeOptions` names."""
+"""This module gathers nodes' ids, features and labels from the files that a `NodeOptions` names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,8 +24,9 @@ class NodeStore:
     """A `NodeStore` holds the ids and the PyG attributes of one node type.
 
     Attributes:
-        rows: If a column has split one table's nodes into types, this gives the rows of this
-            type's nodes among all of them. Otherwise it is None.
+        rows: The option `node_type_column` splits the nodes of one table into several types. This
+            array then gives the positions of this type's nodes among the nodes of all types.
+            Without that option, it is None.
     """
 
     ids: list[Any]
@@ -39,8 +40,9 @@ class Nodes:
     Tables of edges may add further ids to `index` until `finish` is called.
 
     Attributes:
-        row_of_code: After `finish`, this maps the codes that `index` gave out to rows. It is None
-            if each code is its own row.
+        row_of_code: `index` gives each id a provisional number, its *code*, when it first sees the
+            id. After `finish`, `row_of_code[code]` is that node's row in the graph. This attribute
+            is None if every node's row equals its code.
     """
 
     def __init__(self, name: str, options: NodeOptions, advance: Callable[[int], None]) -> None:
@@ -62,7 +64,7 @@ class Nodes:
 
     @property
     def origin(self) -> str:
-        """Say for a message which file, and which column of it, lists the nodes' ids."""
+        """Say where the ids are listed, such as "nodes.csv, column 'id'", for use in a message."""
         if self._table and self._table.id:
             return f"{self.options.file}, column {self._table.id}"
         return f"the row numbers of {self.options.file or self.options.feature_matrix}"
@@ -89,7 +91,10 @@ class Nodes:
         return stores
 
     def _store(self, name: str, ids: Any, rows: Array | None, labels: dict[str, Any]) -> NodeStore:
-        """Build the store of one node type from the nodes in `rows`, or from all if it is None."""
+        """Build the `NodeStore` of one node type.
+
+        `rows` selects the nodes that have this type. If `rows` is None, all the nodes have it.
+        """
         if rows is None:
             attributes = self._features("x", None) | labels
         else:
@@ -110,7 +115,9 @@ class Nodes:
                 )
 
     def _read_matrix(self) -> Array | None:
-        """Read the feature matrix, if any. Without a table of nodes, its row numbers are the ids.
+        """Read the .npy matrix of features, or return None if the options name no such file.
+
+        If there is no table of nodes, the matrix's row numbers become the nodes' ids.
 
         Raises:
             DataError: The matrix cannot be read, or its length differs from the table's.
@@ -151,7 +158,11 @@ class Nodes:
             add("added", f"{counted(len(self.index) - listed, 'node')} that only edges name")
 
     def _rows_by_type(self) -> dict[str, Array | None]:
-        """Return the rows of each node type. If no column gives types, the one type has None."""
+        """Return a dict that maps each node type to the rows of its nodes.
+
+        If no column gives the nodes' types, there is only one type. It maps to None, which stands
+        for all rows.
+        """
         if not self._table or not self._table.types:
             return {self.name: None}
         types = self._table.types
@@ -169,7 +180,11 @@ class Nodes:
         return rows_by_type
 
     def _labels(self) -> dict[str, Any]:
-        """Return the attribute `y` if a column gives labels, and `classes` too if they are text."""
+        """Return a dict with the nodes' labels as `y`, or an empty dict if no column gives labels.
+
+        If the labels are text, `y` holds class numbers, and the dict also has the class names as
+        `classes`.
+        """
         if not self._table or not self._table.labels:
             return {}
         labels = self._table.labels
@@ -185,10 +200,11 @@ class Nodes:
         return attributes
 
     def _features(self, topic: str, rows: Array | None) -> dict[str, Any]:
-        """Return the attribute `x`, if there are features, for `rows` or for all nodes if None.
+        """Return a dict with the nodes' features as `x`, or an empty dict if there are no features.
 
-        The table's columns come first in `x`, then the feature matrix, and then the entries. The
-        summary describes `x` under `topic`.
+        `rows` selects the nodes, and None selects all of them. `x` joins up to three sources side
+        by side, in this order: the table's columns, the file `feature_matrix` and the file
+        `feature_entries`. `topic` labels the line that describes `x` in the user's summary.
         """
         options = self.options
         dtype = options.dtype or "float32"
@@ -208,15 +224,20 @@ class Nodes:
         return {"x": torch.from_numpy(x)}
 
     def _table_features(self, rows: Array | None) -> dict[str, Array]:
-        """Return the table's features, if any, keyed by a phrase that names their columns."""
+        """Return the features in the table of nodes as a dict of one item, or {} if there are none.
+
+        The item's key describes the features for the user's summary, for example "columns 'age',
+        'height'".
+        """
         table = self._table
         if not table or not table.features.columns:
             return {}
         table_rows = table.rows
         if rows is not None:
             table_rows = self._without_repeats(np.arange(table.count))[rows]
-        # An entirely empty column is dropped if the user did not ask for it. It is also dropped
-        # when the nodes are split into types, because it may be meant for another type.
+        # A column that is empty for all of these nodes is dropped in two cases. The first is that
+        # the user did not list the feature columns. The second is that the nodes are split into
+        # types, because the column may then hold a feature of another type.
         optional = self.options.features is None or rows is not None
         values, used = table.features.take(table_rows, optional=optional)
         if not used:
@@ -227,7 +248,11 @@ class Nodes:
         return {columns(used): values}
 
     def _without_repeats(self, by_table_row: Array) -> Array:
-        """Turn one value for each row of the table into one value for each distinct id in it."""
+        """Drop the values of the table's rows that were skipped because their id is repeated.
+
+        `by_table_row` has one value for each row of the table. The result has one for each distinct
+        id.
+        """
         assert self._table
         return by_table_row if self._table.rows is None else by_table_row[self._table.rows]
 

@@ -62,7 +62,8 @@ def _read_tables(
     nodes = {name: Nodes(name, options, advance) for name, options in sources.nodes.items()}
     edge_tables = _read_edge_tables(sources, nodes, advance)
 
-    # The nodes are finished only after the edges have been read, because edges may add nodes.
+    # `Nodes.finish` gives every node its final row. It runs only after the edges have been read,
+    # because an edge that names a new id may add a node.
     node_stores: dict[str, NodeStore] = {}
     for name, group in nodes.items():
         node_stores |= group.finish()
@@ -107,7 +108,8 @@ def _add_edges(
         for edge_type, attributes in fields_by_table[name].items():
             _pyg_store(data, edge_type).update(attributes)
 
-    # Edges are mirrored only after all the tables are added, so that reverse edge types come last.
+    # Reverse edges are added only after the edges of every table are in the graph. Any new reverse
+    # edge type, such as "rev_buys", thus comes after all the types that the tables hold.
     for name, options in sources.edges.items():
         account = accounts[name]
         count = 0

@@ -36,10 +36,11 @@ _PYG_CLASSES = [Data, HeteroData, DataEdgeAttr, DataTensorAttr, EdgeAttr, Tensor
 _PYG_CLASSES += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage]
 _PYG_CLASSES += [storage.EdgeStorage, EdgeIndex, Index]
 
-# For a file of named arrays, these options name arrays instead of columns.
+# These options normally name columns of a table. If the file holds named arrays, as a .npz file
+# does, they name arrays in the file instead.
 _ARRAY_OPTIONS = "features", "source", "target", "weight"
 
-# Above this size, float32 cannot hold every whole number.
+# float32 holds every whole number up to this value exactly, but rounds some larger ones.
 _FLOAT32_WHOLE_NUMBERS = 2**24
 
 _ID_NAMES = "ids", "node_ids"
@@ -165,9 +166,11 @@ def _load_npz(path: Path) -> dict[str, Any] | None:
 def _from_arrays(
     path: Path, arrays: dict[Any, Any], nodes: NodeOptions, edges: EdgeOptions, account: Account
 ) -> Data:
-    """Build a `Data` from named arrays, which the options or their usual names identify.
+    """Build a `Data` from a dict of named arrays, such as the contents of a .npz file.
 
-    Every other array becomes an attribute under its own name.
+    The options may say which arrays hold the edges, the features and the weights. Otherwise the
+    edges and the features are found by their usual names, such as `edge_index` and `x`. Every other
+    array becomes an attribute under its own name.
 
     Raises:
         DataError: An array that an option names is missing, or there are no valid edges.
@@ -175,7 +178,10 @@ def _from_arrays(
     contents = f"It has {names(list(arrays))}"
 
     def take(option: str, key: Any) -> Any:
-        """Remove the array `key`, note in the summary what it is used for, and return a tensor."""
+        """Remove the array `key` from `arrays`, and return it as a tensor.
+
+        The user's summary gets a line which says that this array was used for `option`.
+        """
         if key not in arrays:
             raise DataError(f"{nodes.say(option)} is {quoted(key)}, which {path} lacks. {contents}")
         account.add(option, f"the array {quoted(key)}")
@@ -218,7 +224,8 @@ def _from_arrays(
 def _has_edges_as_rows(key: str, edges: torch.Tensor) -> bool:
     """Return whether an array has the shape [edges, 2], and so must be transposed.
 
-    An array of shape [2, 2] is taken to be in PyG's layout only if it is called `edge_index`.
+    An array of shape [2, 2] could be in either layout. It is taken to be in PyG's layout, [2,
+    edges], only if it is called `edge_index`.
     """
     if key == EDGE_INDEX and edges.shape == (2, 2):
         return False
@@ -235,7 +242,10 @@ def _attribute(path: Path, key: Any, value: Any) -> Any:
 
 
 def _tensor(path: Path, key: Any, value: Any) -> Any:
-    """Convert integers to int64, and floats to float32 unless they are too large for it."""
+    """Convert a NumPy array to a tensor, with integers as int64 and floats as float32.
+
+    A float64 array stays float64 if it has a value so large that float32 would round whole numbers.
+    """
     if isinstance(value, torch.Tensor):
         return value
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
@@ -271,7 +281,8 @@ def _take_ids(path: Path, data: AnyData, options: NodeOptions, account: Account)
             raise DataError(f"{quoted(name)} in {path}: {error}") from None
         if "x" not in store and "num_nodes" not in store:
             store.num_nodes = len(ids[node_type])
-        # An attribute that the user named stays in the graph, because the model may read it too.
+        # An attribute that was found by its default name, `ids` or `node_ids`, is removed from the
+        # graph. One that the option `id` names is kept, because the model may read it too.
         if options.id is None:
             del store[name]
         origin = quoted(name)

@@ -1,4 +1,7 @@
-"""This module turns keywords, flags or a TOML file into the files to read and their options."""
+"""This module works out which files make up a user's graph, and the options for reading each.
+
+The user may give them as Python keywords, as command-line flags or in a TOML file.
+"""
 
 import tomllib
 from collections.abc import Mapping
@@ -18,7 +21,8 @@ Given = Mapping[str, Any]
 UNTYPED_NODE = "node"
 UNTYPED_EDGE = UNTYPED_NODE, "to", UNTYPED_NODE
 
-# Every table has these options. A prefix, as in `edges_header`, limits one to nodes or to edges.
+# These options, such as `header`, apply to both the table of nodes and the table of edges. With a
+# prefix, as in `edges_header` or `nodes_header`, an option applies to only one of the two.
 _SHARED = settings_of(TableOptions)
 _FOR_ONE_TABLE = [f"{table}_{name}" for table in ("nodes", "edges") for name in _SHARED]
 _ALL = [*settings_of(NodeOptions), *settings_of(EdgeOptions), *_FOR_ONE_TABLE]
@@ -56,7 +60,8 @@ def describe(given: Given, say: Wording) -> Sources:
     """Check the user's arguments, and return the files and options that they describe.
 
     `given` maps "graph", "nodes", "edges" and the names of options to their values. A value of None
-    means that the argument is not set. `say` spells an option for a message.
+    means that the argument is not set. `say` writes an option's name in error messages as the user
+    would type it, for example `--edges` or `edges`.
 
     Raises:
         ConfigError: An option is unknown or invalid, or the arguments do not go together.
@@ -95,14 +100,19 @@ def _untyped(given: Given, say: Wording, folder: Path) -> Sources:
 
 
 def _prefixed_options(given: Given, table: str) -> dict[str, Any]:
-    """Return the options that have the prefix "nodes_" or "edges_" of `table`, without it."""
+    """Return the options that were given for one table only, with their prefix removed.
+
+    `table` is "nodes" or "edges". For example, for "edges" the option `edges_header` is returned as
+    `header`.
+    """
     return {name: given[f"{table}_{name}"] for name in _SHARED if f"{table}_{name}" in given}
 
 
 def _from_toml(file: Path, given: Given) -> Sources:
     """Describe a graph from a TOML file, whose paths are relative to the file's own folder.
 
-    Options at the top of the file are defaults for every table, and `given` overrides those.
+    Options at the top of the file are defaults for every table. The caller's own options, in
+    `given`, override those defaults.
     """
     top = _read_toml(file)
     say = Wording("toml", where=f" in {file}")
@@ -164,7 +174,11 @@ def _read_toml(file: Path) -> dict[str, Any]:
 
 
 def _are_sections(value: Any, container: type) -> bool:
-    """Return whether a TOML value is a non-empty `container`, a list or a dict, of sections."""
+    """Return whether a TOML value is a non-empty collection of sections.
+
+    `container` is the type that the collection must have: `list` for [[edges]] sections, and `dict`
+    for [nodes.NAME] sections.
+    """
     sections = value.values() if isinstance(value, dict) else value
     if not value or not isinstance(value, container):
         return False
@@ -186,7 +200,11 @@ def _edge_type(value: Any, nodes: Given, where: str) -> tuple[str, str, str]:
 
 
 def _options(kind: type[Options], given: Given, say: Wording, folder: Path) -> Options:
-    """Parse the values in `given` that are options of `kind`, with paths relative to `folder`."""
+    """Build a `NodeOptions` or an `EdgeOptions`, as `kind` says, from the values in `given`.
+
+    Values that are not options of that class are ignored. A relative path is taken to start at
+    `folder`.
+    """
     say_unprefixed = replace(say, prefix="")
     parsed = {
         name: parse_setting(declared, say_unprefixed(name), given[name])
@@ -201,7 +219,10 @@ def _options(kind: type[Options], given: Given, say: Wording, folder: Path) -> O
 
 
 def _file(value: Any, origin: str, folder: Path) -> Path:
-    """Resolve a path against `folder`, or raise a ConfigError that names the argument `origin`."""
+    """Return `value` as a path. A relative path is taken to start at `folder`.
+
+    If `value` is not a path, raise a ConfigError whose message calls the argument `origin`.
+    """
     if not isinstance(value, str) and not hasattr(value, "__fspath__"):
         raise ConfigError(f"{origin} must be a path, not a {type(value).__name__}")
     try:

@@ -24,13 +24,15 @@ _NUMPY_BUILDERS = {
     "_reconstruct": np.empty(0).__reduce__()[0],
 }
 
-# People often save objects of these classes beside their tensors. An entry that is a pair gives a
-# harmless class or function, and the name in the pickle that it stands in for.
+# A file may hold objects of these classes, which people often save beside their tensors. Some
+# entries are pairs of a harmless class or function and a name. Where the pickle asks for that name,
+# torch uses the harmless class or function instead.
 _ALLOWED: list[Any] = [
     *(argparse.Namespace, UninitializedParameter, PosixPath, PurePosixPath, PureWindowsPath),
     *(dict, list, int, float, defaultdict, range, slice, np.ndarray, np.dtype),
     *dict.fromkeys(type(np.dtype(code)) for code in "?bBhHiIlLqQefdUS"),
-    # NumPy 1 pickles its builders under `numpy.core`, and NumPy 2 under `numpy._core`.
+    # A pickled array or scalar names the NumPy function that rebuilds it. That function is under
+    # `numpy.core` in NumPy 1, and under `numpy._core` in NumPy 2.
     *(
         (builder, f"numpy.{package}.multiarray.{name}")
         for name, builder in _NUMPY_BUILDERS.items()
@@ -54,7 +56,10 @@ _lock = threading.Lock()
 
 
 class UnpicklingError(Exception):
-    """A file could not be loaded. The message gives only the cause, so callers name the file."""
+    """A file could not be loaded.
+
+    The message gives only the cause, such as "it is damaged". The caller must add the file's name.
+    """
 
 
 def load_saved(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
@@ -64,8 +69,9 @@ def load_saved(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
         UnpicklingError: The file is unreadable or damaged, or holds a class that is not allowed.
     """
     with _lock, warnings.catch_warnings(action="ignore"):
-        # On exit, `safe_globals` removes all that it was given, even entries that other code had
-        # already allowed. Those entries are therefore not passed to it.
+        # When its `with` block ends, `safe_globals` removes every class that it was given from
+        # torch's allowed list, even a class that other code had allowed earlier. To leave such
+        # classes allowed, only those that are not yet on the list are passed.
         already_allowed = torch.serialization.get_safe_globals()
         added = [entry for entry in (*_ALLOWED, *also_allowed) if entry not in already_allowed]
         try:

@@ -1,4 +1,7 @@
-"""This module classifies single cells, so that a table can be judged by its first rows."""
+"""This module classifies the text of a single cell, for example as a number or a missing value.
+
+The readers apply these tests to a table's first rows, to find out what its columns hold.
+"""
 
 import re
 import reprlib
@@ -8,8 +11,10 @@ NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*|,[0-9]+)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
 # Besides a point or a comma, these characters may separate the thousands of a number.
 GROUPING = "' \u00a0\u202f"
 
-# This pattern also matches what a person meant as a number, such as $1,200 or 15%. Such a cell is
-# then refused with a message that quotes it, instead of making its column count as text.
+# This pattern matches plain numbers, booleans and lists of numbers. It also matches text that a
+# person meant as a number, such as $1,200 or 15%. A column of such cells thus counts as numeric,
+# and reading it raises an error that quotes the cell. Otherwise the column would count as text, and
+# be left out of the features.
 _NUMERIC = re.compile(
     rf"{NUMBER}|true|false|\[\s*[-+.\d][^\]]*\]"
     rf"|[-+(\u2212]?[$€£]?\d[\d.,\uff0e{GROUPING}]*[-)%€]?",
@@ -45,7 +50,10 @@ def is_missing(cell: str) -> bool:
 
 
 def mostly_numeric(cells: list[str]) -> bool:
-    """Return whether some cells have a value, and at least half of those values are numeric."""
+    """Return whether at least half of the cells are numeric, not counting missing values.
+
+    If every cell is missing, the result is False.
+    """
     present = [cell for cell in cells if not is_missing(cell)]
     return 2 * sum(map(is_numeric, present)) >= len(present) > 0
 

@@ -22,12 +22,15 @@ class Split:
     """A `Split` holds a table's first rows as one candidate delimiter splits them.
 
     Attributes:
-        rows: These are the rows that cannot be comments, or all rows if every one could be.
-        width: This is the most common number of cells in the lower half of the rows. A tie goes
-            to the number that is most common in all the rows.
-        share: This is the fraction of the lower half that has `width` cells.
+        rows: These are the sampled rows that do not start as a comment does, for example with #. If
+            every row starts that way, they are all kept.
+        width: This is the table's likely number of columns. It is the most common number of cells
+            in the second half of `rows`, where a title is unlikely. A tie goes to the number that
+            is most common in all of `rows`.
+        share: This is the fraction of the rows in that second half that have `width` cells.
         full_rows: These are the cells of every row that has `width` cells.
-        score: This is the number of full rows, less the number of rows with a malformed quote.
+        score: This rates the delimiter, and higher is better. It is the number of `full_rows`,
+            minus the number of rows that have a malformed quote.
     """
 
     def __init__(self, sample: list[Record]) -> None:
@@ -43,7 +46,7 @@ class Split:
         self.score = len(self.full_rows) - sum(row.has_bad_quote for row in self.rows)
 
     def numeric_columns(self) -> list[bool]:
-        """Return for each column whether it is mostly numeric in the lower half of the rows."""
+        """Return for each column whether it is mostly numeric in the second half of the rows."""
         columns = zip(*lower_half(self.full_rows), strict=True)
         return [mostly_numeric(list(cells)) for cells in columns]
 
@@ -54,8 +57,9 @@ class Split:
 def find_delimiters(sample: Callable[[str], list[Record]], expected: Expected) -> list[str]:
     """Return the delimiter that splits the most rows into the same number of cells.
 
-    `sample` returns the first rows as a given delimiter splits them. Several delimiters are
-    returned if they tie, except that a tab wins any tie. A table of one column has `NO_DELIMITER`.
+    `sample(delimiter)` returns the table's first rows, split at that delimiter. The result is a
+    list, because several delimiters may tie. If a tab is among those that tie, only the tab is
+    returned. For a table of one column, the result is `[NO_DELIMITER]`.
     """
     candidates = _plausible_splits(sample)
 
@@ -79,7 +83,11 @@ def find_delimiters(sample: Callable[[str], list[Record]], expected: Expected) -
 
 
 def _plausible_splits(sample: Callable[[str], list[Record]]) -> dict[str, Split]:
-    """Return the split of every delimiter that gives several columns fairly consistently."""
+    """Try each delimiter on the first rows, and return a `Split` for each that is plausible.
+
+    A plausible delimiter gives more than one column, and gives at least half of the later rows the
+    same number of cells.
+    """
     splits = {}
     for delimiter in DELIMITERS.values():
         if rows := sample(delimiter):
@@ -90,24 +98,31 @@ def _plausible_splits(sample: Callable[[str], list[Record]]) -> dict[str, Split]
 
 
 def _commas_are_decimal_marks(rival: Split, commas: Split, *, spaced: bool) -> bool:
-    """Return whether another delimiter's split shows that the commas do not separate cells.
+    """Return whether the table's commas are decimal marks, and so do not separate its cells.
 
-    They must all be decimal marks in the `rival` split, apart from any in a title above the table.
-    `spaced` says that the rival delimiter is whitespace.
+    For example, the line `1,5;2,5` is two numbers with a semicolon between them. `commas` holds the
+    first rows split at commas, and `rival` holds them split at another delimiter. Every comma in
+    `rival` must lie within a number, apart from any in a title above the table. `spaced` is true if
+    the other delimiter is whitespace.
     """
     if not rival.has_commas_only_in_numbers():
         return False
     has_header = not any(map(is_number, rival.full_rows[0]))
-    # A line such as "Apollo 11,12" is more likely a name and a number that a comma separates.
+    # Split at whitespace, the line "Apollo 11,12" gives "Apollo" and the decimal number 11,12. It
+    # is more likely to be the name "Apollo 11" and the number 12, with a comma between them.
     doubtful = spaced and rival.width == 2 and not all(rival.numeric_columns())
     return has_header or (rival.score >= commas.score and not doubtful)
 
 
 def _may_be_spaced(spaced: Split, others: dict[str, Split], expected: Expected) -> bool:
-    """Return whether whitespace could be the delimiter, given the `others` that are plausible.
+    """Return whether whitespace could be the table's delimiter.
 
-    Spaces also occur within names and after other delimiters, so they need more evidence: a column
-    of numbers, or a heading that names an id, a source or a target.
+    `spaced` holds the first rows split at whitespace. `others` holds them split at each of the
+    other plausible delimiters.
+
+    Spaces also occur within names, as in "New York", and after other delimiters, as in "a, b".
+    Whitespace therefore usually needs extra evidence: splitting at it must give a column of
+    numbers, or a heading such as "id", "source" or "target".
     """
     has_evidence = any(spaced.numeric_columns()) or any(
         Column.from_heading(0, cell).role for cell in spaced.full_rows[0]
@@ -119,5 +134,9 @@ def _may_be_spaced(spaced: Split, others: dict[str, Split], expected: Expected) 
 
 
 def _ends_a_cell_of_every_row(delimiter: str, rows: list[list[str]]) -> bool:
-    """Return whether rows that were split at spaces look like "a, b", with a real delimiter."""
+    """Return whether each row, which was split at whitespace, has a cell that ends in `delimiter`.
+
+    For example, "a, b" gives the cells "a," and "b", which shows that the real delimiter is a
+    comma.
+    """
     return all(any(cell.endswith(delimiter) for cell in row) for row in rows)

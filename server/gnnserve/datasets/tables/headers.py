@@ -1,4 +1,4 @@
-"""This module tells a text table's header from a title above it and from the data below it."""
+"""This module finds a text table's header, which may have a title above it or be absent."""
 
 from itertools import takewhile
 
@@ -15,9 +15,12 @@ _MAX_TITLE_ROWS = 30
 class HeaderSearch:
     """A `HeaderSearch` looks for the header among the first rows of a text table.
 
-    A row is taken for the header if it has familiar column names, if it has text above columns of
-    numbers, or if it holds no known id. Only the lines above a header are ever skipped as a title.
-    When the evidence is unclear, the search raises an error that asks the user to choose.
+    Three kinds of evidence mark a row as the header. The row may have familiar column names, such
+    as "id" or "source". It may have text in columns that otherwise hold numbers. Or it may hold no
+    known node id, although every row of data must hold one.
+
+    Any lines above the header are skipped as a title. If there is no header, no line is skipped as
+    a title. When the evidence is unclear, the search raises an error that asks the user to choose.
     """
 
     def __init__(self, table: Table, rows: list[Record], width: int, expected: Expected) -> None:
@@ -29,7 +32,8 @@ class HeaderSearch:
             plain_name(name) for name in expected.names if isinstance(name, str)
         }
 
-        # The lower half of the sample shows what a row of data looks like.
+        # The second half of the sampled rows is unlikely to hold a title or a header, so it shows
+        # what a row of data looks like.
         data = [row.cells for row in lower_half(rows) if len(row.cells) == width]
         self._numeric_positions = [
             position
@@ -80,12 +84,12 @@ class HeaderSearch:
         return last if self._is_a_header_after_all(last) else None
 
     def has_familiar_names(self, row: Record) -> bool:
-        """Return whether a row has enough familiar column names to be taken for the header."""
+        """Return whether a row has enough common column names, such as "id", to be the header."""
         needed = 1 if self._numeric_positions else min(self._expected.id_columns, self._width)
         return self._count_familiar(row) >= needed
 
     def _has_table_width(self, row: Record) -> bool:
-        """Return whether a row is as wide as the data, although either may end in empty cells."""
+        """Return whether a row has as many cells as the data rows, ignoring empty final cells."""
         return len(row.cells) >= self._used_width and not any(row.cells[self._width :])
 
     def _numbers(self, row: Record) -> list[str]:
@@ -100,7 +104,10 @@ class HeaderSearch:
         return is_full and bool(self._numbers(row) or not self._numeric_positions)
 
     def _count_familiar(self, row: Record) -> int:
-        """Count a row's cells that are common headings, or are names that an option asks for."""
+        """Count a row's cells that are common headings, such as "id", or that an option names.
+
+        For example, with `--label topic`, a cell "topic" counts.
+        """
         if not self._has_table_width(row):
             return 0
         words = [cell.lstrip("#") for cell in row.cells if not is_numeric(cell)]
@@ -118,7 +125,11 @@ class HeaderSearch:
         return not all(map(is_missing, cells)) and not self._numbers(row)
 
     def _holds_an_id(self, row: Record) -> bool:
-        """Return whether a row holds a known id, or in a table of edges, one that recurs below."""
+        """Return whether a row seems to hold a node's id, which suggests that it is not the header.
+
+        A cell counts as an id if it matches a node that is already known. In a table of edges, a
+        cell also counts if it appears again in the first two columns of a later row.
+        """
         id_columns = self._expected.id_columns
         words = [cell for cell in row.cells if cell and not is_numeric(cell)]
         possible_ids = words or row.cells[:id_columns]
@@ -132,9 +143,9 @@ class HeaderSearch:
         return any(cell in ids_below for cell in possible_ids if cell)
 
     def _names_outweigh_numbers(self, row: Record) -> bool:
-        """Return whether a row with familiar names is the header despite any numbers in it.
+        """Return whether a row with common column names is the header, even if it also has numbers.
 
-        For example, `id,0,1,2` is a header.
+        For example, `id,0,1,2` is a header, because its numbers count upwards as column numbers do.
 
         Raises:
             DataError: The row could be either the header or data.
@@ -147,7 +158,10 @@ class HeaderSearch:
         raise self._ambiguous(row)
 
     def _is_a_header_after_all(self, row: Record) -> bool:
-        """Return whether a row that has no familiar names and looks like data is the header.
+        """Return whether a row that looks like data, and has no common headings, is the header.
+
+        For example, the first row of a table of edges may be `fan,idol`. If every node's id is
+        known and neither word is among them, the row must be the header.
 
         Raises:
             DataError: The row could be either the header or data.
@@ -167,7 +181,9 @@ class HeaderSearch:
         numbers = [cell for cell in row.cells if is_numeric(cell)]
         filled = [cell for cell in row.cells if cell]
         if len(numbers) == len(filled):
-            # In a narrow table of integers, a row such as 0,1 is more often the first edge.
+            # A row such as 0,1 is more often the first edge than a header. It is therefore
+            # suspected of being a header only if it has more than three numbers, or if some column
+            # of the data holds no integers.
             unlike_an_edge = len(numbers) > 3 or self._has_column_without_integers
             return _counts_from_0(numbers) and unlike_an_edge
         if filled[-len(numbers) :] != numbers:
@@ -175,7 +191,11 @@ class HeaderSearch:
         return _counts_from_0(numbers) or (_counts_up(numbers) and len(numbers) > 2)
 
     def _refuse_a_late_header(self, first: Record, rows_below: list[Record]) -> None:
-        """Raise DataError if a row looks like the header although `first`, above it, is data."""
+        """Raise DataError if one of `rows_below` looks like the header.
+
+        `first` is the first row that looks like data. If a header lies below it, `first` could be
+        either data or a part of a title, so the user must say which.
+        """
         lacks_numbers = len(self._numbers(first)) < len(self._numeric_positions)
         first_is_doubtful = lacks_numbers and not self._holds_an_id(first)
         for index, row in enumerate(rows_below):

@@ -25,7 +25,8 @@ _DECLARED_ROLES |= {"start_id": "source", "end_id": "target"}
 
 _OF_A_NODE = r"(node|vertex)?(ids?|idx|index)?"
 
-# These patterns are matched against only the letters and digits of a heading.
+# These patterns recognise the heading of a column of ids, of sources or of targets. Everything but
+# letters and digits is removed from a heading before the match, so "Node_ID" is tried as "nodeid".
 _NAMED_ROLES = {
     "id": r"(node|vertex|n)?ids?|node|vertex",
     "source": rf"(source|src|from|origin|head|subject|sender){_OF_A_NODE}"
@@ -47,10 +48,13 @@ class Column:
     Attributes:
         position: This is the column's place in the table, counted from 0.
         heading: This is the heading as the file spells it, or "" if there is none.
-        name: This is the heading as `plain_name` normalises it, without any declared type. It is
-            "" for a pandas index that has no name.
+        name: This is the heading in the form that is used for comparisons: in lower case, and
+            without any declared type. For example, "Age:Int" gives "age". It is "" for a pandas
+            index that has no name.
         role: This is "id", "source" or "target" if the heading says so, and otherwise "".
-        declared: This is true if the role is in Neptune's or Neo4j's syntax, and so is certain.
+        declared: This is true if the heading states the role in the syntax of the Neptune or Neo4j
+            graph database, such as `~from` or `:START_ID`. The role is then certain, and not a
+            guess from the name.
         holds: This is the kind of the values, or None until the heading or the cells show it.
         is_text: This is true if the file stores the column as strings. Only Parquet has types.
         sample: These are the column's first cells.
@@ -105,7 +109,10 @@ def plain_name(name: str) -> str:
 
 
 def _role_of(name: str) -> str:
-    """Return the role that a normalised heading suggests, or "" if it suggests none."""
+    """Return "id", "source" or "target" if a heading suggests that role, and otherwise "".
+
+    `name` is the heading after `plain_name` has normalised it. For example, "src" gives "source".
+    """
     letters = re.sub(r"[\W_]", "", name)
     for role, pattern in _NAMED_ROLES.items():
         if re.fullmatch(pattern, letters):
@@ -117,8 +124,8 @@ def select(columns: Sequence[Column], selector: Selector) -> list[Column]:
     """Return the columns that a name, a number, a range FIRST..LAST or a pattern with * selects.
 
     Raises:
-        LookupError: The selector matches no column or is ambiguous. The message is a clause that
-            completes the caller's sentence.
+        LookupError: The selector matches no column or is ambiguous. The message is only a clause,
+            such as "it has no header: give a number", which the caller puts in a full sentence.
     """
     text = str(selector).strip()
     if isinstance(selector, str) and (named := _select_by_name(columns, text)):
@@ -137,7 +144,10 @@ def select(columns: Sequence[Column], selector: Selector) -> list[Column]:
 
 
 def _select_by_name(columns: Sequence[Column], text: str) -> list[Column]:
-    """Return a list of the one column with this name, if any. An exact match is preferred."""
+    """Return the column whose name is `text` in a list of one, or [] if there is no such column.
+
+    An exact match is preferred. Failing that, differences in case and spacing are ignored.
+    """
     named = [column for column in columns if column.heading == text]
     if not named:
         name = plain_name(text)
@@ -166,7 +176,7 @@ def _select_range(columns: Sequence[Column], text: str) -> list[Column]:
 
 
 def listed(columns: Iterable[Column]) -> str:
-    """List columns for a message, showing only the first and last of a long consecutive run."""
+    """List columns for a message, shortening a long run of adjacent ones to "FIRST to LAST"."""
     runs: list[list[Column]] = []
     for column in columns:
         if runs and runs[-1][-1].position + 1 == column.position:

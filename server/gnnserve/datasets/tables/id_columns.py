@@ -11,7 +11,8 @@ from gnnserve.datasets.tables.headings import Column, listed
 from gnnserve.datasets.tables.table import Batch, Cells, Table
 from gnnserve.errors import DataError
 
-# Each integer has one plain spelling, which has no plus sign and no leading zeros.
+# This pattern matches only an integer's *plain* spelling, which has no plus sign and no leading
+# zeros. For example, it matches 7, but neither +7 nor 007.
 _INTEGER = r"^(?:0|-?[1-9][0-9]{0,18})$"
 _INTEGER_WITH_POINT = r"^(0|-?[1-9][0-9]{0,14})\.0+$"
 _SCIENTIFIC = r"^-?[0-9](\.[0-9]+)?[eE]\+[0-9]{2}$"
@@ -36,7 +37,11 @@ def id_column(table: Table, option: str, taken: Collection[Column] = ()) -> Colu
 
 
 def _candidates_without_role(columns: list[Column]) -> list[Column]:
-    """Return the first column, and any later column that is as likely to hold the ids."""
+    """Return the columns that may hold the ids, when no heading clearly says which one does.
+
+    The first column is always a candidate. Unless its name ends in "id", so is any later column
+    with a name such as "user_id".
+    """
     if not columns or columns[0].name.endswith("id"):
         return columns[:1]
     first, *others = columns
@@ -58,7 +63,11 @@ def _may_be_ids(column: Column) -> bool:
 
 
 def with_role(columns: Collection[Column], role: str) -> list[Column]:
-    """Return the columns whose headings have a role, preferring those that declare it outright."""
+    """Return the columns whose headings suggest `role`, which is "id", "source" or "target".
+
+    If some headings state the role in a graph database's syntax, such as `~id`, only those columns
+    are returned.
+    """
     named = [column for column in columns if column.role == role]
     return [column for column in named if column.declared] or named
 
@@ -104,7 +113,8 @@ def as_integers(cells: Cells) -> Cells:
     """
     scientific = pc.match_substring_regex(cells, _SCIENTIFIC)
     if pc.any(scientific).as_py():
-        # The other cells are given a value that is not whole, so that they are not replaced.
+        # The cast needs a number in every cell, so each cell that is not in scientific notation is
+        # cast as 0.5. Only whole values are rewritten below, so those cells stay as they are.
         values = pc.if_else(scientific, cells, "0.5").cast(pa.float64()).to_numpy()
         whole = (values % 1 == 0) & (abs(values) < 1e15)
         integers = pa.array(np.where(whole, values, 0).astype(np.int64))
@@ -113,7 +123,7 @@ def as_integers(cells: Cells) -> Cells:
 
 
 def are_integers(cells: Cells) -> np.ndarray:
-    """Return for each cell whether it is the plain spelling of a signed 64-bit integer."""
+    """Return for each cell whether it is a signed 64-bit integer, spelled like 7, not +7 or 007."""
     plain = np.array(pc.match_substring_regex(cells, _INTEGER))
     may_overflow = np.flatnonzero(plain & (pc.binary_length(cells).to_numpy() > 18))
     long_cells = cells.take(may_overflow).to_pylist()

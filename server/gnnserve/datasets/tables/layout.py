@@ -31,8 +31,9 @@ class Layout:
     Attributes:
         title_rows: This is the number of rows above the header, which are skipped.
         first_line: This is the number of the line at which reading starts, below any header.
-        min_cells: This is the number of cells that every row must have. Any further columns are
-            empty ones that come from a delimiter at the end of a line.
+        min_cells: This is the number of cells that every row must have. The table may have more
+            columns than this, if its lines end in a delimiter. Those extra columns are empty, so a
+            row may leave them out.
     """
 
     delimiter: str
@@ -94,7 +95,7 @@ def find_layout(table: Table, head: Block, expected: Expected) -> Layout:
 
 
 def _sample(head: Block, options: TableOptions, delimiter: str) -> list[Record]:
-    """Split the first rows at a delimiter, leaving out blank rows and certain comments."""
+    """Split the first rows at a delimiter. Leave out blank rows, and lines known to be comments."""
     rows = records(head, delimiter, options)
     with_content = (row for row in rows if any(row.cells) and not row.is_comment)
     return list(islice(with_content, _SAMPLE_ROWS))
@@ -114,7 +115,8 @@ def _detect_delimiter(table: Table, head: Block, expected: Expected) -> str:
 def _lacks_its_first_heading(rows: list[Record], width: int, head: Block) -> bool:
     """Return whether the first row is a header as R's `write.table` writes it.
 
-    R quotes every heading, and writes no heading for the first column, which names the rows.
+    R quotes every heading. It also starts each row of data with the row's name, but writes no
+    heading above those names. Its header is therefore one cell shorter than the other rows.
     """
     start_with_quotes = all(head.since(row.line).text.startswith('"') for row in rows[:2])
     is_one_short = [len(row.cells) for row in rows[:2]] == [width - 1, width] and width > 2

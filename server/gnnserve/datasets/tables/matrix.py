@@ -21,8 +21,9 @@ Array = NDArray[Any]
 class Matrix:
     """A `Matrix` collects some of a table's columns as numbers.
 
-    Call `add` with each batch, and then call `take`. An empty cell is kept as a NaN until `take`,
-    which fills it or refuses it only if its row is taken.
+    Call `add` with each batch, and then call `take` with the rows that are wanted. An empty cell is
+    held as a NaN until then. `take` replaces the NaN with the `fill` option's number, or raises an
+    error if that option is not set. An empty cell in a row that is never taken causes no error.
     """
 
     def __init__(
@@ -32,10 +33,13 @@ class Matrix:
         self._table = table
         self._reader = reader
         self._dtype = dtype
-        # Even integers are kept as floats until `take`, because only floats have a NaN.
+        # An empty cell is marked with a NaN, which only floats can hold. Even integers are
+        # therefore kept as floats until `take` converts them.
         self._kept_as = np.float32 if dtype == "float32" else np.float64
         self._groups = list(_groups(columns))
-        # The width of a column of lists is 0 until its first non-empty list has been read.
+        # This list says how many columns of the matrix each group of the table's columns fills. A
+        # column of lists fills one for each number in a list. Its width is 0 until its first
+        # non-empty list has been read.
         self._widths = [0 if _holds_lists(group) else len(group) for group in self._groups]
         # Each batch has an entry here, which holds one array for each group of columns.
         self._parts: list[list[Array]] = []
@@ -54,9 +58,10 @@ class Matrix:
         self._lines.append(batch.lines)
 
     def take(self, rows: Array | None, *, optional: bool) -> tuple[Array, list[Column]]:
-        """Return the values in `rows`, or in all rows if it is None, and the columns they are from.
+        """Return some rows of the matrix, and the list of the table's columns that they come from.
 
-        If `optional` is true, a column that is empty in all of those rows is left out.
+        `rows` selects the rows, and None selects all of them. If `optional` is true, a column that
+        is empty in all the selected rows is left out.
 
         Raises:
             DataError: A cell is empty, and the options give no number to fill it with.
@@ -106,7 +111,8 @@ class Matrix:
     def _read_scalars(self, batch: Batch, group: list[Column]) -> Array:
         """Read a group of columns that have one number in each cell.
 
-        Neighbouring columns of the same type are parsed together, as a table may have thousands.
+        A table may have thousands of columns, and parsing each one separately would be slow.
+        Neighbouring columns of the same Arrow type are therefore joined and parsed in one call.
         """
         count = len(batch.lines)
         parts = []
@@ -122,7 +128,10 @@ class Matrix:
         return np.concatenate(parts).T
 
     def _read_lists(self, batch: Batch, group_index: int) -> Array:
-        """Read a column whose cells are lists of one length. An empty list gives a row of NaNs."""
+        """Read a column in which each cell is a list of numbers, and return a row for each cell.
+
+        All the lists must have the same length, except that an empty list gives a row of NaNs.
+        """
         [column] = self._groups[group_index]
         cells = batch.cells[column.position]
         lists = cells if is_list(cells.type) else _split_lists(cells)
@@ -157,7 +166,11 @@ class Matrix:
 
 
 def _groups(columns: Sequence[Column]) -> Iterator[list[Column]]:
-    """Yield each column of lists as a group of its own, and each run of other columns as one."""
+    """Divide columns into the groups that are read together.
+
+    A column whose cells are lists forms a group by itself. Consecutive columns of single numbers
+    form one group.
+    """
     for are_lists, run in groupby(columns, lambda column: column.holds == "lists"):
         if are_lists:
             yield from ([column] for column in run)

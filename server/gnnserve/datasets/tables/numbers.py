@@ -24,7 +24,10 @@ _MARKS_JUDGED = 10_000
 
 
 class NumberReader:
-    """A `NumberReader` parses all the numbers of one table, so that they share one decimal mark.
+    """A `NumberReader` parses the numbers in one table.
+
+    All the table's columns share one reader, so that they are all read with the same decimal mark,
+    which is a point or a comma.
 
     Attributes:
         filled: This counts the cells that have been replaced by the `fill` option's number.
@@ -33,15 +36,20 @@ class NumberReader:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._options = table.options
-        # Unless the user gives the decimal mark, it is None until a cell reveals it.
+        # This is the decimal mark, "." or ",". If the user has not given it, it is None until a
+        # cell such as 1,5 shows which mark the table uses.
         self._mark = table.options.decimal
         self.filled = 0
 
     def read(self, cells: Cells, dtype: str, refuse: Refuse) -> Floats:
-        """Return the cells as float64 values that `dtype` can hold, with NaN for an empty cell.
+        """Return the cells as float64 values, with NaN for an empty cell.
+
+        Each value must also fit `dtype`, to which the caller will convert it. For example, 1.5 does
+        not fit "int64".
 
         Raises:
-            DataError: A cell is not such a number, and cannot be filled. `refuse` makes the error.
+            DataError: A cell is not a number that fits `dtype`, and the `fill` option cannot stand
+                in for it. The error is made by calling `refuse`.
         """
         is_text = cells.type in (pa.string(), pa.large_string())
         if is_text:
@@ -64,10 +72,13 @@ class NumberReader:
     def _fill_or_refuse(
         self, bad_cells: Cells, values: Floats, indices: Any, dtype: str, refuse: Refuse
     ) -> None:
-        """Put the `fill` option's number in `values[indices]`, which came from `bad_cells`.
+        """Replace the values of cells that could not be read with the `fill` option's number.
+
+        `bad_cells` are those cells, and `indices` are their positions in `values`.
 
         Raises:
-            DataError: There is no number to fill with, or a cell has a value that would be lost.
+            DataError: The `fill` option is not set, or a bad cell holds a real value that filling
+                would discard, such as $1,200.
         """
         say = self._table.say
         fill = self._options.fill
@@ -107,7 +118,8 @@ class NumberReader:
         """Parse what pyarrow's cast cannot: decimal commas, grouped thousands and booleans."""
         mark = "," if self._mark == "," else "."
         other_mark = "." if mark == "," else ","
-        # Thousands may be grouped only if the user has said which mark is the decimal one.
+        # A number with a thousands separator, such as 1,234.5, is accepted only if the user has
+        # said which character is the decimal mark.
         if self._options.decimal:
             separator = f"[{other_mark}{GROUPING}]"
             grouped = _matches(cells, rf"[-+]?[1-9]\d{{0,2}}({separator}\d{{3}})+(\{mark}\d*)?")
@@ -121,11 +133,13 @@ class NumberReader:
     def _find_mark(self, cells: Cells, refuse: Refuse) -> None:
         """Learn the decimal mark from the first cell that reveals it, such as 1,5 or 0.125.
 
-        The mark in 1,234 could separate thousands instead. So could the mark in 1.234, if the
-        table's delimiter is a semicolon.
+        A cell such as 1,234 reveals nothing, because its comma could separate thousands instead. In
+        a table whose delimiter is a semicolon, the same is true of the point in 1.234, because such
+        tables often write their decimals with commas.
 
         Raises:
-            DataError: Some numbers have a mark, and all of those are ambiguous.
+            DataError: Some numbers have a point or a comma, but in every one of them it could be
+                either a decimal mark or a thousands separator.
         """
         marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))[:_MARKS_JUDGED]
         numbers = list(filter(is_number, marked.to_pylist()))

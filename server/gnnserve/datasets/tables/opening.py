@@ -1,4 +1,4 @@
-"""This module opens a table, telling its format from its first bytes and not from its name."""
+"""This module opens a table. It detects the format from the file's first bytes, not its name."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ def open_table(
 ) -> Iterator[Table]:
     """Open a Parquet file, a folder of Parquet files, or a text file that may be compressed.
 
-    `advance` is called with each number of bytes that has been read, to drive a progress bar.
+    After each read, `advance` is called with the number of bytes read, to drive a progress bar.
 
     Raises:
         DataError: The table cannot be opened, or cannot be read within the `with` block.

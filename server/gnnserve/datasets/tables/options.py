@@ -1,4 +1,7 @@
-"""This module defines the options that every table has, and how messages spell an option."""
+"""This module defines the options that every table has, such as its delimiter.
+
+It also defines `Wording`, which writes an option in a message as the user would type it.
+"""
 
 import codecs
 import io
@@ -17,7 +20,8 @@ Selector: TypeAlias = str | int
 # As a delimiter, a space stands for any run of spaces and tabs.
 WHITESPACE = " "
 
-# A table of one column is split at this control character, which ordinary text never contains.
+# This is the delimiter for a table that has only one column. It is a control character that
+# ordinary text never contains, so splitting a line at it leaves the line whole.
 NO_DELIMITER = "\x1f"
 
 DELIMITERS = {
@@ -32,12 +36,16 @@ DELIMITERS = {
 
 @dataclass(frozen=True)
 class Wording:
-    """A `Wording` spells an option for a message, in the way that the user gave their options.
+    """A `Wording` writes an option in a message as the user would type it.
+
+    For example, the same option is `--fill 0` on the command line, `fill=0` in Python, and `fill =
+    0` in a TOML file.
 
     Attributes:
         style: This says whether the user gave flags, Python keywords or keys in a TOML file.
-        prefix: This is "nodes_" or "edges_" if an option of `TableOptions` needs that prefix to
-            apply to one table only.
+        prefix: This is "nodes_", "edges_" or "". It is put before the name of an option that all
+            tables share, so that the message's advice applies to one table only. For example,
+            `header` becomes `edges_header`.
         where: This phrase locates a TOML key, as in " under [nodes.user] in graph.toml".
     """
 
@@ -74,7 +82,9 @@ def selector(value: Any) -> Selector:
 
 
 def selectors(value: Any) -> tuple[Selector, ...]:
-    """Return the selectors in a list, in a comma-separated string or in a single number.
+    """Parse an option that selects several columns, and return one selector for each item.
+
+    The value may be a list, a comma-separated string such as "age,f_*", or a single column number.
 
     Raises:
         ValueError: The value is none of these.

@@ -20,7 +20,11 @@ _SAMPLE_ROWS = 200
 
 
 class ParquetTable(Table):
-    """A `ParquetTable` reads Parquet. Any pandas index is its first column, as in a CSV file."""
+    """A `ParquetTable` reads a table in the Parquet format.
+
+    If pandas saved an index with the table, the index becomes the first column. That is also where
+    pandas puts it in a CSV file.
+    """
 
     unit = "row"
     typed = True
@@ -72,7 +76,11 @@ class ParquetTable(Table):
             start = end
 
     def _cells(self, rows: Any, name: str, first_row: int) -> Any:
-        """Return one column of a pyarrow batch or table, which starts at row `first_row`."""
+        """Return the cells of the column `name` in `rows`, which is a pyarrow batch or table.
+
+        `first_row` is the position in the whole table at which `rows` starts. It is needed to
+        compute the values of a pandas `RangeIndex`, which the file does not store.
+        """
         if index := self._range_indexes.get(name):
             row_numbers = first_row + np.arange(rows.num_rows)
             return pa.array(index["start"] + index["step"] * row_numbers)

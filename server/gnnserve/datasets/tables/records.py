@@ -26,7 +26,8 @@ class Record(NamedTuple):
         cells: These are the cells without the spaces around them. A comment's cells come from the
             text after its # or %.
         is_comment: This is true if the line is certainly a comment.
-        may_be_comment: This is true if the line starts as a comment does.
+        may_be_comment: This is true if the line starts with # or with "% ". Such a line is not
+            always a comment. For example, `#python,3` may be a row whose id is "#python".
         has_bad_quote: This is true if the row's quoting is malformed. Such a row is cut off at the
             end of its first line.
     """
@@ -84,7 +85,11 @@ def _split_quoted(lines: list[str], start: int, delimiter: str) -> tuple[list[st
 
 
 def _tidy(line: str, delimiter: str) -> str:
-    """Add a line's newline, and if whitespace separates its cells, put one space between them."""
+    """Return a line with a newline at its end.
+
+    If the delimiter is whitespace, each run of spaces and tabs outside quotes also becomes one
+    space.
+    """
     if delimiter == WHITESPACE:
         line = _SPACING.sub(lambda match: match[1] or " ", line.strip())
     return line + "\n"

@@ -31,13 +31,17 @@ class Batch:
 
 @dataclass(frozen=True)
 class Expected:
-    """`Expected` holds what a caller knows about a table, which helps to tell a header from data.
+    """`Expected` holds what a caller knows about a table before the table is read.
+
+    These facts help to decide whether the first row is a header. For example, a row that holds a
+    known node's id is probably data.
 
     Attributes:
         id_columns: This is the number of columns that hold ids: 1 for nodes, and 2 for edges.
         names: These are the columns that the user's options ask for.
         is_id: This function returns whether a cell is known to be a node's id.
-        knows_every_id: This is true if a cell that `is_id` rejects cannot be an id.
+        knows_every_id: This is true if all the nodes' ids are already known. A cell for which
+            `is_id` returns False is then certainly not an id.
     """
 
     id_columns: int
@@ -52,7 +56,8 @@ class Table(ABC):
     Attributes:
         unit: This is the word with which messages give a place in the file: "line" or "row".
         typed: This is true if the file stores a type for each column, as Parquet does.
-        say: This function spells an option for a message, as the user would write it.
+        say: This function writes an option for a message as the user would type it, for example as
+            `--fill 0` on the command line or as `fill=0` in Python.
     """
 
     unit = "line"
@@ -108,8 +113,10 @@ class Table(ABC):
     def plain_columns(self) -> list[Column]:
         """Return the columns that hold the user's data.
 
-        An empty column with no name is left out, as it comes from a spare delimiter. The unnamed
-        index that pandas and R write first is left out too, if two or more columns follow it.
+        Two kinds of column are left out. The first is an empty column with no name, which comes
+        from a spare delimiter such as a comma at the end of each line. The second is an unnamed
+        first column, which is the row index that pandas and R write. That column is left out only
+        if two or more columns follow it.
         """
         found = [column for column in self.columns if column.name or column.holds != "nothing"]
         starts_with_index = len(found) > 2 and not found[0].name and found[1].heading
@@ -128,7 +135,10 @@ class Table(ABC):
 
 
 def line_of(lines_by_batch: Iterable[Sequence[int]], row: int) -> int:
-    """Return the line number of a row, where rows are counted from 0 across all the batches."""
+    """Return the line of the file on which a row of data starts.
+
+    `row` counts from 0 across all the batches. `lines_by_batch` holds each batch's `Batch.lines`.
+    """
     for lines in lines_by_batch:
         if row < len(lines):
             break

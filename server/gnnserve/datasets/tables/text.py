@@ -1,7 +1,8 @@
 """This module reads a text table, such as a CSV file, in blocks that are parsed in parallel.
 
-pyarrow parses a block in which every line is one ordinary row. Any other block, such as one with a
-comment or a blank line, goes to the slower `records`.
+A block is a run of whole lines. If every line in a block is one ordinary row, pyarrow parses the
+block. Any other block, such as one with a comment or a blank line, is parsed in Python by the
+slower function `records`.
 """
 
 import io
@@ -26,7 +27,8 @@ from gnnserve.resources import usable_cores
 from gnnserve.sizes import KIB, MIB
 
 BLOCK_SIZE = MIB
-# A wide table gets larger blocks, because each column of each block has a fixed cost.
+# Parsing a block has a fixed cost for each column, however few rows the block has. A table with
+# many columns therefore gets larger blocks, of this size for each column.
 BLOCK_SIZE_A_COLUMN = 8 * KIB
 _MAX_BLOCK_SIZE = 32 * MIB
 _MAX_THREADS = 4
@@ -36,7 +38,10 @@ _SPACES = " \t\x0b\x0c\x1c\x1d\x1e\x1f"
 
 
 class TextTable(Table):
-    """A `TextTable` reads delimited text, whose layout it works out from the first block."""
+    """A `TextTable` reads delimited text, such as a CSV file.
+
+    It works out the delimiter, the header and the columns from the file's first lines.
+    """
 
     delimiter: str
 
@@ -51,7 +56,8 @@ class TextTable(Table):
         self.columns = self._layout.columns
         self.delimiter = self._layout.delimiter
         self._head = head.since(self._layout.first_line)
-        # The header's text is kept so that a second copy of it among the rows can be refused.
+        # The header's text is kept so that a second copy of the header among the rows can be
+        # reported as an error. Such a copy appears when two files have been joined.
         self._header_line = ""
         header = self._layout.header
         if header and len(header.cells) > 1 and not header.is_comment:
@@ -88,7 +94,11 @@ class TextTable(Table):
                     yield batch
 
     def _read_head(self) -> Block:
-        """Read the first block after any skipped lines, with enough lines to show the layout."""
+        """Read the block of lines from which the delimiter and the header will be worked out.
+
+        The block starts below any lines that the option `skip_lines` skips. It has at least three
+        lines, unless the file ends first.
+        """
         first = (self.options.skip_lines or 0) + 1
         head = Block("", first, 0)
         while head.line_count < 3 and (block := self._blocks.read(BLOCK_SIZE)):
@@ -100,7 +110,11 @@ class TextTable(Table):
         return self._parse_plain(block, positions) or self._parse_any(block, positions, keep_blank)
 
     def _parse_plain(self, block: Block, positions: list[int]) -> Batch | None:
-        """Parse a block with pyarrow, or return None if some line may not be one full row."""
+        """Parse a block quickly with pyarrow, which is safe only if each line is one complete row.
+
+        Return None if the block may hold anything else, such as a comment or a blank line. The
+        caller then parses the block in Python.
+        """
         text = _squeezed(block.text) if self.delimiter == WHITESPACE else block.text
         if not text or self._has_odd_lines(text):
             return None
@@ -128,7 +142,8 @@ class TextTable(Table):
             cells = [pc.utf8_trim_whitespace(column) for column in cells]
         if len(parsed) != block.line_count:
             return None
-        # An empty cell in the first wanted column may belong to a row that is entirely blank.
+        # If a cell in the first wanted column is empty, its whole row may be blank. Only
+        # `_parse_any` can skip blank rows, so the block is left to that method.
         if not pc.min(pc.binary_length(cells[0])).as_py():
             return None
         lines = range(block.first_line, block.first_line + block.line_count)
@@ -143,8 +158,9 @@ class TextTable(Table):
             return True
         if not self.options.quotes or '"' not in text:
             return False
-        # pyarrow lets a stray quote swallow lines or vanish from a cell. It is therefore trusted
-        # only if every cell either has no quote, or is wholly quoted within one line.
+        # When a quote is misplaced, pyarrow may silently merge several lines into one cell, or drop
+        # the quote from its cell. pyarrow is therefore used only if every cell either has no quote,
+        # or is wholly enclosed in quotes on a single line.
         delimiter = f"\\x{ord(self.delimiter):02x}"
         cell = rf'(?:"(?:[^"\n]|"")*"|[^"\n{delimiter}]*)'
         regular_lines = rf"\A(?:{cell}(?:{delimiter}{cell})*\n)*\z"
@@ -169,7 +185,10 @@ class TextTable(Table):
         return Batch(cells, lines)
 
     def _is_really_a_comment(self, row: Record) -> bool:
-        """Return True for a line such as `#text` if its number of cells differs from the table's.
+        """Decide whether a line such as `#text` is a comment, or a row whose id starts with #.
+
+        The line is a comment if its number of cells differs from the table's, and the result is
+        then True.
 
         Raises:
             DataError: The line has as many cells as a row, so it could be a comment or a row.
@@ -223,8 +242,9 @@ class TextTable(Table):
 def _squeezed(text: str) -> str:
     """Return whitespace-separated text with exactly one space between its cells.
 
-    The result is "" if the text has a quote or a NetworkX dict. Spaces within those do not separate
-    cells, so such text is left to `records`.
+    The result is "" if the text has a quote, or a dict of attributes as NetworkX writes one. A
+    space within quotes or within a dict does not separate cells, so such text must be parsed by the
+    slower function `records`.
     """
     if '"' in text or "{'" in text:
         return ""

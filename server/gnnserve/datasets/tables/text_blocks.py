@@ -23,11 +23,14 @@ _BYTE_ORDER_MARKS = {
 }
 _NAMES = {"cp1252": "Windows-1252"}
 
-# The "surrogateescape" error handler turns each byte that it cannot decode into one of these.
+# Python's "surrogateescape" error handler turns each byte that it cannot decode into a character
+# from U+DC80 to U+DCFF. This pattern finds those characters.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _DECODED_NON_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
 
-# Western European text rarely has four non-ASCII bytes in a row, but other alphabets often do.
+# This pattern finds four bytes in a row that could not be decoded. Western European text rarely has
+# four non-ASCII letters in a row, but text in other alphabets, such as Cyrillic, often does. A
+# match therefore suggests that the file is not in Windows-1252.
 _NOT_WESTERN = re.compile("[\udc80-\udcff]{4}")
 
 
@@ -92,7 +95,11 @@ class Blocks:
         return block
 
     def _rest_of_line(self, before: str) -> str:
-        """Read to the end of the line. `before`, the block so far, serves to number it."""
+        """Read to the end of the current line.
+
+        `before` is the text of the block so far. It is used only to work out the line's number for
+        the error that is raised if the line is too long.
+        """
         rest = self._text.readline(MAX_LINE)
         if len(rest) == MAX_LINE:
             line = self._line + before.count("\n")
@@ -111,7 +118,11 @@ class Blocks:
         return "".join(lines)
 
     def _decoded(self, text: str) -> str:
-        """Finish decoding non-ASCII text, switching to Windows-1252 if the file turns out to be so.
+        """Check the decoding of a block that has non-ASCII text, and return the corrected text.
+
+        A file whose encoding is unknown is first decoded as UTF-8. If none of its non-ASCII text
+        has been valid UTF-8, and the text looks Western European, it is decoded again as
+        Windows-1252.
 
         Raises:
             DataError: Some bytes cannot be decoded.
@@ -132,7 +143,11 @@ class Blocks:
 
 
 def _encoding_from_first_bytes(head: bytes) -> str | None:
-    """Detect an encoding from a byte-order mark, or from the zero bytes of ASCII text in UTF-16."""
+    """Return the encoding that a file's first bytes reveal, or None if they reveal none.
+
+    A byte-order mark gives the encoding directly. Without one, many zero bytes indicate UTF-16, in
+    which one of the two bytes of each ASCII character is zero.
+    """
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return encoding
