@@ -1,6 +1,7 @@
 """This module holds the client for asyncio.
 
-Each method takes its operation from `_core`, and has a `TaskSender` perform the operation's I/O.
+The methods hold no logic of their own. Each gets a generator from `_core`, which yields the RPCs
+that the method needs. A `TaskSender` then makes those RPCs.
 """
 
 import asyncio
@@ -21,7 +22,8 @@ from gnnserve_client._senders import TaskSender
 class AsyncClient(BaseClient):
     """An `AsyncClient` calls a gnnserve server from asyncio, with the same methods as `Client`.
 
-    The client belongs to the event loop that makes its first call.
+    Use a client on only one event loop. Its connections are tied to the loop on which it makes its
+    first call.
     """
 
     _sender_type = TaskSender

@@ -28,9 +28,12 @@ class Change:
     An attribute, such as `x`, is a list, an array or a tensor with a row for each node or edge.
     Where a row is one number, a single number may be given for all the rows.
 
-    `node_type` or `edge_type` may be left out if the graph has only one such type. An edge type is
-    named as for `Client.score_links`. If either argument holds numbers instead of a name, it is
-    taken as the attribute of that name, such as the `edge_type` tensor that R-GCN reads.
+    `node_type` may be left out if the graph has only one node type, and `edge_type` if it has only
+    one edge type. Name an edge type in the same way as for `Client.score_links`.
+
+    A model may also read an attribute that is called `node_type` or `edge_type`. For example, R-GCN
+    reads an `edge_type` tensor. So if either argument holds numbers instead of a name, the numbers
+    are taken as the values of that attribute.
 
     The methods raise InvalidRequestError for a malformed argument. The server checks the rest.
     """
@@ -54,7 +57,7 @@ class Change:
         node_type: Any = None,
         **attrs: Any,
     ) -> Self:
-        """Add nodes, with every attribute that the model reads.
+        """Add nodes. Give a value for every node attribute that the model reads, such as `x`.
 
         With `exist_ok`, an id that is already in the graph is skipped, and keeps its features.
         """
@@ -81,7 +84,9 @@ class Change:
         edge_type: Any = None,
         **attrs: Any,
     ) -> Self:
-        """Add an edge from each `src[i]` to `dst[i]`, with every attribute that the model reads.
+        """Add an edge from each `src[i]` to `dst[i]`.
+
+        Give a value for every edge attribute that the model reads, such as `edge_weight`.
 
         With `undirected`, each edge is also added in the opposite direction. The opposite edge
         goes into the reverse edge type if there is one, such as "rev_buys" for "buys", and
@@ -116,7 +121,10 @@ class Change:
         undirected: bool | None = None,
         lenient: bool = False,
     ) -> Self:
-        """Check and copy the arguments of one step, and append it. `Step` explains them."""
+        """Check and copy the arguments of one step, and append the step to this change.
+
+        The docstring of `wire.changes.Step` says what the arguments mean.
+        """
         for flag in (undirected, lenient):
             if not isinstance(flag, bool | np.bool_ | None):
                 raise InvalidRequestError(
@@ -142,7 +150,9 @@ def encode_change(change: Change, into: pb.Change) -> None:
 def ids_at(change: Change, step: int, positions: Sequence[int]) -> list[Any]:
     """Return the ids at some positions in one step of a change.
 
-    Positions count through the step's node ids, or through its sources and then its targets.
+    In a step on nodes, a position is an index into the step's ids. In a step on edges, it is an
+    index into the sources followed by the targets. For example, in a step with 3 edges, position 3
+    is the first target.
     """
     return pick_across(change._steps[step].ids, positions)
 
@@ -150,7 +160,8 @@ def ids_at(change: Change, step: int, positions: Sequence[int]) -> list[Any]:
 def _name_or_attribute(argument: str, value: Any, attrs: dict[str, Any]) -> Any:
     """Return the value of a `node_type` or `edge_type` argument, if it is a type's name or None.
 
-    A value that holds numbers is an attribute. It is added to `attrs`, and None is returned.
+    A value that holds numbers is not a name, but an attribute such as R-GCN's `edge_type` tensor.
+    In that case, add the value to `attrs` under the name `argument`, and return None.
     """
     parts = value if isinstance(value, list | tuple) else [value]
     if value is None or any(isinstance(part, str) for part in parts[:3]):

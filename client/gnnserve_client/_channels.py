@@ -24,8 +24,9 @@ _METHODS: dict[str, tuple[str, Any]] = {
     "Update": (SERVICE, pb.UpdateResponse),
     "Snapshot": (SERVICE, pb.SnapshotResponse),
     "Reload": (SERVICE, pb.ReloadResponse),
-    # A health response has one enum in field 1, so it parses as an Int32Value. The SDK therefore
-    # need not depend on gRPC's health package.
+    # The response to a health check holds only an enum, in field 1. An Int32Value is encoded in the
+    # same way, so the SDK parses the response as an Int32Value and need not depend on gRPC's health
+    # package.
     "Check": ("grpc.health.v1.Health", Int32Value),
 }
 
@@ -34,10 +35,13 @@ _OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
-    # By default, gRPC's pause between attempts to reconnect grows to two minutes.
+    # By default, gRPC's pause between attempts to reconnect grows to two minutes. A short pause
+    # lets the client reach a restarted server promptly.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
-    # With gRPC's global pool of connections, a new client would inherit an old client's backoff.
+    # By default, all the channels in a process share a pool of connections. If one client had
+    # failed to connect, a new client would then have to wait out that client's pause before
+    # reconnecting. This option gives each channel a pool of its own.
     ("grpc.use_local_subchannel_pool", 1),
     # gRPC resolves a DNS name again when a connection ends, but no more often than this.
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
@@ -46,7 +50,8 @@ _OPTIONS = [
     ("grpc.enable_retries", 0),
 ]
 
-# Under this policy, each RPC goes to the next of the servers whose health is SERVING.
+# An address such as a DNS name may lead to several servers. Under this load-balancing policy, gRPC
+# sends RPCs to those servers in turn, and skips any whose health status is not SERVING.
 _ROUND_ROBIN = {
     "loadBalancingConfig": [{"round_robin": {}}],
     "healthCheckConfig": {"serviceName": ""},
@@ -69,7 +74,11 @@ def open_channel(api: Any, address: str, security: Security) -> Any:
 
 
 class Channels:
-    """This class owns a client's channels, and caches the callable for each RPC on each one."""
+    """This class owns a client's gRPC channels, one for each address.
+
+    gRPC makes an RPC through a callable that is bound to one channel and one method. This class
+    also caches those callables.
+    """
 
     def __init__(self, api: Any, security: Security) -> None:
         self._api = api
@@ -82,7 +91,11 @@ class Channels:
         self._methods: dict[tuple[str, str], Any] = {}
 
     def method(self, address: str, name: str) -> Any:
-        """Return the callable for one RPC, or raise UnavailableError after `release` or a fork."""
+        """Return the callable that makes the RPC `name`, such as "Predict", to `address`.
+
+        Raise UnavailableError if the client has been closed, or if this process is a fork of the
+        process that made the client.
+        """
         self.require_this_process()
         return self._methods.get((address, name)) or self._open(address, name)
 

@@ -1,6 +1,7 @@
 """This module holds the blocking client, and the base class that it shares with `AsyncClient`.
 
-Each method takes its operation from `_core`, and has a `ThreadSender` perform the operation's I/O.
+The methods hold no logic of their own. Each gets a generator from `_core`, which yields the RPCs
+that the method needs. A `ThreadSender` then makes those RPCs.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,9 +46,9 @@ class BaseClient:
         """Make a client, which connects on its first call.
 
         Args:
-            address: Give the server as "host:port", or give a list of replicas. Calls are spread
-                over a list, and over the addresses of a DNS name, and skip a server that has
-                failed.
+            address: Give the server as "host:port", or give a list of replicas. The client spreads
+                its calls over the replicas in a list, and over the servers that a DNS name resolves
+                to. It skips a server that has failed.
             timeout: A call may take this many seconds, including all of its RPCs and retries.
             token: This is the server's read token or write token. Sending it to an address other
                 than loopback needs `tls`.
@@ -101,9 +102,9 @@ class Client(BaseClient):
             node_type: This is the nodes' type. It may be left out when only one type has outputs.
             missing: With "nan", an unknown id gets a row of NaN, and False in `.found`.
             assuming: The server answers as if this change had been made, and stores nothing.
-            min_version: The answer comes from this graph version, as `update` returned it, or
-                from a later one. On replicas, the answer also includes this client's own writes,
-                unless `min_version` is 0.
+            min_version: The answer comes from this version of the graph or a later one. `update`
+                returns such a version. If the servers are replicas, the client also asks for a
+                version that includes its own updates. Pass 0 to turn that off.
             timeout: The call may take this many seconds. The default is the client's timeout.
 
         Raises:
@@ -131,9 +132,9 @@ class Client(BaseClient):
 
         Args:
             pairs: Give any number of (source, target) ids, or an array of shape [pairs, 2].
-            edge_type: Name the pairs' type as (source, relation, target). The relation alone, or
-                (source, target), is enough if it matches only one type that the server scores.
-                It may be left out if the server scores only one type.
+            edge_type: Name the pairs' type as (source, relation, target). A shorter name, such as
+                "buys" or ("user", "item"), is enough if it matches only one of the types that the
+                server scores. Leave the argument out if the server scores only one type.
             missing: With "nan", a pair with an unknown id scores NaN, and has False in `.found`.
 
         Raises:
@@ -194,7 +195,8 @@ class Client(BaseClient):
             the order of the queries.
 
         Raises:
-            GnnServeError: The first query that fails raises the error that `predict` would.
+            GnnServeError: A query failed. The error is that of the first query to fail, and is one
+                of the errors that `predict` raises.
         """
         options = self._core.read_options(missing, assuming, min_version)
         return self._sender.run(self._core.predict_many(queries, options, timeout))
@@ -226,16 +228,16 @@ class Client(BaseClient):
         """Apply a change atomically, and return the new graph version once the change is on disk.
 
         Args:
-            request_id: This text names the change, so that sending it again within 24 hours does
-                not apply it twice. By default the client makes up an id, which protects the
-                retries within this call.
+            request_id: This text names the change. If a change is sent again under the same id
+                within 24 hours, the server does not apply it twice. By default the client makes up
+                an id, so that its own retries within this call are safe.
 
         Raises:
             InvalidRequestError, UnknownNodeError: The change was refused, and nothing changed.
             AuthError: The server needs its write token.
-            OverloadedError, UnavailableError, DeadlineExceededError: The change may or may not
-                have been applied. Send it again with the same `request_id`, which the error also
-                holds as its own `request_id`.
+            OverloadedError, UnavailableError, DeadlineExceededError: The change may or may not have
+                been applied. It is safe to send the change again with the same id, which you can
+                read from the error's `request_id` attribute.
         """
         return self._sender.run(self._core.update(change, request_id, timeout))
 
@@ -243,8 +245,9 @@ class Client(BaseClient):
         """Write the current graph and model as a bundle, and return its path on the server.
 
         Raises:
-            InvalidRequestError: The server has no state folder, or no way to build its model, or
-                the client's address may lead to several servers.
+            InvalidRequestError: The server has no state folder to write the bundle in, or was not
+                given the code that builds its model. The error is also raised if the client's
+                address may lead to several servers.
             AuthError: The server needs its write token.
             UnavailableError, DeadlineExceededError: The bundle may or may not have been written.
         """
@@ -257,8 +260,8 @@ class Client(BaseClient):
         The server also reads its token files and its certificates again.
 
         Raises:
-            InvalidRequestError: The bundle was refused, and the old model is still serving, or
-                the client's address may lead to several servers.
+            InvalidRequestError: The server refused the bundle, and is still serving the old model.
+                The error is also raised if the client's address may lead to several servers.
             AuthError: The server needs its write token.
             UnavailableError, DeadlineExceededError: The server may or may not have reloaded.
         """

@@ -1,6 +1,7 @@
 """This module implements each method of the clients once, for both `Client` and `AsyncClient`.
 
-Each operation is a flow: a generator that yields the RPCs that it wants made (see `_steps`).
+Each method is written as a *flow*, which is a generator that does no I/O itself. A flow yields each
+RPC that it needs, and the client makes the RPC and sends the response back in (see `_steps`).
 """
 
 import threading
@@ -39,7 +40,9 @@ _LATENCY_WINDOW_CALLS = 10_000
 
 
 class Cursor(NamedTuple):
-    """A `Cursor` says where the next page of all nodes starts. The default is the first page.
+    """A `Cursor` says where the next page starts when a client lists all nodes.
+
+    `Cursor()`, with no arguments, stands for the first page.
 
     Attributes:
         token: This is the page token that the server sent with the previous page.
@@ -52,9 +55,12 @@ class Cursor(NamedTuple):
 
 
 class Core:
-    """A `Core` makes the flow for each method of a client, and holds the state between calls.
+    """A `Core` implements a client's methods, and holds the state that lasts between calls.
 
-    Threads share it. They read `_written_version` freely, and update it under `_written_lock`.
+    Most of its methods return a flow: a generator that yields the RPCs to make (see `_steps`).
+
+    Threads share a `Core`. They read `_written_version` without a lock, and hold `_written_lock` to
+    update it.
     """
 
     def __init__(self, caller: Caller) -> None:
@@ -76,7 +82,11 @@ class Core:
     def read_options(
         self, missing: str, assuming: Change | None, min_version: int | None
     ) -> ReadOptions:
-        """Check the options of a read, and raise `min_version` to cover this client's writes."""
+        """Check the options of a read, and return them as `ReadOptions`.
+
+        If this client has written a newer graph version than `min_version`, the read asks for that
+        newer version. A replica that lags then cannot answer without the client's writes.
+        """
         if missing not in ("raise", "nan"):
             raise InvalidRequestError(f"missing must be 'raise' or 'nan', not {missing!r}")
         if min_version is None:
@@ -84,7 +94,8 @@ class Core:
         elif not (isinstance(min_version, Integral) and 0 <= min_version < 2**63):
             raise InvalidRequestError(f"min_version must be a graph version, not {min_version!r}")
         elif min_version:
-            # An explicit 0 is left alone: it accepts even a graph without this client's writes.
+            # A `min_version` of 0 skips this branch. By passing 0, the caller accepts any version
+            # of the graph, even a version that lacks this client's writes.
             min_version = max(min_version, self._written_version)
         return ReadOptions(missing == "nan", assuming, int(min_version))
 
@@ -164,7 +175,8 @@ class Core:
         failures: list[GnnServeError] = []
         retries = call.retries if len(self._addresses) == 1 else 0
         for num_tried, address in enumerate(self._addresses):
-            # The remaining addresses share the remaining time, in case one of them hangs.
+            # Divide the time that is left equally among the addresses that are still to be tried. A
+            # server that hangs then cannot use up the time of the others.
             now = time.monotonic()
             deadline = now + (call.deadline - now) / (len(self._addresses) - num_tried)
             attempt = call._replace(route=[address], retries=retries, deadline=deadline)
@@ -191,7 +203,8 @@ class Core:
     def _update(self, call: Call, change: Change, request_id: str | None) -> Flow[int]:
         request = pb.UpdateRequest(request_id=request_id or call.request_id)
         encode_change(change, request.change)
-        # The change's id also names the call in the server's log, if a header can carry it.
+        # Use the change's request id as the call's id too, so that it appears in the server's log.
+        # The call's id travels in a header, so this works only for an id that a header allows.
         if REQUEST_ID.fullmatch(request.request_id):
             call = call._replace(request_id=request.request_id)
         version_before = self._written_version
@@ -202,24 +215,29 @@ class Core:
             if isinstance(error, UnknownNodeError):
                 error.ids = ids_at(change, error._step or 0, error._positions)
             raise
-        # A single server's version is not remembered. Such a server is never behind its own
-        # writes, and it may be started afresh at a lower version.
+        # The version is remembered only if the server is a replica, because a later read may reach
+        # another replica that lags. A lone server always has its own writes. It may also be started
+        # afresh at a lower version, and would then refuse reads that ask for the remembered
+        # version.
         if response.replicated:
             is_new = bool(request.change.steps) and not response.repeated
             self._remember_write(response.graph_version, version_before, is_new)
         return int(response.graph_version)
 
     def _remember_write(self, version: int, version_before: int, is_new: bool) -> None:
-        """Record the graph version of an update, so that later reads ask for at least that.
+        """Record the graph version of an update, so that later reads ask for no older version.
 
         Args:
             version: The server acknowledged the update with this version.
             version_before: This was `_written_version` when the update was sent.
-            is_new: This says whether the update made a version, being neither empty nor a repeat.
+            is_new: This is true if the update created a new graph version. An empty change does
+                not, and nor does a change that the server had already applied.
         """
         with self._written_lock:
-            # A new change gets a version that this client has already seen only if the log has
-            # been restored to an earlier state. The remembered version must then go back too.
+            # A new change normally gets a higher version than any that this client has seen. If it
+            # does not, the servers' log of changes has been restored to an earlier state. The
+            # remembered version must then be lowered, or reads would ask for a version that no
+            # server has.
             log_was_restored = is_new and version <= version_before
             no_write_since = self._written_version == version_before
             if version > self._written_version or (log_was_restored and no_write_since):

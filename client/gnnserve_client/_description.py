@@ -1,7 +1,8 @@
 """This module holds `Description`, which `Client.describe` returns, and its parts.
 
-The fields that concern changes to the graph have defaults and are left out of `==`. Code that
-builds one of these objects to compare with the server's therefore need not give them.
+The fields that concern changes to the graph, such as `accepts` and `writable`, have defaults and
+are ignored by `==`. So a caller can leave them out when it builds, for example, a `NodeType` to
+compare with the server's.
 """
 
 from collections.abc import Iterable
@@ -50,8 +51,8 @@ class EdgeType:
 
     Attributes:
         accepts: These are the names of the methods of `Change` that are allowed for this type.
-        reverse: This edge type holds the same edges in the opposite direction. It is None if the
-            graph has no such type.
+        reverse: This names another edge type, which holds the same edges in the opposite direction,
+            such as "rev_buys" for "buys". It is None if the graph has no such type.
     """
 
     num_edges: int
@@ -77,7 +78,7 @@ class LinkType:
 class Limits:
     """These are the server's limits on one RPC, and on all waiting RPCs together.
 
-    The client splits a large call into several RPCs to stay within them.
+    The client splits a large call into several RPCs to stay within these limits.
     """
 
     max_ids_per_call: int

@@ -20,7 +20,8 @@ class GnnServeError(Exception):
     Attributes:
         reason: This is the server's stable name for the cause, or None if the server gave none.
         request_id: This id names the call in the server's log. It is None if no call was made.
-            After a failed `update`, pass it as `request_id` to send the change again safely.
+            After a failed `update`, pass this id as the `request_id` of the next attempt, so that
+            the change cannot be applied twice.
     """
 
     def __init__(self, message: str, reason: str | None = None) -> None:
@@ -41,8 +42,8 @@ class UnknownNodeError(GnnServeError):
     """Some ids are not in the graph.
 
     Attributes:
-        ids: This lists every unknown id, in the order asked. If the ids were given to `top_links`
-            or in a change, it lists at most 256.
+        ids: This lists every unknown id, in the order in which the caller gave them. For the ids
+            that were given to `top_links` or in a `Change`, the list stops at 256.
     """
 
     def __init__(
@@ -54,7 +55,8 @@ class UnknownNodeError(GnnServeError):
         # short. `_listed_all` says whether the list is complete.
         self._positions: list[int] = []
         self._listed_all = False
-        # If the unknown ids are in a change, the positions count within the step of this number.
+        # If the unknown ids are in a `Change`, `_step` is the index of the step that holds them,
+        # and `_positions` refers to the ids of that step.
         self._step: int | None = None
 
 
@@ -65,8 +67,9 @@ class OverloadedError(GnnServeError):
 class UnavailableError(GnnServeError):
     """No server could take the call.
 
-    Either none could be reached, or the server was starting, stopping, behind the graph version
-    that the call needed, or unable to write to its storage.
+    Either no server could be reached, or the server that answered was not able to take the call. It
+    may have been starting or stopping, or unable to write to its storage. It may also have been a
+    replica that did not yet have the graph version that the call needed.
     """
 
 
@@ -84,15 +87,16 @@ _ERRORS: dict[StatusCode, type[GnnServeError]] = {
     StatusCode.NOT_FOUND: UnknownNodeError,
     StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
     StatusCode.UNAVAILABLE: UnavailableError,
-    # A caller's own cancellation never arrives as a status, so CANCELLED means that the server or
-    # the connection went away.
+    # When the caller cancels a call, the SDK sees no status code at all. So CANCELLED can only mean
+    # that the server or the connection went away.
     StatusCode.CANCELLED: UnavailableError,
     StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
     StatusCode.UNAUTHENTICATED: AuthError,
     StatusCode.PERMISSION_DENIED: AuthError,
 }
 
-# Each error class maps back to the name of the first status code that is listed for it above.
+# This dict gives the name of a gRPC status code for each error class. Where `_ERRORS` has several
+# codes for one class, the first is used. For example, AuthError gives "UNAUTHENTICATED".
 _CODES = {kind: code.name for code, kind in reversed(_ERRORS.items())}
 
 # Each key is text that gRPC reports when it cannot connect, and its value is the usual cause.
@@ -121,8 +125,8 @@ def translate(failure: RpcError, address: str) -> GnnServeError:
     trailers = {key: str(value) for key, value in pairs}
     reason = trailers.get(REASON_TRAILER)
     if reason is None and code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-        # gRPC rejects a message that is far over the limit before the server's handler sees it,
-        # so the failure has no reason.
+        # If a request is far over the size limit, gRPC rejects it before the server's own code sees
+        # it. The failure then lacks the `Reason` that the server would attach, so add that here.
         message = f"the request is over the server's --max-message-size: {details}"
         return InvalidRequestError(message, Reason.OVER_LIMIT)
     if reason is None and "backend unhealthy" in details:
@@ -139,7 +143,10 @@ def translate(failure: RpcError, address: str) -> GnnServeError:
 
 
 def _connection_hint(details: str) -> str:
-    """Return the likely cause of a failure to connect, to append to a message, if one is known."""
+    """Return a sentence on the likely cause of a failure to connect, or "" if none is known.
+
+    The sentence begins with ". ", so that it can be appended to an error message.
+    """
     if details.startswith("failed to connect"):
         for symptom, hint in _HINTS.items():
             if symptom in details:
@@ -148,7 +155,7 @@ def _connection_hint(details: str) -> str:
 
 
 def _read_unknown_positions(trailers: dict[str, str], into: UnknownNodeError) -> None:
-    """Copy the trailers that locate a request's unknown ids into the error."""
+    """Copy the positions of a request's unknown ids from the gRPC trailers into the error."""
     listed = trailers.get(UNKNOWN_POSITIONS_TRAILER, "").split(",")
     into._positions = [int(position) for position in listed if position]
     into._listed_all = str(len(into._positions)) == trailers.get(UNKNOWN_COUNT_TRAILER)

@@ -1,9 +1,10 @@
 """This module answers a call's queries in as few RPCs as the server's limits allow.
 
-A query that is too large for one request is split into *parts*, and the response to one part is a
-*chunk*. Parts of different queries are put in *groups*, each of which is sent as one RPC. All the
-chunks of a call must come from the same versions of the graph and the model, so the call starts
-again if they do not.
+A query that is too large for one request is split into *parts*. The response to one part is called
+a *chunk*. Parts of different queries can travel together as a *group*, and each group is one RPC.
+
+All the chunks of a call must come from the same version of the graph and the same version of the
+model. If either version changes between two chunks, the whole call starts again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,11 +37,12 @@ class ReadOptions(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """A `_Part` holds consecutive items of one query, to be sent in one request.
+    """A `_Part` is a slice of one query's nodes or pairs, which is sent in one request.
 
     Attributes:
         query_number: This is the position of the query among the call's queries.
-        columns: These are slices of the query's own `_columns`.
+        columns: These are the part's ids, sliced from the query's `_columns`. A query for nodes has
+            one list of ids, and a query for links has the sources and the targets.
     """
 
     query_number: int
@@ -53,15 +55,19 @@ class _Part(NamedTuple):
         return len(self.columns[0]) * self.query._ids_per_item
 
     def ids_at(self, positions: Sequence[int]) -> list[Any]:
-        """Return the ids at positions that the server has reported for this part's request."""
+        """Return the ids at some positions in this part's request.
+
+        The server reports an unknown id by its position, and not by its value.
+        """
         return pick_across((*self.columns, *self.query._shared), positions)
 
 
 class Fetcher:
     """A `Fetcher` answers queries, and caches the server's limits and output specs between calls.
 
-    Threads share it without a lock. Each cached value is replaced whole, and one that is out of
-    date is corrected by the server's response.
+    Threads share a `Fetcher` without a lock. That is safe because a cached value is always replaced
+    whole, never edited. If a thread uses a value that is out of date, the server's response shows
+    this, and the value is refreshed.
     """
 
     def __init__(self, caller: Caller) -> None:
@@ -86,7 +92,8 @@ class Fetcher:
         if options.assuming is not None:
             encode_change(options.assuming, assumed)
 
-        # A lenient request asks the server to list unknown ids in its response, and not to fail.
+        # A *strict* request fails if it has an unknown id. A *lenient* request succeeds, and the
+        # response lists the positions of the unknown ids.
         lenient = options.allow_missing
         restarts = 0
         while restarts <= call.retries:
@@ -96,12 +103,14 @@ class Fetcher:
             for whole in unsplit:
                 parts += _split(whole, limits, assumed.ByteSize())
             if len(parts) > 1:
-                # The caller should hear of every unknown id. A strict request would fail at the
-                # first part that has one, so all the parts are sent as lenient requests.
+                # The error that the caller gets should list every unknown id. With strict requests,
+                # the call would stop at the first part that has an unknown id, and miss those in
+                # later parts. So every part is sent as a lenient request.
                 lenient = True
             groups = list(_grouped(parts, limits))
             if len(groups) > 1:
-                # Replicas may serve different models, so one server must answer every group.
+                # Replicas may serve different models, so one server must answer all of this call's
+                # RPCs. `pinned` ensures this even if the address leads to several servers.
                 call.route[0] = pinned(call.route[0])
 
             chunks: list[Any] = []
@@ -123,7 +132,9 @@ class Fetcher:
             except InvalidRequestError as error:
                 if error.reason != Reason.OVER_LIMIT:
                     raise
-                # Splitting the queries again helps only if the cached limits were missing or old.
+                # The server found a request too large. Fetch the server's limits, and split the
+                # queries again if the cached limits were missing or out of date. If the limits are
+                # unchanged, the same requests would fail again.
                 description = yield from self.describe(call)
                 if description.limits == limits:
                     raise
@@ -149,7 +160,8 @@ class Fetcher:
         if len(group) == 1:
             part = group[0]
             request = requests[0]
-            # Only an RPC that states its number of ids can be merged with those of other calls.
+            # An RPC may be merged with the RPCs of other calls only if `num_ids` is above 0. It
+            # stays 0 for a what-if, and for a method that PredictMany cannot carry.
             num_ids = 0
             if assumed.steps:
                 request.assuming.CopyFrom(assumed)
@@ -167,8 +179,9 @@ class Fetcher:
         except InvalidRequestError as error:
             if error.reason != Reason.OVER_LIMIT:
                 raise
-            # A group within the limit on ids can still be too large, because the server also
-            # counts the bytes that each response needs besides its rows.
+            # The group is within the server's limit on ids, but the reply can still be too large.
+            # Each query's response adds some bytes of its own besides its rows, and the server
+            # counts those bytes too. So send each half of the group separately.
             middle = len(group) // 2
             first = yield from self._send_group(call, group[:middle], requests[:middle], assumed)
             second = yield from self._send_group(call, group[middle:], requests[middle:], assumed)
@@ -190,7 +203,7 @@ def _requests(group: list[_Part], lenient: bool, specs: Specs, min_version: int)
 def _results(
     call: Call, queries: Sequence[Query], parts: list[_Part], chunks: list[Any], specs: Specs
 ) -> list[Any]:
-    """Join the chunks of each query into that query's result."""
+    """Return one result for each query, by joining the responses to that query's parts."""
     chunks_by_query: list[list[Any]] = [[] for _ in queries]
     for part, chunk in zip(parts, chunks, strict=True):
         chunks_by_query[part.query_number].append(chunk)
@@ -207,7 +220,7 @@ def _raise_first_failure(reply: pb.PredictManyResponse) -> None:
 
 
 def _require_known(parts: list[_Part], chunks: list[Any]) -> None:
-    """Raise an UnknownNodeError that lists every id which the chunks report as missing, if any."""
+    """Raise UnknownNodeError if any response reports a missing id. The error lists them all."""
     unknown: list[Any] = []
     for part, chunk in zip(parts, chunks, strict=True):
         if positions := getattr(chunk, "missing_positions", ()):
@@ -221,8 +234,9 @@ def _require_known(parts: list[_Part], chunks: list[Any]) -> None:
 def _split(whole: _Part, limits: Limits | None, change_bytes: int) -> list[_Part]:
     """Split a whole query into parts that each fit the server's limits on ids and on bytes.
 
-    `change_bytes` is the size of the assumed change, which every request carries. A query stays
-    in one part if it is empty, or if the limits are not known yet.
+    `change_bytes` is the size of the caller's `assuming` change. Every request carries that change,
+    which leaves less room for ids. A query stays in one part if it is empty, or if the server's
+    limits are not known yet.
     """
     if limits is None:
         return [whole]
@@ -253,7 +267,8 @@ def _id_bytes(ids: NodeIds) -> int:
 def _grouped(parts: list[_Part], limits: Limits | None) -> Iterator[list[_Part]]:
     """Yield groups of consecutive parts, each group to be sent as one RPC.
 
-    Two parts of the same query never share a group, because they were split to fit the limits.
+    Two parts of the same query never share a group. The query was split because it was too large
+    for one RPC, and putting its parts together again would undo the split.
     """
     group: list[_Part] = []
     num_ids = 0

@@ -62,8 +62,8 @@ T = TypeVar("T")
 class Caller:
     """A `Caller` starts a client's calls, and retries their RPCs across the client's addresses.
 
-    Threads share it without a lock, because its attributes are set once and taking a number from
-    its counter is atomic.
+    Threads share a `Caller` without a lock. Its attributes are set only once, and taking the next
+    number from the counter of request ids is atomic.
     """
 
     def __init__(
@@ -119,9 +119,11 @@ class Caller:
         pause between rounds grows exponentially.
 
         Args:
-            num_ids: This is passed on as `Rpc.num_ids`, which decides whether the RPC is merged.
-            check: This function is given the response. It may raise a `grpc.RpcError` that it
-                finds within, which then counts as a failure of the RPC.
+            num_ids: Give the number of ids in the request to let a small RPC be merged with those
+                of other calls. With the default of 0, the RPC is never merged.
+            check: This function is called with the response, to look for a failure inside it. For
+                example, a PredictMany response may report that one query failed. If the function
+                raises a `grpc.RpcError`, the whole RPC counts as having failed.
         """
         attempt = 0
         errors_by_address: dict[str, GnnServeError] = {}
@@ -146,8 +148,9 @@ class Caller:
             if call.route[0] not in errors_by_address:
                 continue
 
-            # Every address has failed in this round. An error with a reason came from a server,
-            # and tells the caller more than a failure to connect to another server does.
+            # Every address has now failed once, so choose which error to report. Prefer an error
+            # that has a `reason`, because a server sent it. Such an error tells the caller more
+            # than a failure to connect does.
             error = next((other for other in errors_by_address.values() if other.reason), error)
             pause = _backoff_seconds(attempt)
             if attempt == call.retries or time.monotonic() + pause >= call.deadline:

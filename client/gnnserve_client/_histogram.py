@@ -12,7 +12,8 @@ from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Histogram
 
-# A registry refuses two metrics of the same name, so all clients of a registry share a histogram.
+# A Prometheus registry refuses two metrics of the same name. So all the clients that are given the
+# same registry share one histogram, which is kept here.
 _histograms: "WeakKeyDictionary[CollectorRegistry, Histogram]" = WeakKeyDictionary()
 _lock = threading.Lock()
 

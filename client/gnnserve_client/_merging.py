@@ -1,8 +1,11 @@
 """This module merges small reads that are waiting at the same moment into one PredictMany RPC.
 
-A unary RPC costs far more than the look-up that it carries. Merging uses no timer: a client sends
-the waiting reads as soon as its other runnable threads or tasks have had a chance to add theirs.
-Any number of merged RPCs may be in flight. This module does no I/O, so both clients use it.
+For a small read, the overhead of an RPC is far greater than the server's work in looking up the
+answer. Sending many reads in one RPC saves most of that overhead.
+
+Merging uses no timer. A client first lets its other threads or tasks that are ready to run add
+their reads, and then sends all the waiting reads. Any number of merged RPCs may be in flight. This
+module does no I/O, so both `Client` and `AsyncClient` use it.
 """
 
 import asyncio
@@ -24,7 +27,8 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _MAX_MERGED_IDS = 4096
 _MAX_MERGED_CALLS = 64
 
-# For each RPC that PredictMany can carry, this names the field of `pb.Query` for its request.
+# A PredictMany RPC can carry the requests of these RPCs, each inside a `pb.Query` message. This
+# dict gives the field of `pb.Query` that holds each kind of request.
 QUERY_FIELDS = {"Predict": "nodes", "ScoreLinks": "links"}
 
 # A waiting caller that gets this value in place of a response must make its own RPC.
@@ -32,9 +36,12 @@ SEND_ALONE = object()
 
 
 class Failure(grpc.RpcError):
-    """A `Failure` is a gRPC error that the SDK makes itself, as for one query of a merged RPC.
+    """A `Failure` is a gRPC error that is made by the SDK, and not by gRPC.
 
-    It has the methods of gRPC's own errors, so it is retried and translated in the same way.
+    For example, when one query in a merged RPC fails, the caller of that query gets a `Failure`.
+
+    A `Failure` has the same methods as gRPC's own errors, so the code that retries errors and
+    translates them need not tell the two apart.
     """
 
     def __init__(self, code: grpc.StatusCode, details: str, trailers: Any = ()) -> None:
@@ -61,8 +68,9 @@ class Waiter(NamedTuple):
     """A `Waiter` is an RPC that is waiting to be merged with others.
 
     Attributes:
-        future: The caller waits on this future for its outcome, and cancels it on giving up. It
-            comes from `asyncio` or from `concurrent.futures`.
+        future: The caller waits on this future for the RPC's outcome, and cancels the future if it
+            gives up. `AsyncClient` uses an `asyncio` future, and `Client` uses one from
+            `concurrent.futures`.
     """
 
     rpc: Rpc
@@ -70,13 +78,17 @@ class Waiter(NamedTuple):
 
     def resolve(self, outcome: object) -> None:
         """Give the caller a response, a `Failure` or `SEND_ALONE`, if it is still waiting."""
-        # A failure is set as a result too, because asyncio logs an exception that nobody collects.
+        # Even a failure is passed with `set_result`, and not with `set_exception`. If the caller
+        # never collected an exception from the future, asyncio would log it as an error.
         with suppress(asyncio.InvalidStateError, concurrent.futures.InvalidStateError):
             self.future.set_result(outcome)
 
 
 def group_waiters(waiters: list[Waiter]) -> Iterator[list[Waiter]]:
-    """Yield the waiters that have not given up, in groups that each fit one RPC to one address."""
+    """Yield groups of waiters, each small enough for one RPC and all bound for one address.
+
+    A waiter is left out if its caller has already given up.
+    """
     group: list[Waiter] = []
     num_ids = 0
     for waiter in sorted(waiters, key=lambda waiter: waiter.rpc.address):
@@ -111,13 +123,17 @@ def merge(group: list[Waiter]) -> Rpc:
 
 
 def deliver(group: list[Waiter], reply: pb.PredictManyResponse | grpc.RpcError) -> bool:
-    """Give each waiter its outcome of a merged RPC. Return whether the server has PredictMany."""
+    """Give each waiter in a group its own outcome from the reply to their merged RPC.
+
+    Return False if the server does not implement PredictMany, so that the client stops merging.
+    """
     outcomes: list[object]
     supported = True
     if isinstance(reply, grpc.RpcError):
         supported = reply.code() is not grpc.StatusCode.UNIMPLEMENTED
         failure = Failure(reply.code(), reply.details() or "", reply.trailing_metadata())
-        # Requests that are over a limit together may still succeed one by one.
+        # The merged request may be over a server's limit although each request in it is not. In
+        # that case, each caller sends its own request separately.
         too_large = translate(failure, "").reason == Reason.OVER_LIMIT
         if too_large or not supported:
             outcomes = [SEND_ALONE] * len(group)

@@ -42,8 +42,10 @@ class OutputSpec:
     def _gives_lists(self) -> bool:
         """Return whether a node's label is a list of classes, as in multi-label classification.
 
-        A single sigmoid score chooses between two classes, and so gives one label. The exception
-        is a single score with exactly one class name, whose label is a list of that name or none.
+        That is so for a sigmoid with several columns. A sigmoid with a single score usually chooses
+        between two classes, "no" and "yes", so its label is not a list. The exception is a single
+        score that was packed with exactly one class name, such as "fraud". Its label is then either
+        ["fraud"] or [].
         """
         yes_or_no = self.shape in ((), (1,)) and len(self.classes) != 1
         return self.activation == "sigmoid" and not yes_or_no
@@ -78,7 +80,10 @@ class Prediction(Result):
 
     @cached_property
     def found(self) -> NDArray[np.bool_]:
-        """Return whether each id is in the graph. All are, unless the call had `missing="nan"`."""
+        """Return whether each id is in the graph.
+
+        An entry can be False only if the call had `missing="nan"`.
+        """
         found = np.ones(len(self), dtype=np.bool_)
         start = 0
         for chunk in self._chunks:
@@ -89,7 +94,10 @@ class Prediction(Result):
 
     @cached_property
     def labels(self) -> list[Any]:
-        """Return each node's class, as a name if `classes` were packed, or else a column number.
+        """Return each node's predicted class.
+
+        A class is given by name if `classes` were passed to `gnnserve.pack`, and otherwise by its
+        column number.
 
         With "sigmoid" and several columns, a node's label is the list of the classes whose
         probability is above one half. The label is None for an unknown id, and for a node with an
@@ -136,7 +144,7 @@ class Prediction(Result):
         return ranked
 
     def _probabilities(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Apply the sigmoid or the softmax to class scores, unless the model has already."""
+        """Apply the sigmoid or the softmax to class scores, unless they are probabilities."""
         if self._spec.probabilities:
             return scores
         # NumPy need not warn about rows that are not finite, because `top_k` leaves them out.
@@ -165,11 +173,12 @@ class Prediction(Result):
         yes = scores.reshape(-1, 1)
         if spec._gives_lists:
             return yes
-        # The logit for "no" is 0, because the softmax of (0, z) gives "yes" the value sigmoid(z).
+        # If the score is a probability p, then "no" has 1 - p. If it is a logit z, then "no" gets
+        # the logit 0, because the softmax of (0, z) is (1 - sigmoid(z), sigmoid(z)).
         no = 1 - yes if spec.probabilities else np.zeros_like(yes)
         return np.hstack([no, yes])
 
 
 def _are_finite(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Return whether each row is wholly finite. The row of an unknown id is NaN, so it is not."""
+    """Return whether each row holds only finite numbers. An unknown id's NaN row gives False."""
     return np.asarray(np.isfinite(scores).all(axis=1))

@@ -24,8 +24,9 @@ from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import NodeIds, encode_ids
 
-# A client caches each node type's output spec, with the version of the model that it describes.
-# A request names that version, and the server sends the spec again only if its model differs.
+# This is a client's cache of output specs, which give an output's shape and class names. It maps a
+# node type to (model version, spec). Each request names the cached model version, and the server
+# sends the spec again only if it now serves a different version.
 Specs: TypeAlias = dict[str, tuple[str, OutputSpec]]
 
 
@@ -38,9 +39,10 @@ class Query(ABC):
         _method: This is the name of the RPC that answers the query.
         _columns: These lists of ids are equally long, and an item is one id from each. For
             example, a query for links has a column of sources and a column of targets.
-        _ids_per_item: An item counts as this many ids towards the server's limit for one RPC.
-        _shared: Every request carries these lists of ids whole, as with the candidates of
-            `top_links`.
+        _ids_per_item: The server limits the number of ids in one RPC, and each item counts as this
+            many ids. A node counts as 1, a pair as 2, and a source of `top_links` as `k`.
+        _shared: These lists of ids are never split, so each of the query's requests carries them in
+            full. The candidates of `top_links` are an example.
     """
 
     _method: ClassVar[str]
@@ -58,7 +60,10 @@ class Query(ABC):
 
 
 class Nodes(Query):
-    """This query asks `predict_many` for the outputs of nodes. Its arguments are `predict`'s."""
+    """This query asks `predict_many` for the outputs of some nodes.
+
+    `ids` and `node_type` mean the same as in `Client.predict`.
+    """
 
     _method = "Predict"
     _ids_per_item = 1
@@ -87,7 +92,10 @@ class Nodes(Query):
 
 
 class Links(Query):
-    """This query asks `predict_many` for the scores of pairs. Its arguments are `score_links`'s."""
+    """This query asks `predict_many` for the scores of some pairs of nodes.
+
+    `pairs` and `edge_type` mean the same as in `Client.score_links`.
+    """
 
     _method = "ScoreLinks"
     _ids_per_item = 2
@@ -109,7 +117,10 @@ class Links(Query):
 
 
 class TopQuery(Query):
-    """This query asks for each source's best destinations. Its arguments are `top_links`'s."""
+    """This query asks for the best-scoring destinations of each source node.
+
+    The arguments mean the same as in `Client.top_links`.
+    """
 
     _method = "TopLinks"
 

@@ -19,20 +19,24 @@ from gnnserve_client._errors import (
 )
 from gnnserve_client.wire.reasons import Reason
 
-# After each of these errors, an address is avoided for this many seconds. An address that timed
-# out is avoided for longer, because trying it again in vain costs more.
+# After an RPC fails with one of these errors, its address is avoided for this many seconds. An
+# address that timed out is avoided for longer. If it is still broken, the next call to it wastes a
+# whole timeout, whereas an unavailable address fails at once.
 _REST_SECONDS = {UnavailableError: 1.0, DeadlineExceededError: 5.0}
 
-# This prefix marks a *pinned* address. A pinned address has a channel of its own, which stays with
-# one of the servers behind the address instead of spreading RPCs over all of them.
+# An address such as a DNS name may lead to several servers, and gRPC normally spreads RPCs over
+# them. With this prefix, the address is *pinned*: it gets a separate channel, which sends every RPC
+# to the same server.
 ONE_OF = "one of "
 
 
 class Router:
-    """A `Router` picks addresses round-robin, and *rests* (avoids for a while) one that has failed.
+    """A `Router` picks a client's addresses in turn.
 
-    Threads share it without a lock. Each update is one atomic step, and a race affects only which
-    address is tried next.
+    An address that has failed is *rested*, which means that it is avoided for a few seconds.
+
+    Threads share a `Router` without a lock. Each update is one atomic step, and a race affects only
+    which address is tried next.
     """
 
     def __init__(self, address: str | Sequence[str]) -> None:
@@ -54,8 +58,9 @@ class Router:
     def next(self, besides: Collection[str] = ()) -> str:
         """Return the next address in the rotation.
 
-        The addresses in `besides` are skipped, unless that leaves none. Of the remainder, those
-        that are resting are skipped too, unless that leaves none.
+        The addresses in `besides` are skipped, and so are those that are resting after a failure.
+        If all the addresses outside `besides` are resting, one of them is returned anyway. If
+        `besides` holds every address, it is ignored.
         """
         if len(self.addresses) == 1:
             return self.addresses[0]
@@ -67,9 +72,10 @@ class Router:
         return candidates[next(self._turns) % len(candidates)]
 
     def failed(self, address: str, error: GnnServeError) -> None:
-        """Rest an address if its error shows that the server is unreachable or not serving.
+        """Avoid an address for a while, if `error` shows its server is unreachable or not serving.
 
-        A server that is behind, overloaded or unable to write is still good for other calls.
+        Other errors do not count against the address. A server that lags behind the latest graph
+        version, is overloaded, or cannot write may still be able to answer other calls.
         """
         if error.reason in (None, Reason.NOT_SERVING):
             self.rest(address, _REST_SECONDS.get(type(error), 0))
@@ -140,7 +146,8 @@ def _count_servers(address: str) -> int | None:
     try:
         found = socket.getaddrinfo(_host(address), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        # A name that does not resolve is let through, because the call will fail and say why.
+        # Count a name that does not resolve as one server. The call then goes ahead, and fails with
+        # gRPC's own explanation.
         return 1
     # One server may have both an IPv4 and an IPv6 address, so each family is counted separately.
     distinct = {(family, socket_address) for family, _, _, _, socket_address in found}

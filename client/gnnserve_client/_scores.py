@@ -50,7 +50,8 @@ class LinkScores(Result):
         start = 0
         for chunk in self._chunks:
             count = chunk.scores.shape[0]
-            # The server's positions count through the chunk's sources and then its targets.
+            # The server numbers a response's ids with all the sources first, and then all the
+            # targets. So positions i and `count` + i both belong to pair i.
             missing_pairs = [position % count for position in chunk.missing_positions]
             found[start:][missing_pairs] = False
             start += count

@@ -37,10 +37,11 @@ class Tls:
 
 
 class Security:
-    """This class holds the credentials and options of a client's channels, and its RPCs' headers.
+    """This class holds the TLS settings for a client's channels, and the header for its token.
 
-    The constructor raises InvalidRequestError if `tls` is of the wrong type. It raises AuthError
-    if a certificate, a key or the token cannot be used, or if the token would be exposed.
+    The constructor raises InvalidRequestError if `tls` is of the wrong type. It raises AuthError if
+    a certificate, a key or the token cannot be used, or if the token would leave this machine in
+    clear text.
     """
 
     def __init__(

@@ -40,12 +40,13 @@ class _Sender(ABC):
         self.channels = Channels(api, security)
         self._headers = security.headers
         self._merging = merging
-        # This counts the mergeable RPCs in progress. An RPC that finds no other is sent at once.
+        # This counts the RPCs in progress that are small enough to be merged. If a new RPC is the
+        # only one, it has nothing to be merged with, and is sent at once.
         self._mergeable_calls = 0
         self._waiters: list[Waiter] = []
 
     def _start(self, rpc: Rpc, *, blocking: bool = True) -> Any:
-        """Hand an RPC to gRPC, and return its response, or an awaitable under asyncio.
+        """Start an RPC. Return its response or, under asyncio, an awaitable for the response.
 
         With threads, `blocking=False` returns a future instead of waiting for the response.
         """
@@ -55,11 +56,15 @@ class _Sender(ABC):
         return start(rpc.request, timeout=rpc.deadline - time.monotonic(), metadata=headers)
 
     def _dispatch(self, waiters: list[Waiter]) -> None:
-        """Start a merged RPC for each group of waiters. A lone waiter is told to send its own."""
+        """Divide the waiting RPCs into groups, and send each group as one merged RPC.
+
+        If a group has only one RPC, its caller is told to send that RPC itself.
+        """
         for group in group_waiters(waiters):
             if len(group) > 1:
-                # These errors mean that the client or the channel has been closed. Each caller
-                # then sends its own RPC, and so finds that out for itself.
+                # Either of these errors means that the client or the channel has been closed. The
+                # code below then tells each caller to send its own RPC, so that each one learns of
+                # the closure by itself.
                 with suppress(UnavailableError, ValueError):
                     merged_call = self._start_merged(group)
                     _cancel_when_abandoned(group, merged_call)
@@ -69,7 +74,10 @@ class _Sender(ABC):
 
     @abstractmethod
     def _start_merged(self, group: list[Waiter]) -> Any:
-        """Start a merged RPC that resolves its waiters when it ends. Return a future to cancel."""
+        """Start one RPC for a whole group. When it ends, each waiter is given its own outcome.
+
+        Return a future, which can be cancelled to cancel the RPC.
+        """
 
 
 class ThreadSender(_Sender):
@@ -83,8 +91,9 @@ class ThreadSender(_Sender):
     def run(self, flow: Flow[T]) -> T:
         """Perform each step that a flow yields, and return the flow's result.
 
-        `TaskSender.run` is the same loop with `await`, so change the two together. Sharing the
-        loop would make every blocking call create and drive coroutines.
+        `TaskSender.run` is the same loop with `await`, so change the two together. A loop that
+        served both senders would have to be a coroutine, and every blocking call would then pay for
+        creating and driving coroutines.
         """
         try:
             step = next(flow)
@@ -132,7 +141,8 @@ class ThreadSender(_Sender):
         """Make an RPC, merged with those of other threads if possible, and return its response."""
         if not (self._merging and rpc.mergeable):
             return self._call(rpc)
-        # Check for a fork before taking the lock, which the fork may have copied while it was held.
+        # Check for a fork before taking the lock. If another thread held the lock at the moment of
+        # the fork, the child's copy stays locked, and taking it would block for ever.
         self.channels.require_this_process()
         waiter = None
         with self._lock:
@@ -144,7 +154,8 @@ class ThreadSender(_Sender):
         try:
             if waiter is None:
                 return self._call(rpc)
-            # The first thread to wait sends the merged RPCs for all the threads that join it.
+            # The thread that adds the first waiter does the sending. It sends its own RPC together
+            # with the RPCs that other threads add in the meantime.
             if is_first_waiter:
                 self._flush()
             outcome = waiter.future.result(rpc.deadline - time.monotonic())
@@ -158,7 +169,7 @@ class ThreadSender(_Sender):
                 self._mergeable_calls -= 1
 
     def _flush(self) -> None:
-        """Let other threads add their RPCs to the waiters, and then dispatch all the waiters."""
+        """Give other threads a chance to add their RPCs, and then send all the waiting RPCs."""
         try:
             # Sleeping releases the GIL, so that every thread that is ready can run.
             time.sleep(0)
@@ -186,7 +197,8 @@ class TaskSender(_Sender):
 
     def __init__(self, security: Security, merging: bool) -> None:
         super().__init__(grpc.aio, security, merging)
-        # This set keeps the tasks of merged RPCs alive, as the event loop holds tasks only weakly.
+        # The event loop keeps only weak references to tasks. This set holds the task of each merged
+        # RPC, so that the task is not garbage-collected while it runs.
         self._tasks: set[asyncio.Task[None]] = set()
         self._background: asyncio.Task[None] | None = None
 
@@ -259,7 +271,8 @@ class TaskSender(_Sender):
         """Add an RPC to the waiters, and return its response, a `Failure` or `SEND_ALONE`."""
         loop = asyncio.get_running_loop()
         if not self._waiters:
-            # The flush runs after every task that is ready now, so those tasks can add their RPCs.
+            # `call_soon` runs `_flush` after all the tasks that are ready now. Those tasks can
+            # therefore add their RPCs before the waiting RPCs are sent.
             loop.call_soon(self._flush)
         waiter = Waiter(rpc, loop.create_future())
         self._waiters.append(waiter)
@@ -281,8 +294,8 @@ class TaskSender(_Sender):
             except grpc.RpcError as failure:
                 reply = failure
             except UnavailableError:
-                # The client has been closed. An empty response makes each caller send its own
-                # RPC, and so find that out for itself.
+                # The client has been closed. Given an empty response, `deliver` tells each caller
+                # to send its own RPC. Each caller then gets its own error for the closed client.
                 reply = pb.PredictManyResponse()
             server_can_merge = deliver(group, reply)
             if not server_can_merge:

@@ -24,8 +24,9 @@ class Rpc(NamedTuple):
 
     Attributes:
         deadline: The RPC fails at this moment on the clock of `time.monotonic`.
-        num_ids: This counts the request's ids if the request may be merged with others into a
-            PredictMany RPC. It is 0 for every other request.
+        num_ids: This is the number of ids in the request, and decides whether the RPC is small
+            enough to be merged with others into a PredictMany RPC. It is set to 0 for a request
+            that must never be merged.
     """
 
     address: str

@@ -19,7 +19,8 @@ class Timing:
 
     Attributes:
         round_trip_seconds: The whole call took this long for the caller, retries included.
-        server_seconds: The server took this long from receiving the request to having every row.
+        server_seconds: This is the time from when the server received the request until it had
+            every output that was asked for.
         stage_seconds: This gives the server's time in each stage. The stages are lookup, queue,
             sample, gather and forward, and also score if pairs were scored.
     """

@@ -1,13 +1,14 @@
 """The watchdog finds connections on which gRPC would wait too long, and has them reopened.
 
 A server that has frozen keeps its connections open, so an RPC to it would wait until its deadline.
-A slow RPC looks just the same, and must be left to finish. Health checks tell the two apart. A
-server is *hung* if it ignores a check while another server passes one. Closing its channel makes
-its RPCs fail at once, and their callers then retry them on the other servers.
+To the client, an RPC that is merely slow looks just the same, but must be left to finish. The
+watchdog uses health checks to tell the two cases apart. A server is *hung* if it does not answer a
+check while another server passes one. The watchdog closes the channel to a hung server. The RPCs on
+that channel then fail at once, and their callers retry them on the other servers.
 
-Reopening also helps with DNS names. When a name resolves to no address, gRPC looks it up ever more
-rarely, down to once in two minutes. A new channel looks the name up at once, and leaves out any of
-the name's servers that is hung.
+Reopening a channel also helps with DNS names. When a name resolves to no address, gRPC waits longer
+and longer between look-ups, up to two minutes. A new channel looks the name up at once. It also
+sends no RPC to a hung server behind the name.
 
 The watchdog does no I/O itself. It yields steps for a sender to perform (see `_steps`).
 """
@@ -27,19 +28,22 @@ _TICK_SECONDS = 0.05
 # The watchdog stops after this long with no RPC, and the next RPC starts it again.
 _IDLE_SECONDS = 5.0
 
-# An RPC's *patience* is how long it may run before its server gets a health check, and also how
-# long that check may take. The patience is this share of the RPC's timeout, within these bounds.
+# An RPC's *patience* is how long it may run before the watchdog sends its server a health check.
+# The check is given the same length of time to be answered. The patience is `_PATIENCE_SHARE` of
+# the RPC's timeout, but is kept between the minimum and the maximum below.
 _PATIENCE_SHARE = 1 / 5
 _MIN_PATIENCE_SECONDS = 0.1
 _MAX_PATIENCE_SECONDS = 1.0
 
-# A hung server must answer a health check this quickly before it is called again.
+# A server that was found to be hung counts as recovered once it answers a health check this
+# quickly.
 _RECOVERY_CHECK_SECONDS = 0.25
 
-# Each health check that a hung server ignores keeps calls away from it for this long.
+# Each time that a hung server fails to answer a health check, calls avoid it for this long.
 _REST_SECONDS = 5.0
 
-# A DNS name gets this many health checks in a row, which gRPC sends to the name's servers in turn.
+# A DNS name may lead to several servers, and gRPC sends each health check to the next of them. The
+# name therefore gets this many checks in a row, so that the checks reach different servers.
 _CHECKS_PER_DNS_NAME = 8
 
 # The channel to an unreachable DNS name is reopened at most this often, to look the name up again.
@@ -55,7 +59,7 @@ class _Watched(NamedTuple):
 
 
 class Watchdog:
-    """A `Watchdog` tracks a client's RPCs, and checks the health of servers that leave one waiting.
+    """A `Watchdog` tracks a client's RPCs, and checks a server's health if an RPC to it is slow.
 
     The checks are made by one background flow, called the *patrol*. Threads share the watchdog's
     dicts without a lock, because each operation on a dict is atomic.
@@ -66,18 +70,21 @@ class Watchdog:
         self._multi_server_addresses = set(filter(may_be_several, router.addresses))
         # The RPCs in progress are keyed by the `id()` of their `Rpc`.
         self._pending: dict[int, _Watched] = {}
-        # An address whose RPC found it unavailable or timed out is kept here until it is checked,
-        # with the patience of that RPC.
+        # When an RPC times out or finds its server unavailable, its address is kept here until it
+        # has had a health check. The value is the number of seconds that the check may take.
         self._unanswered: dict[str, float] = {}
         self._last_rpc_started = 0.0
         # This lock is held while a patrol runs. `watch` acquires it, and `_patrol` releases it.
         self._patrolling = threading.Lock()
         self._hung: set[str] = set()
-        # Each address is not checked again before the moment that is stored for it here.
+        # For each address, this holds the earliest time at which it may be checked again.
         self._next_check: dict[str, float] = {}
 
     def watch(self, rpc: Rpc) -> Flow[Any]:
-        """Make an RPC and return its response. Track it meanwhile, and start a patrol if needed."""
+        """Make an RPC and return its response, and track the RPC while it is in progress.
+
+        This also starts the background health checks, in `_patrol`, if they are not running.
+        """
         now = time.monotonic()
         self._last_rpc_started = now
         patience = (rpc.deadline - now) * _PATIENCE_SHARE
@@ -95,7 +102,7 @@ class Watchdog:
             del self._pending[id(rpc)]
 
     def _patrol(self) -> Flow[None]:
-        """Examine the addresses that are due for a check at each tick, until the client is idle."""
+        """Wake at short intervals to run the health checks that are due, until the client idles."""
         while True:
             try:
                 while self._pending or time.monotonic() < self._last_rpc_started + _IDLE_SECONDS:
@@ -104,15 +111,17 @@ class Watchdog:
                         yield from self._examine(address, patience)
             finally:
                 self._patrolling.release()
-            # An RPC that began just before the lock was released has started no patrol of its
-            # own, so this patrol must go on for it.
+            # An RPC may have begun after the loop above ended, but before the lock was released.
+            # That RPC found the lock held, and so started no new patrol. This patrol must then go
+            # on, so that the RPC is watched.
             if not (self._pending and self._patrolling.acquire(blocking=False)):
                 return
 
     def _suspects(self) -> dict[str, float]:
         """Return the addresses that are due for a check, with the seconds that each check may take.
 
-        An address is suspect if it is hung, has failed an RPC, or has an RPC past its patience.
+        An address needs a check if it is known to be hung, if an RPC to it has failed, or if an RPC
+        to it has been running for longer than that RPC's `patience_seconds`.
         """
         now = time.monotonic()
         suspects = dict.fromkeys(self._hung, _RECOVERY_CHECK_SECONDS) | self._unanswered
@@ -137,20 +146,24 @@ class Watchdog:
         self._next_check[address] = time.monotonic() + patience
 
         if is_hung:
-            # A pinned address (see `_routing.ONE_OF`) needs no rest, as the router never picks it.
+            # Have the router avoid the hung address. This is skipped for a pinned address (see
+            # `_routing.ONE_OF`), which is not in the router's list and so is never picked by it.
             if address in self._router.addresses:
                 self._hung.add(address)
                 self._router.rest(address, _REST_SECONDS)
-            # A server that was already hung is reconnected again only to free an RPC that is stuck
-            # on it. Its new connection may just be slow to open, and must be given the time.
+            # Reconnect when a server is first found to be hung. After that, reconnect only if an
+            # RPC is stuck on the server. The new connection may just be slow to open, and closing
+            # it after every check would never let it finish opening.
             if not was_hung or self._has_rpc_from_before(address, started):
                 yield Reconnect(address)
             return
         if was_hung:
             self._hung.remove(address)
             self._router.rest(address, 0)
-        # Reconnecting makes gRPC look an unreachable name up again. It must wait for older RPCs,
-        # because a server that is shutting down fails its checks but still finishes its calls.
+        # If a DNS name is unreachable, reconnecting makes gRPC look the name up again. But
+        # reconnecting also fails the RPCs in progress, so it is put off while any RPC from before
+        # this check is running. Such an RPC may yet succeed: a server that is shutting down fails
+        # its health checks, but still finishes its calls.
         unreachable = status is StatusCode.UNAVAILABLE and self._leads_to_several(address)
         if unreachable and not self._has_rpc_from_before(address, started):
             self._next_check[address] = time.monotonic() + _LOOKUP_INTERVAL_SECONDS
@@ -168,13 +181,14 @@ class Watchdog:
     def _confirm_hung(self, silent: str, patience: float) -> Flow[bool]:
         """Return whether the address `silent`, which has just ignored a health check, is hung.
 
-        It counts as hung only if some other server passes a check. If none does, its RPCs have
-        nowhere better to go, and are left to wait.
+        The address counts as hung only if some other server passes a check. If no server passes, a
+        retry elsewhere would not help, so the RPCs to `silent` are left to wait.
         """
         others = [address for address in self._router.addresses if address != silent]
         # Addresses that are known to be hung are checked last.
         others.sort(key=lambda address: address in self._hung)
-        # The silent address may itself lead to other servers, which are healthy.
+        # If `silent` is a DNS name or a gRPC list, other servers behind it may be healthy. So it is
+        # checked again too, after all the other addresses.
         if silent in self._multi_server_addresses:
             others.append(silent)
         for address in others:
@@ -185,8 +199,9 @@ class Watchdog:
             return False
         if not self._leads_to_several(silent):
             return True
-        # Behind a DNS name, the server that passed may be the silent server itself, which was only
-        # busy for a moment. The name is hung only if it ignores a check again.
+        # `silent` leads to several servers, and gRPC does not say which of them passed the check
+        # above. It may have been the very server that ignored the first check, and was only busy
+        # for a moment. So `silent` counts as hung only if a further check goes unanswered.
         status = yield from self._check_all_behind(silent, patience)
         return status is StatusCode.DEADLINE_EXCEEDED
 

@@ -1,6 +1,7 @@
 """This package holds the constants and the encodings on which the SDK and the server must agree.
 
-The package is private to those two. The public contract is in the repository's proto/ folder.
+Only the SDK and the server should import this package. The public contract is in the repository's
+proto/ folder.
 """
 
 import re
@@ -24,8 +25,8 @@ REQUEST_ID_HEADER = "x-request-id"
 # A request id in a header must be 1 to 128 printable ASCII characters, with no space.
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
-# The latency histograms of the SDK and the server share these buckets. The bounds go 1, 2.5 and 5
-# in each decade from 0.1 ms to 5 s, and end with 10 s and 30 s.
+# The latency histograms of the SDK and the server share these buckets. The bounds are 0.1 ms, 0.25
+# ms, 0.5 ms, 1 ms, 2.5 ms and so on up to 5 s, followed by 10 s and 30 s.
 LATENCY_BUCKETS_SECONDS = (
     *(step / 10**decade for decade in (4, 3, 2, 1, 0) for step in (1, 2.5, 5)),
     10,

@@ -6,8 +6,9 @@ import ipaddress
 def is_loopback(address: str, *, listening: bool = False) -> bool:
     """Return whether traffic to an address stays on the local machine.
 
-    The unspecified address, such as 0.0.0.0, means the local machine to a client. To a server
-    that is `listening` on it, that address means every network, and so is not loopback.
+    An unspecified address, such as 0.0.0.0, has two meanings. A client that connects to it reaches
+    the local machine, so it counts as loopback. A server that listens on it accepts traffic from
+    every network, so with `listening=True` it does not count.
     """
     if address.startswith("unix:"):
         return True

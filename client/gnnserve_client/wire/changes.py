@@ -26,7 +26,8 @@ class Kind(StrEnum):
 NODE_KINDS = (Kind.ADD_NODES, Kind.SET_FEATURES, Kind.REMOVE_NODES)
 EDGE_KINDS = (Kind.ADD_EDGES, Kind.REMOVE_EDGES)
 
-# For each kind of step that can be lenient, this names the message field that says so.
+# A *lenient* step skips an item that would otherwise be an error, such as a new node that already
+# exists. For each kind of step that can be lenient, this dict names the flag in its message.
 _LENIENCE = {Kind.ADD_NODES: "exist_ok", Kind.REMOVE_EDGES: "missing_ok"}
 
 

@@ -23,7 +23,8 @@ def as_node_ids(ids: Any) -> NodeIds:
     Raises:
         ValueError: The ids are not a flat list of only 64-bit integers or only valid text.
     """
-    # A torch tensor, on any device, is recognised by its method, as the SDK does not import torch.
+    # The SDK does not import torch, so it recognises a torch tensor by its `detach` method. The
+    # tensor may be on any device.
     if hasattr(ids, "detach"):
         ids = ids.detach().cpu().numpy()
     if isinstance(ids, np.ndarray):
@@ -77,7 +78,10 @@ def pick(ids: NodeIds, positions: Iterable[int]) -> list[int | str]:
 
 
 def pick_across(lists: Iterable[NodeIds], positions: Iterable[int]) -> list[int | str]:
-    """Return the ids at some positions, which count through several lists laid end to end."""
+    """Return the ids at some positions in the concatenation of `lists`.
+
+    For example, with the lists [7, 8] and [9], position 2 gives 9.
+    """
     return pick([id for ids in lists for id in as_list(ids)], positions)
 
 
@@ -88,7 +92,7 @@ def preview(ids: Sequence[int | str]) -> str:
 
 
 def describe_unknown(ids: Sequence[int | str], count: int) -> str:
-    """Return the error message for `count` unknown ids, of which `ids` are the first."""
+    """Return the error message for `count` unknown ids. `ids` may hold just the first few."""
     subject = "id is" if count == 1 else "ids are"
     return f"{count:,} {subject} not in the graph: {preview(ids)}"
 

@@ -9,13 +9,13 @@ UNKNOWN_COUNT_TRAILER = "gnnserve-unknown-count"
 UNKNOWN_POSITIONS_TRAILER = "gnnserve-unknown-positions"
 UNKNOWN_STEP_TRAILER = "gnnserve-unknown-step"
 
-# An error lists the positions of at most this many unknown ids, because gRPC rejects trailers over
-# 8 KB at random.
+# An error lists the positions of at most this many unknown ids. The list travels in the gRPC
+# trailers, and gRPC may reject trailers that are over 8 KB. Whether it does so is random.
 MAX_UNKNOWN_POSITIONS = 256
 
 
 class Reason(StrEnum):
-    """A `Reason` is the stable name for the cause of a failure, which a trailer carries."""
+    """A `Reason` is a stable name for the cause of a failure. It is sent in a gRPC trailer."""
 
     INVALID_REQUEST = "INVALID_REQUEST"
     OVER_LIMIT = "OVER_LIMIT"

@@ -1,8 +1,9 @@
 """This module reads tokens and certificates, and checks them before gRPC sees them.
 
-gRPC accepts any bytes as a certificate, and fails later without giving a cause. It also quotes a
-header that it cannot send, which would reveal a token. The functions here raise ValueError for a
-bad token or file, with a message that never holds a secret.
+gRPC handles bad input poorly in two ways. It accepts any bytes as a certificate, and fails later
+without giving a cause. And if it cannot send a header, it quotes the header in its error, which
+would reveal a malformed token. The functions here raise ValueError for a bad token or file, with a
+message that never holds a secret.
 """
 
 import base64
@@ -17,7 +18,8 @@ StrPath: TypeAlias = str | PathLike[str]
 TOKEN_HEADER = "authorization"
 TOKEN_SCHEME = "Bearer"
 
-# The length of a token is limited because gRPC refuses headers over 8 KB at random.
+# A token travels in a header, and gRPC may refuse headers that are over 8 KB. Whether it does so is
+# random, so tokens are kept well below that size.
 _MAX_TOKEN_LENGTH = 4096
 
 # gRPC can sign a handshake only with these kinds of key. Each kind is recognised by an object
@@ -42,8 +44,9 @@ def checked_token(token: Any) -> str:
 
 
 def read_tokens(path: StrPath) -> list[str]:
-    """Return the tokens in a file, which has one on each line. A client sends the first."""
-    # If the file cannot be read, the error hides the path, which may be a token given by mistake.
+    """Return the tokens in a file, one from each line. A client sends only the first token."""
+    # If the file cannot be read, the error says "the token file" in place of the path. The user may
+    # have passed the token itself as the path by mistake, and it must not be printed.
     saved = _read(path, "the token file")
     encoding = "utf-16" if saved[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     tokens = []
@@ -69,7 +72,10 @@ def read_authorities(path: StrPath) -> bytes:
 
 
 def read_identity(cert: StrPath, key: StrPath) -> tuple[bytes, bytes]:
-    """Check a private key and its certificate chain, and return them in that order, for gRPC."""
+    """Check that a private key and a certificate chain are usable, and return (key, chain).
+
+    That is the order in which gRPC takes them.
+    """
 
     def refuse_password() -> NoReturn:
         raise ValueError(f"{key} is encrypted, and gRPC needs a key with no password")

@@ -1,7 +1,8 @@
-"""This module binds a model to its graph, by running the model.
+"""This module *binds* a model to its graph: it works out how to call the model on that graph.
 
-The runs show which attributes the model reads, which of its tensors are embedding tables, and
-whether it works on a probe graph: a small stand-in for the real graph.
+It does so by running the model. The trial runs show which attributes the model reads, and which of
+its tensors are embedding tables. They also show whether the model works on a *probe graph*, which
+is a small stand-in for the real graph.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -39,7 +40,8 @@ from gnnserve.sampling.probe_graph import make_probe_graph
 
 _MAX_CAST_TRIALS = 64
 
-# A model that calls one of these methods of its `Data` gets every field without naming any.
+# A model may call one of these methods on its `Data`, and so read every field without naming any.
+# In that case no field can be dropped as unused.
 _READS_EVERY_FIELD = {"to_dict", "items", "values", "to_namedtuple"}
 
 
@@ -48,7 +50,8 @@ class CallOptions:
     """These are the options of `pack` that say how to call the model.
 
     Attributes:
-        method: This is a dotted path on the model, or the "module:name" of `function`.
+        method: This names what to call. It is either a dotted path on the model, such as
+            "encoder.forward", or the "module:name" of the function in `function`.
         function: If the user gave a function as the method, it is called as function(model, data).
     """
 
@@ -86,7 +89,8 @@ def bind_model(
         links = find_links(model, bound.graph, bound.answers, options.links)
         model.signature = replace(model.signature, links=links)
         if weights is not None:
-            # The weights could not be loaded earlier, because the first run builds the lazy layers.
+            # A lazy layer has no parameters to load into until it has run once. So the weights are
+            # loaded only now, after the first run, and the outputs are computed again.
             load_weights(module, weights)
             bound = replace(bound, answers=model.run_on(bound.golden_graph))
         _require_deterministic(bound)
@@ -100,7 +104,7 @@ def _has_coo_adj_t(data: AnyData) -> bool:
 
 
 def _require_deterministic(bound: BoundModel) -> None:
-    """Raise ModelError if a second run on the golden graph gives different answers."""
+    """Run the model again, and raise ModelError if its outputs differ from `bound.answers`."""
     second_answers = bound.model.run_on(bound.golden_graph)
     if worst_deviation(second_answers, bound.answers) > TOLERANCE / 10:
         raise ModelError(
@@ -114,8 +118,9 @@ def _first_run(model: Model, data: AnyData, ids: Any) -> BoundModel:
 
     The probe graph is tried first so that packing needs no pass over a huge graph.
 
-    An attribute is cast to the model's float type only if the model cannot run otherwise. A cast
-    can change the answers: for example, float32 rounds a Unix time to the nearest 128 seconds.
+    A float attribute may have another dtype than the model's weights. It is cast to the model's
+    dtype only if the model cannot run otherwise, because a cast can change the answers. For
+    example, float32 rounds a Unix time to the nearest 128 seconds.
     """
     without_tables = replace(model.signature, tables={})
     graph = to_graph(data, ids, without_tables.attributes)
@@ -131,7 +136,10 @@ def _first_run(model: Model, data: AnyData, ids: Any) -> BoundModel:
 
 
 def _casts_to_try(graph: Graph, dtype: Any) -> list[Collection[str]]:
-    """List sets of attributes to cast to `dtype`, from none to all that have another float type."""
+    """List the sets of attributes to try casting to `dtype`, with the smallest sets first.
+
+    The first set is empty. The last holds every float attribute whose dtype is not `dtype`.
+    """
     types = float_types(graph)
     names = sorted({name for (_, name), current in types.items() if current != dtype})
     smaller_sets = chain.from_iterable(combinations(names, size) for size in range(len(names)))
@@ -141,8 +149,10 @@ def _casts_to_try(graph: Graph, dtype: Any) -> list[Collection[str]]:
 def _run_on_probe_graph(model: Model, signature: Signature, graph: Graph) -> BoundModel | None:
     """Run the model on a probe graph, and find which of its tensors are embedding tables.
 
-    The right choice of tables is the one under which shuffling the nodes only shuffles the answers.
-    If no choice passes that test, take the first that runs. If none runs, return None.
+    Any tensor with a row for each node might be an embedding table, so each possible choice of
+    tables is tried. With the right choice, shuffling the graph's nodes shuffles the outputs in the
+    same way, and changes nothing else. If no choice passes that test, use the first choice with
+    which the model runs at all. If the model never runs, return None.
     """
     choices = table_choices(model.module, graph)
     first_to_run: tuple[BoundModel, Signature] | None = None
@@ -157,11 +167,14 @@ def _run_on_probe_graph(model: Model, signature: Signature, graph: Graph) -> Bou
             if len(choices) == 1 or is_permutation_equivariant(model, golden_graph):
                 return bound
         except WrongTypeError:
-            # The whole graph would hide this error if two node types had the same number of nodes.
+            # An output that is meant for one node type has the number of rows of another type.
+            # Report this now, and do not fall back on the real graph. If the two types had the same
+            # number of nodes there, the mistake would go unnoticed.
             if not tables and first_to_run is None:
                 raise
         except Exception:
-            # If no choice runs, the whole graph will show whether the probe graph was at fault.
+            # Try the next choice. If every choice fails, the caller runs the model on the real
+            # graph, which shows whether the fault lies with the model or with the probe graph.
             continue
     if first_to_run is None:
         return None
@@ -170,7 +183,10 @@ def _run_on_probe_graph(model: Model, signature: Signature, graph: Graph) -> Bou
 
 
 def _run_on_whole_graph(model: Model, signature: Signature, graph: Graph) -> BoundModel:
-    """Run the model on the real graph, which then also serves as its golden graph.
+    """Run the model on the real graph, for a model that fails on a probe graph.
+
+    The real graph then also becomes the *golden graph*: the graph whose outputs are kept, so that a
+    rebuilt model can be checked against them.
 
     Raises:
         ModelError: The model fails. The message lists the inputs that it was given.
@@ -192,16 +208,17 @@ def _run_on_whole_graph(model: Model, signature: Signature, graph: Graph) -> Bou
 
 
 def _keep_fields_read(model: Model, data: AnyData) -> Signature:
-    """Return the signature of a model that takes a `Data`, cut to the fields that the model reads.
+    """For a model that takes a `Data`, return a signature with only the fields that it reads.
 
-    That usually drops labels and masks, which then need not be stored.
+    The fields that are left out, which are usually labels and masks, need not be stored.
     """
     offered = model.signature
     original_on_data = model.on_data
     read = {NUM_NODES}
 
-    # A graph has one structure. If the data has both edge_index and adj_t, the model is first
-    # tried without adj_t, and gets adj_t only if it asks for it.
+    # A stored graph holds its edges in only one form. If the data has both edge_index and adj_t,
+    # the model is first tried without adj_t. It is given adj_t only if that run fails after the
+    # model has looked for a field that was left out.
     structures = [name for name in (EDGE_INDEX, ADJ_T) if name in offered.inputs]
     unstorable = unstorable_fields(data)
     model.on_data = lambda given: record_reads(given, read)
@@ -232,10 +249,11 @@ def _keep_fields_read(model: Model, data: AnyData) -> Signature:
 def _refuse_ambiguous_edge_attributes(
     bound: BoundModel, data: AnyData, options: CallOptions
 ) -> None:
-    """Raise ModelError if the model may have been trained with an edge attribute that it lacks now.
+    """Raise ModelError if it is unclear whether the model should be given an edge attribute.
 
-    For example, `forward` has an optional `edge_weight`, `data.edge_attr` is unused, and passing
-    one as the other changes the answers. Only the user knows which of the two calls is right.
+    For example, suppose that `forward` has an optional `edge_weight`, and that nothing uses
+    `data.edge_attr`. The user may have passed `edge_attr` as `edge_weight` in training. If doing so
+    changes the answers, only the user can say which way of calling the model is right.
     """
     signature = bound.model.signature
     if signature.form != "keywords":
@@ -266,7 +284,7 @@ def _refuse_ambiguous_edge_attributes(
 
 
 def _edge_attributes(data: AnyData, typed: bool) -> list[str]:
-    """List the names of the attributes that have a row for each edge, other than the structure."""
+    """List the names of the edge attributes in `data`, other than `edge_index` and `adj_t`."""
     excluded = {EDGE_INDEX, ADJ_T}
     if typed:
         # The edge stores of a HeteroData may also hold link labels, which are not edge attributes.
@@ -278,15 +296,17 @@ def _edge_attributes(data: AnyData, typed: bool) -> list[str]:
 def _changes_answers(
     bound: BoundModel, data: AnyData, inputs: dict[str, str | None], extra_attribute: str
 ) -> bool:
-    """Return whether the model fails, or answers differently, when it is given `inputs` instead.
+    """Return whether the model fails, or answers differently, if its inputs become `inputs`.
 
-    Both runs use a graph that also holds `extra_attribute`, so that `inputs` can refer to it.
+    The model is run twice: with its present inputs, and then with `inputs`. Both runs use a graph
+    that also holds `extra_attribute`, so that `inputs` can refer to that attribute.
     """
     model = bound.model
     signature = model.signature
     try:
         graph = to_graph(data, None, [*signature.attributes, extra_attribute])
-        # Bound attributes keep their float types, and the extra one gets the model's.
+        # The attributes that the model already takes keep the dtypes that they have in `bound`. If
+        # `extra_attribute` is a further float attribute, it is cast to the model's dtype.
         model_types = dict.fromkeys(float_types(graph), numpy_dtype(float_dtype(model.module)))
         graph = with_float_types(graph, {**model_types, **float_types(bound.graph)})
         graph = with_table_rows(graph, signature.tables.values())

@@ -17,7 +17,8 @@ from gnnserve.model.sequential import contained
 class _DetachingMode(TorchFunctionMode):
     """This mode makes `deepcopy` detach and clone the tensors that it might otherwise refuse.
 
-    Those are sparse tensors, and the activations that a trained model may still hold.
+    Two kinds of tensor need this: sparse tensors, and tensors that are not leaves of the autograd
+    graph. An example of the second kind is an activation that a model has kept from training.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,8 +32,8 @@ class _DetachingMode(TorchFunctionMode):
 def private_copy(module: Module) -> Module:
     """Return a deep copy of a model, without any torch.compile or data-parallel wrapper.
 
-    A lazy layer that was never built has no trained weights, so the copy raises ModelError if it
-    calls one.
+    A lazy layer, such as `Linear(-1, 16)`, has no trained weights if it has never run. Such a layer
+    is copied too, but the copied layer raises ModelError if it is ever called.
 
     Raises:
         ModelError: `module` is not a torch module, or cannot be copied.

@@ -1,4 +1,4 @@
-"""This module binds the `links` option of `pack` to a model.
+"""This module works out how to call the link decoders that the `links` option of `pack` names.
 
 A link decoder scores a pair of nodes from their outputs, which are called z, as in PyG. Trial runs
 show which edge types a decoder can score, and its *form*: the arguments that it takes, such as
@@ -21,8 +21,9 @@ from gnnserve.model.signature import Link, find_method
 
 _BUILT_IN = ("dot", "cosine")
 
-# A trial may use this many output rows of a node type even if the real graph has fewer nodes, so
-# that the sample pairs differ from each other on the smallest of graphs.
+# A trial run of a decoder may use this many output rows of each node type. The rows come from a
+# probe graph, so there can be more of them than the real graph has nodes. Without this minimum, a
+# tiny real graph would give too few rows to make sample pairs that differ from each other.
 _MIN_ROWS = 12
 
 
@@ -30,12 +31,14 @@ def find_links(model: Model, graph: Graph, z: Outputs, wanted: Any) -> tuple[Lin
     """Return a `Link` for each edge type that the model will score.
 
     Args:
-        z: These are the model's outputs on its golden graph.
-        wanted: This is the `links` option of `pack`. A single decoder applies to every edge type
-            that it can score. A dict names a decoder for each edge type, and all of them must work.
+        z: These are the model's outputs, by node type, on the small graph that it is tested with.
+        wanted: This is the `links` option of `pack`. If it names a single decoder, that decoder is
+            used for every edge type that it can score. If it is a dict from edge types to decoders,
+            every decoder must work for its edge type.
 
     Raises:
-        ModelError: A single decoder can score no edge type, or an entry of the dict does not work.
+        ModelError: `wanted` names one decoder that can score no edge type at all, or `wanted` is a
+            dict in which some decoder cannot score its edge type.
     """
     if wanted is None:
         return ()
@@ -70,8 +73,9 @@ def _is_reverse(edge_type: EdgeType, graph: Graph) -> bool:
 def _parse_edge_type(key: Any, graph: Graph) -> EdgeType:
     """Turn a key of the `links` dict into an edge type, or raise ModelError if it is not one.
 
-    Only its two node types must be in the graph. The edge type itself may be missing, for example
-    when the labelled pairs carry no messages.
+    The key's source and target must be node types of the graph, but the graph need not have the
+    edge type itself. For example, a model may score (user, rates, item) pairs although it passes no
+    messages along such edges.
     """
     match key:
         case (str(source), str(), str(target)) if {source, target} <= graph.nodes.keys():
@@ -127,7 +131,9 @@ def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> Non
     """
     source, _, target = link.edge_type
     counts = {name: graph.nodes[name].count for name in (source, target)}
-    # A tensor of one of these lengths may have a row for each node, and perhaps one for padding.
+    # Collect the lengths that suggest that one of the model's tensors has a row for each node.
+    # These are the node counts of the whole graph, of the link's node types together, and of each
+    # type. Each count may also be larger by one, for a padding row.
     sizes = [graph.num_nodes, sum(counts.values())]
     sizes += [nodes.count for nodes in graph.nodes.values()]
     per_node_lengths = {size + padding for size in sizes for padding in (0, 1)}
@@ -136,7 +142,9 @@ def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> Non
     def scrambled(tensor: Tensor) -> Tensor:
         """Randomise one of the model's tensors if it may have a row for each node.
 
-        The rows that the sample pairs use may all be equal, which would hide a dependence on them.
+        The aim is to expose a decoder that reads such a tensor, such as a bias for each node. If
+        the sample nodes all had the same bias, their scores would not show that the decoder reads
+        it.
         """
         is_dense = tensor.layout == torch.strided
         if not is_dense or not tensor.dim() or len(tensor) not in per_node_lengths:
@@ -146,8 +154,9 @@ def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> Non
         return tensor[torch.randperm(len(tensor), generator=generator)]
 
     real_z = {name: z[name][: max(count, _MIN_ROWS)] for name, count in counts.items()}
-    # Real outputs may all be alike, or so large that a sigmoid hides every difference. The second
-    # trial therefore uses random outputs, whose norm is about 1.
+    # The decoder is tested twice. The first test uses the model's real outputs, which can hide a
+    # fault: they may all be alike, or so large that a sigmoid gives every pair the same score. The
+    # second test therefore uses random outputs, each with a norm of about 1.
     random_z = {}
     for name, outputs in real_z.items():
         noise = torch.randn(outputs.shape, generator=generator).to(outputs.dtype)
@@ -163,7 +172,8 @@ def _require_same_scores_apart(model: Model, link: Link, z: Outputs) -> None:
     The sample pairs are scored in one batch, and again in small batches with renumbered nodes.
 
     Raises:
-        ModelError: The scores have the wrong shape, are random, or differ between the two ways.
+        ModelError: The scores have the wrong shape, are random, or change when the pairs are scored
+            in small batches.
     """
     z_src, z_dst, index = sample_pairs(link.edge_type, z)
     together = score(model, link, z_src, z_dst, index)

@@ -20,8 +20,11 @@ _Store = dict[str, Any]
 def to_data(graph: Graph, signature: Signature, golden_graph: Graph) -> tuple[AnyData, Any]:
     """Return a graph as PyG data, and its nodes' ids. The data shares no memory with the graph.
 
-    The ids are a list in row order or, for a `HeteroData`, a dict of such lists by node type.
-    `golden_graph` shows which edge types were sorted by target when the model was packed.
+    The ids are a list, in the same order as the nodes in the data. For a `HeteroData`, they are a
+    dict of such lists by node type.
+
+    `golden_graph` is the sample graph that was saved when the model was packed. It is used only to
+    tell which edge types were sorted by target at that time.
     """
     stores: dict[Any, _Store] = {}
     ids = {}
@@ -52,7 +55,8 @@ def _edge_store(
 ) -> _Store:
     """Return the attributes and the structure of one edge type, in the form that the model takes.
 
-    If the model was packed with sorted edges, they are sorted again, because it may rely on that.
+    If the edges were sorted by target when the model was packed, the model may rely on that order.
+    The edges are then sorted by target here too.
     """
     edges = graph.edges[edge_type]
     num_sources = graph.nodes[edge_type.source].count

@@ -11,7 +11,10 @@ from gnnserve.model.signature import NUM_NODES
 
 
 def record_reads(data: AnyData, read: set[str]) -> AnyData:
-    """Change `data` in place, so that every name looked up in it or its stores is added to `read`.
+    """Change `data` in place so that it records which of its fields are read.
+
+    From then on, every name that is looked up in `data`, or in one of its node or edge stores, is
+    added to the set `read`.
 
     A look-up such as `data.x_dict` also counts as a read of `x`.
     """

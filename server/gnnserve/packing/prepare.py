@@ -64,10 +64,11 @@ class Options:
 
 @dataclass(frozen=True)
 class _Captured:
-    """This is the model's code, as source capture took it from the user's files.
+    """This holds the model's source code, as `SourceCapturer` extracted it from the user's files.
 
     Attributes:
-        recipe: The recipe constructs the model. It is None if the builder was not captured.
+        recipe: This says how to construct the model: which class or function to call, and with
+            which arguments. It is None if the `build` option was not captured.
         method: This is a dotted path on the model, or the "module:name" of a function.
     """
 
@@ -95,8 +96,10 @@ def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Opt
 def prepare(model: Module | StrPath, data: AnyData, options: Options) -> Servable:
     """Make a model ready to be served from this process, with no bundle.
 
-    Source is captured only for code that this process does not already have: the builder of a
-    checkpoint, and functions that are given by name. `gnnserve.pack` documents the errors.
+    A bundle needs the source of all the user's code, but this process already holds most of that
+    code as live objects. So source is captured in only two cases: for `build` when `model` is the
+    path of a checkpoint, and for a function that is given by name, such as "file.py:name".
+    `gnnserve.pack` documents the errors.
     """
     from_checkpoint = isinstance(model, str | os.PathLike)
     if from_checkpoint and options.build is None:
@@ -127,7 +130,11 @@ def _make_servable(
 def _bind(
     model: Module | StrPath, data: AnyData, options: Options, captured: _Captured
 ) -> BoundModel:
-    """Bind a copy of the user's module to `data`, or a new module with a checkpoint's weights."""
+    """Work out how to call the model on `data`, and return the two as a `BoundModel`.
+
+    If `model` is a module, a copy of it is used. If `model` is the path of a checkpoint, a new
+    module is built and given the checkpoint's weights.
+    """
     node_types = node_counts(data)  # This call also checks that `data` is a graph with nodes.
     function = None
     if callable(options.method):
@@ -146,7 +153,11 @@ def _bind(
 
 
 def _resolve_transforms(options: Options, graph: Graph) -> dict[str, Callable[..., Any]]:
-    """Return each node type's transform as a function. Raise ModelError if one is not row-wise."""
+    """Return each node type's transform as a function.
+
+    Raise ModelError if a transform is not row-wise, which means that its result for one node
+    depends on the features of other nodes.
+    """
     transforms = transforms_by_type(options.transform, graph)
     for node_type, transform in transforms.items():
         if not callable(transform):
@@ -156,7 +167,9 @@ def _resolve_transforms(options: Options, graph: Graph) -> dict[str, Callable[..
 
 
 def _bundle_code(options: Options, captured: _Captured | None, graph: Graph) -> Code:
-    """Return all the code that a bundle needs. If `captured` is None, capture the model's now.
+    """Return the code that a bundle needs: the model's builder, its method and the transforms.
+
+    `captured` holds the source of the builder and the method. If it is None, they are captured now.
 
     Raises:
         ModelError: The options have no `build`, or some of the code cannot be captured.
@@ -174,7 +187,12 @@ def _bundle_code(options: Options, captured: _Captured | None, graph: Graph) -> 
 
 
 def _capture(options: Options, *, with_builder: bool, with_method: bool) -> _Captured:
-    """Capture the source of the model's builder and of its method, as far as the flags ask."""
+    """Capture the source of the model's builder (`options.build`) and of `options.method`.
+
+    The builder is captured only if `with_builder` is true. A method that is a function object is
+    captured only if `with_method` is true. A method that is named as "file.py:name" is always
+    captured.
+    """
     capturer = _capturer_with_include(options)
     builder = None
     if with_builder and options.build:
@@ -193,10 +211,11 @@ def _capture(options: Options, *, with_builder: bool, with_method: bool) -> _Cap
 
 
 def _capture_transform(options: Options, transform: CallableOrName) -> Transform:
-    """Capture the source of a transform, apart from the source of the model.
+    """Capture the source of a transform, and keep it separate from the source of the model.
 
-    The files in `include` are used only if the transform cannot be captured without them. They hold
-    the model's code too, so a change to the model would then look like a change to the transform.
+    The files in `include` are added only if the transform cannot be captured without them. Those
+    files usually hold the model's code too. Once they are part of the transform's source, any edit
+    to the model looks like a change to the transform.
     """
 
     def capture_with(capturer: SourceCapturer) -> Transform:

@@ -13,7 +13,8 @@ from gnnserve.errors import ModelError, summary
 from gnnserve_client.wire.ids import preview
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
-# A state dict is most likely to be the whole file, and then to be under one of the usual keys.
+# These are the places in a checkpoint where a state dict is looked for, in order. The empty prefix
+# comes first, and means that the whole file is the state dict.
 _USUAL_PREFIXES = ("", *(f"{key}." for key in _USUAL_KEYS))
 _MAX_DEPTH = 3
 
@@ -23,9 +24,12 @@ Weights = dict[str, Tensor]
 def read_weights(path: Path, key: str | None = None) -> Weights:
     """Read the state dict in a safetensors or torch file, where it may be nested inside dicts.
 
-    `key` is a dotted path to the state dict. The path may go on into the state dict's own keys, to
-    select one submodule. Without `key`, a state dict under a usual key such as "model" is taken. If
-    there are several under other keys, they are merged, and each one's path prefixes its keys.
+    `key` is a dotted path to the state dict, such as "model". A longer path selects one submodule.
+    For example, "model.encoder" takes only the weights whose names begin with "encoder.".
+
+    Without `key`, the state dict is the whole file, or the one under a usual key such as "model".
+    Failing that, all the state dicts in the file are used. If there are several, they are merged,
+    and each weight's name is prefixed with the path of its state dict, as in "encoder.conv1.bias".
 
     Raises:
         ModelError: The file cannot be read, holds no state dict, or has no weights under `key`.
@@ -88,12 +92,14 @@ def _load(path: Path) -> Any:
 def _state_dicts(saved: Any, prefix: str, depth: int) -> Iterator[tuple[str, Weights]]:
     """Yield each state dict that is nested at most `depth` dicts deep, with the dotted path to it.
 
-    An optimiser's state has numbers for keys, so it is not taken for a model's state dict.
+    Only dicts whose keys are all text are searched. That rules out an optimiser's state, which has
+    numbers for keys.
     """
     if not isinstance(saved, Mapping) or not all(isinstance(key, str) for key in saved):
         return
     if all(isinstance(value, Tensor) for value in saved.values()):
-        # An empty dict in a usual place counts too, because a model may have no weights.
+        # A model may have no weights, so an empty dict can be a state dict too. It counts as one
+        # only if it is the whole file, or is under a usual key such as "model".
         if saved or prefix.removesuffix(".") in ("", *_USUAL_KEYS):
             yield prefix, {key: value for key, value in saved.items() if not is_lazy(value)}
     elif depth:

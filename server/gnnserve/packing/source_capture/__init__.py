@@ -1,4 +1,4 @@
-"""This package takes the definitions that a model needs from user code, without running it."""
+"""This package extracts a model's source from the user's files, without running those files."""
 
 from gnnserve.packing.source_capture.capturer import SourceCapturer
 

@@ -1,10 +1,12 @@
-"""This module follows the names that a model's builder uses, and keeps only the code behind them.
+"""This module finds the code that is needed to build a model, and leaves out all other code.
 
-Most training scripts have no main guard, so importing one would train again. Each module is
-instead cut down to the classes, functions, imports and plain values that the builder needs.
+Most training scripts have no `if __name__ == "__main__"` guard, so importing one would train the
+model again. Instead, this module starts from the model's *builder*, which is its class or a
+function that makes it, and follows every global name that the builder uses. Each of the user's
+modules is cut down to the classes, functions, imports and plain values that are reached.
 
-A `Chain` describes one read of a global: the global's name, followed by each step that is taken
-from it. For example, `args.hidden` is ("args", "hidden").
+A `Chain` describes one read of a global. It holds the global's name, followed by each attribute,
+subscript or call that is applied to it. For example, `args.hidden` is ("args", "hidden").
 """
 
 import ast
@@ -38,7 +40,8 @@ from gnnserve.packing.source_capture.script import (
 class SourceCapturer:
     """A `SourceCapturer` collects the source that some classes and functions need.
 
-    Call `add` for each of them, and then `source` for the files that go into the bundle.
+    Call `add` for each class or function. Then call `source` to get the files that go into the
+    bundle.
     """
 
     def __init__(self, include: Sequence[Path] = ()) -> None:
@@ -146,7 +149,9 @@ class SourceCapturer:
         return script, script.name, name
 
     def _capture_read(self, script: Script, chain: Chain) -> bool:
-        """Keep what one read of a global needs, and return whether the script has that global.
+        """Keep the code that one read of a global, such as `args.hidden`, needs from `script`.
+
+        Return whether the script has that global.
 
         Raises:
             _UncapturableGlobalError: Only running the script could make the global.
@@ -172,10 +177,12 @@ class SourceCapturer:
         return False
 
     def _keep_global(self, script: Script, chain: Chain, bindings: list[Statement]) -> bool:
-        """Keep a global in the first form that suits it, and return False if none does.
+        """Add a global to the code that the bundle keeps. Return False if there is no way to do so.
 
-        In order, the forms are a literal, a definition, a stand-in object, an import and a harmless
-        assignment. A literal or a stand-in needs the global's value, so the script must be running.
+        These ways are tried in order: writing the value as a literal, copying its `def` or `class`,
+        writing a stand-in object with only the parts that are read, copying its import, and copying
+        an assignment that is safe to run again. A literal or a stand-in is made from the global's
+        value, so those two ways work only if this process has run the script.
         """
         excerpt = self._excerpts[script]
         name = chain[0]
@@ -192,8 +199,9 @@ class SourceCapturer:
         elif has_value and (stand_in := _stand_in(excerpt, name, value)):
             excerpt.constants[name] = stand_in
         elif imports:
-            # In a file, later imports of a name are usually fallbacks. In a notebook, the import
-            # that ran last is the one in force.
+            # A name may be imported more than once. In a file, keep the first import, because later
+            # ones are usually fallbacks, as under `except ImportError`. In a running notebook, keep
+            # the last import, because it replaced the earlier ones.
             self._keep_import(script, imports[0] if script.path else imports[-1], chain)
         elif len(bindings) == 1 and literals.is_harmless(bindings[0].node):
             self._keep_statement(script, bindings[0])
@@ -202,7 +210,7 @@ class SourceCapturer:
         return True
 
     def _keep_import(self, script: Script, node: Import, chain: Chain) -> None:
-        """Keep the part of an import statement that binds the global that `chain` reads."""
+        """Keep the import of the global `chain[0]`, without the other names in its statement."""
         for alias in node.names:
             if bound_name(alias) == chain[0]:
                 self._excerpts[script].imports.add(import_line(node, alias))
@@ -215,15 +223,19 @@ class SourceCapturer:
             assert isinstance(statement.node, ast.ImportFrom)
             origin = self._library.find(_imported_module(script, statement.node))
             if origin is None or self._capture_read(origin, chain):
-                # A global from the user's own module is imported by name, because the excerpt of
-                # that module has lost its `__all__`.
+                # If the `import *` is from one of the user's own modules, import the global by name
+                # instead. The bundle's cut-down copy of that module has no `__all__`, so `import *`
+                # might no longer provide the same names.
                 alias = ast.alias(chain[0] if origin else "*")
                 self._excerpts[script].imports.add(import_line(statement.node, alias))
                 found = True
         return found
 
     def _excerpt_of(self, script: Script) -> Excerpt:
-        """Return a script's excerpt. On first use, decide whether the script is kept whole."""
+        """Return a script's `Excerpt`, which records the parts of it that the bundle keeps.
+
+        The first call for a script also decides whether to keep the whole script.
+        """
         is_new = script not in self._excerpts
         excerpt = self._excerpts[script]
         if is_new and self._is_kept_whole(script):
@@ -232,12 +244,17 @@ class SourceCapturer:
         return excerpt
 
     def _is_kept_whole(self, script: Script) -> bool:
-        """Return whether `include` covers a script. The running main script is never kept whole."""
+        """Return whether the bundle keeps all of a script, because the user put it in `include`.
+
+        The running `__main__` script is never kept whole.
+        """
         if not script.path or script.values.get("__name__") == "__main__":
             return False
         if script.path in self._include:
             return True
-        # An entry script may be the training script, so including its folder is not enough.
+        # A script that defines a class or a function given to `add` may also train the model when
+        # it is imported. So it is kept whole only if `include` names the file itself, and not just
+        # its folder.
         if script in self._entry_scripts:
             return False
         return any(folder in self._include for folder in script.path.parents)
@@ -256,7 +273,11 @@ class SourceCapturer:
         self._follow_imports_in(script, statement.text)
 
     def _follow_imports_in(self, script: Script, text: str) -> None:
-        """Follow every import statement in `text`, for each dotted name that `text` reads by it."""
+        """Keep the code that `text` uses from any of the user's own modules that it imports.
+
+        For example, if `text` has `import layers` and later reads `layers.Block`, then `Block` is
+        kept from layers.py.
+        """
         imports = [node for node in ast.walk(ast.parse(text)) if isinstance(node, Import)]
         for node in imports:
             for alias in node.names:
@@ -302,7 +323,10 @@ class _UncapturableGlobalError(ModelError):
         self._name = chain[0]
 
     def explain(self, reader: Statement) -> str:
-        """Return the user's message, with advice on changing `reader`, which reads the global."""
+        """Return the full error message, with advice on how the user can change their code.
+
+        `reader` is the statement that reads the global, which is usually a class or a function.
+        """
         name = getattr(reader.node, "name", "Net")
         return (
             f"{name} reads a global that cannot be packed: {self}.\n"
@@ -317,7 +341,11 @@ class _UncapturableGlobalError(ModelError):
 
 
 def _definition_in_use(script: Script, definitions: list[Statement], value: Any) -> Statement:
-    """Choose the definition that made `value` or, if its line numbers cannot tell, the last one."""
+    """Choose among several `def` or `class` statements that define the same name.
+
+    Return the statement whose lines hold the code of `value`. If line numbers cannot tell which
+    that is, return the last statement.
+    """
     first_lines = {function.__code__.co_firstlineno for function in literals.functions_of(value)}
     if script.path:  # A notebook's line numbers restart in each cell, so they identify nothing.
         for definition in reversed(definitions):
@@ -327,7 +355,11 @@ def _definition_in_use(script: Script, definitions: list[Statement], value: Any)
 
 
 def _stand_in(excerpt: Excerpt, name: str, value: Any) -> str | None:
-    """Return source for an object that answers every read of a global so far, if there is one."""
+    """Return source for a small object to replace the global `name`, or None if none can.
+
+    The object has only the parts of `value` that the captured code has been seen to read so far.
+    For example, `dataset` may become `SimpleNamespace(num_classes=7)`.
+    """
     if isinstance(value, type | ModuleType):
         return None  # Classes and modules are imported instead.
     chains = {chain[1:] for chain in excerpt.reads if chain[0] == name}

@@ -1,6 +1,7 @@
 """This module holds the part of a script that a bundle keeps, and writes it out as source.
 
-The text is hashed into the model's version, so any change to its layout changes that version.
+The model's version is a hash that covers the source written here. So changing even the layout of
+that source, such as its blank lines, changes the version of every model that is packed afterwards.
 """
 
 import ast
@@ -11,8 +12,10 @@ from dataclasses import dataclass, field
 from gnnserve.model.global_reads import Chain
 from gnnserve.packing.source_capture.script import Import, Script, Statement, bound_name
 
-# PyG evaluates type names that appear only in comments and strings, such as `# propagate_type:`.
-# Bytecode does not show those names, so imports from these modules are matched against the text.
+# PyG evaluates type names that appear only in comments and strings, as in `# propagate_type: (x:
+# Tensor)`. The search for the globals that code reads works on bytecode, and so misses those names.
+# An import from one of these modules is therefore kept whenever the imported name appears anywhere
+# in the kept text.
 _TYPE_MODULES = ("typing", "torch", "torch_geometric")
 
 
@@ -24,7 +27,7 @@ class Excerpt:
         whole: If this is true, the script is kept unchanged and the other fields are unused.
         reads: These reads of the script's globals have been handled already.
         imports: Each of these lines of source imports one name.
-        constants: This dict gives the source that rebuilds a global's value, by the global's name.
+        constants: This dict maps a global's name to an expression that rebuilds its value.
         statements: These definitions and assignments are copied from the script.
     """
 

@@ -1,4 +1,4 @@
-"""This module finds the user's own modules, as opposed to installed ones. It imports none."""
+"""This module finds the user's own modules, as opposed to installed ones, without importing any."""
 
 import re
 import sys
@@ -35,8 +35,10 @@ class Library:
     def from_file(self, path: Path, values: Mapping[str, Any] | None = None) -> Script:
         """Return the script in a file, under the module name that it has in its package.
 
-        `values` are the script's globals, if the caller has them. Later searches look first in the
-        file's folder, and in the folder that holds its package.
+        `values` are the script's globals, if the caller has them.
+
+        The script may import the modules beside it. So from now on, `find` looks first in the
+        file's folder, and in the folder that holds the file's top-level package.
 
         Raises:
             ModelError: The file is missing or not valid, or another file has the same module name.
@@ -73,8 +75,9 @@ class Library:
         """List the folders of a top-level package, or the one file of a top-level module."""
         spec = PathFinder.find_spec(name, [*map(str, self._folders), *sys.path])
         if spec is None or spec.origin is None:
-            # A spec with no origin may be an unrelated folder that has the same name. A module that
-            # is already imported is better evidence.
+            # A spec with no origin is just a folder without an `__init__.py`, which may have this
+            # name by chance. If this process has already imported a module of this name, use that
+            # module's spec instead.
             spec = getattr(sys.modules.get(name), "__spec__", spec)
         if spec is None:
             return []
@@ -96,7 +99,8 @@ class Library:
 def _import_root(path: Path, package: str) -> Path:
     """Return the nearest folder above a file that is not a package.
 
-    `package` is the file's `__package__`, which reveals the packages that have no `__init__.py`.
+    A folder is a package if it has an `__init__.py`, or if `package` names it. `package` is the
+    file's `__package__`, and is the only sign of a package that has no `__init__.py`.
     """
     parts = package.split(".")
     root = path.parent

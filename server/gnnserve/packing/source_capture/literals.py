@@ -1,6 +1,7 @@
 """This module writes the values of a script's globals as source code.
 
-The text is hashed into the model's version, so any change to its layout changes that version.
+The model's version is a hash that covers the source written here. So changing even the layout of
+that source, such as its spacing, changes the version of the models that are packed afterwards.
 """
 
 import argparse
@@ -18,7 +19,8 @@ from torch_geometric.data.data import BaseData
 from gnnserve.model.global_reads import Chain
 from gnnserve.model.moving import names_a_device
 
-# This limit admits a small tensor such as PNA's degree histogram, but not a graph.
+# A global tensor is written into the source only if it has at most this many elements. That is
+# enough for a small tensor such as PNA's degree histogram, but not for a graph's data.
 _MAX_TENSOR_ELEMENTS = 16_384
 
 # These calls only make a value, so it is safe to repeat them when the bundle is loaded.
@@ -43,7 +45,7 @@ def is_harmless(node: ast.stmt) -> bool:
 
 
 def functions_of(value: Any) -> list[FunctionType]:
-    """List the methods that were written in a class's body or, given a function, that function."""
+    """Return the methods that are written in a class's body. For a function, return `[value]`."""
     members = vars(value).values() if isinstance(value, type) else [value]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
     return [
@@ -69,8 +71,11 @@ def literal(value: Any, name: str = "") -> str | None:
     Plain values are scalars, text, small tensors, and containers or namespaces of plain values. The
     source may use the names `torch` and `SimpleNamespace`.
 
-    A device is always written as the CPU, and `Model.to` later points it at the serving device.
-    `name` is the variable's name, which shows whether text such as "cuda:0" means a device.
+    A device is always written as the CPU. When the model is served, `Model.to` replaces that value
+    with the serving device.
+
+    `name` is the name of the variable that holds `value`. It is used to judge whether text such as
+    "cuda:0" means a device.
     """
     if names_a_device(name, value):
         return "torch.device('cpu')"
@@ -115,8 +120,10 @@ def stand_in(value: Any, chains: set[Chain]) -> str | None:
     """Return source for a stand-in: an object with only the plain values that `chains` read.
 
     For example, if the model reads only `dataset.num_classes`, the stand-in for `dataset` may be
-    `SimpleNamespace(num_classes=7)`. Each chain holds the steps of one read, starting from `value`.
-    Return None if a read fails, or ends at something that is not plain.
+    `SimpleNamespace(num_classes=7)`. Each chain lists the attributes, subscripts and calls that one
+    read applies to `value`. Here, the only chain is ("num_classes",).
+
+    Return None if a read fails, or if it ends at a value that `literal` cannot write as source.
     """
     if () in chains:
         return None  # The code uses the object itself, and not only its parts.
@@ -136,16 +143,22 @@ def stand_in(value: Any, chains: set[Chain]) -> str | None:
         else:
             attributes.append(f"{step}={source}")
     if calls:
-        # The stand-in for a method looks its result up by the arguments.
+        # `value` is a method. Its stand-in is a function that looks its arguments up in a dict,
+        # which holds the real method's result for each call that the code makes.
         return f"staticmethod(lambda *given: {{{', '.join(calls)}}}[given])"
     if items:
-        # A subclass of dict can have both items and attributes.
+        # The code uses subscripts, as in `data["user"]`, and may read attributes too. An instance
+        # of a subclass of dict supports both.
         return f"type('StandIn', (dict,), dict({', '.join(attributes)}))({{{', '.join(items)}}})"
     return f"SimpleNamespace({', '.join(attributes)})"
 
 
 def _source_for_step(value: Any, step: str, later_steps: set[Chain]) -> str | None:
-    """Return a literal or a stand-in for what one step reads from `value`, if there is either."""
+    """Return source for what one step, such as an attribute look-up, reads from `value`.
+
+    The source is a literal if possible. Otherwise it is a stand-in object that supports the reads
+    in `later_steps`. Return None if neither can be written.
+    """
     try:
         found = _take_step(value, step)
     except Exception:

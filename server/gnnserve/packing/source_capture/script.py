@@ -18,7 +18,11 @@ Import = ast.Import | ast.ImportFrom
 
 @dataclass(frozen=True, eq=False)
 class Statement:
-    """A `Statement` is one parsed statement, with all the lines of its file or notebook cell."""
+    """A `Statement` is one parsed statement of a script.
+
+    `lines` holds all the lines of the file or the notebook cell that the statement is in, and not
+    just the statement's own.
+    """
 
     node: ast.stmt
     lines: list[str]
@@ -35,7 +39,8 @@ class Statement:
     def text(self) -> str:
         """Return the statement's source, moved to the left margin.
 
-        A class or a function keeps its comments, because PyG reads types from them.
+        A class or a function keeps its comments, because PyG reads the types of a layer's arguments
+        from comments such as `# propagate_type:`.
         """
         if not isinstance(self.node, Definition):
             return ast.unparse(self.node)
@@ -94,7 +99,9 @@ class Script:
 
 
 def read_cells(path: Path) -> list[str]:
-    """Return a file's source as one cell, or a notebook's code cells without their IPython magics.
+    """Return the source of a file or a notebook as a list of cells.
+
+    A Python file is a single cell. A notebook gives its code cells, without their IPython magics.
 
     Raises:
         ModelError: The file cannot be read, or is not a valid notebook.
