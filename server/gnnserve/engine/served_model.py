@@ -48,7 +48,7 @@ _DRAFT_SLICE_SIZE = 1 / 16
 
 
 class ServedModel:
-    """The event loop reads through a `ServedModel`, and the engine thread tells it of edits.
+    """The event loop reads through a `ServedModel`, and the live graph tells it of edits.
 
     Attributes:
         constraints: These say which changes to the graph this model can accept.

@@ -28,7 +28,8 @@ class ManyQueries:
         """Wrap each of a request's queries. Raise RequestError if they are too many."""
         if len(request.queries) > MAX_QUERIES:
             raise RequestError(
-                f"there are {len(request.queries):,} queries, and at most {MAX_QUERIES:,} may be",
+                f"there are {len(request.queries):,} queries, and a request may have at most"
+                f" {MAX_QUERIES:,}",
                 Reason.OVER_LIMIT,
             )
         self.request = request

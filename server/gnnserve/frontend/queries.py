@@ -308,7 +308,7 @@ def decoded_steps(change: pb.Change) -> list[Step]:
     """Return a change's steps. Raise RequestError if they are too many, or malformed."""
     if len(change.steps) > MAX_STEPS:
         raise RequestError(
-            f"the change has {len(change.steps):,} steps, and at most {MAX_STEPS:,} may be."
+            f"the change has {len(change.steps):,} steps, and may have at most {MAX_STEPS:,}."
             " One step can take any number of ids",
             Reason.OVER_LIMIT,
         )

@@ -96,6 +96,10 @@ class LiveGraph:
         for column, count in self._columns_to_grow(draft):
             column.reserve(count)
 
+    def has_room_for(self, draft: Overlay) -> bool:
+        """Return whether `apply` can add a draft's new rows without copying any column."""
+        return all(count <= len(column.tensor) for column, count in self._columns_to_grow(draft))
+
     def freeze_view(self) -> None:
         """Leave the current view to the reads that are still using it, and go on with a copy."""
         old = self.view

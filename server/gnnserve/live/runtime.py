@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from gnnserve.config import Config
-from gnnserve.device import allocated_bytes, require_working
+from gnnserve.device import CPU, allocated_bytes, require_working
 from gnnserve.engine.paging import Pages
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.engine.worker import Worker
@@ -32,6 +32,9 @@ from gnnserve_client.wire.reasons import Reason
 log = logging.getLogger("gnnserve")
 
 T = TypeVar("T")
+
+# A draft of up to this size holds only a few small edits, so applying it takes little time.
+_MAX_BRIEF_DRAFT_BYTES = 8 << 10
 
 
 class Versions(NamedTuple):
@@ -112,18 +115,27 @@ class Runtime:
 
         The changes must already be in the log, and the caller must hold `write_lock`.
         """
+        is_brief = (
+            self.device == CPU
+            and self.model.plan.divisible
+            and draft.nbytes <= _MAX_BRIEF_DRAFT_BYTES
+            and self.graph.has_room_for(draft)
+        )
         async with self.graph.lock.draining():
-            await self.write(partial(self.graph.apply, draft))
+            await self.write(partial(self.graph.apply, draft), is_brief=is_brief)
         self.worker.last_asked_at = time.monotonic()
         self.may_need_compaction.set()
         timings.lap("apply")
 
-    async def write(self, change: Callable[[], None]) -> None:
-        """Run `change`, which alters the graph or the model, on the engine thread.
+    async def write(self, change: Callable[[], None], *, is_brief: bool = False) -> None:
+        """Run `change`, which alters the graph or the model, while the engine thread is paused.
 
         The caller must hold `write_lock`, and be within the version lock's `draining`. This first
         waits for the running batch to end, and reads that the cache can answer go on meanwhile. No
         new read can start while `change` runs.
+
+        A brief change runs here on the event loop, because handing it to another thread would take
+        as long as making it. Any other runs on the engine thread, so that health checks go on.
         """
 
         def change_apart_from_old_reads() -> None:
@@ -134,7 +146,10 @@ class Runtime:
         async with self.worker.paused():
             with self.graph.lock.writing() as has_reads_left_behind:
                 try:
-                    await self.worker.perform_in_pause(change_apart_from_old_reads)
+                    if is_brief and not has_reads_left_behind:
+                        change()
+                    else:
+                        await self.worker.perform_in_pause(change_apart_from_old_reads)
                 except Exception as error:
                     # A half-applied change can be neither served nor undone, so the server must
                     # stop. The wait below never ends, which holds the lock and keeps reads out

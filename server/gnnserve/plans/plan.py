@@ -40,7 +40,8 @@ _EXERCISE_NODES = 32
 class Plan(ABC):
     """A `Plan` computes outputs on the view that it is handed.
 
-    Only the engine thread may call a method, unless the method says otherwise.
+    Only the engine thread may call a method, unless the method says otherwise. The exception is
+    that a write may call any method while the engine thread is paused.
 
     Attributes:
         divisible: This says whether a batch of fewer targets needs less memory.
