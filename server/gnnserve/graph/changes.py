@@ -58,8 +58,9 @@ def make_steps(draft: Overlay, steps: Sequence[Step], constraints: Constraints) 
 def as_steps(draft: Overlay, edits: Sequence[Edit]) -> Iterator[Step]:
     """Turn some of a draft's edits back into steps, which name nodes by id, for the log.
 
-    A server may replay the log on a graph whose nodes are in other rows, or with a model that has
-    other constraints. These steps have the same effect there too.
+    The steps name nodes by id, because a server that replays them may keep its nodes in other
+    rows. They hold features that are already transformed, and they spell out default values and
+    reverse edges, so a replay does not depend on the model to supply those.
     """
     for edit in edits:
         ids: tuple[NodeIds, ...]

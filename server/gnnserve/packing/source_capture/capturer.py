@@ -163,7 +163,7 @@ class SourceCapturer:
         name = chain[0]
         bindings = script.bindings(name)
         if name.startswith("__") and not bindings:
-            return True  # Python gives every module globals such as `__name__`.
+            return True  # Python sets names such as `__name__` itself, so there is nothing to capture.
         if self._keep_global(script, chain, bindings):
             return True
         if not bindings:
