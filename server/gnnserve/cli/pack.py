@@ -103,7 +103,8 @@ def pack(
         "transform": transform and _json_or_text("transform", transform),
         "output": output and _index_or_key(output),
     }
-    # The weights are checked first, because reading the graph can take long.
+    # The path of the weights is checked first, so that a wrong path is reported before the graph is
+    # read, which can take a long time.
     if not weights.is_file():
         raise ConfigError(f"--weights must be a file: {weights}")
 

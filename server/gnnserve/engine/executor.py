@@ -71,8 +71,9 @@ class Executor:
         graph = (view.parent or view).structure
         costs = self._plan.costs(graph, node_type, rows)
         sizes = _shares(costs, self._batch_edges, self._least_size)
-        # A what-if needs a pass of the model to itself, so it bears that pass's whole fixed
-            # cost. Its rows' sizes are raised until they add up to at least that cost.
+        # A what-if cannot share a pass of the model with other calls, so it bears the whole fixed
+        # cost of a pass. Its rows' sizes are raised until they add up to at least that cost. The
+        # cost is `_SMALLEST_PASS` of a batch, or a full batch if the plan runs on the whole graph.
         if view.parent:
             own_pass = _SMALLEST_PASS if self._plan.divisible else 1
             sizes = np.maximum(sizes, own_pass / len(rows))

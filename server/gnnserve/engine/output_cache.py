@@ -1,4 +1,4 @@
-"""The output cache of one node type holds each node's output, and whether that is fresh."""
+"""The output cache of one node type holds each node's output, with a flag for its freshness."""
 
 import math
 import threading

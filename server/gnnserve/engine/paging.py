@@ -25,7 +25,8 @@ _TOKEN = re.compile(r"(\d{1,18})\.(\d{1,18})\.(\d{1,18})\.(\d{1,18})", re.ASCII)
 _REBASES_KEPT = 16
 _SEARCHED_ROWS = 1 << 16
 
-# Protobuf adds at most this much to a text id, and takes at most this much for an integer one.
+# In a protobuf message, a text id takes at most this many bytes more than its text. An integer id
+# takes at most this many bytes in all.
 _FRAMING_BYTES = 10
 
 
@@ -69,7 +70,8 @@ class Pages:
             versions = [*(past for past, _ in self._rebases), graph.base.version]
             # Equal versions do not prove that the token is from this graph, because every packed
             # graph starts at version 0. So if this graph is still at the token's version, the
-            # token's row is not trusted. The search looks for the two nodes around the page's end.
+            # token's row is not trusted. `_search` then finds the row, by looking for the previous
+            # page's last node and the next page's first node.
             if version in versions and version != graph.version:
                 row = self._moved(node_type, old_row, versions.index(version))
                 if row <= nodes.count:

@@ -26,13 +26,14 @@ from gnnserve.model.links import score_all
 from gnnserve.model.signature import Link
 from gnnserve.sampling.blocks import split_by_cost
 
-# These limits keep a tile to a few milliseconds of work on a CPU.
+# A tile is one group of sources, scored against one group of candidates. These limits keep a tile
+# to a few milliseconds of work on a CPU.
 _TILE_PAIRS = 1 << 19
 _TILE_DECODED_PAIRS = 1 << 13
 _TILE_INPUT_BYTES = 8 << 20
 _TILE_SOURCES = 256
 
-# On a GPU, a tile has this many times more candidates.
+# On a GPU, the number of candidates that are scored at once is multiplied by this factor.
 _GPU_FACTOR = 32
 
 # A ranking checks for stale outputs in spans of this many rows.
@@ -163,7 +164,10 @@ class _Ranker:
             position += len(run)
 
     def _cached_or_computed(self, node_type: str, rows: Indices) -> Array:
-        """Return outputs that were fresh a few slices ago, and compute any that are now stale."""
+        """Return the outputs of rows that were fresh when the ranking last checked them.
+
+        A write may have made some of the rows stale since then. Those rows are computed again.
+        """
         executor = self._model.executor
         if executor.is_fresh(self._view, node_type, rows).all():
             return self._model.caches[node_type].peek(rows)

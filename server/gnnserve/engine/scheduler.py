@@ -4,11 +4,12 @@ It has no thread and no clock of its own, and it knows nothing of torch or gRPC.
 
 A batch is whatever is waiting when the engine thread falls idle, in order of arrival, up to a
 budget of work. Work is measured in batches throughout: a row that fills a tenth of one has size
-0.1. A job too large for one batch gives up one part at a time, and shorter jobs pass between them.
+0.1. A job too large for one batch is run one part at a time, and shorter jobs run in between.
 
 When many jobs wait, a batch is *stretched* to several times its budget. Targets share more of their
-neighbours in a larger batch, so throughput rises just when latency is poor in any case. A batch is
-not stretched so far that a job in it would miss its deadline.
+neighbours in a larger batch, so throughput rises. The batch takes longer, but with so many jobs
+waiting, latency is poor in any case. A batch is not stretched so far that a job in it is expected
+to miss its deadline.
 
 A job that would wait too long is refused at once. Under overload the queue thus stays short, and
 the model's time goes to callers who are still there when it has finished.
@@ -34,7 +35,8 @@ _FULL = 1 + 1e-9
 # high, so that new measurements can correct the estimate.
 _ALWAYS_ADMITTED = 2
 
-# Whatever --max-queue-seconds says, a job may wait this many times as long as its own work takes.
+# A job's expected wait may exceed --max-queue-seconds, if the wait is at most this many times as
+# long as the job's own work. For example, a job that needs 1 s of work may wait 4 s.
 _PATIENCE = 4
 
 # The time that a batch takes is only estimated. To be safe, a job's expected time is multiplied by
@@ -259,6 +261,6 @@ class Scheduler(Generic[T]):
             self._jobs.remove(job)
             self._long_jobs.discard(job)
         if not self._jobs:
-            self._backlog = 0.0  # This clears the rounding errors.
+            self._backlog = 0.0  # The subtractions above may have left a rounding error.
             self._pace.abandon()
         return size

@@ -15,7 +15,7 @@ from gnnserve.metrics import Timings
 from gnnserve.model.links import COSINE_EPSILON, score
 from gnnserve.model.signature import Link
 
-# A model's own decoder gets this many pairs in one slice.
+# A model's own decoder scores at most this many pairs at a time. Other calls may run in between.
 _SLICE_PAIRS = 8192
 
 

@@ -213,7 +213,10 @@ class Worker:
                 _wake(self._run_slice(part.job))
 
     def _compute(self, parts: list[Part[StaleRows]]) -> list[Outcome]:
-        """Compute the rows in `parts`, each only once. Return the callers who need no more rows."""
+        """Compute the rows in `parts`, and return the callers whose outputs are now complete.
+
+        A row that several callers have asked for is computed only once.
+        """
         timings = Timings()
         parts_by_type = defaultdict(list)
         for part in parts:
@@ -248,7 +251,7 @@ class Worker:
             return [(task, finished.value)]
         except Exception as error:
             require_working(self._device)
-            traceback.clear_frames(error.__traceback__)  # This frees the failed work's tensors.
+            traceback.clear_frames(error.__traceback__)  # The frames hold the task's tensors.
             return [(task, error)]
         with self.queue_lock:
             if not task.done.cancelled():

@@ -67,7 +67,8 @@ class ManyQueries:
             for message, query in zip(self.request.queries, self._queries, strict=True):
                 try:
                     _require_plain_query(message, query)
-                    # The time spent on the other queries is not counted towards this one.
+                    # `skip` discards the time spent on the earlier queries, so that it is not
+                    # counted towards any stage of this query.
                     query.context.timings.skip()
                     query.start(metadata, view)
                 except Exception as error:

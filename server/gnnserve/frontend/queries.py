@@ -71,8 +71,8 @@ class Query(ABC):
     async def finish(self, response: Any) -> None:
         """Wait for what was queued, and fill in the response."""
         timings = self.context.timings
-        # Other queries of the same RPC may have run since this query's `start`. Their time is not
-        # counted towards any stage of this query.
+        # Other queries of the same RPC may have run since this query's `start`. `skip` discards the
+        # time that has passed, so that it is not counted towards any stage of this query.
         timings.skip()
         await self._fill(response)
         self._report_times(response.timing)

@@ -155,7 +155,8 @@ class Service:
     def _page_of_ids(
         self, view: GraphView, node_type: str, request: pb.PredictAllRequest
     ) -> pb.PredictAllResponse:
-        # Half of a message is left to the outputs, and half to their ids.
+        # A page must fit in one message. The outputs may use half of the limit on a call, and the
+        # nodes' ids may use half of --max-message-size.
         max_outputs = self.metadata.id_limits[request.raw_outputs].num_ids // 2
         max_id_bytes = self._config.max_message_size // 2 - ENVELOPE_BYTES
         row_bytes = max(self.metadata.model.caches[node_type].row_bytes, 1)
@@ -174,7 +175,8 @@ class Service:
 
 async def _what_if(model: ServedModel, view: GraphView, query: Query | ManyQueries) -> GraphView:
     """Return the view with the change that a query assumes on top of it."""
-    # The version is checked first, because an older graph might refuse a valid change.
+    # `min_version` is checked before the assumed change is. A graph that is behind might refuse a
+    # valid change, for example because it lacks a node that was added since.
     require_version(view, query.min_version)
     context = query.context
     steps = decoded_steps(query.request.assuming)

@@ -167,8 +167,8 @@ class BackgroundTasks:
         """Compute one slice of stale rows, and return whether there may be more."""
         runtime = self.runtime
         try:
-            # Refresh needs no version lock. Writes also run on the engine thread, so the graph
-            # cannot change while this slice is running there.
+            # Refresh needs no version lock. A write first waits for the engine thread to finish its
+            # running batch, so the graph cannot change during this slice.
             return await runtime.worker.perform(
                 lambda: runtime.model.executor.refresh(runtime.graph.view, Timings())
             )

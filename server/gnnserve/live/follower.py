@@ -121,7 +121,9 @@ class Follower:
         async with runtime.write_lock:
             started = time.monotonic()
             is_due = self._is_asked or started >= self._checked_at + HEARTBEAT_SECONDS
-            # The notice that woke this round was about a change that this replica wrote itself.
+            # No check of the log is due, and this replica already has every version that it has
+            # heard of. That happens when the database announces a change that this replica wrote
+            # itself.
             if not is_due and self._head <= self._version:
                 return
             heard_before = self._head

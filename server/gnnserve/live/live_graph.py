@@ -52,7 +52,8 @@ class LiveGraph:
         self.view = GraphView(Overlay(base), features)
         self.lock = VersionLock()
         self._subscribers: list[Subscriber] = []
-        # A frozen view leaves this set by itself, when the last read that uses it ends.
+        # A frozen view is an older version of the graph that a read is still using. The set holds
+        # weak references, so a view drops out of it once no read refers to the view.
         self._frozen_views: WeakSet[GraphView] = WeakSet()
 
     @property

@@ -130,7 +130,8 @@ async def _choose_base(runtime: Runtime, packed: Packed) -> Graph:
         return base
     if packed_graph.version > runtime.graph.version:
         return packed_graph
-    if float_types(packed_graph) != float_types(base):  # The bundle may have more exact values.
+    # The bundle may hold its features at a higher precision, which using the base would lose.
+    if float_types(packed_graph) != float_types(base):
         return packed_graph
     if packed_graph.version > base.version:
         # The bundle's graph is a snapshot that is newer than the base. To start from the base, the
@@ -143,7 +144,8 @@ async def _choose_base(runtime: Runtime, packed: Packed) -> Graph:
             log.warning("The reload copies the features, because compaction failed: %s", error)
             return packed_graph
         base = runtime.graph.structure.base
-    # The same graph may list its edges in another order, and a model may be tied to that order.
+    # Two graphs at the same version may list their edges in different orders, and a model may rely
+    # on the order that it was packed with. If the orders differ, the bundle's graph is used.
     is_same_version = packed_graph.version == base.version
     if is_same_version and not await runtime.in_background(same_structure, packed_graph, base):
         return packed_graph

@@ -43,7 +43,10 @@ class Versions(NamedTuple):
 
 
 def for_a_caller(error: Exception) -> str:
-    """Return an error's message, cut short enough for gRPC, which limits trailers to 8 KB."""
+    """Return an error's message, cut to 2,000 bytes.
+
+    gRPC sends the message in the call's trailers, which it limits to 8 KB.
+    """
     return str(error).encode()[:2000].decode(errors="ignore")
 
 
@@ -130,12 +133,13 @@ class Runtime:
     async def write(self, change: Callable[[], None], *, is_brief: bool = False) -> None:
         """Run `change`, which alters the graph or the model, while the engine thread is paused.
 
-        The caller must hold `write_lock`, and be within the version lock's `draining`. This first
-        waits for the running batch to end, and reads that the cache can answer go on meanwhile. No
-        new read can start while `change` runs.
+        The caller must hold `write_lock`, and be within the version lock's `draining`. This method
+        first waits for the running batch to end. During that wait, a read is still answered if its
+        outputs are all cached. No new read can start while `change` runs.
 
         A brief change runs here on the event loop, because handing it to another thread would take
-        as long as making it. Any other runs on the engine thread, so that health checks go on.
+        as long as making it. Any other change runs on the engine thread, which leaves the event
+        loop free to answer health checks.
         """
 
         def change_apart_from_old_reads() -> None:
@@ -191,7 +195,7 @@ class Runtime:
         if not store:
             return self.warmer.warm(servable, servable.bound.graph)
         base = store.base_for(servable.bound.graph)
-        with suppress(ModelError):  # A function given to `gnnserve.serve` may have no source.
+        with suppress(ModelError):  # This skips the check if a function's source is not found.
             store.require_same_transforms(servable.code().transforms if servable.transforms else {})
         store.log.rely_on(base.version)
         model, graph = self.warmer.warm(servable, base)

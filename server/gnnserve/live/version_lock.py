@@ -18,7 +18,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from enum import Enum, auto
 
-# A writer waits this long for the reads that are inside, before it leaves them behind.
+# A writer waits this long for the running reads to end. It then writes anyway, and those reads
+# carry on with the old version of the graph.
 PATIENCE_SECONDS = 0.05
 
 # At most this many old versions of the graph may still have reads running on them. Each such

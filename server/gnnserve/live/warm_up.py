@@ -82,7 +82,8 @@ class Warmer:
 
         try:
             return self._attempt(config, servable, constraints, shared, packed_graph)
-        # Some reasons why a plan is unsuitable show only in a pass over every node.
+        # The layered plan may prove unsuitable only during warm-up, when it runs on every node. For
+        # example, the model may call different layers for different data.
         except Unsuitable as obstacle:
             if config.plan != "auto":
                 raise ConfigError(f"--plan {config.plan} is refused, because {obstacle}") from None
@@ -100,7 +101,7 @@ class Warmer:
     ) -> tuple[ServedModel, LiveGraph]:
         device = self.budget.device
         feature_tier = shared.tier if shared else None
-        allow_tf32(device, False)  # The probe must see exact arithmetic.
+        allow_tf32(device, False)  # TF32's rounding would upset the probe's comparisons.
         try:
             plan = choose_plan(servable, config, device, self.budget, feature_tier, packed_graph)
         finally:

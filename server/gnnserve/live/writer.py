@@ -29,7 +29,7 @@ log = logging.getLogger("gnnserve")
 _MAX_GROUP_UPDATES = 256
 _MAX_WAITING_UPDATES = 4096
 
-# The updates that are waiting may together be this many times --max-message-size.
+# The total size of the waiting updates, in bytes, is at most this many times --max-message-size.
 _MAX_WAITING_MESSAGES = 4
 
 # A replica locks the shared log in order to write, and no other replica can write meanwhile. Under
@@ -215,7 +215,9 @@ class Writer:
         if not self._is_failing:
             log.error("Changes are failing, while reads go on: %s", error)
         self._is_failing = True
-        # A database can commit a change and then fail to say so.
+        # A database can commit a change and then fail to say so, for example if the connection
+        # drops. After a database error, the caller is therefore told only that the change may not
+        # have been stored.
         is_in_database = self._runtime.require_state_store().log.shared
         is_unsure = is_in_database and not isinstance(error, NoRoomError)
         fate = "may not have been" if is_unsure else "was not"

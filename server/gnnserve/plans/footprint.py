@@ -43,7 +43,7 @@ class Footprint:
         return num_nodes * self.node_bytes + num_edges * self.edge_bytes
 
     def require(self, num_nodes: int, num_edges: int, limit_bytes: int) -> None:
-        """Raise TooLargeError if a pass over this many nodes and edges may pass `limit_bytes`."""
+        """Raise TooLargeError if a pass over this many nodes and edges may exceed `limit_bytes`."""
         needed = self.of(num_nodes, num_edges)
         if needed > limit_bytes:
             raise TooLargeError(

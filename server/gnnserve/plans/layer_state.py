@@ -75,8 +75,9 @@ class LayerState:
             index = batch.rows[node_type]
             if layer_output.depth < depth:
                 return self.values[layer_output].take(blocks[node_type].n_id, index)
-            # The model's code calls this layer before it reaches all of the wanted ones, but this
-            # layer's depth is not lower than theirs. They cannot depend on it, so zeros will do.
+            # The model's code calls this layer before it has called all the layers at `depth`. This
+            # layer's own depth is `depth` or more, so the layers at `depth` cannot depend on its
+            # output. Zeros can therefore stand in for that output.
             dtype = next(iter(self.values.values())).tensor.dtype
             shape = (len(index), *layer_output.rows.shape)
             return torch.zeros(shape, dtype=dtype, device=index.device)

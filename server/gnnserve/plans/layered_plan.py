@@ -50,7 +50,8 @@ _MIN_BLOCK_BYTES = 16 * MIB
 # as fast as getting new pages from the operating system for each block.
 _REUSED_BLOCK_BYTES = 64 * MIB
 
-# A what-if with up to this many edges in its receptive field is computed in a single pass.
+# A what-if with up to this many edges in its targets' receptive field may be computed by running
+# all the layers in one pass, and not one layer at a time.
 _ONE_PASS_EDGES = 2048
 
 # When the model fails on a block of rows, warm-up splits the block to find the rows at fault. It
@@ -180,7 +181,9 @@ class LayeredPlan(LocalPlan):
         # only a stand-in node, which exists to give the other nodes their true degrees. Its values
         # do not matter, so it need not be fresh.
         last_level = self._layerwise.trimmed.receptive_field.hops
-        for lower in range(depth - 1, 0, -1):  # Computing a row computes the depths below it too.
+        # The highest depth goes first. Computing a row there also computes the stale rows that it
+        # reads from lower depths, which leaves less for the later turns of this loop.
+        for lower in range(depth - 1, 0, -1):
             for name in self._layerwise.types_at(lower):
                 block = subgraph.nodes[name]
                 rows = block.n_id[: block.cum_sampled_nodes[last_level]]

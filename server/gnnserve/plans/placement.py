@@ -265,7 +265,7 @@ class Placement:
             return None
         try:
             return torch.zeros(shape, dtype=dtype, device=self.device)
-        except torch.OutOfMemoryError:  # Another process has taken the room.
+        except torch.OutOfMemoryError:  # For example, another process has taken the memory.
             return None
 
     def _tier_on_host(self, nbytes: int) -> MemoryTier:

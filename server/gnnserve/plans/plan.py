@@ -21,11 +21,12 @@ from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Targets
 from gnnserve.sizes import MIB
 
-# This is a batch's usual budget of edges. A larger batch delays small calls by more than it gains,
-# unless many calls are waiting.
+# A batch usually holds at most this many edges. A larger batch would raise throughput a little, but
+# small calls would wait longer behind it. That is worthwhile only when many calls are waiting.
 BATCH_EDGES = 1 << 17
 
-# Background refresh works in slices that delay a call, or a change, by a few milliseconds at most.
+# Background refresh computes about this many edges at a time. A call or a change that arrives
+# meanwhile thus usually waits only a few milliseconds.
 _SLICE_EDGES = 1 << 13
 _SLICE_WINDOW_ROWS = 1 << 16
 
@@ -105,7 +106,7 @@ class Plan(ABC):
         """Find the nodes whose outputs depend on some edits, which `graph` already has."""
 
     def on_edits(self, view: GraphView, edits: Sequence[Edit], affected: Affected) -> None:  # noqa: B027
-        """Mark as stale those of the plan's kept results that edits of the current view affect."""
+        """Mark the plan's kept results as stale where `edits` to the current view affect them."""
 
     def on_rebase(self, view: GraphView) -> None:  # noqa: B027
         """Take note of a compaction, which has dropped the rows of removed nodes and edges."""

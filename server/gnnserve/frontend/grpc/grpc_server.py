@@ -39,7 +39,8 @@ _MAX_DEFAULT_CONNECTIONS = 16_384
 _RESERVED_FILES = 384
 # A peer that connects and then says nothing is disconnected after this time.
 _HANDSHAKE_MS = 10_000
-# Peers are pinged this often, so that the connection of a machine that has gone is closed.
+# Peers are pinged this often. If a peer's machine has gone, the ping gets no answer and the
+# connection is closed.
 _PING_MS = 300_000
 # When the server stops, peers have this long after the last call to read its reply and hang up.
 _FAREWELL_SECONDS = 1
@@ -167,7 +168,7 @@ def _server_options(config: Config) -> list[tuple[str, int]]:
     max_age_ms = min(int(1000 * config.max_connection_seconds), _MAX_OPTION)
     return [
         # One connection may use at most half of the server's limit on concurrent calls. A single
-        # busy client therefore cannot keep health checks out.
+        # busy connection therefore cannot keep health checks out.
         ("grpc.max_concurrent_streams", config.max_concurrent_rpcs // 2),
         ("grpc.max_allowed_incoming_connections", _connection_limit(config)),
         ("grpc.server_handshake_timeout_ms", _HANDSHAKE_MS),

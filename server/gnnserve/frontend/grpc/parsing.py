@@ -1,7 +1,7 @@
 """This module parses a request's bytes into its protobuf message, within limits on memory.
 
-A value that takes one or two bytes on the wire can take 64 once it is parsed. So the values of a
-large request are counted first, in one pass that allocates no memory for them.
+A value that takes one or two bytes on the wire can take 64 bytes once it is parsed. So the values
+of a large request are counted first, in one pass that allocates no memory for them.
 """
 
 from functools import cache
