@@ -55,9 +55,10 @@ def _refusals(bound: BoundModel) -> dict[tuple[Kind, StoreKey], str]:
 
 
 def _defaults(graph: Graph) -> dict[tuple[StoreKey, str], float]:
-    """Return the value that each attribute gets if a new edge leaves it out.
+    """Return the value to use for an attribute when a change adds an edge without giving one.
 
-    Only `adj_t` has a default. If all of its values are 1, it is unweighted, so a new edge gets 1.
+    Only `adj_t` can have a default. If all of its values are 1, the graph is unweighted, so a new
+    edge gets 1 too.
     """
     return {
         (edge_type, ADJ_T): 1

@@ -1,4 +1,6 @@
-"""This module picks the fastest plan that is exact and fits in memory.
+"""This module picks a plan that is exact and fits in memory.
+
+It prefers `layered`, which is usually the fastest, and then `subgraph`, and then `whole`.
 
 If the user has forced a plan that is not exact or does not fit, that plan is refused.
 """
@@ -207,8 +209,8 @@ class _Chooser:
 
     def _loader(self, sampler: Sampler, placement: Placement) -> CachedLoader:
         capacity_bytes = self._config.cache_size if self._config.cached_loader else 0
-        # If arrays are paged in from mapped files, the loader's cache is kept small. The memory
-        # does more good in the operating system's cache of those files.
+        # If arrays are paged in from mapped files, the loader's cache gets at most a sixteenth of
+        # the memory budget. The rest does more good in the operating system's cache of those files.
         if placement.paged:
             capacity_bytes = min(capacity_bytes, placement.budget_bytes // 16)
         return CachedLoader(sampler, capacity_bytes)

@@ -25,7 +25,8 @@ from gnnserve.sampling.subgraph import whole
 
 # An operation whose name starts with one of these takes an index as its first argument.
 _INDEX_FIRST = ("embedding", "one_hot", "bincount", "_convert_indices")
-# An operation whose name starts with one of these takes indices as its later arguments.
+# An operation whose name starts with one of these takes indices in the arguments after its first,
+# as in `x.index_select(0, index)`.
 _INDEX_LATER = ("__getitem__", "__setitem__", "index_", "gather", "take", "scatter", "repeat_inter")
 _CASTS = {"to", "type", "type_as", "long", "int"}
 # These operations cast, copy or rearrange values without computing new ones.
@@ -34,7 +35,8 @@ _KEEP_VALUES = _CASTS | {"clone", "contiguous", "reshape", "flatten", "__getitem
 # example, `x % 10` is below 10, so `x` needs no limit if only that result is used as an index.
 _BOUNDED = ("remainder", "__mod__", "fmod", "arg", "bucketize", "searchsorted")
 _EQUALITIES = {"eq", "ne", "__eq__", "__ne__"}
-# A float attribute may pass through these operations on its way to becoming an index.
+# A float attribute may pass through these operations on its way to becoming an index, as in `(x /
+# 10).floor().long()`. The watcher therefore keeps following the attribute through them.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "floordiv", "floor_divide", "neg", "abs"}
 _ARITHMETIC |= {"round", "floor", "ceil", "trunc", "log", "log2", "log10", "log1p", "sqrt"}
 _ARITHMETIC |= {"clamp", "clip", "clamp_min", "clamp_max", "float", "double"}

@@ -23,9 +23,10 @@ _BLOCKS = 3
 def layerwise_error(
     judge: Judge, layerwise: LayerwiseModel, graph: Graph, reference: Outputs
 ) -> float:
-    """Compute a small graph one depth at a time, and return the deviation from `reference`.
+    """Run the model on a small graph one depth at a time, and return its deviation.
 
-    `reference` may cover only the first rows of each node type. A run that fails gives infinity.
+    The deviation is from `reference`, which need not cover every node. If it has n rows for a node
+    type, the first n nodes of that type are compared. A run that fails gives infinity.
     """
     device = next(iter(reference.values())).device
     features = Features(graph, device)

@@ -39,8 +39,9 @@ _SPOT_CHECK_BYTES = 2 * GIB
 # path reaches this many hops further than the model's chain of `propagate` calls. The extra length
 # reveals hops that the model makes in other ways, such as by a hand-written matrix product.
 _SPARE_HOPS = 24
-# On a probe graph, the fan-out is capped at this. Most of its nodes have few neighbours, so a
-# fan-out such as 15 would keep them all, and sampling would hardly be tested.
+# On a probe graph, at most this many neighbours are sampled for each node, whatever `--fanout`
+# says. Most nodes there have few neighbours, so a fan-out such as 15 would keep them all, and
+# sampling would hardly be tested.
 _PROBE_GRAPH_FANOUT = 2
 
 
@@ -83,7 +84,7 @@ class Probe:
             raise Unsuitable(f"the model runs only on its own graph ({summary(error)})") from None
 
     def find_receptive_field(self) -> ReceptiveField:
-        """Return the smallest receptive field whose subgraphs give exact answers.
+        """Return the cheapest receptive field whose subgraphs give exact answers in the trials.
 
         Raises:
             Unsuitable: No subgraphs are exact, either on the probe graphs or on the real graph.
@@ -294,9 +295,9 @@ class Probe:
 def _first_exact(
     judge: Judge, trimmed: TrimmedModel, trials: list[Trial], tolerance: float
 ) -> TrimmedModel:
-    """Return the model with the most optimisations that pass the trials.
+    """Return the model with the first set of optimisations that passes the trials.
 
-    Its own optimisations are tried first, and then the safer set from `fallbacks`. If neither
+    The model's own set is tried first, and then the safer set from `fallbacks`. If neither
     passes, the model is returned with no optimisations.
     """
     for optimisations in fallbacks(trimmed.optimisations):

@@ -102,8 +102,9 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
     features = Features(graph)
     whole_graph = whole(graph)
     radius = len(probe_graph.path) // 2
-    # The node types of a probe graph have different numbers of nodes, so their outputs are compared
-    # only on the first rows, which every type has.
+    # Row i of every node type is checked for NaN together, so the outputs must be cut to one
+    # length. The types have different numbers of nodes, so only the first rows, which every type
+    # has, are used.
     num_common_rows = int(probe_graph.apart[-1]) + 1
 
     def rows_with_nan(outputs: Outputs) -> Any:
@@ -125,7 +126,9 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
         with _finding_culprits(model.module, graph, unconnected) as culprits:
             reached = rows_with_nan(model.run(model.feed(batch))) & ~already_nan
     except Exception:
-        return 0, 0  # The model refuses NaN, so the caller must rely on the depth of the trace.
+        # The model fails on a NaN input, so nothing can be measured. With 0 hops in each direction,
+        # the caller falls back on the length of the model's longest chain of `propagate` calls.
+        return 0, 0
 
     if reached[unconnected].any():
         culprit = culprits[0] if culprits else "the model"

@@ -1,4 +1,4 @@
-"""This module searches for the fastest optimisations that leave a model's answers unchanged."""
+"""This module searches greedily for optimisations that leave a model's answers unchanged."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace

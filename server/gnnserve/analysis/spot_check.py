@@ -1,6 +1,6 @@
 """This module checks the probe's findings on a few nodes of the real graph.
 
-A real graph's hubs have far more neighbours than any node of the small graphs that the probe uses.
+A real graph's hubs can have far more neighbours than any node of the small probe graphs.
 """
 
 from collections.abc import Collection, Iterator
@@ -42,7 +42,9 @@ def real_trials(
     """
     features = Features(graph)
     if judge.float64:
-        limit_bytes //= 2  # A run in float64 can take twice the memory that the footprint says.
+        # `footprint` estimates a run's memory in the model's own precision. A run in float64 can
+        # take twice as much, so the limit is halved.
+        limit_bytes //= 2
     whole_outputs = None
     hop_counts = [receptive_field.hops]
     if footprint.of(graph.num_nodes, graph.num_edges) <= limit_bytes:

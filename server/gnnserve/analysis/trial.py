@@ -78,7 +78,9 @@ class Judge:
         batch = trimmed.gather(trial.features, subgraph)
         try:
             return worst_deviation(trimmed.run(self.cast(batch)), trial.reference)
-        except Exception:  # Most unsuitable optimisations end in a shape error.
+        except Exception:
+            # An optimisation that does not suit the model usually raises a shape error. That is an
+            # expected way to fail the trial, so the error is not passed on.
             return math.inf
 
     def passes(self, trimmed: TrimmedModel, trials: Iterable[Trial], tolerance: float) -> bool:

@@ -17,7 +17,8 @@ TOLERANCE = 1e-4
 def deviation(actual: Tensor, reference: Tensor) -> float:
     """Return the largest absolute difference, divided by max(1, largest |reference|).
 
-    NaN and infinity equal only themselves. Tensors of different shapes are infinitely far apart.
+    A NaN matches only a NaN, and an infinity matches only an infinity of the same sign. If either
+    has no match, or if the shapes differ, the deviation is infinite.
     """
     if actual.shape != reference.shape:
         return math.inf

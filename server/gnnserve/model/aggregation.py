@@ -95,7 +95,10 @@ def as_sparse_aggregation(
 
 
 def _plain_reduction(layer: MessagePassing) -> str | None:
-    """Return "sum", "mean" or "max" if the layer does only that to its messages, or else None."""
+    """Return "sum", "mean" or "max" if that is how the layer combines its messages, or else None.
+
+    Also return None if the layer overrides `aggregate` or `update`, because it may then do more.
+    """
     for step in ("aggregate", "update"):
         if getattr(type(layer), step) is not getattr(MessagePassing, step):
             return None

@@ -45,7 +45,7 @@ class Caches:
             self._layers.append(_LayerFields(fields, set(fields), originally_none))
 
     def clear(self) -> None:
-        """Remove whatever the model has cached since this object was made."""
+        """Reset the attributes that count as caches to how they were when this object was made."""
         for fields, original_names, originally_none in self._layers:
             if len(fields) > len(original_names):
                 for name in fields.keys() - original_names:

@@ -16,7 +16,8 @@ from typing import Any
 # ("data", "['user']", "x", "size", "(1,)").
 Chain = tuple[str, ...]
 
-# These methods only describe a graph or a tensor, so a call of one can be a step of a chain.
+# These methods return a fact about a graph or a tensor, such as its size, and change nothing.
+# Packing can safely call them to learn the result, so such a call can be a step of a chain.
 _DESCRIBING_METHODS = ("metadata", "size", "max", "min", "unique")
 _GRAPH_FIELDS = {"x", "edge_index", "adj_t", "x_dict", "edge_index_dict"}
 

@@ -40,8 +40,9 @@ class Hooks(ABC):
     def attached(self, layers: Collection[MessagePassing]) -> Iterator[None]:
         """Send the layers' `forward` and `propagate` calls to these hooks, within the context."""
         originals = [(vars(layer), dict(vars(layer))) for layer in layers]
-        # Each method is hidden behind an instance attribute of the same name. That costs far less
-        # than registering a torch hook. Unlike a torch hook, it also lets us skip the method.
+        # Each layer gets instance attributes named `forward` and `propagate`, which Python finds
+        # before the class's methods. That costs far less than registering a torch hook. Unlike a
+        # torch hook, it also lets us skip the original method.
         for layer in layers:
             vars(layer).update(
                 forward=partial(self._forward, layer, layer.forward),
@@ -50,7 +51,8 @@ class Hooks(ABC):
         try:
             yield
         finally:
-            # Restoring every field also removes whatever a layer cached during the run.
+            # Restoring each layer's attributes removes the hooks. It also undoes any attribute that
+            # the layer set during the run, such as a cached `edge_index`.
             for fields, original in originals:
                 fields.clear()
                 fields.update(original)

@@ -98,7 +98,7 @@ def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) 
     """Return whether a node type's outputs are probabilities, and warn if that is a guess.
 
     It is not enough that the outputs lie between 0 and 1, because logits may do so by chance. The
-    outputs must also sum to 1 for each node, or stay in that range when noise is added to the
+    outputs must also sum to 1 for each node, or stay between 0 and 1 when noise is added to the
     weights. The user's own `probabilities` setting overrides these tests.
     """
     if labelling.probabilities is not None:

@@ -149,7 +149,7 @@ class _LayerwisePass(OptimisedPass):
     The calls that make the layer outputs of other depths are skipped, and return kept rows instead.
 
     Attributes:
-        results: This dict holds the targets' rows of each layer output that is computed so far.
+        results: For each layer output that this run has computed, this holds the targets' rows.
     """
 
     def __init__(
@@ -168,7 +168,7 @@ class _LayerwisePass(OptimisedPass):
         self.results: dict[LayerOutput, Tensor] = {}
 
     def level(self, call: Propagation) -> int:
-        """Return 0, because a pass for one depth computes only the rows of its targets."""
+        """Return level 0, the targets themselves: a pass for one depth needs no other rows."""
         return 0
 
     def run_layer(

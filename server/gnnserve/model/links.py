@@ -12,7 +12,8 @@ from gnnserve.model.accuracy import Outputs
 from gnnserve.model.runner import Model
 from gnnserve.model.signature import Link, find_method
 
-# A smaller norm is rounded up to this value, as in torch's `cosine_similarity`.
+# A cosine divides each output by its norm. A norm below this value is raised to it, to avoid a
+# division by zero, as in torch's `cosine_similarity`.
 COSINE_EPSILON = 1e-8
 SAMPLE_PAIRS = 23
 

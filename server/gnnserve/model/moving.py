@@ -19,7 +19,8 @@ from torch_geometric.data.data import BaseData
 from gnnserve.model.source import PACKAGE_PREFIX
 
 _DEVICE_NAME = re.compile(r"(cpu|mps|cuda)(:\d+)?")
-# Every torch module has these attributes, and `Module.to` moves the tensors in them.
+# Every torch module has these attributes, such as `_parameters`. `Module.to` already moves the
+# tensors in them, so `move_fields` skips them.
 _TORCH_FIELDS = set(vars(Module()))
 
 
@@ -35,7 +36,8 @@ def move(module: Module, device: torch.device, functions: Iterable[Any] = ()) ->
 
     If the model, or one of the `functions` that run it, comes from a bundle, the globals of that
     bundle's code are moved too. The globals of a user's running script are not moved, because the
-    script may still need them. If the model reads one, `Redirection` handles it during the run.
+    script may still need them. If the model reads such a global and it is on another GPU,
+    `Redirection` copies it to `device` during the run.
     """
     mover = _Mover(device)
     mover.moved(module)

@@ -32,8 +32,8 @@ from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Subgraph
 
 # Dropping a propagation's unneeded edges makes the host wait for the GPU to count them, so the
-# `unfiltered` option keeps them. With more edges than this, they are dropped all the same, because
-# the wait is then a small part of the propagation's time.
+# `unfiltered` option keeps those edges. If a propagation has more edges in all than this limit, the
+# unneeded ones are dropped anyway, because the wait is then a small part of its time.
 _MAX_UNFILTERED_EDGES = 1 << 18
 
 
@@ -210,7 +210,7 @@ class OptimisedPass(Hooks):
             self.next_propagation(call.layer)
 
     def level(self, call: Propagation) -> int:
-        """Return how many hops from the targets a propagation's results must be correct.
+        """Return the distance from the targets, in hops, within which a propagation must be exact.
 
         This is the number of hops that the model may still make after the propagation.
         """
@@ -306,7 +306,9 @@ class OptimisedPass(Hooks):
         if num_rows < needed:
             raise Diverged
         if stored := self._batch.stored(x):
-            # The outermost nodes were not gathered, so all features are read from the store.
+            # `x` lacks the rows of the outermost nodes, which were never copied into the batch. So
+            # the aggregation reads the graph's feature store instead, and each source's index in
+            # the subgraph is replaced by its row in that store.
             x = stored.table
             sources = stored.rows.index_select(0, sources)
         weights = kwargs[aggregation.weight] if aggregation.weight else None
@@ -346,7 +348,8 @@ class OptimisedPass(Hooks):
                 edges = sparse.adj_t(edges, values, (num_targets, num_sources), self._sparse_layout)
             argument.put(trimmed, edges)
         for argument in layer_call.per_edge:
-            # An attribute stays whole if the layer was not given the edges of its type.
+            # If the layer was not given the edges of this attribute's type, `count` is None, and
+            # the slice keeps the whole attribute.
             count = counts.get(argument.store_key)
             argument.put(trimmed, argument.get(given)[:count])
 

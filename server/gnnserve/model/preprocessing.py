@@ -120,7 +120,7 @@ def transforms_by_type(given: Any, graph: Graph) -> dict[str, Any]:
 
 
 def require_row_wise(transform: Callable[..., Any], x: Array) -> None:
-    """Raise ModelError if a transform's result for one row depends on the other rows.
+    """Raise ModelError if a transform's result for one row is seen to depend on other rows.
 
     The check can miss a fault. No raw rows are available, so it runs the transform on rows of the
     graph's `x`, which have been transformed already.

@@ -47,7 +47,8 @@ class Redirection(TorchFunctionMode):
     For example, if `device` is the CPU, `x.cuda()` returns a tensor on the CPU. Only the thread
     that entered the context is affected.
 
-    The CPU is never redirected, because code that asks for it may go on to call `.numpy()`.
+    A call that asks for the CPU, such as `x.cpu()`, is never redirected, because the code may go on
+    to call `.numpy()`.
 
     Attributes:
         was_needed: This becomes True as soon as anything has been redirected.

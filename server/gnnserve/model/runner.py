@@ -27,7 +27,8 @@ from gnnserve.model.signature import NUM_NODES, Signature, find_method
 from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.subgraph import whole
 
-# Attributes are held by node type or edge type, and then by name.
+# This type holds a batch's attributes by node type or edge type, and then by name. For example,
+# `stores["user"]["x"]` is the users' features.
 _Stores = dict[Any, dict[str, Any]]
 
 
@@ -53,8 +54,8 @@ class Feed:
 class Model:
     """A `Model` calls a user's module in the way that its signature says.
 
-    Nothing else may use the module, because it is put in eval mode, moved and hooked. Only one
-    thread at a time may run it.
+    No other code may use the module, because this class puts it in eval mode and moves it between
+    devices, and its layers are hooked during a run. Only one thread at a time may run it.
 
     Attributes:
         on_data: If the model takes a `Data`, it gets `on_data(data)` instead. By default that is
@@ -172,7 +173,9 @@ class Model:
         batch = gather(Features(graph, device), whole(graph))
         outputs = self.run(self.feed(batch))
         for name, output in outputs.items():
-            if output.is_floating_point():  # A float64 attribute can widen the model's output.
+            # A float64 attribute can make a float32 model return float64, so each float output is
+            # cast back to the dtype of the model's weights.
+            if output.is_floating_point():
                 outputs[name] = output.to(float_dtype(self.module))
         for name, output in outputs.items():
             node_type = self._node_type_of(output, name, graph)

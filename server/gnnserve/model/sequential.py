@@ -18,10 +18,11 @@ from torch_geometric.nn import Sequential
 
 @contextmanager
 def contained(module: Module | None = None) -> Iterator[None]:
-    """Restore `Sequential.forward` when the context ends, and block imports of the callers' files.
+    """Restore `Sequential.forward` when the context ends, and keep PyG from running user files.
 
-    A *caller* is a file that made a `Sequential` in `module`. Within the context, an empty module
-    stands in for each caller that is not already imported.
+    PyG imports the file that made each `Sequential` in `module`, and that file may be a training
+    script. Within the context, an empty module stands in for each such file that is not already
+    imported, so the import runs nothing.
     """
     layers = module.modules() if module is not None else ()
     callers = {layer._caller_module for layer in layers if isinstance(layer, Sequential)}

@@ -24,7 +24,7 @@ from gnnserve_client.wire.ids import preview
 
 @dataclass(frozen=True)
 class Code:
-    """A `Code` object holds the source of everything that a bundle runs.
+    """A `Code` object holds the user's code that a bundle runs: the model and its transforms.
 
     Attributes:
         method: This names the method to call, in the same way as `Signature.method`.
@@ -96,7 +96,7 @@ def _with_table_rows(node_type: str, nodes: Nodes, packed: Nodes) -> Nodes:
 
 
 def model_version(model: Model, labellings: dict[str, Labelling], code: object) -> str:
-    """Return a hash of everything that decides a model's answers on a given graph.
+    """Return a hash of a model's code, signature, labellings and weights, to use as its version.
 
     `code` describes the model's source, and must be serialisable as JSON.
     """

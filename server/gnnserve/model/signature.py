@@ -21,7 +21,8 @@ from gnnserve.graph.convert import (
 from gnnserve.graph.store import NODE, EdgeType
 from gnnserve.model.graph_global import taking_data
 
-# The model's `num_nodes` input always counts the graph or subgraph that the model is running on.
+# An input of this name gets the number of nodes in the graph or subgraph that the model is running
+# on. It is worked out for each run, and never stored.
 NUM_NODES = "num_nodes"
 
 # A first parameter with one of these names is taken to be a whole `Data` object.
@@ -43,8 +44,8 @@ class Link(NamedTuple):
 
     Attributes:
         decoder: This is "dot", "cosine", or the dotted path of a decoder on the model.
-        form: This key of `links.FORMS` gives the parameters of the model's own decoder. It is None
-            for "dot" and "cosine".
+        form: This says which arguments the model's own decoder takes, such as "(z_src, z_dst)". It
+            is a key of `links.FORMS`, or is None for "dot" and "cosine".
     """
 
     edge_type: EdgeType

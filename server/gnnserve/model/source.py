@@ -95,7 +95,9 @@ class _Importer:
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": self._import}
         code = compile(self.get_source(module.__name__), f"{module.__name__}.py", "exec")
-        with Redirection():  # A constant at the top of a file may be made on a GPU.
+        # The file may make a constant on a GPU that this machine lacks. `Redirection` makes such a
+        # constant on the CPU instead.
+        with Redirection():
             exec(code, vars(module))
 
     def get_source(self, name: str) -> str:
@@ -109,7 +111,7 @@ class _Importer:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
-        """Replace `__import__` in the model's files, so that a held file wins over `sys.path`."""
+        """Act as `__import__` in the model's files, and search `self.files` before `sys.path`."""
         is_relative = level != 0
         target = name if is_relative else self.redirect(name)
         if target == name:

@@ -158,9 +158,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def storage_of(tensor: Tensor) -> int:
-    """Return a number that a tensor shares with all of its views.
+    """Return the address of a tensor's memory, which is the same for all views of the tensor.
 
-    Once those tensors are freed, another tensor may get the same number.
+    A sparse or empty tensor gives its `id()` instead. Once a tensor and its views are freed,
+    another tensor may get the same number.
     """
     if tensor.layout == torch.strided and tensor.numel():
         return tensor.untyped_storage().data_ptr()
@@ -170,8 +171,8 @@ def storage_of(tensor: Tensor) -> int:
 def trace(model: Model, feed: Feed) -> Trace:
     """Run the model once, and return the trace of that run.
 
-    Every node type and edge type in the feed must have a different number of nodes or edges. The
-    tracer tells which type a tensor belongs to by its length alone.
+    The tracer tells which type a tensor belongs to by its length alone. So no two of the feed's
+    types, whether node types or edge types, may have the same count.
     """
     tracer = _Tracer(feed)
     with tracer.attached(message_passing_layers(model)), tracer:

@@ -21,8 +21,8 @@ from gnnserve.model.signature import Link, find_method
 
 _BUILT_IN = ("dot", "cosine")
 
-# A trial run of a decoder may use this many output rows of each node type. The rows come from a
-# probe graph, so there can be more of them than the real graph has nodes. Without this minimum, a
+# A decoder is tried on output rows from a probe graph. For each node type, it gets no more rows
+# than the real graph has nodes, unless that count is below this minimum. Without the minimum, a
 # tiny real graph would give too few rows to make sample pairs that differ from each other.
 _MIN_ROWS = 12
 
@@ -51,7 +51,9 @@ def find_links(model: Model, graph: Graph, z: Outputs, wanted: Any) -> tuple[Lin
     faults = []
     for edge_type in graph.edges:
         if _is_reverse(edge_type, graph) and wanted not in _BUILT_IN:
-            continue  # The model's own decoder would get the sources and the targets swapped.
+            # The model's own decoder is assumed to be trained on the original edge type. On the
+            # `rev_` type it would get the sources and the targets swapped, so that type is skipped.
+            continue
         try:
             links.append(_bind_decoder(model, graph, edge_type, wanted, z))
         except ModelError as fault:
@@ -125,7 +127,7 @@ def _bind_decoder(
 
 
 def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> None:
-    """Raise an error unless a pair's score depends only on the outputs of its two nodes.
+    """Raise an error if a pair's score is seen to depend on more than its two nodes' outputs.
 
     The score must not depend on which rows the nodes have, or on the other pairs in the batch.
     """

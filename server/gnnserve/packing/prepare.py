@@ -87,7 +87,8 @@ def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Opt
     with Folder.write(path, BUNDLE) as folder:
         with phase("Writing the bundle"):
             write_bundle(folder, packed)
-        # Load the bundle as a server will, so that a bundle that does not work is never published.
+        # Load the bundle as a server will. `Folder.write` publishes the bundle only if this block
+        # succeeds, so a bundle that cannot be loaded is never published.
         written = read_bundle(folder)
         rebuilt = written.restore(written.construct())
         check_expected(rebuilt, options.expect)
@@ -155,8 +156,8 @@ def _bind(
 def _resolve_transforms(options: Options, graph: Graph) -> dict[str, Callable[..., Any]]:
     """Return each node type's transform as a function.
 
-    Raise ModelError if a transform is not row-wise, which means that its result for one node
-    depends on the features of other nodes.
+    Raise ModelError if a transform's result for one node is seen to depend on the features of other
+    nodes.
     """
     transforms = transforms_by_type(options.transform, graph)
     for node_type, transform in transforms.items():

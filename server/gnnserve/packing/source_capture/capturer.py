@@ -154,7 +154,8 @@ class SourceCapturer:
         Return whether the script has that global.
 
         Raises:
-            _UncapturableGlobalError: Only running the script could make the global.
+            _UncapturableGlobalError: The global's value cannot be rebuilt without running the
+                script, as with a dataset that the script loads.
         """
         excerpt = self._excerpt_of(script)
         if not chain or excerpt.whole or chain in excerpt.reads:
@@ -163,7 +164,8 @@ class SourceCapturer:
         name = chain[0]
         bindings = script.bindings(name)
         if name.startswith("__") and not bindings:
-            return True  # Python sets names such as `__name__` itself, so there is nothing to capture.
+            # Python itself sets names such as `__name__`, so there is nothing to capture.
+            return True
         if self._keep_global(script, chain, bindings):
             return True
         if not bindings:
@@ -309,7 +311,7 @@ class SourceCapturer:
 
 
 class _UncapturableGlobalError(ModelError):
-    """The code reads a global that only running the script could make."""
+    """The model's code reads a global whose value cannot be rebuilt without running the script."""
 
     def __init__(self, script: Script, chain: Chain, bindings: list[Statement]) -> None:
         message = (

@@ -54,7 +54,7 @@ class Library:
         return self._load(name, path, values)
 
     def from_running_notebook(self, values: Mapping[str, Any]) -> Script:
-        """Return the cells that IPython has run as one script. `values` are IPython's globals."""
+        """Join the cells that IPython has run into a script. `values` are IPython's globals."""
         return self._scripts.setdefault("notebook", Script("notebook", None, values["_ih"], values))
 
     def find(self, module: str) -> Script | None:

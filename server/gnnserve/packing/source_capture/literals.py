@@ -37,7 +37,10 @@ def chain_as_source(chain: Chain) -> str:
 
 
 def is_harmless(node: ast.stmt) -> bool:
-    """Return whether a statement is an assignment that reads no file and trains no model."""
+    """Return whether a statement is an assignment that looks safe to run when a bundle is loaded.
+
+    It may call only the functions named in `_HARMLESS_CALLS`, which read no file and train nothing.
+    """
     if not isinstance(node, ast.Assign | ast.AnnAssign):
         return False
     calls = (child for child in ast.walk(node) if isinstance(child, ast.Call))

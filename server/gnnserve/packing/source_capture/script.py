@@ -72,7 +72,7 @@ class Script:
             except (SyntaxError, ValueError) as error:
                 if path and path.suffix == ".py":
                     raise ModelError(f"{path} is not valid Python: {error}") from None
-                continue  # A notebook cell that does not parse never ran, so it defined nothing.
+                continue  # A notebook cell that does not parse is assumed to define nothing.
             self.statements += [Statement(node, cell.split("\n")) for node in _flatten(body)]
 
     def __str__(self) -> str:
