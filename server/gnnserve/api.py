@@ -190,8 +190,8 @@ def serve(model: Module | StrPath, data: Data | HeteroData, **options: Any) -> S
         if field.name in options:
             pack_options[field.name] = options.pop(field.name)
     config = Config.parse(options)
-    # If neither `log_format` nor `log_level` is given, logging stays as the calling program has set
-    # it up.
+    # If neither `log_format` nor `log_level` is given, `show_logs` is not called, so the calling
+    # program's own logging settings stay in force.
     if options.get("log_format") or options.get("log_level"):
         show_logs(config.log_format, config.log_level, all_loggers=False)
     return Server(lambda: prepare(model, data, Options(**pack_options)), config)

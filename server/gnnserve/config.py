@@ -63,7 +63,8 @@ def _database(value: Any) -> str:
         rf"postgres(ql)?://([^@/?\0]*@)?{host}(,{host})*(/[^@?\0]*)?(\?[^@\0]*)?",
         "postgresql://USER:PASSWORD@HOST:PORT/NAME, with any @, / or ? in a part %-escaped",
     )
-    # The URL is stripped, because a secret that was made from a file ends in a newline.
+    # White space is stripped from the URL, because a value that was read from a file, such as a
+    # Kubernetes secret, often ends in a newline.
     return parse(str(value).strip())
 
 

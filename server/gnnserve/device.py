@@ -72,7 +72,10 @@ def allow_tf32(device: torch.device, allowed: bool) -> None:
 
 
 def make_current(device: torch.device) -> None:
-    """Make `device` the calling thread's current GPU, so that "cuda" with no number means it."""
+    """Make `device` the calling thread's current GPU.
+
+    On this thread, torch then takes the name "cuda", with no number, to mean `device`.
+    """
     if device != CPU:
         torch.get_device_module(device).set_device(device)
 

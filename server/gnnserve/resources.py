@@ -34,7 +34,9 @@ def free_host_bytes(cgroup: Path = CGROUP) -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         for limit in _numbers(cgroup / name):
             # The memory in use is read from the process, and not from the cgroup. The cgroup's
-            # figure includes cached file pages, which the kernel frees when memory is needed.
+            # figure includes cached file pages, which the kernel frees when memory is needed. The
+            # process's `rss` includes the pages of its mapped files too. Those are counted in
+            # `shared`, which is therefore added back as free.
             used = psutil.Process().memory_info()
             free = min(free, limit - used.rss + getattr(used, "shared", 0))
     return max(free, 0)

@@ -271,8 +271,9 @@ def _allot(
         if entry[_ROW] < 0:
             num_rows += 1
         if entry[_ROOM] < degrees[i]:
-            # A row gets spare slots. Without them, all the edges of a growing hub would have to
-            # move to new slots each time that the hub gained an edge.
+            # The row's edges no longer fit, so the row gets new slots, with about a quarter more
+            # than it needs. Without those spare slots, all the edges of a growing hub would have to
+            # move each time that the hub gained an edge.
             entry[_BEGIN] = num_slots
             entry[_ROOM] = degrees[i] + degrees[i] // 4 + 2
             num_slots += entry[_ROOM]

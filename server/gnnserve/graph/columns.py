@@ -10,9 +10,9 @@ from torch import Tensor
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
 from gnnserve.sizes import MIB
 
-# Large arrays are copied in chunks of this size. The size also limits each pinned buffer that is
-# used for a copy to a GPU. That limit matters because torch never frees pinned memory, and the host
-# cannot page it out.
+# Large arrays are copied in chunks of this size. A copy to a GPU goes through a buffer of pinned
+# (page-locked) host memory, and this size limits each such buffer too. The limit matters because
+# torch keeps pinned memory for reuse, and the host cannot page it out.
 CHUNK_BYTES = 16 * MIB
 
 # Below this number of rows, a write is quicker through NumPy than through torch.
@@ -20,7 +20,7 @@ _FEW_ROWS = 1024
 
 
 def with_spare(count: int) -> int:
-    """Return how many rows to allocate for `count`, so that a column seldom has to grow."""
+    """Return `count` plus some spare rows to allocate, so that a column seldom has to grow."""
     return count + count // 8 + 256
 
 
@@ -51,7 +51,8 @@ class Column:
         Without `zeros`, the larger tensor is allocated on the same device as `values`.
         """
         self._zeros = zeros
-        # `reserve` allocates this larger tensor, and `grow` moves the rows into it.
+        # `reserve` allocates a larger tensor in advance and keeps it here, until `grow` moves the
+        # column's rows into it.
         self._reserved: Tensor | None = None
         self._hold(values)
 
@@ -132,7 +133,7 @@ class Column:
         tensor[first + len(kept) : count] = 0
 
     def _send(self, rows: Indices, device: torch.device) -> Tensor:
-        """Copy rows from the host to a GPU, a chunk at a time through one pinned buffer."""
+        """Copy rows from the host to a GPU, a chunk at a time through one page-locked buffer."""
         tensor = self.tensor
         sent = torch.empty((len(rows), *tensor.shape[1:]), dtype=tensor.dtype, device=device)
         parts = chunks(sent)
@@ -191,7 +192,7 @@ class Shadow:
         return values.tensor
 
     def put(self, rows: Indices, values: Tensor, index: Tensor | None = None) -> None:
-        """Write distinct rows, and leave the column beneath as it is."""
+        """Write `values` to some distinct rows, and leave the column beneath as it is."""
         if not self._own_values:
             self._own_rows = rows
             self._own_values = Column(values.to(self.tensor, copy=True))
@@ -201,7 +202,10 @@ class Shadow:
         self._own_values.put(places, values)
 
     def preserve(self, rows: Indices) -> None:
-        """Copy distinct rows into the shadow, before they are overwritten in the column beneath."""
+        """Copy some rows into the shadow, before they are overwritten in the column beneath.
+
+        `rows` must have no repeats.
+        """
         self.put(rows, self.take(rows, _on_device_of(self.tensor, rows)))
 
 

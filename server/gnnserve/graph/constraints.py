@@ -48,10 +48,12 @@ class Constraints:
     """A `Constraints` says which changes a model can take, and how their values are prepared.
 
     Attributes:
-        refusals: Each key is a kind of step and a node type or edge type on which that kind is
-            refused. The value gives the reason, and ends the message "it is refused, because ...".
-        ranges: Each key is a node type or edge type and the name of an attribute. The value lists
-            the ranges that limit the attribute's values.
+        refusals: Each key is a pair of a kind of step and a node type or edge type. Steps of that
+            kind are refused on that type. The value gives the reason, and ends the message "it is
+            refused, because ...".
+        ranges: Each key is a pair, whose first item is a node type or an edge type, and whose
+            second is an attribute's name. The value lists the ranges that limit the attribute's
+            values.
         defaults: Each attribute that a new node or edge may leave out maps to the value it gets.
         transforms: Each node type whose `x` is preprocessed maps to the function that does it.
         reverses: Each edge type that has a reverse maps to the type that holds the reversed edges.
@@ -90,7 +92,8 @@ class Constraints:
                 or the graph has a value that is outside one of the model's embedding tables.
         """
         # A model refuses the removal of nodes only if it needs exactly the nodes and edges that it
-        # was packed with. Such a refusal therefore shows that the structure must not have changed.
+        # was packed with. If this model has such a refusal, `graph` must therefore still have the
+        # same nodes and edges as `packed`.
         reasons = [why for (kind, _), why in self.refusals.items() if kind is Kind.REMOVE_NODES]
         if reasons and not same_structure(graph, packed):
             raise ModelError(f"the graph's nodes or edges have changed, and {reasons[0]}")
@@ -152,7 +155,8 @@ class Constraints:
         if values.dtype != stored.dtype:
             with np.errstate(all="ignore"):
                 cast = values.astype(stored.dtype)
-            # A cast to a float may round but not overflow. Any other cast must be exact.
+            # When the stored dtype is a float, a value may be rounded, but must not overflow to
+            # infinity. For any other stored dtype, the cast must leave the value unchanged.
             lost = ~np.isfinite(cast) if stored.dtype.kind == "f" else cast != values
             _refuse_any(lost, step, name, values, f"no value of {stored.dtype}")
             values = cast

@@ -288,7 +288,8 @@ def _array(where: str, tensor: Tensor) -> Array:
     """Return a tensor as a dense array. Raise DataError if it is sparse and too big to densify."""
     tensor = tensor.detach().cpu()
     if tensor.is_floating_point() and tensor.dtype not in _NUMPY_FLOATS:
-        # NumPy has no bfloat16, and float32 holds every bfloat16 value exactly.
+        # NumPy lacks some of torch's float types, such as bfloat16. Those are converted to float32,
+        # which holds their values exactly.
         tensor = tensor.float()
     if tensor.layout != torch.strided:
         needed = tensor.numel() * tensor.element_size()

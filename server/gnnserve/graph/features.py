@@ -82,8 +82,8 @@ class Features:
     def share_columns_of(self, other: "Features") -> None:
         """Replace each column that is a `Shadow` with the same attribute's column in `other`.
 
-        The caller must make sure that the two hold the same values. A reload uses this method to
-        take over the columns in service without copying them.
+        The caller must make sure that these features and `other` hold the same values. Reloading a
+        model uses this method to take over the columns in service without copying them.
         """
         for store_key, columns in self.columns.items():
             for name, column in columns.items():

@@ -1,7 +1,7 @@
 """This module maps the caller's node ids to rows in the store, and back.
 
-The ids of the immutable, stored graph are held in arrays, so that they do not cost a Python object
-for each node.
+The ids of the immutable, stored graph are held in arrays. A dict or a list would need a Python
+object for each node, and so far more memory.
 """
 
 from abc import ABC, abstractmethod
@@ -141,7 +141,7 @@ class TextIds(_SortedIds):
 class ChangedIds(Ids):
     """`ChangedIds` record which ids have been added or removed, on top of the ids in `under`.
 
-    Only the added and the removed ids cost a Python object each.
+    A Python object is kept for each added or removed id, and none for the unchanged ids.
     """
 
     def __init__(self, under: Ids, count: int) -> None:

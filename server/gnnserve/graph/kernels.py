@@ -3,8 +3,9 @@
 An adjacency stores edges grouped by node, as a CSR matrix does. A *slot* is an edge's position in
 the adjacency's arrays, so the edges of one node fill consecutive slots.
 
-`mix`, `hash_texts`, `_sample` and `pick_edges` decide which neighbours --fanout draws. Changing any
-of them changes users' sampled answers.
+With --fanout, the server samples each node's neighbours. `mix`, `hash_texts`, `_sample` and
+`pick_edges` decide which neighbours are drawn, so a change to what they compute changes users'
+answers.
 """
 
 from collections.abc import Callable

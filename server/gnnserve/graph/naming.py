@@ -19,8 +19,9 @@ from gnnserve_client.wire.reasons import (
     Reason,
 )
 
-# An error message's list of choices is cut to this size. gRPC sends the message in the call's
-# trailing metadata, and rejects such metadata at random once it is over 8 KB.
+# An error message's list of choices is cut to this many bytes. gRPC sends the message in the call's
+# trailing metadata. Once that metadata is over 8 KB, gRPC may reject it, and the caller would then
+# not see the message.
 _CHOICES_BYTES = 2000
 
 

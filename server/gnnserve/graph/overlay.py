@@ -23,7 +23,8 @@ from gnnserve.graph.store import Direction, Edges, Graph, Nodes, Typed
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind
 from gnnserve_client.wire.ids import NodeIds
 
-# The Python objects around an edit, and around each new id, take about this much memory.
+# These estimate the bytes that Python objects take for each edit, and for each id that an edit
+# adds. `Edit.nbytes` adds them to the size of the edit's arrays.
 _EDIT_BYTES = 800
 _ID_BYTES = 150
 
@@ -55,7 +56,7 @@ class Edit(NamedTuple):
 
 
 class _ChangedStore:
-    """This base class counts the rows of one node type or edge type, as edits come."""
+    """This base class counts the rows of one node type or edge type, as edits are applied."""
 
     def __init__(self, under: Any) -> None:
         self.count: int = under.count

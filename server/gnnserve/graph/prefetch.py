@@ -68,6 +68,9 @@ def _prefetch(array: Array, rows: Indices) -> None:
 
 
 def _advise(start: int, end: int, advice: int) -> None:
-    """Tell the operating system how these addresses will be used. A failure costs only time."""
+    """Tell the operating system how the memory from `start` up to `end` will be used.
+
+    The advice is only a hint, so a failure is ignored: access would just be slower.
+    """
     start -= start % mmap.PAGESIZE
     _madvise(start, end - start, advice)

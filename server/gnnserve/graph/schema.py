@@ -59,10 +59,13 @@ def same_structure(one: Graph, other: Graph) -> bool:
 def fingerprint(graph: Graph, floats_as: Any = None) -> str:
     """Hash a graph's contents.
 
-    The hash stays the same if a user reads the graph with `load_graph` and packs it again.
+    The hash stays the same if a user reads the graph with `load_graph` and packs it again
+    unchanged.
 
-    Update logs store this hash, so changing what it covers would change their format. With
-    `floats_as`, the graph is hashed as if every float had been cast to that dtype.
+    Update logs store this hash to recognise their graph. A change to how the hash is computed would
+    therefore stop existing logs from recognising their graphs.
+
+    With `floats_as`, the graph is hashed as if every float had been cast to that dtype.
     """
     digest = hashlib.sha256(json.dumps(_header(graph)).encode())
 

@@ -6,8 +6,8 @@
 - The edges are stored as the user gave them: no reverse edge is added, and no edge is merged or
   dropped. Each node's edges keep the user's order, so that sums are taken in the order that the
   model was trained with.
-- Arrays may be memory-mapped, and are never written to. They are checked on the way in, by
-  `convert` or as they are read from a folder, and trusted from then on.
+- Arrays may be memory-mapped, and are never written to. They are checked once, either by
+  `convert.py` or as they are read from disk, and are trusted from then on.
 """
 
 from dataclasses import dataclass, field

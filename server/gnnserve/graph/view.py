@@ -25,7 +25,8 @@ class GraphView:
 
     Attributes:
         parent: This is the view that a what-if's change is on top of. For other views it is None.
-        scratch: This holds what models work out for this view alone. It is dropped with the view.
+        scratch: This holds results that are valid only for this view, such as the layer outputs
+            that a what-if changes. It is dropped with the view.
     """
 
     def __init__(self, structure: Overlay, features: Features) -> None:

@@ -33,8 +33,9 @@ def affected_nodes(
     The walk goes against the direction in which the model reads. For example, if a node reads its
     in-neighbours, an edit to a node spreads along that node's outgoing edges.
 
-    `graph` must already have the edits, so the walk cannot cross a removed edge. That loses
-    nothing, because the removal itself marks the node that the edge would have led the walk to.
+    `graph` must already have the edits, so the walk cannot cross a removed edge. No node is missed
+    as a result. The walk would have crossed that edge to reach the node that read along it, and
+    removing the edge makes that node a starting point of the walk anyway.
     """
     found = _starting_points(receptive_field, edits)
     followed = receptive_field.direction_followed
@@ -90,8 +91,9 @@ class Differences:
     """
 
     def __init__(self, graph: AnyGraph) -> None:
-        # A node has 0 if it is not affected, and a larger number the nearer it is to an edit.
-        # Zeros take memory only once they are written, so a small change costs little.
+        # A node's nearness is 0 if it is not affected, and is larger the nearer the node is to an
+        # edit. The operating system gives an array of zeros memory only for the pages that are
+        # written to, so a change that affects few nodes takes little memory.
         self._nearness = {
             name: np.zeros(nodes.count, np.int16) for name, nodes in graph.nodes.items()
         }

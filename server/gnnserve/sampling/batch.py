@@ -101,7 +101,11 @@ class SentSubgraph(NamedTuple):
 
 
 def send(subgraph: Subgraph, device: torch.device) -> SentSubgraph:
-    """Move a subgraph to a GPU in one transfer, through pinned memory unless it is large."""
+    """Move a subgraph to a GPU in one transfer.
+
+    A subgraph of up to `CHUNK_BYTES` goes through pinned (page-locked) host memory, so that the
+    caller need not wait for the copy.
+    """
     if device == CPU:
         return SentSubgraph(subgraph, None)
     arrays = _arrays(subgraph)

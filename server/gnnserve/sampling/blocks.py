@@ -16,7 +16,10 @@ from gnnserve.sampling.subgraph import Targets
 
 
 def split_by_cost(rows: Indices, costs: Array, limit: float) -> list[Indices]:
-    """Cut rows into runs that each cost at most `limit`, or are a single row."""
+    """Cut rows into runs whose `costs` add up to at most `limit`.
+
+    `costs[i]` is the cost of `rows[i]`. A row that costs more than `limit` gets a run of its own.
+    """
     cost_before = np.concatenate([[0], costs.cumsum(dtype=np.float64)])
     cuts = [0]
     while cuts[-1] < len(rows):
@@ -29,8 +32,8 @@ def split_by_cost(rows: Indices, costs: Array, limit: float) -> list[Indices]:
 class BlockCache:
     """A `BlockCache` keeps each block's subgraph on the device, for as long as it has room.
 
-    The cache never evicts. Each layer reads the blocks in the same order, so evicting the oldest
-    block would always evict the one that is needed next.
+    The cache never evicts a block to make room for another. Each layer reads the blocks in the same
+    order, so a full cache that evicted its oldest block would lose each block before its next use.
     """
 
     def __init__(self, capacity_bytes: int) -> None:

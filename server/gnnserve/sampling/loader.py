@@ -24,8 +24,10 @@ from gnnserve.sampling.subgraph import Subgraph, Targets, join
 from gnnserve_client.wire.changes import EDGE_KINDS
 
 # A target's subgraph is cached only if the target is asked for twice within a window of recent
-# targets. The window's length is this share of the number of nodes. If targets are drawn uniformly
-# at random, about the same share of them repeat by chance, so few pay the cost of being cached.
+# targets. The window's length is this share of the number of nodes, and at least `_MIN_WINDOW`. For
+# example, with a million nodes the window holds about 1,000 targets. If targets are drawn uniformly
+# at random, only about one in 1,000 then repeats by chance, so little time is spent on caching
+# subgraphs that will not be used again.
 _WINDOW_SHARE = 1 / 1024
 _MIN_WINDOW = 256
 
@@ -44,7 +46,7 @@ _MAX_BATCH_EDGES = 1 << 17
 _MIN_BATCH_EDGES = 1 << 14
 _MAX_ENTRY_EDGES = 1 << 13
 
-# The Python objects around an entry's arrays take about this much memory.
+# The Python objects of one cache entry take about this many bytes, besides its arrays' data.
 _ENTRY_OVERHEAD_BYTES = 1200
 
 
@@ -68,7 +70,10 @@ class Loaded(NamedTuple):
 
 class CachedLoader:
     def __init__(self, sampler: Sampler, capacity_bytes: int) -> None:
-        """Start empty. `sampler` must be on the graph's base, which never changes."""
+        """Start with an empty cache.
+
+        `sampler` must be a sampler of the base, which is the immutable graph beneath any edits.
+        """
         self.base_sampler = sampler
         self.capacity_bytes = capacity_bytes
         self.clear(sampler.graph.base)

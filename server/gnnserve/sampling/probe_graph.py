@@ -2,7 +2,8 @@
 
 A probe graph has a real graph's schema, and is filled with rows of the real features. It contains
 a long one-way path, a hub of incoming edges and a hub of outgoing ones, two-way edges, repeated
-edges, self-loops, an isolated last node, and every category, however rare.
+edges, self-loops and isolated nodes. Its features favour rare categories, such as a rare value of
+`edge_type`.
 
 Every node type has its rows in the same order. First come the nodes of the path, then a leaf for
 each node of the path, then a *tangle* of randomly joined nodes, and last the isolated nodes. Every
@@ -80,7 +81,8 @@ def make_probe_graph(
     rng = np.random.default_rng(seed)
     path = np.arange(2 * radius + 1)
     tangle = np.arange(_TANGLE_NODES) + 2 * len(path)
-    # The first node type has two isolated nodes after the tangle, and each later type has one more.
+    # The first node type has two isolated nodes after the tangle. Each later type has one more than
+    # the type before it, so that no two node types have the same count.
     fewest_nodes = int(tangle[-1]) + 3
 
     nodes = {}
@@ -137,7 +139,10 @@ def _awkward_edges(
 def _draw_attributes(
     real: dict[str, Array], count: int, rng: np.random.Generator, extreme: bool
 ) -> dict[str, Array]:
-    """Draw the same `count` rows from each real array. If there are no real rows, use ones."""
+    """Choose `count` row numbers, and copy those rows from each of the real graph's arrays.
+
+    If the real arrays have no rows, return arrays of ones instead.
+    """
     available = min(map(len, real.values()), default=0)
     if available:
         rows = _draw_rows(list(real.values()), available, count, rng, extreme)
@@ -165,7 +170,8 @@ def _draw_rows(
         rows = np.where(rng.random(count) < 0.5, rng.choice(examples, count), rows)
     floats = [array for array in arrays if array.dtype.kind == "f" and array.size]
     if extreme and floats:
-        # The last two rows are those with the extreme values of the widest float attribute.
+        # The last two rows become the real rows that hold the smallest and the largest value of the
+        # float attribute with the most columns.
         widest = max(floats, key=lambda array: array.size)
         rows[-2:] = np.array([widest.argmin(), widest.argmax()]) // widest[0].size
     return rows
@@ -174,7 +180,8 @@ def _draw_rows(
 def _category_examples(array: Array) -> list[int]:
     """Return the first row with each value of a categorical array, or no rows for another array.
 
-    An array is categorical if each row is one integer or boolean, all within a small range.
+    An array is categorical if each row is one integer or boolean, and the range from its smallest
+    value to its largest has at most `_MAX_CATEGORIES` values.
     """
     if array.dtype.kind not in "biu" or array.size != len(array):
         return []

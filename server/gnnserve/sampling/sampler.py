@@ -66,7 +66,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Sampler:
-    """A `Sampler` extracts subgraphs from one graph. Making a sampler costs nothing.
+    """A `Sampler` extracts subgraphs from one graph. Making a sampler copies none of the graph.
 
     Attributes:
         leaves: If this is true, each edge of the last hop gets its own copy of the neighbour that
@@ -104,12 +104,12 @@ class Sampler:
         return walk.finish()
 
     def costs(self, node_type: str, rows: Indices) -> Array:
-        """Estimate how many edges each target's subgraph would have alone."""
+        """Estimate, for each row, the number of edges in the subgraph of that one target."""
         if not self.base_costs:
             self.base_costs.update(self._count_walks())
         # The estimates cover only the base, which is the graph without its recent edits. A node
-        # that was added since gets the estimate of the base's last row, which is as good a guess as
-        # any.
+        # that was added since lies past their end, so `mode="clip"` gives it the estimate of the
+        # base's last row, which is as good a guess as any.
         costs = self.base_costs[node_type].take(rows, mode="clip")
         if not self.receptive_field.hops or self.graph.num_edges == self.graph.base.num_edges:
             return costs
@@ -227,6 +227,8 @@ class _Walk:
         for traversal in traversals(tuple(self._graph.edges), not_followed):
             _, _, near, far = traversal
             # The edges within the subgraph have all been taken, so only those that leave it remain.
+            # Such an edge ends at the stand-in, whose index is the highest. Passing that index as
+            # `min_far_index` therefore leaves every other edge out.
             end = len(self._keys[near])
             stand_in = len(self._keys[far])
             self._take(traversal, last_level, 0, end, grow=False, min_far_index=stand_in)

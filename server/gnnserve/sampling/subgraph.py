@@ -144,7 +144,10 @@ def as_graph(subgraph: Subgraph, graph: Graph) -> Graph:
 
 
 def join(parts: Sequence[Subgraph]) -> Subgraph:
-    """Return the disjoint union of subgraphs from one sampler, with the targets in their order."""
+    """Return the disjoint union of subgraphs from one sampler.
+
+    The union's targets are the first part's targets, then the second part's, and so on.
+    """
     if len(parts) == 1:
         return parts[0]
 

@@ -118,7 +118,8 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         raise ValueError("the graph and its golden sample have different schemas")
     signature = Signature.from_json(model["signature"])
 
-    # Before version 3, a bundle stored neither transforms nor reverse edge types.
+    # A bundle from before format version 3 has neither "transforms" nor "reverses" in its manifest,
+    # so both default to empty.
     transforms = {
         node_type: Transform(_read_source(folder, entry["source"], copy), entry["function"])
         for node_type, entry in manifest.get("transforms", {}).items()
@@ -127,7 +128,8 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         EdgeType(*edge_type): EdgeType(*reverse)
         for edge_type, reverse in manifest.get("reverses", ())
     }
-    # Before version 4, a bundle did not say whether its outputs are probabilities.
+    # A bundle from before format version 4 does not say whether its outputs are probabilities, so
+    # "probabilities" may be missing, and is then None.
     labellings = {
         name: Labelling(tuple(entry["classes"]), entry["activation"], entry.get("probabilities"))
         for name, entry in outputs.items()

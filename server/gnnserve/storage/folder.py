@@ -102,7 +102,8 @@ class Folder:
                 yield folder
                 draft = folder._draft_manifest()
                 if not is_new:
-                    # Readers may use the new contents from here on, so no failure may remove them.
+                    # Once the manifest is replaced below, readers may be using the new contents.
+                    # `litter` is emptied first, so that a later failure cannot delete them.
                     litter = []
                 draft.replace(staging / MANIFEST)
                 _sync(staging)
@@ -215,7 +216,8 @@ def _damaged(path: Path, kind: Format, how: str) -> BundleError:
 def _manifest_checksum(manifest: dict[str, Any]) -> str:
     """Hash a manifest's parsed contents, so that white space in its file does not matter.
 
-    The keys are not sorted, because the order of a model's inputs and of a graph's types matters.
+    The keys are hashed in their stored order, and not sorted. The order of a model's inputs and of
+    a graph's types matters, so a manifest with reordered keys must fail the check.
     """
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 

@@ -91,7 +91,7 @@ class Packed:
         )
 
     def construct(self) -> Module:
-        """Build the model's module, with untrained weights. It raises the same errors as `restore`.
+        """Build the model's module, with untrained weights. Errors are raised as in `restore`.
 
         No other thread may run any model meanwhile, because `to_hetero` patches the call of every
         torch module while it traces.
@@ -104,8 +104,8 @@ class Packed:
 
         Raises:
             ModelError: The module fails, or its answers differ from those of the trained model.
-            BundleError: The same faults raise this error instead if the contents were read from a
-                bundle on disk, so that `path` is set.
+            BundleError: This is raised in place of ModelError if the contents were read from a
+                bundle on disk, that is, if `path` is set.
         """
         code = self.code
         with self._reporting_failures():

@@ -88,9 +88,10 @@ class StateStore(ExitStack):
         packed = replace(packed, version=self._version_of(packed, digests))
         extent = self.log.extent()
         # A server with its own log deletes the changes that its checkpoint includes. If that log
-        # still reaches back to the packed graph, the checkpoint is therefore of no use. A shared
-        # log keeps its changes when one replica writes a checkpoint. That checkpoint may then be
-        # newer than the packed graph, and starting from it leaves fewer changes to replay.
+        # still has every change since the packed graph, the server can start from the packed graph,
+        # and need not read the checkpoint. A shared log keeps its changes when one replica writes a
+        # checkpoint. That checkpoint may then be newer than the packed graph, and starting from it
+        # leaves fewer changes to replay.
         checkpoint_may_be_newer = self.log.shared and self._checkpoint.exists()
         if packed.version >= extent.trimmed and not checkpoint_may_be_newer:
             return packed
@@ -170,8 +171,9 @@ class StateStore(ExitStack):
     def write_snapshot(self, packed: Packed) -> Path:
         """Write a bundle of the live graph to the snapshots folder, and return its path.
 
-        The graph's fingerprint is added to the log before the bundle is published. Even after a
-        crash, there is thus no snapshot whose graph the log does not recognise.
+        The graph's fingerprint, which is the hash by which the log recognises it, is added to the
+        log before the bundle is published. So even after a crash, the log recognises the graph of
+        every snapshot.
         """
         path = self._snapshots / f"{packed.graph.version}-{packed.model_version}.bundle"
         with Folder.write(path, BUNDLE) as folder:

@@ -75,7 +75,8 @@ class Database:
             raise ConfigError(
                 "--database has a parameter or a %-escape that is not valid"
             ) from None
-        # From a database whose encoding is SQL_ASCII, psycopg would otherwise give text as bytes.
+        # psycopg gives text as bytes if the database's encoding is SQL_ASCII. Asking for UTF-8
+        # makes it give strings for every database.
         self._parameters["client_encoding"] = "UTF8"
         self.name = _url_without_secrets(self._parameters)
         # This lock is held for one statement, or for a whole transaction.
@@ -86,7 +87,8 @@ class Database:
         # After a failure to connect, callers get the same message until `_retry_at`.
         self._connect_failure = ""
         self._retry_at = 0.0
-        # The thread that enforces deadlines reads this attribute without the lock.
+        # This is the statement that is waiting for an answer, if any. The thread that enforces
+        # deadlines reads it without the lock, because the waiting statement holds the lock.
         self._pending: _PendingStatement | None = None
         self._closed = threading.Event()
         _start_thread(self._enforce_deadlines)

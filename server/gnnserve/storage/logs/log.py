@@ -22,7 +22,8 @@ from gnnserve_client.wire.changes import Step, decode_steps, encode_steps
 
 REQUEST_LIFE_SECONDS = 24 * 60 * 60
 
-# Changes are read in pages of about this size at most, so that a writer can run between two pages.
+# Changes are read in pages, so that a writer can run between two pages. A page ends after this many
+# changes, or with the change that brings it to this many bytes.
 _PAGE_CHANGES = 1024
 _PAGE_BYTES = 4 << 20
 
@@ -96,8 +97,8 @@ class Log(ABC):
     def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
         """Record the graph with these fingerprints as the log's starting point, at `version`.
 
-        Nothing happens if the log's starting point is already fixed. Each subclass says when that
-        is.
+        Nothing happens if the log's starting point is already fixed. Each subclass's `begin_at`
+        says when the starting point becomes fixed.
         """
 
     @abstractmethod

@@ -26,7 +26,8 @@ from gnnserve.storage.logs.log import (
 )
 
 _FORMAT_VERSION = 1
-# This advisory lock stops replicas that start together from each creating the tables.
+# This number names a PostgreSQL advisory lock. A replica holds the lock while it creates the
+# tables, so that replicas that start together do not each create them.
 _CREATION_LOCK = 0x676E6E73
 _SCHEMA = """
     CREATE TABLE {log} (
@@ -67,8 +68,9 @@ _EXPIRE = f"""
     )
 """
 _DELETED_AT_ONCE = 20_000
-# A statement's timeout grows with the bytes that it moves. Deleting one batch of changes moves few
-# bytes but can be slow, so it is given the timeout of a statement that moves this many.
+# A statement's timeout grows with the bytes that it sends or fetches. Deleting one batch of changes
+# sends few bytes but can be slow. It is therefore treated as if it sent `_DELETION_BYTES`, which
+# adds 16 seconds to its timeout.
 _DELETION_BYTES = 64 << 20
 
 
@@ -209,7 +211,8 @@ class PostgresLog(Log):
             raise LogUnavailableError(f"the log in {self.name} is empty, as during a restore")
         [[*columns, stored_crc]] = rows
         extent = Extent(*columns)
-        # A CRC is None if the log does not hold that change, for example after a trim.
+        # The CRCs are compared only if both are known. A CRC is None if the log did not hold the
+        # change when it was asked, for example after a trim.
         is_another_change = None not in (stored_crc, own_crc) and stored_crc != own_crc
         is_another_log = self._id not in ("", extent.id)
         if is_another_change or is_another_log or version > extent.head:

@@ -130,7 +130,8 @@ class SqliteLog(Log):
         require_readable(self.name, version, _FORMAT_VERSION)
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("PRAGMA synchronous = FULL")
-        # Without fullfsync, macOS leaves a commit in the drive's cache.
+        # Without fullfsync, macOS may leave a commit in the drive's cache, where a power cut would
+        # lose it.
         db.execute("PRAGMA fullfsync = ON")
         db.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_WAL_BYTES}")
         if not tables:
