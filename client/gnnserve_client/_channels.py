@@ -43,7 +43,7 @@ _OPTIONS = [
     # failed to connect, a new client would then have to wait out that client's pause before
     # reconnecting. This option gives each channel a pool of its own.
     ("grpc.use_local_subchannel_pool", 1),
-    # gRPC resolves a DNS name again when a connection ends, but no more often than this.
+    # gRPC resolves a DNS name again when a connection ends, but at most once a second.
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.enable_channelz", 0),
     # gRPC's own retries are off, because `Caller.rpc` does the retrying.

@@ -22,7 +22,8 @@ from gnnserve_client._timing import Latency
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-# This is the default timeout of `snapshot` and `reload`, whose work grows with the graph.
+# This is the default timeout of `snapshot` and `reload`. It is long because both take more time on
+# a larger graph.
 LONG_SECONDS = 600
 
 
@@ -52,8 +53,8 @@ class BaseClient:
             timeout: A call may take this many seconds, including all of its RPCs and retries.
             token: This is the server's read token or write token. Sending it to an address other
                 than loopback needs `tls`.
-            retries: An RPC that finds every server unavailable or overloaded is retried this many
-                times.
+            retries: If an RPC finds every server unavailable or overloaded, the client pauses and
+                tries the servers again, at most this many times.
             merge: If true, small calls that are waiting at the same moment share one RPC.
             tls: Pass True for a server with a publicly signed certificate, or a `Tls` for any
                 other use of TLS.
@@ -269,7 +270,7 @@ class Client(BaseClient):
         return self._sender.run(self._core.reload(timeout))
 
     def describe(self, *, timeout: float | None = None) -> Description:
-        """Get the server's plan, device, schema and limits.
+        """Get the server's plan (its way of computing outputs), device, graph schema and limits.
 
         Raises:
             UnavailableError, DeadlineExceededError: No answer came in time.

@@ -171,7 +171,10 @@ class Core:
             yield _READY_POLL_SECONDS
 
     def _is_serving(self, call: Call) -> Flow[bool]:
-        """Return whether any server passes a health check. Raise only if none can be reached."""
+        """Return whether any server passes a health check.
+
+        A server that cannot be reached causes an error only if no other can be reached either.
+        """
         failures: list[GnnServeError] = []
         retries = call.retries if len(self._addresses) == 1 else 0
         for num_tried, address in enumerate(self._addresses):

@@ -15,7 +15,7 @@ from gnnserve_client.wire.reasons import (
 
 
 class GnnServeError(Exception):
-    """This is the base class of every error that gnnserve raises.
+    """This is the base class of the errors that the SDK defines.
 
     Attributes:
         reason: This is the server's stable name for the cause, or None if the server gave none.
@@ -61,7 +61,7 @@ class UnknownNodeError(GnnServeError):
 
 
 class OverloadedError(GnnServeError):
-    """The server's queue stayed full through every retry."""
+    """The server was too busy to take the call, and any retries did not get through."""
 
 
 class UnavailableError(GnnServeError):
@@ -87,8 +87,9 @@ _ERRORS: dict[StatusCode, type[GnnServeError]] = {
     StatusCode.NOT_FOUND: UnknownNodeError,
     StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
     StatusCode.UNAVAILABLE: UnavailableError,
-    # When the caller cancels a call, the SDK sees no status code at all. So CANCELLED can only mean
-    # that the server or the connection went away.
+    # CANCELLED counts as unavailable, because it means that the server or the connection went away.
+    # It never means that the caller cancelled the call: in that case, the SDK sees no status code
+    # at all.
     StatusCode.CANCELLED: UnavailableError,
     StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
     StatusCode.UNAUTHENTICATED: AuthError,

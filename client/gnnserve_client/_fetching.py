@@ -1,4 +1,4 @@
-"""This module answers a call's queries in as few RPCs as the server's limits allow.
+"""This module sends a call's queries in RPCs that fit within the server's limits.
 
 A query that is too large for one request is split into *parts*. The response to one part is called
 a *chunk*. Parts of different queries can travel together as a *group*, and each group is one RPC.
@@ -63,7 +63,10 @@ class _Part(NamedTuple):
 
 
 class Fetcher:
-    """A `Fetcher` answers queries, and caches the server's limits and output specs between calls.
+    """A `Fetcher` gets the answers to queries from the server.
+
+    Between calls, it caches the server's limits, and the shape and class names of each node type's
+    outputs.
 
     Threads share a `Fetcher` without a lock. That is safe because a cached value is always replaced
     whole, never edited. If a thread uses a value that is out of date, the server's response shows
@@ -126,7 +129,8 @@ class Fetcher:
                 if error._listed_all or lenient:
                     error.ids = failed_part.ids_at(error._positions)
                     raise
-                # The error's list of unknown ids was cut short, so ask again for the full list.
+                # The error's list of unknown ids was cut short, so ask again with `lenient` set.
+                # The server then lists every unknown id in its response, instead of failing.
                 lenient = True
                 continue
             except InvalidRequestError as error:
@@ -259,7 +263,8 @@ def _split(whole: _Part, limits: Limits | None, change_bytes: int) -> list[_Part
 def _id_bytes(ids: NodeIds) -> int:
     """Return the most bytes that any one of these ids can take in a request."""
     if isinstance(ids, list):
-        # A text id takes up to 4 bytes a character, and 6 for its protobuf tag and length.
+        # A text id takes up to 4 bytes for each character, plus up to 6 bytes in all for its
+        # protobuf tag and length.
         return 4 * max(map(len, ids), default=0) + 6
     return ids.itemsize
 

@@ -22,7 +22,8 @@ def round_trip_series(registry: "CollectorRegistry") -> "Callable[[str, str], Hi
     """Return a function that finds the histogram's series for a method name and a status code."""
     if not hasattr(registry, "register"):
         raise InvalidRequestError(f"registry must be a CollectorRegistry, not {registry!r}")
-    # The SDK does not depend on prometheus_client, but a user who has a registry has installed it.
+    # prometheus_client is imported only here, because it is not a dependency of the SDK. A user who
+    # passes a registry must already have installed it.
     from prometheus_client import Histogram
 
     with _lock:

@@ -147,7 +147,7 @@ class Prediction(Result):
         """Apply the sigmoid or the softmax to class scores, unless they are probabilities."""
         if self._spec.probabilities:
             return scores
-        # NumPy need not warn about rows that are not finite, because `top_k` leaves them out.
+        # Silence NumPy's warning about rows that are not finite, because `top_k` leaves them out.
         with np.errstate(invalid="ignore"):
             if self._spec._gives_lists:
                 log_probabilities = -np.logaddexp(0, -scores)

@@ -15,7 +15,7 @@ from gnnserve_client.wire.tensors import decode_tensor
 
 
 class Result:
-    """A `Result` answers one query. It is built from one or more responses, called chunks.
+    """A `Result` answers one query. It is built from the server's responses, or *chunks*.
 
     Attributes:
         graph_version: The whole result was computed on this version of the graph.

@@ -47,7 +47,8 @@ class Router:
             raise InvalidRequestError(f"address must be 'host:port' or a list of them: {address!r}")
         for entry in self.addresses:
             _require_well_formed(entry)
-        # The rotation starts at random, so that short-lived clients do not all call one server.
+        # The first address is picked at random. Otherwise every client that makes only one call
+        # would send it to the same server.
         self._turns = itertools.count(random.SystemRandom().randrange(len(self.addresses)))
         self._resting_until = dict.fromkeys(self.addresses, 0.0)
 
@@ -127,7 +128,8 @@ def _require_well_formed(address: str) -> None:
     if address.startswith(("http://", "https://")):
         raise InvalidRequestError(f"address must be 'host:port', with no scheme: {address!r}")
     _, _, port = address.rpartition(":")
-    # gRPC would silently wrap a port that is too large round to a smaller one.
+    # A port above 65535 is refused here, because gRPC would silently wrap it round and connect to a
+    # lower port.
     if port.isdecimal() and int(port) > 65535:
         raise InvalidRequestError(f"a port must be at most 65535: {address!r}")
 

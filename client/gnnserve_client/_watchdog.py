@@ -7,8 +7,9 @@ check while another server passes one. The watchdog closes the channel to a hung
 that channel then fail at once, and their callers retry them on the other servers.
 
 Reopening a channel also helps with DNS names. When a name resolves to no address, gRPC waits longer
-and longer between look-ups, up to two minutes. A new channel looks the name up at once. It also
-sends no RPC to a hung server behind the name.
+and longer between look-ups, up to two minutes. A new channel looks the name up at once. A new
+channel also avoids any hung server that the name leads to, because it uses a server only after that
+server has reported itself healthy.
 
 The watchdog does no I/O itself. It yields steps for a sender to perform (see `_steps`).
 """
@@ -35,8 +36,8 @@ _PATIENCE_SHARE = 1 / 5
 _MIN_PATIENCE_SECONDS = 0.1
 _MAX_PATIENCE_SECONDS = 1.0
 
-# A server that was found to be hung counts as recovered once it answers a health check this
-# quickly.
+# A server that was found to be hung counts as recovered once it answers a health check within this
+# many seconds.
 _RECOVERY_CHECK_SECONDS = 0.25
 
 # Each time that a hung server fails to answer a health check, calls avoid it for this long.
@@ -74,7 +75,8 @@ class Watchdog:
         # has had a health check. The value is the number of seconds that the check may take.
         self._unanswered: dict[str, float] = {}
         self._last_rpc_started = 0.0
-        # This lock is held while a patrol runs. `watch` acquires it, and `_patrol` releases it.
+        # This lock is held while `_patrol`, the background loop of health checks, is running, so
+        # that only one such loop runs at a time. `watch` acquires it, and `_patrol` releases it.
         self._patrolling = threading.Lock()
         self._hung: set[str] = set()
         # For each address, this holds the earliest time at which it may be checked again.
@@ -146,8 +148,9 @@ class Watchdog:
         self._next_check[address] = time.monotonic() + patience
 
         if is_hung:
-            # Have the router avoid the hung address. This is skipped for a pinned address (see
-            # `_routing.ONE_OF`), which is not in the router's list and so is never picked by it.
+            # Have the router avoid the hung address. This is skipped for an address with the prefix
+            # `ONE_OF`, which ties a call to just one of the servers behind a DNS name or a gRPC
+            # list. Such an address is not in the router's list, so the router never picks it.
             if address in self._router.addresses:
                 self._hung.add(address)
                 self._router.rest(address, _REST_SECONDS)
@@ -206,7 +209,10 @@ class Watchdog:
         return status is StatusCode.DEADLINE_EXCEEDED
 
     def _leads_to_several(self, address: str) -> bool:
-        """Return whether an address, pinned or not, is a DNS name or a gRPC list of servers."""
+        """Return whether an address is a DNS name or a gRPC list of servers.
+
+        The prefix `ONE_OF`, which ties a call to just one of those servers, is ignored.
+        """
         return address.removeprefix(ONE_OF) in self._multi_server_addresses
 
     def _has_rpc_from_before(self, address: str, moment: float) -> bool:

@@ -10,8 +10,8 @@ from gnnserve_client.wire import inference_pb2 as pb
 
 SERVICE: str = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
-# The SDK sends keepalive pings at this interval. The server tolerates pings twice as often, so it
-# never drops the SDK's connections with `too_many_pings`.
+# The SDK sends keepalive pings at this interval. The server would tolerate pings even at half this
+# interval, so it never drops the SDK's connections with `too_many_pings`.
 KEEPALIVE_MS = 20_000
 
 # Beyond its ids or its rows, a message may need this many bytes for protobuf's tags and lengths,

@@ -21,7 +21,8 @@ def as_node_ids(ids: Any) -> NodeIds:
     """Copy a list, an array or a tensor of ids into `NodeIds`.
 
     Raises:
-        ValueError: The ids are not a flat list of only 64-bit integers or only valid text.
+        ValueError: The ids are not a flat list, or are neither all 64-bit integers nor all valid
+            text.
     """
     # The SDK does not import torch, so it recognises a torch tensor by its `detach` method. The
     # tensor may be on any device.

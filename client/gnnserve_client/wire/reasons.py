@@ -10,7 +10,7 @@ UNKNOWN_POSITIONS_TRAILER = "gnnserve-unknown-positions"
 UNKNOWN_STEP_TRAILER = "gnnserve-unknown-step"
 
 # An error lists the positions of at most this many unknown ids. The list travels in the gRPC
-# trailers, and gRPC may reject trailers that are over 8 KB. Whether it does so is random.
+# trailers, which must stay under 8 KB, because gRPC rejects larger trailers at random.
 MAX_UNKNOWN_POSITIONS = 256
 
 

@@ -19,7 +19,8 @@ DATA_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
 def sendable(array: NDArray[Any]) -> NDArray[Any]:
     """Copy an array of numbers into a dtype that the Tensor message supports.
 
-    Booleans, and integers of a dtype that fits, become int64. The rest become float32 or float64.
+    Booleans and integers become int64, except that uint64 becomes float64 because its values may
+    not fit. Floats of up to 32 bits become float32, and wider floats become float64.
     """
     if np.can_cast(array.dtype, np.int64):
         return array.astype("<i8")

@@ -15,13 +15,14 @@ from gnnserve.datasets.tables.table import Batch, Expected, Table
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
 
-# Edges are collected in chunks of this many. A chunk is deliberately large, because the allocator
-# returns a large array's memory to the operating system as soon as the array is freed.
+# Edges are collected in arrays, called chunks, that each hold this many edges. `take_index` frees
+# each chunk after copying it, to save memory. A chunk is deliberately large (32 MiB), because the
+# allocator returns a large array's memory to the operating system as soon as the array is freed.
 _CHUNK_EDGES = 1 << 22
 
 
 def expected_of(options: EdgeOptions, ends: tuple[Nodes, Nodes]) -> Expected:
-    """Return hints that help to tell the header of a table of edges from its first edge.
+    """Return hints for deciding whether the first row of a table of edges is a header.
 
     The hints are the column names that the options ask for, and the node ids that are known so far.
     """
@@ -92,9 +93,9 @@ class EdgeTable:
             for side, nodes in enumerate(self._ends):
                 rows = chunk[side]
                 if nodes.row_of_code is not None:
-                    # An end that is not a known node has the code -1, which as an index selects an
-                    # array's last entry. Appending -1 to the array therefore gives such an end the
-                    # row -1.
+                    # Turn the number that `NodeIndex` gave each id (its code) into a row. An
+                    # unknown id has the code -1, which as an index selects the last entry. A -1 is
+                    # appended to `row_of_code`, so that such an id gets the row -1.
                     rows = np.append(nodes.row_of_code, np.int32(-1))[rows]
                 index[side, start : start + _CHUNK_EDGES] = rows
         return index

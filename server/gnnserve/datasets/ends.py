@@ -11,7 +11,8 @@ from gnnserve.errors import DataError
 
 ROLES = "source", "target"
 
-# A column with one of these names holds an attribute of the edges, and not their ends.
+# A column with one of these names is assumed to hold an attribute of the edges, such as a weight,
+# and not their sources or targets.
 _ATTRIBUTE = re.compile(
     r"w|.*(weight|rating|count|score|value|amount|dist(ance)?|length|cost|sign|stars)s?"
     r"|.*(time(stamp)?|date|year|since|label|type|kind|relation)|(f|feat(ure)?)_?\d+"
@@ -50,7 +51,8 @@ def end_columns(
         raise _unclear(table, "needs one column of sources and another of targets")
     if guessed and any(column.name and _may_be_an_end(column) for column in spare):
         raise _unclear(table, "does not say which columns hold the ends")
-    # Two long rows with no header are probably an `edge_index` that was saved as [2, edges].
+    # A table with no header, only two rows and four or more unused columns is probably an
+    # `edge_index` that was saved as [2, edges]. It is refused, because each edge needs a row.
     if len(guessed) == 2 and len(spare) > 1 and len(source.sample) == 2 and not source.heading:
         raise _unclear(table, "may hold an edge in each column, where a row is needed for each")
     return [source, target]

@@ -188,9 +188,10 @@ class NodeIndex:
             )
 
     def _check_integers(self, new_ids: Cells, place: Callable[[int], str]) -> None:
-        """Check whether new ids are integers, and treat all ids as text once one of them is a word.
+        """Check whether new ids are integers, and switch all the ids to text if necessary.
 
-        The first id that is not spelled as a plain integer is remembered, for use in messages.
+        One id such as "alice" makes all the ids text, as `_are_words` decides. The first id that is
+        not spelled as a plain integer is remembered, for use in messages.
 
         Raises:
             DataError: An id is not an integer, although `id_kind` is "integer".

@@ -50,7 +50,8 @@ class Interner:
 
     def add(self, cells: Cells) -> Codes:
         """Give a code to each string that is new, and return the code of every cell."""
-        # The hash table stays at most half full, even if every cell is new.
+        # Grow the hash table if necessary, so that it stays at most half full even if every cell
+        # holds a new string.
         slots_needed = 2 * (self._count + len(cells))
         if slots_needed > len(self._slots):
             old_slots = self._slots

@@ -14,8 +14,8 @@ from gnnserve.graph.convert import EDGE_INDEX, AnyData, edge_stores, fields_of, 
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType
 
-# This attribute holds each edge's relation. Two edges with different relations never count as
-# repeats of each other, or as reverses of each other.
+# The PyG attribute of this name holds each edge's relation. Two edges with different relations
+# never count as repeats of each other, or as reverses of each other.
 _RELATION = "edge_type"
 
 

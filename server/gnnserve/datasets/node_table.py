@@ -19,7 +19,7 @@ from gnnserve.graph.kernels import Array
 
 
 def expected_of(options: NodeOptions) -> Expected:
-    """Return hints that help to tell the header of a table of nodes from its first node.
+    """Return hints for deciding whether the first row of a table of nodes is a header.
 
     The hints include the column names that the options ask for.
     """

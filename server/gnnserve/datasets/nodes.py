@@ -35,7 +35,7 @@ class NodeStore:
 
 
 class Nodes:
-    """`Nodes` reads a table of nodes and their feature files, all of which are optional.
+    """`Nodes` reads a table of nodes and the nodes' feature files. Any of these may be absent.
 
     Tables of edges may add further ids to `index` until `finish` is called.
 

@@ -38,7 +38,7 @@ class Sources:
     Attributes:
         nodes: This maps each node type to its options, which include its files.
         edges: This maps each edge type to its options, which include its file.
-        typed: This is true if a TOML file names the types.
+        typed: This is true if a TOML file names the node types and the edge types.
         saved: This is the file of a saved graph, if one is to be read instead of tables.
     """
 
@@ -119,7 +119,8 @@ def _from_toml(file: Path, given: Given) -> Sources:
     for name in top:
         require_known(name, ["nodes", "edges", *_ALL], say.where)
     for name, value in given.items():
-        # A `Path` from the caller is relative to the working folder, and not to the TOML file.
+        # A `Path` from the caller is relative to the working folder. It is made absolute here,
+        # because a relative path would later be taken to start at the TOML file's folder.
         top[name] = value.absolute() if isinstance(value, Path) else value
     if isinstance(top.get("edges"), str):
         return _untyped(top, say, file.parent)

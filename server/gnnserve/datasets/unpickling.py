@@ -25,8 +25,9 @@ _NUMPY_BUILDERS = {
 }
 
 # A file may hold objects of these classes, which people often save beside their tensors. Some
-# entries are pairs of a harmless class or function and a name. Where the pickle asks for that name,
-# torch uses the harmless class or function instead.
+# entries are pairs of the form (substitute, name). Where the pickle asks for that name, torch uses
+# the substitute, which is a harmless class or function. For example, a "pathlib.WindowsPath" is
+# loaded as a `PureWindowsPath`.
 _ALLOWED: list[Any] = [
     *(argparse.Namespace, UninitializedParameter, PosixPath, PurePosixPath, PureWindowsPath),
     *(dict, list, int, float, defaultdict, range, slice, np.ndarray, np.dtype),
@@ -71,7 +72,7 @@ def load_saved(path: Path, also_allowed: Sequence[Any] = ()) -> Any:
     with _lock, warnings.catch_warnings(action="ignore"):
         # When its `with` block ends, `safe_globals` removes every class that it was given from
         # torch's allowed list, even a class that other code had allowed earlier. To leave such
-        # classes allowed, only those that are not yet on the list are passed.
+        # classes allowed, `safe_globals` is given only the classes that are not yet on the list.
         already_allowed = torch.serialization.get_safe_globals()
         added = [entry for entry in (*_ALLOWED, *also_allowed) if entry not in already_allowed]
         try:

@@ -85,8 +85,8 @@ def find_delimiters(sample: Callable[[str], list[Record]], expected: Expected) -
 def _plausible_splits(sample: Callable[[str], list[Record]]) -> dict[str, Split]:
     """Try each delimiter on the first rows, and return a `Split` for each that is plausible.
 
-    A plausible delimiter gives more than one column, and gives at least half of the later rows the
-    same number of cells.
+    A plausible delimiter gives more than one column, and splits the rows evenly: in the second half
+    of the sample, at least 50% of the rows must have the same number of cells.
     """
     splits = {}
     for delimiter in DELIMITERS.values():

@@ -68,7 +68,8 @@ class HeaderSearch:
                 return most_familiar
             return None
 
-        # pandas writes an empty heading for its index, and 0, 1, 2 for columns that have no names.
+        # A first row such as `,0,1,2` is a header that pandas wrote. pandas gives its index an
+        # empty heading, and numbers the columns that have no names.
         first = top[0]
         if not first.cells[0] and _counts_from_0(first.cells[1:]):
             return first
@@ -143,7 +144,7 @@ class HeaderSearch:
         return any(cell in ids_below for cell in possible_ids if cell)
 
     def _names_outweigh_numbers(self, row: Record) -> bool:
-        """Return whether a row with common column names is the header, even if it also has numbers.
+        """Decide whether a row that has headings such as "id", and maybe numbers, is the header.
 
         For example, `id,0,1,2` is a header, because its numbers count upwards as column numbers do.
 

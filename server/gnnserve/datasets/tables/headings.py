@@ -14,8 +14,9 @@ Holds: TypeAlias = Literal["numbers", "lists", "text", "nothing"]
 
 _LONGEST_RUN_SHOWN = 12
 
-# Graph databases declare a column's type or role in its heading. Neptune writes ~id and
-# age:Int(single)[], and Neo4j writes name:ID(Person) and size:float[]{...}.
+# This pattern parses a heading in which a graph database declares the column's type, or its role as
+# the ids, the sources or the targets. Neptune writes ~id and age:Int(single)[], and Neo4j writes
+# name:ID(Person) and size:float[]{...}.
 _DECLARED = re.compile(r"(?:(.*?):|~)(\w+)(?:\(.*\))?(\[\])?(?:\{.*\})?", re.DOTALL)
 _NUMBER_TYPES = {"bool", "boolean", "byte", "short", "int", "long", "float", "double"}
 _OTHER_TYPES = {"string", "char", "label", "type", "ignore", "point", "duration", "date", "time"}

@@ -17,10 +17,11 @@ from gnnserve.errors import DataError
 
 _SAMPLE_ROWS = 200
 
-# A first line such as `sep=;` tells Excel which delimiter the file uses.
+# This pattern matches a first line such as `sep=;`, which tells Excel the file's delimiter.
 _SEP_LINE = re.compile(r'"?sep=([\t -~])"?[,;\t]*\n', re.IGNORECASE)
 
-# NetworkX writes an edge as two ids and a dict of attributes, with spaces between them.
+# This pattern recognises an edge list from NetworkX, which writes an edge as two ids and a dict of
+# attributes with spaces between them. An example is `1 2 {'weight': 3}`.
 _NETWORKX = re.compile(r"(#.*\n)*[^\s,;|]+ [^\s,;|]+ \{('.*)?\}\n")
 
 
@@ -89,7 +90,8 @@ def find_layout(table: Table, head: Block, expected: Expected) -> Layout:
     )
     first_line = head.first_line
     if header:
-        # A quoted heading may span several lines.
+        # The data starts below the header's last line. A quoted heading may span several lines, so
+        # the newlines within the headings are counted too.
         first_line = header.line + 1 + sum(cell.count("\n") for cell in header.cells)
     return Layout(delimiter, columns, header, title_rows, first_line, min_cells)
 

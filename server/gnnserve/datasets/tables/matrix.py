@@ -37,9 +37,9 @@ class Matrix:
         # therefore kept as floats until `take` converts them.
         self._kept_as = np.float32 if dtype == "float32" else np.float64
         self._groups = list(_groups(columns))
-        # This list says how many columns of the matrix each group of the table's columns fills. A
-        # column of lists fills one for each number in a list. Its width is 0 until its first
-        # non-empty list has been read.
+        # This list says how many columns of the matrix each group of the table's columns fills. For
+        # example, a column whose cells are lists of 3 numbers has the width 3. The width of a
+        # column of lists is 0 until its first non-empty list has been read.
         self._widths = [0 if _holds_lists(group) else len(group) for group in self._groups]
         # Each batch has an entry here, which holds one array for each group of columns.
         self._parts: list[list[Array]] = []

@@ -17,7 +17,7 @@ from gnnserve.settings import flag, integer, matching, one_of, setting, settings
 # A `Selector` picks columns by a name, a number, a range such as 5..9, or a pattern such as f_*.
 Selector: TypeAlias = str | int
 
-# As a delimiter, a space stands for any run of spaces and tabs.
+# If the delimiter is `WHITESPACE`, cells are separated by any run of spaces and tabs.
 WHITESPACE = " "
 
 # This is the delimiter for a table that has only one column. It is a control character that

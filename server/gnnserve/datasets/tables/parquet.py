@@ -38,7 +38,8 @@ class ParquetTable(Table):
             raise DataError(f"{path} holds no Parquet table")
 
         indexes = (schema.pandas_metadata or {}).get("index_columns", [])
-        # pandas stores no column for a `RangeIndex`, only a dict with its name, start and step.
+        # pandas stores no column for a `RangeIndex`, only a dict with its name, start and step. The
+        # dict of each named index is kept, so that `_cells` can compute the column.
         self._range_indexes = {
             str(index["name"]): index
             for index in indexes
@@ -85,7 +86,7 @@ class ParquetTable(Table):
             row_numbers = first_row + np.arange(rows.num_rows)
             return pa.array(index["start"] + index["step"] * row_numbers)
         cells = rows[name]
-        # pyarrow's Parquet reader does not check that text is valid UTF-8.
+        # Check here that any text is valid UTF-8, because pyarrow's Parquet reader does not.
         cells.validate(full=True)
         return cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
 

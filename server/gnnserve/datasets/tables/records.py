@@ -14,7 +14,8 @@ MAY_BE_COMMENT = re.compile(r"^ *(#|% )", re.MULTILINE)
 _COMMENT = re.compile(r" *(#[\s#]|% )")
 _SPACING = re.compile(r'("[^"]*")|[ \t]+')
 
-# NetworkX ends a line with a dict, which is one cell although it contains spaces.
+# This pattern finds the cells of a whitespace-separated line. NetworkX ends a line with a dict,
+# such as {'weight': 3}, which the pattern takes as one cell although it contains spaces.
 _SPACED_CELL = re.compile(r"\{'.*\}$|[^ \t\n]+")
 
 

@@ -11,7 +11,8 @@ from gnnserve.datasets.tables.headings import Column, select
 from gnnserve.datasets.tables.options import Selector, TableOptions
 from gnnserve.errors import DataError
 
-# `Cells` stands for a pyarrow array, which has no type annotations of its own.
+# `Cells` stands for a pyarrow array. It is an alias of `Any`, because pyarrow has no type
+# annotations.
 Cells: TypeAlias = Any
 
 

@@ -28,7 +28,8 @@ from gnnserve.sizes import KIB, MIB
 
 BLOCK_SIZE = MIB
 # Parsing a block has a fixed cost for each column, however few rows the block has. A table with
-# many columns therefore gets larger blocks, of this size for each column.
+# many columns therefore gets larger blocks: this size times the number of columns, up to
+# `_MAX_BLOCK_SIZE`.
 BLOCK_SIZE_A_COLUMN = 8 * KIB
 _MAX_BLOCK_SIZE = 32 * MIB
 _MAX_THREADS = 4

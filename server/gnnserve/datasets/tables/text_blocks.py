@@ -12,7 +12,8 @@ from gnnserve.sizes import MIB, format_size
 
 MAX_LINE = 64 * MIB
 
-# A quote that is still open after this many characters is assumed to be a stray one.
+# If a block of text ends inside a quoted cell, about this many more characters are read in search
+# of the closing quote. If none is found, the opening quote is assumed to be a stray one.
 _MAX_OPEN_QUOTE = MIB
 
 _BYTE_ORDER_MARKS = {
@@ -85,7 +86,8 @@ class Blocks:
         if not text:
             return None
         if not text.isascii():
-            # Where files have been concatenated, a byte-order mark can start any line.
+            # Remove a byte-order mark from the start of every line, and not only the first. Where
+            # files have been concatenated, each of them may have brought its own mark.
             text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
             text = self._decoded(text)
         if not text.endswith("\n"):
