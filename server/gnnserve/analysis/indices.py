@@ -152,7 +152,11 @@ class _Watcher(TorchFunctionMode):
 
 
 def _columns_viewed(view: Tensor, attribute: Tensor) -> frozenset[int]:
-    """Return the positions within a flattened row of an attribute that a view of it covers."""
+    """Return which columns of `attribute` the tensor `view` covers.
+
+    For example, the view `x[:, 2:4]` covers columns 2 and 3. If a row has several dimensions, its
+    columns are numbered as if it were flattened.
+    """
     width = attribute[0].numel()
     if view.numel() == attribute.numel():
         return frozenset(range(width))

@@ -138,9 +138,9 @@ def _require_full_match(
 def _match_keys(wanted: Iterable[str], given: Iterable[str]) -> dict[str, str]:
     """Map each key of the module's state dict (`wanted`) to its key in a checkpoint (`given`).
 
-    The checkpoint's keys may share a prefix, or have names that wrappers added. For example,
-    "conv.bias" matches "model.conv.bias" and "module.conv.bias". If no one way of reading the keys
-    matches every wanted key, return the mapping that matches the most.
+    The checkpoint's keys may share a prefix, as in "model.conv.bias" for "conv.bias". Keys on
+    either side may also hold names that wrappers add, such as "module". Each prefix is tried, with
+    and without those names. If every attempt misses some wanted key, the best one is returned.
     """
     wanted = list(wanted)
     given = list(given)

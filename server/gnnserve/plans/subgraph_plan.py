@@ -14,9 +14,9 @@ from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Targets
 
-# A batch always has room for at least this many targets of average cost. Under a deep model, a
-# single target may seem to fill a batch. But the targets' subgraphs then share most of their edges,
-# so computing them together costs little more.
+# A batch's budget of edges is raised, if need be, to fit this many average targets. With a deep
+# model, one target's subgraph could otherwise use up the budget. Such large subgraphs share most of
+# their edges, so computing many targets together costs little more than computing one.
 _MIN_BATCH_NODES = 32
 
 

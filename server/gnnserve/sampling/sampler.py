@@ -202,7 +202,9 @@ class _Walk:
             # A walk in both directions meets each edge twice, once from each end, but must record
             # it only once. The edge is recorded from the end that is fewer hops from the targets.
             # If both ends are on the same level, it is recorded as an incoming edge.
-            # `min_far_index` filters out the other meeting.
+            #
+            # Nodes are sorted by level, so the duplicate is dropped by skipping each edge whose
+            # other end has an index below `min_far_index`.
             if followed is not Direction.BOTH:
                 min_far_index = 0
             elif direction is Direction.IN:
