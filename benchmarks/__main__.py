@@ -164,7 +164,12 @@ def replicas(contest: Contest) -> Iterator[Ratio]:
 
 
 def last_release(contest: Contest) -> Iterator[Ratio]:
-    release.compare(contest, release.LAST_RELEASE)
+    release.compare(contest, release.LAST_RELEASE, ["cached", "computed", "changing"])
+    yield from ()
+
+
+def start(contest: Contest) -> Iterator[Ratio]:
+    release.compare(contest, release.LAST_RELEASE, ["starting"])
     yield from ()
 
 
@@ -179,7 +184,7 @@ def curves(contest: Contest) -> Iterator[Ratio]:
 
 def main() -> None:
     every = transport, peers, subgraph, fanout, typed, loader, warm
-    every += live, what_if, edges, overload, tables, scale, replicas, last_release, curves
+    every += live, what_if, edges, overload, tables, scale, replicas, last_release, start, curves
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))

@@ -25,17 +25,17 @@ _ROOT = Path(__file__).parents[1]
 _ROUNDS = 8
 
 
-def compare(contest: Contest, revision: str) -> None:
+def compare(contest: Contest, revision: str, set_ups: list[str]) -> None:
     """Print each case's two rates, their ratio, and how far that ratio may be off by chance."""
-    print(f"\n| nodes or edges a second | {revision} | working tree | ratio | noise |")
+    print(f"\n| rate | {revision} | working tree | ratio | noise |")
     print("| --- | --: | --: | --: | --: |")
     with _checked_out(revision) as release_root:
-        for set_up, cases in release_rounds.SET_UPS.items():
+        for set_up in set_ups:
             with (
                 _player(release_root, set_up, contest) as play_release,
                 _player(_ROOT, set_up, contest) as play_ours,
             ):
-                for case in cases:
+                for case in release_rounds.SET_UPS[set_up]:
                     rates = {play_release: [], play_ours: []}
                     for number in range(_ROUNDS):
                         for play in reversed(rates) if number % 2 else rates:

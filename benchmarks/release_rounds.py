@@ -6,6 +6,7 @@ reads a case's name from each line of its input, and prints that round's rate.
 
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -26,36 +27,48 @@ CHANGES = {
     "1,000 edges a change, 1 caller": (Changing.add_edges, Load(1000, 1)),
 }
 FLAGS = {"cached": "", "computed": "--plan subgraph --no-answer-cache"}
-SET_UPS = {"cached": READS, "computed": READS, "changing": CHANGES}
+STARTS = {"GraphSAGE, starts an hour": "sage", "GCN, starts an hour": "gcn"}
+SET_UPS = {"cached": READS, "computed": READS, "changing": CHANGES, "starting": STARTS}
 ANSWER = "Rate: "
 
 
-def answer_each_line(play: Callable[[str, int], Result]) -> None:
+def answer_each_line(play: Callable[[str, int], float]) -> None:
     print(f"{ANSWER}0", flush=True)  # This says that the server is ready.
     for number, line in enumerate(sys.stdin):
-        print(f"{ANSWER}{play(line.strip(), number + 1).nodes_per_second}", flush=True)
+        print(f"{ANSWER}{play(line.strip(), number + 1)}", flush=True)
 
 
-def play_reads(contest: Contest, server: object, case: str, seed: int) -> Result:
+def play_reads(contest: Contest, server: object, case: str, seed: int) -> float:
     result = Result(READS[case])
     contest.play(server, result, contest.seconds, seed)
     if result.failures:
         raise SystemExit(f"error: {result.failures}")
-    return result
+    return result.nodes_per_second
 
 
-def play_changes(contest: Contest, server: Changing, case: str, seed: int) -> Result:
+def play_changes(contest: Contest, server: Changing, case: str, seed: int) -> float:
     play, load = CHANGES[case]
     result = Result(load)
     play(server, result, contest.seconds)
     server.wait_until_idle()
-    return result
+    return result.nodes_per_second
+
+
+def play_start(contest: Contest, case: str, seed: int) -> float:
+    """Time one start, from a new process to its first answer."""
+    started = time.perf_counter()
+    with contest.serving(Entrant("gnnserve", model=STARTS[case])):
+        return 3600 / (time.perf_counter() - started)
 
 
 def main(set_up: str, device: str, seconds: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         contest = Contest(Path(scratch), device, float(seconds))
-        if set_up == "changing":
+        if set_up == "starting":
+            for case in STARTS:  # These first starts also pack the models, so they do not count.
+                play_start(contest, case, 0)
+            answer_each_line(partial(play_start, contest))
+        elif set_up == "changing":
             with changing(contest) as server:
                 answer_each_line(partial(play_changes, contest, server))
         else:

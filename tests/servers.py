@@ -160,9 +160,9 @@ class _InProcess(_Endpoints):
     def __init__(self, start, options):
         super().__init__()
         client_options = options.pop("client", {})
-        self.server = self.enter_context(
-            start({"port": 0, "metrics_port": 0, "device": "cpu", **options})
-        )
+        # Audits are off, because one would mend a wrong answer before a test could see it.
+        defaults = {"port": 0, "metrics_port": 0, "device": "cpu", "audit_share": 0}
+        self.server = self.enter_context(start(defaults | options))
         self.address, self.metrics_address = self.server.address, self.server.metrics_address
         self.client = self.enter_context(Client(self.address, **client_options))
 

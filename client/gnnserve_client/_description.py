@@ -101,6 +101,9 @@ class Description:
         edge_types: The edge types are keyed by (source, relation, target).
         link_types: The types of pair that can be scored are keyed by (source, relation, target).
         writable: This is true if the server keeps a log of changes, and so accepts `update`.
+        exactness: This is "proven" if the model's operations show that its outputs equal those on
+            the whole graph. It is "tested" if only trials show that, and `plan_reason` then says
+            why. It is "sampled" if the server has a `fanout`, and "" if the server is too old to say.
     """
 
     server_version: str
@@ -116,6 +119,7 @@ class Description:
     limits: Limits
     link_types: dict[tuple[str, str, str], LinkType] = field(default_factory=dict)
     writable: bool = field(default=False, compare=False)
+    exactness: str = field(default="", compare=False)
 
 
 def decode_description(message: pb.DescribeResponse) -> Description:
@@ -137,6 +141,7 @@ def decode_description(message: pb.DescribeResponse) -> Description:
             for spec in message.link_types
         },
         writable=message.writable,
+        exactness=message.exactness,
     )
 
 

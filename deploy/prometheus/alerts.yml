@@ -73,3 +73,10 @@ groups:
           severity: warning
         annotations:
           summary: "A {{ $labels.chore }} failed. The server's log has the cause"
+
+      - alert: GnnServeWrongAnswer
+        expr: sum by (instance) (increase(gnnserve_audits_total{result="mismatch"}[1h])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: An audit found a wrong answer, and the server has moved to a slower plan

@@ -67,7 +67,8 @@ def pack(
         output: If `method` returns a tuple or a dict, this is the index or the key to take from it.
         inputs: This maps a parameter of `method` to an attribute of `data`, or to None to pass
             None. By default, a parameter gets the attribute that has the same name.
-        expect: Give your own evaluation output for every node, and the bundle must reproduce it.
+        expect: Give your own evaluation output for every node, and the plan that will serve
+            must reproduce it.
         classes: The SDK's `.labels` and `.top_k` use these class names, which are in column order.
         activation: The SDK applies "softmax" or "sigmoid" for `.labels` and `.top_k`. Its
             `.outputs` are always raw.
@@ -194,4 +195,4 @@ def serve(model: Module | StrPath, data: Data | HeteroData, **options: Any) -> S
     # program's own logging settings stay in force.
     if options.get("log_format") or options.get("log_level"):
         show_logs(config.log_format, config.log_level, all_loggers=False)
-    return Server(lambda: prepare(model, data, Options(**pack_options)), config)
+    return Server(lambda: prepare(model, data, Options(**pack_options), config), config)

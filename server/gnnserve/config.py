@@ -5,6 +5,7 @@ The flags, the environment variables and the keywords of `serve` are all derived
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -50,6 +51,13 @@ def _fanout(value: Any) -> tuple[int, ...] | None:
         raise ValueError("a count of neighbours for each hop, such as 15,10, where -1 means all")
     counts = tuple(map(int, items))
     return counts if max(counts) > 0 else None
+
+
+def _audit_share(value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 <= float(value) <= 0.5:
+            return float(value)
+    raise ValueError("a number from 0 to 0.5, such as 0.01")
 
 
 def _database(value: Any) -> str:
@@ -143,6 +151,12 @@ class Config:
         integer(1),
         "N",
         "Fold this many changes into a checkpoint, which bounds a restart from --state-dir.",
+    )
+    audit_share: float = setting(
+        0.01,
+        _audit_share,
+        "SHARE",
+        "The share of the model's time that goes to checking answers against plain PyG. 0 is none.",
     )
     tf32: bool = setting(False, switch, "", "Let a GPU multiply in TF32: faster, and not exact.")
     batch_memory: int | None = setting(

@@ -13,6 +13,7 @@ __all__ = [
     "DeviceFailedError",
     "GnnServeError",
     "ModelError",
+    "ModelRaised",
     "NoRoomError",
     "RequestError",
     "StateError",
@@ -59,6 +60,13 @@ class Unsuitable(Exception):
 
     The message is worded to complete a sentence such as "--plan layered is refused, because ...".
     """
+
+
+class ModelRaised(Unsuitable):
+    """A plan cannot serve this model, because the model raised an exception in a trial."""
+
+    def __init__(self, error: Exception, where: str) -> None:
+        super().__init__(f"the model raises an error {where} ({summary(error)})")
 
 
 class RequestError(GnnServeError):

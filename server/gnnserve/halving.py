@@ -18,12 +18,16 @@ def halve(items: Any) -> list[Any]:
     return [items[:middle], items[middle:]] if middle else [items]
 
 
+def is_any_error(error: Exception) -> bool:
+    return True
+
+
 def run_in_halves(
     work: Callable[[Batch], Result],
     batch: Batch,
     device: torch.device,
     split: Callable[[Batch], Sequence[Batch]] = halve,
-    is_retried: Callable[[Exception], bool] = lambda error: True,
+    is_retried: Callable[[Exception], bool] = is_any_error,
 ) -> Iterator[tuple[Batch, Result | Exception]]:
     """Run `work` on a batch, and whenever it fails, split what failed and run each half.
 

@@ -16,6 +16,7 @@ from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
 STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "score", "encode")
 CHANGE_STAGES = ("commit", "apply")
 MAINTENANCE_TASKS = ("compact", "snapshot", "reload")
+AUDIT_RESULTS = ("match", "mismatch", "skipped")
 CACHES = ("answer", "subgraph")
 
 _BATCH_NODE_BUCKETS = tuple(2**exponent for exponent in range(14))
@@ -164,6 +165,13 @@ class Metrics:
             task: (maintenance.labels(task, "ok"), maintenance.labels(task, "failed"))
             for task in MAINTENANCE_TASKS
         }
+        audits = Counter(
+            "gnnserve_audits",
+            "Times that served answers were compared with the plain model's.",
+            ["result"],
+            registry=registry,
+        )
+        self.audits = {result: audits.labels(result) for result in AUDIT_RESULTS}
         self.serving = Gauge(
             "gnnserve_serving", "1 if health is SERVING, and else 0.", registry=registry
         )

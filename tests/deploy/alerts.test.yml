@@ -121,3 +121,17 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, instance: cut off }
             exp_annotations: { summary: "A replica's answers may be 4m 0s old" }
+
+  - name: audits
+    interval: 30s
+    input_series:
+      - { series: 'gnnserve_audits_total{instance="wrong",result="mismatch"}', values: 0 0 1x8 }
+      - { series: 'gnnserve_audits_total{instance="right",result="mismatch"}', values: 0x10 }
+      - { series: 'gnnserve_audits_total{instance="right",result="match"}', values: 0+30x10 }
+    alert_rule_test:
+      - alertname: GnnServeWrongAnswer
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: wrong }
+            exp_annotations:
+              summary: An audit found a wrong answer, and the server has moved to a slower plan

@@ -55,7 +55,7 @@ async def test_a_write_waits_for_the_reads_inside_and_only_look_ups_pass_it():
     lock = VersionLock(AN_HOUR)
     inside = lock.try_enter(computed)
     writing = await started(write(lock))
-    held_back = await started(lock.enter(computed))
+    held_back = await started(lock.enter())
     lock.leave(lock.try_enter(lookup))
     await everything_has_run()
     assert not writing.done() and not held_back.done()
@@ -70,7 +70,7 @@ async def test_no_read_enters_while_a_write_is_made():
     lock = VersionLock(AN_HOUR)
     async with lock.draining():
         with lock.writing():
-            waiting = await started(lock.enter(lookup))
+            waiting = await started(lock.enter())
             assert not waiting.done()
     await waiting
 
@@ -117,7 +117,7 @@ async def test_a_writer_who_is_cancelled_or_fails_opens_the_lock():
     lock = VersionLock(AN_HOUR)
     inside = lock.try_enter(computed)
     writing = await started(write(lock))
-    held_back = await started(lock.enter(computed))
+    held_back = await started(lock.enter())
     writing.cancel()
     lock.leave(await held_back)
     lock.leave(inside)
@@ -133,7 +133,7 @@ async def test_a_writer_who_is_cancelled_or_fails_opens_the_lock():
 async def test_a_read_that_is_cancelled_while_it_waits_is_not_counted():
     lock = VersionLock(AN_HOUR)
     async with lock.draining():
-        (await started(lock.enter(computed))).cancel()
+        (await started(lock.enter())).cancel()
     await everything_has_run()
     assert not lock.has_readers
 
@@ -143,13 +143,13 @@ async def test_a_slow_commit_lets_the_reads_in_that_it_held_back():
     lock = VersionLock(AN_HOUR)
     async with lock.commit_window():
         assert not lock.try_enter(computed)
-        await lock.enter(computed)
+        await lock.enter()
 
 
 @on_a_loop
 async def test_reads_get_in_between_two_groups_of_changes():
     lock = VersionLock(0)
     async with lock.draining():
-        held_back = await started(lock.enter(computed))
+        held_back = await started(lock.enter())
     async with lock.commit_window():
         assert held_back.done()

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gnnserve.analysis.indices import AttributeUse, find_indices
+from gnnserve.analysis.proof.capture import capture
 from gnnserve.graph.constraints import Constraints, Range
 from gnnserve.graph.convert import ADJ_T, TABLE_ROW
 from gnnserve.graph.kernels import Array
@@ -70,7 +71,7 @@ def _defaults(graph: Graph) -> dict[tuple[StoreKey, str], float]:
 def _ranges(bound: BoundModel) -> dict[tuple[StoreKey, str], list[Range]]:
     """Return the limits on each attribute that the model uses as an index or as a category."""
     ranges = defaultdict(list)
-    for use in find_indices(bound.model, bound.golden_graph):
+    for use in find_indices(capture(bound.model, bound.golden_graph)):
         store_key, name = use.attribute
         if name == TABLE_ROW:
             continue

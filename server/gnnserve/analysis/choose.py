@@ -7,15 +7,18 @@ If the user has forced a plan that is not exact or does not fit, that plan is re
 
 import math
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import torch
 
-from gnnserve.analysis.probe import Probe
+from gnnserve.analysis.probe import Probe, start_probe
 from gnnserve.config import Config
 from gnnserve.device import CPU
-from gnnserve.errors import ConfigError, TooLargeError, Unsuitable
+from gnnserve.errors import ConfigError, ModelRaised, TooLargeError, Unsuitable
 from gnnserve.graph.store import Graph
+from gnnserve.model.embedding_tables import why_tied_to_graph
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.model.runner import float_dtype
 from gnnserve.model.servable import Servable
@@ -24,7 +27,7 @@ from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.forward import Forward
 from gnnserve.plans.layered_plan import LayeredPlan
 from gnnserve.plans.placement import MemoryBudget, MemoryTier, Placement
-from gnnserve.plans.plan import Plan
+from gnnserve.plans.plan import Grounds, Plan
 from gnnserve.plans.subgraph_plan import SubgraphPlan
 from gnnserve.plans.whole_plan import WholePlan
 from gnnserve.progress import phase
@@ -47,8 +50,9 @@ def choose_plan(
     budget: MemoryBudget | None = None,
     feature_tier: MemoryTier | None = None,
     packed_graph: Graph | None = None,
+    ruled_out: Mapping[str, str] | None = None,
 ) -> Plan:
-    """Probe the model, move it to `device`, and return its plan.
+    """Analyse the model, move it to `device`, and return its plan.
 
     Args:
         budget: This is the server's memory budget. By default, free memory is measured now.
@@ -57,6 +61,7 @@ def choose_plan(
         packed_graph: This is the bundle's own graph, if `servable` is bound to a later version of
             it. If the model fails on the later version's features, it is probed on this graph
             instead.
+        ruled_out: This maps the name of each plan that has failed during warm-up to the reason.
 
     Raises:
         ConfigError: The plan that the settings ask for would not be exact, or does not fit.
@@ -64,7 +69,7 @@ def choose_plan(
     """
     chooser = _Chooser(servable, config, budget or MemoryBudget(config, device), feature_tier)
     with phase("Probing the model"):
-        return chooser.choose(packed_graph)
+        return chooser.choose(packed_graph, ruled_out or {})
 
 
 class _Chooser:
@@ -85,36 +90,49 @@ class _Chooser:
         self._dtype = float_dtype(self._model.module)
         self._probe: Probe | None = None  # This stays None if the model runs on no probe graph.
 
-    def choose(self, packed_graph: Graph | None) -> Plan:
+    def choose(self, packed_graph: Graph | None, ruled_out: Mapping[str, str]) -> Plan:
         config = self._config
         try:
             receptive_field = self._find_receptive_field(packed_graph)
+            if config.plan == "whole":
+                return self._whole(receptive_field, "--plan whole was asked for")
+            return self._local(receptive_field, ruled_out)
         except Unsuitable as obstacle:
-            reason = f"layered and subgraph would be inexact, because {obstacle}"
-            if config.plan not in ("auto", "whole") or config.fanout:
-                forced = "--fanout" if config.fanout else f"--plan {config.plan}"
-                raise ConfigError(f"{forced} is refused: {reason}. Use --plan whole") from None
-            return self._whole(None, reason)
-        if config.plan == "whole":
-            return self._whole(receptive_field, "--plan whole was asked for")
+            reason = f"layered and subgraph will not do, because {obstacle}"
+        proof = self._probe.proof if self._probe else None
+        if proof and proof.doubt and not proof.obstacle:
+            reason += f"; {proof.doubt}"
+        if config.plan not in ("auto", "whole") or config.fanout:
+            forced = "--fanout" if config.fanout else f"--plan {config.plan}"
+            raise ConfigError(f"{forced} is refused: {reason}. Use --plan whole")
+        return self._whole(None, reason)
 
+    def _local(self, receptive_field: ReceptiveField, ruled_out: Mapping[str, str]) -> Plan:
+        """Return the layered plan or the subgraph plan. Raise Unsuitable if neither will do."""
+        if "subgraph" in ruled_out:
+            raise Unsuitable(ruled_out["subgraph"])
+        config = self._config
         probe = self._probe
         assert probe
         sampling = _sampling(config, receptive_field)
         trimmed = probe.find_optimisations(receptive_field, sampling)
         reason = f"an answer depends on {receptive_field}"
         if sampling:
-            reason += ", which --fanout samples"
-        elif config.plan != "subgraph":
+            grounds = Grounds("sampled", f"{reason}, which --fanout samples")
+            return self._subgraph(probe, trimmed, sampling, grounds)
+        if config.plan != "subgraph":
             try:
-                return self._layered(probe, trimmed)
+                if "layered" in ruled_out:
+                    raise Unsuitable(ruled_out["layered"])
+                layered_reason = f"each layer is kept for every node, and {reason}"
+                return self._layered(probe, trimmed, _grounds(probe, trimmed, layered_reason))
             except Unsuitable as obstacle:
                 if config.plan == "layered":
                     raise ConfigError(
                         f"--plan layered is refused, because {obstacle}. Use --plan subgraph"
                     ) from None
                 reason += f"; layered will not do, because {obstacle}"
-        return self._subgraph(probe, trimmed, sampling, reason)
+        return self._subgraph(probe, trimmed, None, _grounds(probe, trimmed, reason))
 
     def _find_receptive_field(self, packed_graph: Graph | None) -> ReceptiveField:
         """Return the model's receptive field, probed with the graph that will be served.
@@ -123,24 +141,32 @@ class _Chooser:
         """
         try:
             return self._probe_on(self._graph)
-        except Exception as error:
-            is_inexact = isinstance(error, Unsuitable) and self._probe
-            if is_inexact or not packed_graph:
+        except ModelRaised:
+            if not packed_graph:
                 raise
         return self._probe_on(packed_graph)
 
     def _probe_on(self, graph: Graph) -> ReceptiveField:
         self._probe = None
-        self._probe = Probe(self._model, graph, free_host_bytes() // 2, self._device != CPU)
-        return self._probe.find_receptive_field()
+        try:
+            probe = start_probe(self._model, graph, free_host_bytes() // 2, self._device != CPU)
+        except ModelRaised:
+            golden_graph = self._servable.bound.golden_graph
+            if reason := why_tied_to_graph(self._model, golden_graph):
+                raise Unsuitable(reason) from None
+            raise
+        self._probe = probe
+        return probe.find_receptive_field()
 
-    def _layered(self, probe: Probe, trimmed: TrimmedModel) -> Plan:
+    def _layered(self, probe: Probe, trimmed: TrimmedModel, grounds: Grounds) -> Plan:
         layerwise = probe.confirm_layerwise(probe.find_layer_outputs(trimmed), self._device)
         state_bytes = sum(
             self._graph.nodes[kept.rows.node_type].count * kept.row_bytes for kept in layerwise.kept
         )
         placement = self._place(state_bytes)
-        footprint = probe.footprint(trimmed.using(layerwise.trimmed.optimisations), self._device)
+        footprint = probe.meter.measure(
+            trimmed.using(layerwise.trimmed.optimisations), self._device
+        )
         sampler = Sampler(self._graph, layerwise.trimmed.receptive_field)
         _require_room(placement, footprint, sampler)
 
@@ -162,33 +188,33 @@ class _Chooser:
             )
         forward = self._forward(layerwise.trimmed, footprint, placement)
         loader = self._loader(sampler, placement)
-        return LayeredPlan(forward, layerwise, loader, receptive_field, saved, all_layers)
+        return LayeredPlan(forward, layerwise, loader, receptive_field, grounds, saved, all_layers)
 
     def _subgraph(
-        self, probe: Probe, trimmed: TrimmedModel, sampling: Sampling | None, reason: str
+        self, probe: Probe, trimmed: TrimmedModel, sampling: Sampling | None, grounds: Grounds
     ) -> Plan:
         receptive_field = trimmed.receptive_field
         placement = self._place(0)
         if placement.paged or placement.device_of(placement.features) != self._device:
             trimmed = trimmed.without_in_place_reads()
         trimmed = probe.confirm(trimmed, receptive_field, sampling, self._device)
-        forward = self._forward(trimmed, probe.footprint(trimmed, self._device), placement)
+        forward = self._forward(trimmed, probe.meter.measure(trimmed, self._device), placement)
         sampler = Sampler(
             self._graph, receptive_field, sampling, trimmed.optimisations.read_in_place
         )
-        return SubgraphPlan(forward, self._loader(sampler, placement), receptive_field, reason)
+        return SubgraphPlan(forward, self._loader(sampler, placement), receptive_field, grounds)
 
     def _whole(self, receptive_field: ReceptiveField | None, reason: str) -> Plan:
+        trimmed = TrimmedModel(self._model, Trace([], []), ReceptiveField(0), Optimisations())
+        footprint = Footprint()
         if probe := self._probe:
-            trimmed = probe.confirm(probe.find_optimisations(None, None), None, None, self._device)
-            footprint = probe.footprint(trimmed, self._device)
-        else:
-            trimmed = TrimmedModel(self._model, Trace([], []), ReceptiveField(0), Optimisations())
-            footprint = Footprint()
+            footprint = probe.meter.plain
+            with suppress(ModelRaised):
+                found = probe.find_optimisations(None, None)
+                trimmed = probe.confirm(found, None, None, self._device)
+                footprint = probe.meter.measure(trimmed, self._device)
         forward = self._forward(trimmed, footprint, self._place(0))
-        golden_edges = self._servable.bound.golden_graph.edges
-        sorted_types = [name for name, edges in golden_edges.items() if edges.is_sorted_by_target]
-        return WholePlan(forward, receptive_field, reason, sorted_types)
+        return WholePlan(forward, receptive_field, reason)
 
     def _place(self, state_bytes: int) -> Placement:
         self._model.to(self._device)
@@ -204,8 +230,19 @@ class _Chooser:
     def _forward(
         self, trimmed: TrimmedModel, footprint: Footprint, placement: Placement
     ) -> Forward:
-        node_types = list(self._servable.bound.answers)
-        return Forward(trimmed, footprint, placement, self._dtype, node_types)
+        bound = self._servable.bound
+        golden_edges = bound.golden_graph.edges
+        return Forward(
+            trimmed,
+            footprint,
+            placement,
+            self._dtype,
+            node_types=list(bound.answers),
+            plain_footprint=self._probe.meter.plain if self._probe else footprint,
+            sorted_by_target=[
+                key for key, edges in golden_edges.items() if edges.is_sorted_by_target
+            ],
+        )
 
     def _loader(self, sampler: Sampler, placement: Placement) -> CachedLoader:
         capacity_bytes = self._config.cache_size if self._config.cached_loader else 0
@@ -214,6 +251,13 @@ class _Chooser:
         if placement.paged:
             capacity_bytes = min(capacity_bytes, placement.budget_bytes // 16)
         return CachedLoader(sampler, capacity_bytes)
+
+
+def _grounds(probe: Probe, trimmed: TrimmedModel, reason: str) -> Grounds:
+    """Return the grounds for a plan that runs on exact subgraphs."""
+    if why := probe.why_unproven(trimmed.receptive_field):
+        return Grounds("tested", f"{reason}; this is only tested, because {why}")
+    return Grounds("proven", reason)
 
 
 def _sampling(config: Config, receptive_field: ReceptiveField) -> Sampling | None:

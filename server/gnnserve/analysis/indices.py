@@ -1,4 +1,4 @@
-"""This module watches one run to find the attributes that a model uses as indices or categories.
+"""This module finds the attributes that a model's program uses as indices or as categories.
 
 Changes to such attributes must be checked before they are stored. A stored index that is out of
 range would keep failing every answer near its node, and on a GPU it would end the process. A
@@ -9,37 +9,36 @@ We cannot find the valid values by trying bad ones, because some of torch's kern
 their indices, and could crash.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from gnnserve.graph.features import Features
-from gnnserve.graph.store import Graph, StoreKey
-from gnnserve.model.runner import Model
-from gnnserve.model.trace import storage_of, tensors_in
-from gnnserve.sampling.batch import gather
-from gnnserve.sampling.subgraph import whole
+from gnnserve.analysis.proof.program import Operation, Program, Value
+from gnnserve.graph.store import StoreKey
 
-# An operation whose name starts with one of these takes an index as its first argument.
-_INDEX_FIRST = ("embedding", "one_hot", "bincount", "_convert_indices")
-# An operation whose name starts with one of these takes indices in the arguments after its first,
-# as in `x.index_select(0, index)`.
-_INDEX_LATER = ("__getitem__", "__setitem__", "index_", "gather", "take", "scatter", "repeat_inter")
-_CASTS = {"to", "type", "type_as", "long", "int"}
-# These operations cast, copy or rearrange values without computing new ones.
-_KEEP_VALUES = _CASTS | {"clone", "contiguous", "reshape", "flatten", "__getitem__", "index_select"}
-# An operation whose name starts with one of these has a bounded result, whatever its input is. For
-# example, `x % 10` is below 10, so `x` needs no limit if only that result is used as an index.
-_BOUNDED = ("remainder", "__mod__", "fmod", "arg", "bucketize", "searchsorted")
-_EQUALITIES = {"eq", "ne", "__eq__", "__ne__"}
-# A float attribute may pass through these operations on its way to becoming an index, as in `(x /
-# 10).floor().long()`. The watcher therefore keeps following the attribute through them.
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "rdiv", "floordiv", "floor_divide", "neg", "abs"}
-_ARITHMETIC |= {"round", "floor", "ceil", "trunc", "log", "log2", "log10", "log1p", "sqrt"}
-_ARITHMETIC |= {"clamp", "clip", "clamp_min", "clamp_max", "float", "double"}
+# An argument with one of these names is an index, as in `x.index_select(0, index)`.
+_INDEX_ARGUMENTS = {"index", "indices", "repeats"}
+# These operators take an index as their first argument.
+_INDEX_FIRST = ("bincount", "_convert_indices")
+# These operators cast, copy or rearrange values without computing new ones.
+_KEEP_VALUES = {"_to_copy", "clone", "index", "index_select", "masked_select"}
+# These operators have a bounded result, whatever their input is. For example, `x % 10` is below 10,
+# so `x` needs no limit if only that result is used as an index.
+_BOUNDED = ("remainder", "fmod", "arg", "bucketize", "searchsorted", "nonzero", "embedding")
+# These operators read only the shape or the dtype of their operand.
+_SHAPE_ONLY = ("new_", "zeros_like", "ones_like", "full_like", "empty_like")
+# A float attribute may pass through these operators on its way to becoming an index, as in
+# `(x / 10).floor().long()`.
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "floor_divide", "neg", "abs", "sqrt"}
+_ARITHMETIC |= {"round", "floor", "ceil", "trunc", "log", "log2", "log10", "log1p"}
+_ARITHMETIC |= {"clamp", "clamp_min", "clamp_max"}
+# These operators can count a node's edges.
+_COUNTING = {"scatter_add", "index_add", "bincount"}
+# This name stands for a node's degree, which is followed through a program as if it were an
+# attribute.
+_DEGREE = ("", "degree")
 
 
 class AttributeUse(NamedTuple):
@@ -49,8 +48,8 @@ class AttributeUse(NamedTuple):
         attribute: This is the attribute's node type or edge type, and its name.
         columns: These positions within a flattened row of the attribute are used.
         exact: This is True if the index is the attribute's own value, and not computed from it.
-        table_rows: If the attribute's own value is looked up in an embedding, this is the number of
-            rows in that embedding.
+        table_rows: If the attribute's own value is looked up in a table of fixed size, such as an
+            embedding, this is that size.
         compared_with: If the attribute is used as a category, the model compares it with this
             value. For example, it is 2 for `edge_type == 2`.
     """
@@ -62,120 +61,123 @@ class AttributeUse(NamedTuple):
     compared_with: int | None = None
 
 
-def find_indices(model: Model, graph: Graph) -> set[AttributeUse]:
-    """Run the model on a graph, and return each use of an attribute as an index or a category."""
-    batch = gather(Features(graph), whole(graph))
-    stores: dict[Any, dict[str, Tensor]] = {**batch.nodes, **batch.edges}
-    attributes = {}
-    for store_key, store in stores.items():
-        for name, tensor in store.items():
-            if tensor.numel():
-                attributes[store_key, name] = tensor
-    feed = model.feed(batch)
-    watcher = _Watcher(attributes)
-    with watcher:
-        model.run(feed)
-    return watcher.uses
+def find_indices(program: Program) -> set[AttributeUse]:
+    """Return each use of an attribute as an index or as a category."""
+    return {use for use in _Follower(program).find_uses() if use.attribute != _DEGREE}
 
 
-class _Watcher(TorchFunctionMode):
-    """A `_Watcher` follows the graph's attributes through the torch operations of one run.
+def uses_degree_as_index(program: Program) -> bool:
+    """Return whether a model looks a node's degree up in a table, without clamping it first."""
+    return any(use.attribute == _DEGREE for use in _Follower(program).find_uses())
 
-    If an attribute, or a tensor computed from it, is used as an index, that is recorded in `uses`.
-    So is a comparison of an attribute with an integer.
+
+class _Follower:
+    """A `_Follower` follows the graph's attributes through the operations of a program.
+
+    A tensor's *origins* are the attribute columns that it views, or that it was computed from.
     """
 
-    def __init__(self, attributes: dict[tuple[StoreKey, str], Tensor]) -> None:
-        super().__init__()
-        self._attributes = {storage_of(tensor): (key, tensor) for key, tensor in attributes.items()}
-        # For each tensor that was computed from attributes, this dict holds its *origins*, which
-        # are the attribute columns that it came from. The key is the tensor's address, from
-        # `storage_of`. The tensor is held too, so that no later tensor can reuse the address.
-        self._derived: dict[int, tuple[set[AttributeUse], Tensor]] = {}
-        self.uses: set[AttributeUse] = set()
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._attributes = {
+            value.storage: (name, value)
+            for name, value in program.attributes.items()
+            if math.prod(value.shape)
+        }
+        self._derived: dict[int, set[AttributeUse]] = {}  # The key is a tensor's storage.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        arguments = [*args, *kwargs.values()]
-        carried: set[AttributeUse] = set()
-        for position, argument in enumerate(arguments):
-            indexing_operations = _INDEX_FIRST if position == 0 else _INDEX_LATER
-            for tensor in tensors_in(argument):
-                is_float = tensor.is_floating_point()
-                if not is_float and name.startswith(indexing_operations):
-                    table_rows = len(args[1]) if name == "embedding" and len(args) > 1 else None
-                    self._record_index(tensor, table_rows)
-                elif not is_float and name in _EQUALITIES and type(args[-1]) is int:
-                    self._record_comparison(tensor, args[-1])
-                elif _carries(name, is_float, arguments):
-                    carried |= self._origins_after(name, tensor)
-        if carried:
-            self._record_derived(result, carried)
-        return result
+    def find_uses(self) -> set[AttributeUse]:
+        uses = set()
+        for operation in self._program.operations:
+            carried: set[AttributeUse] = set()
+            for name, value in operation.operands():
+                origins = self._origins(value)
+                if _is_index(operation, name, value):
+                    size = _table_size(operation, value)
+                    uses |= {it._replace(table_rows=size if it.exact else None) for it in origins}
+                elif (category := _category_tested(operation, value)) is not None:
+                    uses |= {it._replace(compared_with=category) for it in origins if it.exact}
+                elif _carries(operation, value):
+                    carried |= {_after(operation, origin) for origin in origins}
+            if operation.name.startswith("clamp") and operation.arguments.get("max") is not None:
+                # A degree is never negative, so an upper bound is all that it needs.
+                carried = {origin for origin in carried if origin.attribute != _DEGREE}
+            if operation.name in _COUNTING:
+                carried.add(AttributeUse(_DEGREE, frozenset(), exact=False))
+            self._record_derived(operation, carried)
+        return uses
 
-    def _record_index(self, index: Tensor, table_rows: int | None) -> None:
-        for origin in self._origins(index):
-            self.uses.add(origin._replace(table_rows=table_rows if origin.exact else None))
+    def _record_derived(self, operation: Operation, origins: set[AttributeUse]) -> None:
+        for result in operation.results:
+            is_view = result.storage in self._derived and result not in operation.written
+            if origins and not is_view and not result.is_mask:
+                self._derived[result.storage] = origins
 
-    def _record_comparison(self, tensor: Tensor, value: int) -> None:
-        for origin in self._origins(tensor):
-            if origin.exact:
-                self.uses.add(origin._replace(compared_with=value))
-
-    def _record_derived(self, result: Any, origins: set[AttributeUse]) -> None:
-        for tensor in tensors_in(result):
-            storage = storage_of(tensor)
-            is_known = storage in self._derived or storage in self._attributes
-            if not is_known and tensor.dtype != torch.bool:
-                self._derived[storage] = origins, tensor
-
-    def _origins_after(self, operation: str, tensor: Tensor) -> set[AttributeUse]:
-        """Return the origins that an operation's result inherits from one of its inputs."""
-        origins = set()
-        for origin in self._origins(tensor):
-            exact = origin.exact and operation in _KEEP_VALUES and len(origin.columns) == 1
-            origins.add(origin._replace(exact=exact))
-        return origins
-
-    def _origins(self, tensor: Tensor) -> set[AttributeUse]:
-        """Return a tensor's *origins*: the attribute columns that it views or was computed from."""
-        storage = storage_of(tensor)
-        if storage in self._attributes:
-            key, attribute = self._attributes[storage]
-            return {AttributeUse(key, _columns_viewed(tensor, attribute))}
-        if storage in self._derived:
-            origins, _ = self._derived[storage]
-            return origins
-        return set()
+    def _origins(self, value: Value) -> set[AttributeUse]:
+        if value.storage in self._attributes:
+            name, attribute = self._attributes[value.storage]
+            return {AttributeUse(name, _columns_viewed(value, attribute))}
+        return self._derived.get(value.storage, set())
 
 
-def _columns_viewed(view: Tensor, attribute: Tensor) -> frozenset[int]:
+def _is_index(operation: Operation, name: str, value: Value) -> bool:
+    is_first_index = name == "self" and operation.name.startswith(_INDEX_FIRST)
+    return value.is_integer and (name in _INDEX_ARGUMENTS or is_first_index)
+
+
+def _table_size(operation: Operation, index: Value) -> int | None:
+    """Return the size of the table that `index` looks into, if it is the same on every graph."""
+    arguments = operation.arguments
+    table: Value | None = arguments.get("weight") or arguments.get("self")
+    if operation.name == "embedding":
+        return table.shape[0] if table else None
+    if not table or not (table.is_external or operation.function == "one_hot"):
+        return None
+    if operation.name == "index":
+        return table.shape[arguments["indices"].index(index)]
+    return table.shape[arguments["dim"]] if "dim" in arguments else None
+
+
+def _category_tested(operation: Operation, value: Value) -> int | None:
+    """Return the integer that a test such as `edge_type == 2` compares with, or else None."""
+    other = operation.arguments.get("other")
+    is_test = operation.name in ("eq", "ne") and not value.is_float and type(other) is int
+    return other if is_test else None
+
+
+def _carries(operation: Operation, value: Value) -> bool:
+    """Return whether an out-of-range input can give this operation an out-of-range result.
+
+    For example, `x + 1` can, and `x.clamp(0, 9)` cannot.
+    """
+    arguments = operation.arguments
+    if operation.name.startswith(_SHAPE_ONLY) or (value.is_mask and operation.masks):
+        return False
+    if operation.name == "clamp" and None not in (arguments["min"], arguments["max"]):
+        return False
+    if value.is_float:
+        return operation.name in _KEEP_VALUES | _ARITHMETIC
+    return not operation.name.startswith(_BOUNDED)
+
+
+def _after(operation: Operation, origin: AttributeUse) -> AttributeUse:
+    """Return the origin that an operation's result inherits from one of its operands."""
+    keeps_value = operation.name in _KEEP_VALUES and len(origin.columns) == 1
+    return origin._replace(exact=origin.exact and keeps_value)
+
+
+def _columns_viewed(view: Value, attribute: Value) -> frozenset[int]:
     """Return which columns of `attribute` the tensor `view` covers.
 
     For example, the view `x[:, 2:4]` covers columns 2 and 3. If a row has several dimensions, its
     columns are numbered as if it were flattened.
     """
-    width = attribute[0].numel()
-    if view.numel() == attribute.numel():
+    num_rows, *row_shape = attribute.shape
+    width = math.prod(row_shape)
+    if math.prod(view.shape) == num_rows * width and all(view.strides):
         return frozenset(range(width))
     # We build a tensor of the attribute's size in which each element holds its column's number.
     # Taking the same view of that tensor then shows which columns the view covers.
-    columns = torch.arange(width).repeat(len(attribute))
-    viewed = columns.as_strided(view.shape, view.stride(), view.storage_offset())
+    columns = torch.arange(width).repeat(num_rows)
+    viewed = columns.as_strided(view.shape, view.strides, view.offset - attribute.offset)
     return frozenset(np.unique(viewed.numpy()).tolist())
-
-
-def _carries(name: str, is_float: bool, arguments: list[Any]) -> bool:
-    """Return whether an out-of-range input can give this operation an out-of-range result.
-
-    For example, `x + 1` can, and `x.clamp(0, 9)` cannot.
-    """
-    if name.startswith(("clamp", "clip")):
-        given = [argument for argument in arguments if argument is not None]
-        if len(given) == 3:
-            return False  # The tensor is clamped at both ends.
-    if is_float:
-        return name in _KEEP_VALUES or name.strip("_") in _ARITHMETIC
-    return not name.startswith(_BOUNDED)

@@ -1,6 +1,7 @@
 """The probe learns which ways of running a model are exact, by trying them on small graphs.
 
-It never assumes that a layer behaves in a certain way because of the name of its class.
+It is an independent check of the proof in `proof/`, and it decides alone where the proof has a
+doubt. It never assumes that a layer behaves in a certain way because of the name of its class.
 
 The probe works on the CPU, because an optimisation that does not suit a layer can index out of
 bounds. On the CPU such an index only raises an exception, but on a GPU it makes every later CUDA
@@ -8,26 +9,30 @@ call in the process fail. Only what has passed on the CPU is then tried on the s
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
-from gnnserve.analysis.layerwise_trial import layerwise_error
-from gnnserve.analysis.receptive_field import find_receptive_field
+from gnnserve.analysis.layerwise_trial import layerwise_deviation
+from gnnserve.analysis.proof.program import CallId
+from gnnserve.analysis.proof.verdict import Proof, prove
+from gnnserve.analysis.receptive_field import allowed_fields, find_receptive_field
 from gnnserve.analysis.search import fallbacks, find_optimisations
 from gnnserve.analysis.spot_check import real_trials
-from gnnserve.analysis.trial import Extractor, Judge, Trial, extractor, strictest_judge
-from gnnserve.device import CPU
-from gnnserve.errors import ModelError, Unsuitable, summary
+from gnnserve.analysis.trial import AllOutputs, Extractor, Judge, Trial, extractor, target_rows
+from gnnserve.device import CPU, require_working
+from gnnserve.errors import ModelError, ModelRaised, Unsuitable, summary
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Graph
-from gnnserve.model.accuracy import TOLERANCE, Outputs
-from gnnserve.model.embedding_tables import why_tied_to_graph
-from gnnserve.model.layerwise import LayerwiseModel, find_layer_outputs
-from gnnserve.model.optimisations import Optimisations, TrimmedModel, of_targets
+from gnnserve.model.accuracy import TOLERANCE
+from gnnserve.model.divergence import Diverged
+from gnnserve.model.layerwise import LayerOutput, LayerwiseModel, find_layer_outputs
+from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.model.runner import Model
-from gnnserve.model.trace import trace
-from gnnserve.plans.footprint import Footprint, measure_footprint
+from gnnserve.model.trace import LayerCall, Trace, trace
+from gnnserve.plans.footprint import FootprintMeter
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.probe_graph import ProbeGraph, make_probe_graph
 from gnnserve.sampling.sampler import ReceptiveField, Sampler, Sampling
@@ -44,72 +49,96 @@ _SPARE_HOPS = 24
 # sampling would hardly be tested.
 _PROBE_GRAPH_FANOUT = 2
 
+# A case is a graph, the outputs that are expected on it, and the largest deviation to allow.
+_Case = tuple[Graph, AllOutputs, float]
+
+
+class _FirstFindings(NamedTuple):
+    trace: Trace
+    probe_graphs: list[ProbeGraph]
+    output_types: list[str]
+    meter: FootprintMeter
+    proof: Proof
+
+
+def start_probe(model: Model, graph: Graph, memory_bytes: int, for_gpu: bool) -> "Probe":
+    """Trace the model, make its probe graphs, and try to prove its receptive field.
+
+    Raises:
+        ModelRaised: The model does not run on the probe graphs.
+    """
+    model.to(CPU)
+    try:
+        traced_graph = make_probe_graph(graph).graph
+        traced = trace(model, model.feed(gather(Features(traced_graph), whole(traced_graph))))
+        radius = traced.depth + _SPARE_HOPS
+        # The checks run on two probe graphs of different sizes. That catches a model that reads the
+        # graph's size, and one that remembers something of the first graph and uses it again.
+        first = make_probe_graph(graph, radius, seed=1)
+        second = make_probe_graph(graph, radius + 1, seed=2, extreme=True)
+        output_types = list(model.run_on(second.graph))
+        plain = TrimmedModel(model, traced, ReceptiveField(1), Optimisations()).for_whole_graph()
+        meter = FootprintMeter.for_model(plain, first.graph)
+    except Exception as error:
+        raise ModelRaised(error, "on the probe's graph") from None
+    proof = prove(model, first.graph, second.graph)
+    findings = _FirstFindings(traced, [first, second], output_types, meter, proof)
+    return Probe(model, graph, findings, memory_bytes, for_gpu)
+
 
 class Probe:
     """A `Probe` finds the receptive field, optimisations and layer outputs that suit one model.
 
-    Call `find_receptive_field` first. Each `find_` method puts the model on the CPU, and each
-    `confirm` method moves it to the serving device.
+    Make one with `start_probe`, and call `find_receptive_field` first. Each `find_` method puts the
+    model on the CPU, and each `confirm` method moves it to the serving device.
     """
 
-    def __init__(self, model: Model, graph: Graph, memory_bytes: int, for_gpu: bool) -> None:
-        """Trace the model, and make its probe graphs.
-
-        Raises:
-            Unsuitable: The model runs on no graph but its own.
-        """
+    def __init__(
+        self,
+        model: Model,
+        graph: Graph,
+        findings: _FirstFindings,
+        memory_bytes: int,
+        for_gpu: bool,
+    ) -> None:
+        self.proof = findings.proof
+        self.meter = findings.meter
         self._model = model
         self._graph = graph
+        self._trace = findings.trace
+        self._probe_graphs = findings.probe_graphs
+        self._output_types = findings.output_types
         self._for_gpu = for_gpu
         self._spot_check_bytes = min(memory_bytes, _SPOT_CHECK_BYTES)
         self._real_trials: list[Trial] = []
+        self._references: list[AllOutputs] = []  # These are the outputs on the probe graphs.
         self._tolerance: float | None = None
-        model.to(CPU)
-        if reason := why_tied_to_graph(model, graph):
-            raise Unsuitable(reason)
-        try:
-            traced_graph = make_probe_graph(graph).graph
-            batch = gather(Features(traced_graph), whole(traced_graph))
-            self._trace = trace(model, model.feed(batch))
-            radius = self._trace.depth + _SPARE_HOPS
-            # The checks run on two different probe graphs. That also catches a model that
-            # remembers something of the first graph and applies it to the second.
-            self._probe_graphs = [
-                make_probe_graph(graph, radius, seed=1),
-                make_probe_graph(graph, radius, seed=2, extreme=True),
-            ]
-            for probe_graph in self._probe_graphs:
-                self._output_types = list(model.run_on(probe_graph.graph))
-        except Exception as error:
-            raise Unsuitable(f"the model runs only on its own graph ({summary(error)})") from None
 
     def find_receptive_field(self) -> ReceptiveField:
-        """Return the cheapest receptive field whose subgraphs give exact answers in the trials.
+        """Return the cheapest receptive field that the proof allows and the trials find exact.
 
         Raises:
-            Unsuitable: No subgraphs are exact, either on the probe graphs or on the real graph.
+            Unsuitable: The model is not local, or no subgraphs are exact in the trials.
         """
+        if self.proof.obstacle:
+            raise Unsuitable(str(self.proof.obstacle))
         with self._judge() as judge:
+            graphs = [probe_graph.graph for probe_graph in self._probe_graphs]
+            self._references = [judge.plain(Features(graph), whole(graph)) for graph in graphs]
             receptive_field, self._tolerance = find_receptive_field(
-                judge, self._trace, self._probe_graphs
+                judge, self.proof, self._probe_graphs, self._references
             )
-        plain = self._plain(receptive_field)
-        footprint = self.footprint(plain, CPU)
-        with self._judge() as judge:
-            trials = real_trials(
-                judge,
-                self._graph,
-                self._output_types,
-                receptive_field,
-                footprint,
-                self._spot_check_bytes,
-            )
-            if not judge.passes(plain, trials, self._real_tolerance(judge)):
-                raise Unsuitable(
-                    "subgraphs were exact on the probe's graph, but not on the real one"
-                )
-        self._real_trials = trials
+        self._check_on_real_graph(receptive_field)
         return receptive_field
+
+    def why_unproven(self, receptive_field: ReceptiveField) -> str | None:
+        """Return why a receptive field from `find_receptive_field` is only tested, if it is."""
+        if self.proof.doubt:
+            return str(self.proof.doubt)
+        proven = allowed_fields(self.proof, self._trace.depth)[0]
+        if receptive_field != proven:
+            return f"the proof found only {proven}, which the probe did not confirm"
+        return None
 
     def find_optimisations(
         self, receptive_field: ReceptiveField | None, sampling: Sampling | None
@@ -118,7 +147,19 @@ class Probe:
 
         If `receptive_field` is None, the optimisations are for a pass over the whole graph.
         """
-        plain = self._plain(receptive_field or ReceptiveField(max(self._trace.depth, 1)))
+        plain = self._plain(receptive_field)
+        if self.proof.has_branch:
+            return plain  # An optimisation relies on every run making the calls of the trace.
+
+        # A hop that is made with plain tensor operations may carry nothing in the trials, as when
+        # it follows only flagged edges. The trials would then miss that it needs more rows.
+        hops_of_layer_outputs, hops_of_features = self.proof.count_plain_hops()
+        spare_hops = plain.receptive_field.hops - self._trace.depth
+        if receptive_field and (
+            hops_of_layer_outputs > spare_hops or receptive_field.has_every_type
+        ):
+            return plain
+
         with self._judge() as judge:
             trials = self._trials(judge, receptive_field, sampling, CPU)
             tolerance = self._probe_tolerance(judge)
@@ -127,7 +168,10 @@ class Probe:
                 return judge.passes(plain.using(optimisations), trials, tolerance)
 
             trim = receptive_field is not None
-            found = find_optimisations(plain, is_exact, trim=trim, for_gpu=self._for_gpu)
+            drop_rows = not hops_of_layer_outputs and not hops_of_features
+            found = find_optimisations(
+                plain, is_exact, trim=trim, drop_rows=drop_rows, for_gpu=self._for_gpu
+            )
             spot_checks = self._real_trials if trim and not sampling else []
             return _first_exact(judge, plain.using(found), spot_checks, self._real_tolerance(judge))
 
@@ -140,25 +184,28 @@ class Probe:
         Raises:
             Unsuitable: No way of running one hop at a time is exact.
         """
-        if trimmed.receptive_field.hops > self._trace.depth:
-            raise Unsuitable("some of its hops are not made by a MessagePassing layer")
+        receptive_field = trimmed.receptive_field
+        if receptive_field.hops > self._trace.depth:
+            raise Unsuitable(self._why_too_many_hops())
+        obstacle = Unsuitable("a result of one of its propagations has no row for each node")
         with self._judge() as judge:
             cases = self._layerwise_cases(judge)
             for prefer_layers in (True, False):
                 layer_outputs = find_layer_outputs(self._trace, prefer_layers=prefer_layers)
                 if layer_outputs is None:
                     continue
+                if not self.proof.allows_keeping(self._depths(layer_outputs), receptive_field):
+                    obstacle = Unsuitable(self._why_too_many_hops())
+                    continue
                 ways = [
                     LayerwiseModel(trimmed.using(optimisations), layer_outputs)
                     for optimisations in (*fallbacks(trimmed.optimisations), Optimisations())
                 ]
-                for position, layerwise in enumerate(ways):
-                    if all(
-                        layerwise_error(judge, layerwise, graph, reference) <= tolerance
-                        for graph, reference, tolerance in cases
-                    ):
-                        return ways[position:]
-        raise Unsuitable("its answers from kept layers differ from the whole graph's")
+                try:
+                    return _from_first_exact(judge, ways, cases)
+                except Unsuitable as failure:
+                    obstacle = failure
+        raise obstacle
 
     def confirm(
         self,
@@ -173,11 +220,14 @@ class Probe:
         again, because each device and dtype has kernels of its own.
 
         Raises:
-            ModelError: The model fails on the device even without optimisations.
+            ModelRaised: The model fails on a subgraph even without optimisations.
+            ModelError: It fails on a whole graph too.
         """
-        with self._serving_judge(device) as judge:
-            trials = self._trials(judge, receptive_field, sampling, device)
-            return _first_exact(judge, trimmed, trials, TOLERANCE)
+        judge, _ = self._serving_judge(device)
+        if not trimmed.optimisations:
+            return trimmed
+        trials = self._trials(judge, receptive_field, sampling, device)
+        return _first_exact(judge, trimmed, trials, TOLERANCE)
 
     def confirm_layerwise(self, ways: list[LayerwiseModel], device: torch.device) -> LayerwiseModel:
         """Return the first of `ways` that stays exact on the serving device and dtype.
@@ -187,37 +237,89 @@ class Probe:
             ModelError: A plain pass of the model fails on the device.
         """
         graph = self._probe_graphs[0].graph
-        with self._serving_judge(device) as judge:
-            reference = judge.plain(Features(graph, device), whole(graph))
-        for layerwise in ways:
-            if layerwise_error(judge, layerwise, graph, reference) <= TOLERANCE:
-                return layerwise
-        raise Unsuitable(f"on {device}, its answers from kept layers differ from the whole graph's")
+        judge, reference = self._serving_judge(device)
+        try:
+            return _from_first_exact(judge, ways, [(graph, reference, TOLERANCE)])[0]
+        except Unsuitable as obstacle:
+            raise Unsuitable(f"on {device}, {obstacle}") from None
 
-    def footprint(self, trimmed: TrimmedModel, device: torch.device) -> Footprint:
-        """Measure on a probe graph how much memory a run of the model takes."""
-        return measure_footprint(trimmed, self._probe_graphs[0].graph, device)
+    def _check_on_real_graph(self, receptive_field: ReceptiveField) -> None:
+        """Raise Unsuitable unless a receptive field is exact at some nodes of the real graph."""
+        plain = self._plain(receptive_field)
+        with self._judge() as judge:
+            try:
+                trials = real_trials(
+                    judge,
+                    self._graph,
+                    self._output_types,
+                    receptive_field,
+                    self.meter.plain,
+                    self._spot_check_bytes,
+                )
+                deviations = [judge.deviation(plain, trial) for trial in trials]
+            except Exception as error:
+                raise ModelRaised(error, "on the real graph") from None
+            if max(deviations, default=0) > self._real_tolerance(judge):
+                raise Unsuitable(
+                    "subgraphs were exact on the probe's graph, but not on the real one"
+                )
+        self._real_trials = trials
 
-    def _judge(self) -> AbstractContextManager[Judge]:
-        """Move the model to the CPU, and return a context that gives a `Judge` to run trials.
+    def _why_too_many_hops(self) -> str:
+        reason = "some of its hops are not made by a MessagePassing layer"
+        return f"{reason}: {self.proof.plain_hop}" if self.proof.plain_hop else reason
 
-        The judge works in float64 if the model can, and otherwise in the model's own precision.
-        """
-        self._model.to(CPU)
-        return strictest_judge(self._model, self._probe_graphs[0].graph)
+    def _depths(self, layer_outputs: list[LayerOutput]) -> dict[CallId, int]:
+        """Return the depth of each call whose result the layered plan would compute on its own."""
+        depths = {}
+        for output in layer_outputs:
+            if isinstance(output.call, LayerCall):
+                call = CallId(is_layer=True, number=self._trace.layer_calls.index(output.call))
+            else:
+                call = CallId(is_layer=False, number=self._trace.propagations.index(output.call))
+            depths[call] = output.depth
+        return depths
 
     @contextmanager
-    def _serving_judge(self, device: torch.device) -> Iterator[Judge]:
-        """Yield a judge for the serving device and dtype. Any failure becomes a ModelError."""
+    def _judge(self) -> Iterator[Judge]:
+        """Move the model to the CPU, and yield a judge that works in float64 if the model can."""
+        self._model.to(CPU)
+        float64 = self._runs_in_float64
+        with self._model.in_float64() if float64 else nullcontext():
+            yield Judge(self._model, self._trace, float64)
+
+    @cached_property
+    def _runs_in_float64(self) -> bool:
+        graph = self._probe_graphs[0].graph
+        with self._model.in_float64():
+            try:
+                Judge(self._model, self._trace, float64=True).plain(Features(graph), whole(graph))
+            except Exception:
+                return False
+        return True
+
+    def _serving_judge(self, device: torch.device) -> tuple[Judge, AllOutputs]:
+        """Move the model to the serving device, and return a judge that works in its own dtype.
+
+        Also return the outputs of a plain pass over the first probe graph.
+
+        Raises:
+            ModelError: Even a plain pass over a whole graph fails there.
+        """
+        judge = Judge(self._model, self._trace, float64=False)
+        graph = self._probe_graphs[0].graph
         try:
             self._model.to(device)
-            yield Judge(self._model, float64=False)
+            return judge, judge.plain(Features(graph, device), whole(graph))
         except Exception as error:
             advice = "" if device == CPU else ". It runs on the CPU, so --device cpu would serve it"
             raise ModelError(f"the model fails on {device}: {summary(error)}{advice}") from error
 
-    def _plain(self, receptive_field: ReceptiveField) -> TrimmedModel:
-        return TrimmedModel(self._model, self._trace, receptive_field, Optimisations())
+    def _plain(self, receptive_field: ReceptiveField | None) -> TrimmedModel:
+        """Return the model without optimisations, for subgraphs or else for the whole graph."""
+        field = receptive_field or ReceptiveField(max(self._trace.depth, 1))
+        plain = TrimmedModel(self._model, self._trace, field, Optimisations())
+        return plain if receptive_field else plain.for_whole_graph()
 
     def _probe_tolerance(self, judge: Judge) -> float:
         """Return the largest deviation to allow on a probe graph.
@@ -235,17 +337,15 @@ class Probe:
         """
         return min(1000 * self._probe_tolerance(judge), TOLERANCE)
 
-    def _layerwise_cases(self, judge: Judge) -> list[tuple[Graph, Outputs, float]]:
+    def _layerwise_cases(self, judge: Judge) -> list[_Case]:
         """Return the cases on which to test running the model one hop at a time.
 
-        Each case is (graph, expected outputs, tolerance). There is one for each probe graph, and
-        one for each subgraph that was taken from the real graph as a spot check.
+        There is one for each probe graph, and one for each subgraph that was taken from the real
+        graph as a spot check.
         """
         cases = []
-        for probe_graph in self._probe_graphs:
-            graph = probe_graph.graph
-            reference = judge.plain(Features(graph, CPU), whole(graph))
-            cases.append((graph, reference, self._probe_tolerance(judge)))
+        for probe_graph, reference in zip(self._probe_graphs, self._references, strict=True):
+            cases.append((probe_graph.graph, reference, self._probe_tolerance(judge)))
         for trial in self._real_trials:
             graph = as_graph(trial.extract(False), self._graph)
             cases.append((graph, trial.reference, self._real_tolerance(judge)))
@@ -271,7 +371,11 @@ class Probe:
             features = Features(probe_graph.graph, device)
             for extract in self._extractors(probe_graph, receptive_field, sampling):
                 subgraph = extract(False)
-                reference = of_targets(judge.plain(features, subgraph), subgraph)
+                try:
+                    reference = target_rows(judge.plain(features, subgraph), subgraph)
+                except Exception as error:
+                    require_working(device)
+                    raise ModelRaised(error, f"on a subgraph, on {device}") from None
                 trials.append(Trial(features, extract, reference))
         return trials
 
@@ -305,3 +409,26 @@ def _first_exact(
         if judge.passes(candidate, trials, tolerance):
             return candidate
     return trimmed.using(Optimisations())
+
+
+def _from_first_exact(
+    judge: Judge, ways: list[LayerwiseModel], cases: list[_Case]
+) -> list[LayerwiseModel]:
+    """Return `ways` from the first one that is exact in every case.
+
+    Raises:
+        Unsuitable: None is exact. The message says what went wrong with the last, and plainest.
+    """
+    for position, layerwise in enumerate(ways):
+        try:
+            if all(
+                layerwise_deviation(judge, layerwise, graph, reference) <= tolerance
+                for graph, reference, tolerance in cases
+            ):
+                return ways[position:]
+            obstacle = Unsuitable("its answers from kept layers differ from the whole graph's")
+        except Diverged:
+            obstacle = Unsuitable("the layers that the model calls depend on the data")
+        except Exception as error:
+            obstacle = ModelRaised(error, "when its layers are run one at a time")
+    raise obstacle

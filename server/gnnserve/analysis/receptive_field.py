@@ -1,72 +1,106 @@
 """This module finds a model's receptive field: the part of the graph that an answer depends on."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from gnnserve.analysis.trial import Judge, Trial, extractor, rows_of
-from gnnserve.errors import Unsuitable
+from gnnserve.analysis.indices import uses_degree_as_index
+from gnnserve.analysis.proof.verdict import Proof
+from gnnserve.analysis.trial import AllOutputs, Judge, Trial, extractor, final_outputs, rows_of
+from gnnserve.errors import ModelRaised, Unsuitable
 from gnnserve.graph.features import Features
-from gnnserve.graph.kernels import Indices
-from gnnserve.graph.store import Direction, Graph
+from gnnserve.graph.store import Direction
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
-from gnnserve.model.trace import Trace, tensors_in
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.probe_graph import ProbeGraph
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import whole
 
 
+def allowed_fields(
+    proof: Proof, min_hops: int, also_followed: Direction = Direction.NONE
+) -> list[ReceptiveField]:
+    """Return receptive fields that hold all that the proof has seen read, with the cheapest first.
+
+    Some models, such as GCN, read the degrees of a subgraph's outermost nodes. Keeping those true
+    degrees costs far less than sampling one more hop, so it comes first.
+    """
+    dependence = proof.dependence
+    hops = max(dependence.hops, min_hops)
+    followed = (dependence.followed | also_followed) or Direction.IN
+    # A compiled extension may end the whole process if it is given a node type that has no rows.
+    has_every_type = proof.program.calls_extension
+    fields = [
+        ReceptiveField(hops + extra, direction, degrees, has_every_type)
+        for direction in (followed, Direction.BOTH)
+        for extra in (0, 1)
+        for degrees in (Direction.NONE, direction, Direction.BOTH)
+    ]
+    if uses_degree_as_index(proof.program):
+        # With degrees in both directions, a subgraph's stand-in node can have a far higher degree
+        # than any real node. That degree would lie past the end of the model's table.
+        fields = [field for field in fields if field.degrees is not Direction.BOTH]
+    return [field for field in dict.fromkeys(fields) if dependence.lies_within(field)]
+
+
 def find_receptive_field(
-    judge: Judge, trace: Trace, probe_graphs: list[ProbeGraph]
+    judge: Judge, proof: Proof, probe_graphs: list[ProbeGraph], references: list[AllOutputs]
 ) -> tuple[ReceptiveField, float]:
     """Return the cheapest receptive field that is exact, and the tolerance that it met.
 
-    The number of hops is measured by putting a NaN in one node and seeing how far it spreads.
-    Adding hops until the outputs are close enough could find too few. A far node's effect can be
-    below any tolerance on a small probe graph, and still matter on the real graph.
+    The field is never smaller than the proof requires. As an independent check, the number of hops
+    is also measured, by putting a NaN in one node and seeing how far it spreads. Adding hops until
+    the outputs are close enough could find too few. A far node's effect can be below any tolerance
+    on a small probe graph, and still matter on the real graph.
+
+    `references` holds the outputs of a plain pass over each probe graph.
 
     Raises:
         Unsuitable: The model is not local, or no receptive field is seen to be exact.
     """
-    downstream, upstream = _measure_nan_travel(judge, probe_graphs[0])
-    hops = max(trace.depth, downstream, upstream)
-    if upstream and downstream:
-        direction_followed = Direction.BOTH
-    elif upstream:
-        direction_followed = Direction.OUT
-    else:
-        direction_followed = Direction.IN
+    finals = [final_outputs(reference) for reference in references]
+    downstream, upstream = _measure_nan_travel(judge, probe_graphs[0], finals[0])
+    if any(map(_is_mostly_not_finite, finals)):
+        raise Unsuitable("its outputs on the probe's graph are mostly NaN, which proves nothing")
+    followed = Direction.NONE
+    if downstream:
+        followed |= Direction.IN
+    if upstream:
+        followed |= Direction.OUT
+    fields = allowed_fields(proof, max(judge.trace.depth, downstream, upstream), followed)
 
     features = [Features(probe_graph.graph) for probe_graph in probe_graphs]
-    references = [
-        judge.plain(values, whole(probe_graph.graph))
-        for values, probe_graph in zip(features, probe_graphs, strict=True)
-    ]
-    if any(_is_mostly_not_finite(reference) for reference in references):
-        raise Unsuitable("its outputs on the probe's graph are mostly NaN, which proves nothing")
 
-    def trials(receptive_field: ReceptiveField) -> Iterator[Trial]:
+    def deviations(field: ReceptiveField) -> Iterator[float]:
+        plain = TrimmedModel(judge.model, judge.trace, field, Optimisations())
         for probe_graph, values, reference in zip(probe_graphs, features, references, strict=True):
-            sampler = Sampler(probe_graph.graph, receptive_field)
-            for targets in probe_graph.batches(reference):
-                yield Trial(values, extractor(sampler, targets), rows_of(reference, targets))
+            sampler = Sampler(probe_graph.graph, field)
+            for targets in probe_graph.batches(finals[0]):
+                trial = Trial(values, extractor(sampler, targets), rows_of(reference, targets))
+                try:
+                    yield judge.deviation(plain, trial)
+                except Exception as error:
+                    subgraph = trial.extract(False)
+                    size = f"{subgraph.num_nodes} nodes and {subgraph.num_edges} edges"
+                    raise ModelRaised(error, f"on a subgraph of {size}") from None
 
+    failures = []
     for tolerance in judge.tolerances:
-        for receptive_field in _candidates(hops, direction_followed):
-            plain = TrimmedModel(judge.model, trace, receptive_field, Optimisations())
-            if judge.passes(plain, trials(receptive_field), tolerance):
-                return receptive_field, tolerance
+        for field in fields:
+            try:
+                if all(deviation <= tolerance for deviation in deviations(field)):
+                    return field, tolerance
+            except ModelRaised as failure:
+                failures.append(failure)
+    if failures:
+        raise failures[0]
     raise Unsuitable(
-        f"its answers on {hops + 1}-hop subgraphs differ from the whole graph's, as when a model"
-        " reads the graph's size, a statistic of it, or a node's position"
+        f"its answers on {fields[-1].hops}-hop subgraphs differ from the whole graph's, as when a"
+        " model reads the graph's size, a statistic of it, or a node's position"
     )
 
 
@@ -74,22 +108,9 @@ def _is_mostly_not_finite(outputs: Outputs) -> bool:
     return any(output.isfinite().float().mean() < 0.5 for output in outputs.values())
 
 
-def _candidates(hops: int, direction_followed: Direction) -> list[ReceptiveField]:
-    """Return the receptive fields to try, with the cheapest first.
-
-    Some models, such as GCN, read the degrees of a subgraph's outermost nodes. Keeping those true
-    degrees costs far less than sampling one more hop, so it is tried first.
-    """
-    found = [
-        ReceptiveField(hops + extra, direction, degrees)
-        for direction in (direction_followed, Direction.BOTH)
-        for extra in (0, 1)
-        for degrees in (Direction.NONE, direction, Direction.BOTH)
-    ]
-    return list(dict.fromkeys(found))
-
-
-def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int]:
+def _measure_nan_travel(
+    judge: Judge, probe_graph: ProbeGraph, reference: Outputs
+) -> tuple[int, int]:
     """Put NaN in the middle node of the probe graph's one-way path, and see which outputs get it.
 
     Return how many hops the NaN travelled along the path's edges, and how many against them.
@@ -99,8 +120,6 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
     """
     model = judge.model
     graph = probe_graph.graph
-    features = Features(graph)
-    whole_graph = whole(graph)
     radius = len(probe_graph.path) // 2
     # Row i of every node type is checked for NaN together, so the outputs must be cut to one
     # length. The types have different numbers of nodes, so only the first rows, which every type
@@ -112,10 +131,10 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
 
     # Some outputs may be NaN even before we put a NaN in the input. Those rows cannot show how far
     # our NaN spreads, so they are left out.
-    already_nan = rows_with_nan(judge.plain(features, whole_graph))
+    already_nan = rows_with_nan(reference)
     unconnected = probe_graph.apart[~already_nan[probe_graph.apart]]
 
-    batch = judge.cast(gather(features, whole_graph))
+    batch = judge.cast(gather(Features(graph), whole(graph)))
     middle = int(probe_graph.path[radius])
     for attributes in batch.nodes.values():
         for values in attributes.values():
@@ -123,49 +142,18 @@ def _measure_nan_travel(judge: Judge, probe_graph: ProbeGraph) -> tuple[int, int
                 values[middle] = torch.nan
 
     try:
-        with _finding_culprits(model.module, graph, unconnected) as culprits:
-            reached = rows_with_nan(model.run(model.feed(batch))) & ~already_nan
+        reached = rows_with_nan(model.run(model.feed(batch))) & ~already_nan
     except Exception:
         # The model fails on a NaN input, so nothing can be measured. With 0 hops in each direction,
-        # the caller falls back on the length of the model's longest chain of `propagate` calls.
+        # the caller goes by the proof, and by the model's longest chain of `propagate` calls.
         return 0, 0
 
     if reached[unconnected].any():
-        culprit = culprits[0] if culprits else "the model"
-        raise Unsuitable(f"{culprit} mixes rows that no edge joins")
+        raise Unsuitable("the model mixes rows that no edge joins")
     offsets = np.flatnonzero(reached[probe_graph.path]) - radius
     if np.abs(offsets).max(initial=0) == radius:
         raise Unsuitable(f"a node affects answers {radius} or more hops away")
     return int(offsets.max(initial=0)), int(-offsets.min(initial=0))
-
-
-@contextmanager
-def _finding_culprits(module: Module, graph: Graph, unconnected: Indices) -> Iterator[list[str]]:
-    """Yield a list that collects the names of the modules that put NaN in the `unconnected` rows.
-
-    Those rows have no path to the node that was given a NaN. So a module that spreads NaN to them
-    mixes unconnected nodes, as a norm over the whole graph does. A module is blamed if those rows
-    are free of NaN in its per-node inputs, but not in its result.
-    """
-    node_counts = {(nodes.count,) for nodes in graph.nodes.values()}
-    culprits: list[str] = []
-
-    def nan_flags(value: Any) -> list[bool]:
-        per_node = [tensor for tensor in tensors_in(value) if tensor.shape[:1] in node_counts]
-        return [_has_nan(tensor)[unconnected].any() for tensor in per_node]
-
-    def watch(name: str, layer: Module, args: Any, kwargs: Any, result: Any) -> None:
-        in_inputs = nan_flags((args, kwargs))
-        in_result = nan_flags(result)
-        if in_inputs and not any(in_inputs) and any(in_result):
-            culprits.append(f"{name or 'forward'} ({type(layer).__name__})")
-
-    with ExitStack() as hooks:
-        for name, layer in module.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                hook = layer.register_forward_hook(partial(watch, name), with_kwargs=True)
-                hooks.enter_context(hook)
-        yield culprits
 
 
 def _has_nan(values: Tensor) -> Any:

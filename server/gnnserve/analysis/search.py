@@ -10,13 +10,19 @@ from gnnserve.sampling.sampler import ReceptiveField
 
 
 def find_optimisations(
-    plain: TrimmedModel, is_exact: Callable[[Optimisations], bool], *, trim: bool, for_gpu: bool
+    plain: TrimmedModel,
+    is_exact: Callable[[Optimisations], bool],
+    *,
+    trim: bool,
+    drop_rows: bool,
+    for_gpu: bool,
 ) -> Optimisations:
     """Add one optimisation at a time, and keep each one with which the model stays exact.
 
     Each class of layer gets the cheapest mode that is exact for it. Pass `trim=False` for a pass
     over the whole graph. Every node's output is then needed, so no rows or edges can be left out,
-    and only sparse aggregation can help.
+    and only sparse aggregation can help. Pass `drop_rows=False` if the code between the layers must
+    see a row for every node.
     """
     trace = plain.trace
     best = Optimisations()
@@ -42,7 +48,7 @@ def find_optimisations(
             for mode in _message_modes(trace, layer_class, trim)
         )
 
-    if trim and trace.layer_calls:
+    if trim and drop_rows and trace.layer_calls:
         best = first_exact([replace(best, shrink=True)])
         if _may_read_in_place(trace, plain.receptive_field):
             best = first_exact([replace(best, read_in_place=True)])

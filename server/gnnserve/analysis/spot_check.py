@@ -9,11 +9,10 @@ from itertools import islice
 
 import numpy as np
 
-from gnnserve.analysis.trial import Judge, Trial, extractor, rows_of
+from gnnserve.analysis.trial import Judge, Trial, extractor, rows_of, target_rows
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Graph
-from gnnserve.model.optimisations import of_targets
 from gnnserve.plans.footprint import Footprint
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Subgraph, Targets, whole
@@ -72,8 +71,7 @@ def real_trials(
             if subgraph is None:
                 continue
             if whole_outputs is None:
-                outputs = of_targets(judge.plain(features, subgraph), subgraph)
-                reference = {name: output.clone() for name, output in outputs.items()}
+                reference = target_rows(judge.plain(features, subgraph), subgraph)
             else:
                 reference = rows_of(whole_outputs, targets)
             yield Trial(features, extractor(Sampler(graph, receptive_field), targets), reference)

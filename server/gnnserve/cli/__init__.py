@@ -21,6 +21,7 @@ from gnnserve.cli.predict import predict
 from gnnserve.cli.score_links import links
 from gnnserve.cli.serve import serve
 from gnnserve.cli.trim import trim
+from gnnserve.cli.verify import verify
 from gnnserve.errors import ConfigError, GnnServeError
 from gnnserve.logs import log, logs_are_json, show_logs
 
@@ -28,6 +29,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 app.command()(demo)
 app.command()(pack)
 app.command()(inspect)
+app.command()(verify)
 app.command()(serve)
 app.command()(predict)
 app.command()(links)

@@ -64,6 +64,7 @@ def _lines(description: Description) -> list[tuple[str, str]]:
         ("server", f"gnnserve {description.server_version}"),
         ("model", description.model_version),
         ("plan", f"{description.plan} on {description.device}: {description.plan_reason}"),
+        ("exact", description.exactness or "unknown"),
         ("graph", f"version {description.graph_version}, which {changes}"),
     ]
     for name, nodes in description.node_types.items():

@@ -66,6 +66,7 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
         ],
         "reach": [str(plan.receptive_field or "the whole graph")],
         "plan": [f"{plan.name} on {device}: {plan.reason}"],
+        "exactness": [plan.exactness],
         "shortcuts": str(plan.forward.trimmed.optimisations).split("; "),
         "memory": [
             f"{format_size(size):>10}  {use}"

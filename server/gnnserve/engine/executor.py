@@ -1,5 +1,6 @@
 """The executor takes fresh outputs from the output cache, and has the plan compute the others."""
 
+import logging
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,11 +11,15 @@ from gnnserve.errors import TooLargeError
 from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for, relabel
 from gnnserve.graph.overlay import alive
 from gnnserve.graph.view import GraphView
-from gnnserve.halving import run_in_halves
+from gnnserve.halving import is_any_error, run_in_halves
 from gnnserve.metrics import Metrics, Timings
+from gnnserve.model.divergence import Diverged, UnexpectedLayer
 from gnnserve.plans.forward import HostOutputs
 from gnnserve.plans.plan import Plan
+from gnnserve.plans.safer import safer_plan
 from gnnserve.sampling.subgraph import Targets, halves
+
+log = logging.getLogger("gnnserve")
 
 _MAX_BATCH_NODES = 8192
 
@@ -35,17 +40,20 @@ class RowTooLargeError(TooLargeError):
 class Executor:
     """An `Executor` gets one model's outputs, from its output caches or from its plan.
 
-    Only the engine thread may call `get` and `refresh`. Any thread may call the rest.
+    Only the engine thread may call `get`, `refresh` and `move_to`. Any thread may call the rest.
+
+    Attributes:
+        on_new_plan: This is called on the engine thread once a safer plan has taken over.
     """
 
     def __init__(
         self, plan: Plan, caches: dict[str, OutputCache], metrics: Metrics, max_queue_nodes: int
     ) -> None:
-        self._plan = plan
+        self.plan = plan
         self._caches = caches
         self._metrics = metrics
-        self._batch_edges = float(plan.batch_edges)
-        self._least_size = 1 / (_MAX_BATCH_NODES if plan.divisible else max_queue_nodes)
+        self._max_queue_nodes = max_queue_nodes
+        self.on_new_plan: Callable[[], None] = lambda: None
 
     def look_up(self, view: GraphView, node_type: str, rows: Indices) -> Lookup:
         """Copy the cached outputs that are valid for a view. Row -1 stands for an unknown id."""
@@ -69,13 +77,14 @@ class Executor:
         # change, because the changed edges are not indexed yet. Indexing them here would hold up
         # the event loop if they belong to a hub.
         graph = (view.parent or view).structure
-        costs = self._plan.costs(graph, node_type, rows)
-        sizes = _shares(costs, self._batch_edges, self._least_size)
+        plan = self.plan
+        least_size = 1 / (_MAX_BATCH_NODES if plan.divisible else self._max_queue_nodes)
+        sizes = _shares(plan.costs(graph, node_type, rows), float(plan.batch_edges), least_size)
         # A what-if cannot share a pass of the model with other calls, so it bears the whole fixed
         # cost of a pass. Its rows' sizes are raised until they add up to at least that cost. The
         # cost is `_SMALLEST_PASS` of a batch, or a full batch if the plan runs on the whole graph.
         if view.parent:
-            own_pass = _SMALLEST_PASS if self._plan.divisible else 1
+            own_pass = _SMALLEST_PASS if plan.divisible else 1
             sizes = np.maximum(sizes, own_pass / len(rows))
         return sizes
 
@@ -103,20 +112,31 @@ class Executor:
         If the model fails on a row, this raises the model's error, and later calls pass over that
         row. A caller may therefore go on until it gets False.
         """
-        if self._plan.refresh(view, timings):
-            return True
+        try:
+            if self.plan.refresh(view, timings):
+                return True
+        except Diverged as error:
+            self.move_to(_plan_after(error, self.plan, view))
         for name, cache in self._caches.items():
-            rows = self._plan.first_slice(view, name, cache.is_due.array, True)
+            rows = self.plan.first_slice(view, name, cache.is_due.array, True)
             if len(rows):
                 self._refresh_rows(view, {name: rows}, timings)
                 return True
         return False
 
+    def move_to(self, plan: Plan) -> None:
+        """Replace the plan with a safer one, and distrust every output that has been cached."""
+        log.error("The server moves to plan %s, because %s", plan.name, plan.reason)
+        for cache in self._caches.values():
+            cache.mark_all_stale()
+        self.plan = plan
+        self.on_new_plan()
+
     def _refresh_rows(self, view: GraphView, targets: Targets, timings: Timings) -> None:
-        for part, outcome in self._in_halves(view, targets, timings, lambda error: True):
+        for part, outcome in self._in_halves(view, targets, timings, is_any_error):
             if not isinstance(outcome, Exception):
                 continue
-            failed = part if self._plan.divisible else self._every_cached_row(view)
+            failed = part if self.plan.divisible else self._every_cached_row(view)
             for name, rows in failed.items():
                 self._caches[name].forget(rows)
             # Running out of memory is reported only to a caller who asks for that row.
@@ -138,9 +158,9 @@ class Executor:
         return run_in_halves(
             lambda part: self._compute(view, part, timings),
             targets,
-            self._plan.forward.device,
+            self.plan.forward.device,
             halves,
-            lambda error: self._plan.divisible and is_retried(error),
+            lambda error: self.plan.divisible and is_retried(error),
         )
 
     def _compute_in_parts(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
@@ -162,19 +182,33 @@ class Executor:
 
     def _compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
         """Run the plan once, and put its outputs in the cache."""
-        if self._plan.divisible or not view.is_current:
-            outputs = self._plan.compute(view, targets, timings)
+        if self.plan.divisible or not view.is_current:
+            outputs = self._compute_or_fall_back(view, targets, timings)
             self._publish(view, targets, outputs)
             return outputs
         # This plan runs on the whole graph, so it computes every node's output in any case. All the
         # outputs are therefore cached, and not only those of the targets.
         computed = targets | self._every_cached_row(view)
-        outputs = self._plan.compute(view, computed, timings)
+        outputs = self.plan.compute(view, computed, timings)
         self._publish(view, computed, outputs)
         return {
             name: outputs[name][relabel(computed[name], rows, False)[0]]
             for name, rows in targets.items()
         }
+
+    def _compute_or_fall_back(
+        self, view: GraphView, targets: Targets, timings: Timings
+    ) -> HostOutputs:
+        """Run the plan, or a safer one if the model makes calls that the plan cannot follow."""
+        plan = self.plan
+        while True:
+            try:
+                return plan.compute(view, targets, timings)
+            except Diverged as error:
+                plan = _plan_after(error, plan, view)
+                # A what-if's change is never stored, so it must not slow other callers down.
+                if not view.parent:
+                    self.move_to(plan)
 
     def _publish(self, view: GraphView, targets: Targets, outputs: HostOutputs) -> None:
         """Cache those outputs that are valid for the current view.
@@ -187,7 +221,7 @@ class Executor:
         for name, rows in targets.items():
             values = outputs[name]
             if not view.is_current:
-                still_holds = ~self._plan.differs(view, name, rows)
+                still_holds = ~self.plan.differs(view, name, rows)
                 rows = rows[still_holds]
                 values = values[still_holds]
             self._caches[name].write(rows, values)
@@ -198,9 +232,16 @@ class Executor:
 
     def _may_differ(self, view: GraphView, node_type: str, rows: Indices) -> Array:
         """Return a mask of the rows whose cached outputs may be wrong for a view."""
-        if self._plan.knows_differences_of(view):
-            return self._plan.differs(view, node_type, rows)
+        if self.plan.knows_differences_of(view):
+            return self.plan.differs(view, node_type, rows)
         return np.ones(len(rows), np.bool_)
+
+
+def _plan_after(error: Diverged, plan: Plan, view: GraphView) -> Plan:
+    """Return the plan to use once a run has diverged from the trace under `plan`."""
+    reason = "the layers that the model calls depend on the data"
+    is_field_right = not isinstance(error, UnexpectedLayer)
+    return safer_plan(plan, view.structure, reason, is_field_right=is_field_right)
 
 
 @compiled_for("i8[::1], f8, f8", "f4[::1], f8, f8", "f8[::1], f8, f8")

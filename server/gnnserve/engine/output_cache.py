@@ -114,6 +114,9 @@ class OutputCache:
         self.is_due.array[due_rows] = self.enabled
         fresh[rows] = False
 
+    def mark_all_stale(self) -> None:
+        self.mark_stale(self._fresh.array.nonzero()[0], all_due=True)
+
     def forget(self, rows: Indices) -> None:
         """Mark rows as stale, and leave them out of background refresh."""
         self._fresh.array[rows] = False

@@ -25,6 +25,7 @@ from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.servable import Servable
 from gnnserve.model.signature import Link
 from gnnserve.plans.plan import Plan
+from gnnserve.sampling.affected import Affected
 from gnnserve.sizes import format_size
 from gnnserve_client.wire.changes import Kind, Step
 from gnnserve_client.wire.ids import preview
@@ -55,6 +56,7 @@ class ServedModel:
         caches: This holds an output cache for each node type that has outputs.
         score_shapes: This holds the shape of one pair's score, for each link. Warm-up fills this
             in.
+        last_affected: The latest write affected these nodes. An audit looks at some of them.
     """
 
     def __init__(
@@ -68,14 +70,18 @@ class ServedModel:
     ) -> None:
         self.servable = servable
         self.constraints = constraints
-        self.plan = plan
         self.config = config
         self.metrics = metrics
         self.device = plan.forward.device
         self.caches = _empty_caches(servable, plan, config)
         self.score_shapes: dict[Link, tuple[int, ...]] = {}
         self.executor = Executor(plan, self.caches, metrics, config.max_queue_nodes)
+        self.last_affected: Affected = {}
         self._worker = worker
+
+    @property
+    def plan(self) -> Plan:
+        return self.executor.plan
 
     # The event loop calls the methods in this section, while it holds the version lock for reading.
 
@@ -188,6 +194,7 @@ class ServedModel:
         self, view: GraphView, edits: Sequence[Edit], frozen_views: Sequence[GraphView]
     ) -> None:
         affected = self.plan.affected_by(view.structure, edits)
+        self.last_affected = affected
         for frozen in frozen_views:
             self.plan.differences_of(frozen).add(affected)
         self.plan.on_edits(view, edits, affected)
@@ -200,6 +207,7 @@ class ServedModel:
     def on_rebase(self, view: GraphView) -> None:
         # Pointing the servable at the new base graph lets the old base graph be freed.
         self.servable = self.servable.on(view.structure.base)
+        self.last_affected = {}
         self.plan.on_rebase(view)
 
 

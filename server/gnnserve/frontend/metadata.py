@@ -78,6 +78,7 @@ class ModelMetadata:
             device=str(model.device),
             plan=plan.name,
             plan_reason=plan.reason,
+            exactness=plan.exactness,
             hops=plan.receptive_field.hops if plan.receptive_field else None,
             fanout=config.fanout,
             node_types=[self._node_type(name, nodes) for name, nodes in structure.nodes.items()],

@@ -1,4 +1,4 @@
-"""The background tasks write changes, follow the log, refresh stale rows, and do maintenance.
+"""The background tasks write changes, follow the log, refresh rows, audit, and do maintenance.
 
 *Maintenance* is a compaction, a snapshot or a reload. Only one of those runs at a time.
 """
@@ -10,6 +10,9 @@ from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
+from gnnserve.engine.audit import audit
 from gnnserve.errors import GnnServeError
 from gnnserve.live.compaction import compact
 from gnnserve.live.follower import Follower
@@ -35,9 +38,12 @@ _COMPACTION_RETRY_SECONDS = 30
 # therefore logs at most one failure in this many seconds.
 _REFRESH_LOG_SECONDS = 60
 
+_MIN_AUDIT_PAUSE_SECONDS = 1.0
+_AUDITED_EDGES_A_SECOND = 5e6
+
 
 class BackgroundTasks:
-    """`BackgroundTasks` runs the writer, follower, refresh and maintenance on the event loop."""
+    """`BackgroundTasks` runs each of those duties as a task on the event loop."""
 
     def __init__(self, runtime: Runtime, on_fatal: Callable[[BaseException], None]) -> None:
         self.runtime = runtime
@@ -64,6 +70,10 @@ class BackgroundTasks:
             self.runtime.may_need_compaction.set()
         for duty in (self._writer.run, self._compact_when_due, self._refresh_when_idle):
             self._spawn(self._stop_server_if_failed(duty))
+        config = self.runtime.config
+        # With --fanout or --tf32, the user has chosen answers that are not exact.
+        if config.audit_share and not config.fanout and not config.tf32:
+            self._spawn(self._stop_server_if_failed(self._audit_now_and_then))
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -177,6 +187,26 @@ class BackgroundTasks:
                 log.error("Background refresh passes over a row that fails", exc_info=error)
                 self._next_refresh_log_at = time.monotonic() + _REFRESH_LOG_SECONDS
             return True
+
+    async def _audit_now_and_then(self) -> None:
+        """Audit some answers, and then pause until the audit's time is a small enough share."""
+        runtime = self.runtime
+        rng = np.random.default_rng()
+
+        def timed_audit() -> tuple[str, float]:
+            started = time.monotonic()
+            result = audit(runtime.model, runtime.graph.view, rng)
+            return result, time.monotonic() - started
+
+        # The first audit's time is not known yet, so it is guessed from the size of the graph.
+        seconds = runtime.graph.structure.num_edges / _AUDITED_EDGES_A_SECOND
+        while True:
+            await asyncio.sleep(max(seconds / runtime.config.audit_share, _MIN_AUDIT_PAUSE_SECONDS))
+            # Like refresh, an audit needs no version lock, because it runs within one batch.
+            result, seconds = await runtime.worker.perform(timed_audit)
+            runtime.metrics.audits[result].inc()
+            if result == "mismatch":
+                runtime.may_have_stale_rows.set()
 
     async def _stop_server_if_failed(self, duty: Callable[[], Awaitable[None]]) -> None:
         try:

@@ -79,7 +79,7 @@ class LiveGraph:
         """
         readers = self.lock.try_enter(is_lookup)
         if not readers:
-            readers = await self.lock.enter(lambda: False)
+            readers = await self.lock.enter()
             timings.lap("queue")
         try:
             yield self.view
@@ -120,7 +120,7 @@ class LiveGraph:
         view.structure.index_edges()
         if not edits:
             return
-        frozen_views = list(self._frozen_views) if self._frozen_views else []
+        frozen_views = list(self._frozen_views)
         for frozen in frozen_views:
             frozen.preserve(edits)
         view.features.apply(edits)

@@ -165,11 +165,8 @@ class Runtime:
     def put_in_service(self, model: ServedModel) -> None:
         """Make new reads use a model. After the start, only `write` may call this."""
         self.model = model
-        self.worker.scheduler.max_stretch = model.plan.max_stretch
-        version = model.servable.model_version
-        self.metrics.model.info(
-            {"version": version, "plan": model.plan.name, "device": str(self.device)}
-        )
+        model.executor.on_new_plan = self._take_note_of_plan
+        self._take_note_of_plan()
         self.on_new_model(model)
 
     def catch_up(self, graph: LiveGraph, model: ServedModel, version: int) -> None:
@@ -189,6 +186,12 @@ class Runtime:
             await self.in_background(require_working, self.device)
         except DeviceFailedError as error:
             self._on_fatal(error)
+
+    def _take_note_of_plan(self) -> None:
+        plan = self.model.plan
+        self.worker.scheduler.max_stretch = plan.max_stretch
+        version = self.model.servable.model_version
+        self.metrics.model.info({"version": version, "plan": plan.name, "device": str(self.device)})
 
     def _warm_first_model(self, servable: Servable) -> tuple[ServedModel, LiveGraph]:
         store = self.state_store

@@ -69,9 +69,9 @@ class VersionLock:
             return self._readers
         return None
 
-    async def enter(self, is_lookup: Callable[[], bool]) -> Readers:
-        """Let a read in, once it may. The read must pass the result to `leave`."""
-        while not (readers := self.try_enter(is_lookup)):
+    async def enter(self) -> Readers:
+        """Let a read in once the lock is open. The read must pass the result to `leave`."""
+        while not (readers := self.try_enter(lambda: False)):
             await self._opened.wait()
         return readers
 

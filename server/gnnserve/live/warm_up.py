@@ -1,17 +1,24 @@
 """This module makes a model ready to serve, at a server's start and again at each reload."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from gnnserve.analysis.accepted_changes import find_constraints
 from gnnserve.analysis.choose import choose_plan
 from gnnserve.config import Config
-from gnnserve.device import allow_tf32, is_out_of_memory, make_current
+from gnnserve.device import allow_tf32, is_out_of_memory, make_current, require_working
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.engine.worker import Worker
-from gnnserve.errors import ConfigError, DeviceFailedError, ModelError, Unsuitable, summary
+from gnnserve.errors import (
+    ConfigError,
+    DeviceFailedError,
+    ModelError,
+    ModelRaised,
+    Unsuitable,
+    summary,
+)
 from gnnserve.graph.columns import AnyColumn, Column, Shadow
 from gnnserve.graph.constraints import Constraints
 from gnnserve.graph.features import Features
@@ -20,9 +27,11 @@ from gnnserve.graph.store import Direction, Graph
 from gnnserve.graph.view import GraphView
 from gnnserve.live.live_graph import LiveGraph
 from gnnserve.metrics import Metrics, Timings
+from gnnserve.model.divergence import Diverged, UnexpectedLayer
 from gnnserve.model.links import sample_scores
 from gnnserve.model.servable import Servable
 from gnnserve.plans.placement import MemoryBudget, MemoryTier
+from gnnserve.plans.plan import Plan
 from gnnserve.progress import phase
 from gnnserve.resources import usable_cores
 
@@ -80,34 +89,45 @@ class Warmer:
         if shared and not any(map(shared.includes, servable.bound.graph.attribute_arrays)):
             shared = None
 
-        try:
-            return self._attempt(config, servable, constraints, shared, packed_graph)
-        # The layered plan may prove unsuitable only during warm-up, when it runs on every node. For
-        # example, the model may call different layers for different data.
-        except Unsuitable as obstacle:
-            if config.plan != "auto":
-                raise ConfigError(f"--plan {config.plan} is refused, because {obstacle}") from None
-            log.warning("Plan layered will not do after all, because %s", obstacle)
-        config = replace(config, plan="subgraph")
-        return self._attempt(config, servable, constraints, shared, packed_graph)
+        # A plan may prove unsuitable only during warm-up, when it first runs on every node. A safer
+        # one is then chosen. The whole plan is never unsuitable, so the loop ends.
+        ruled_out: dict[str, str] = {}
+        while True:
+            plan = self._choose(servable, shared, packed_graph, ruled_out)
+            try:
+                return self._warm_with(plan, servable, constraints, shared)
+            except Unsuitable as obstacle:
+                log.warning("Plan %s will not do after all, because %s", plan.name, obstacle)
+                ruled_out[plan.name] = str(obstacle)
+                if isinstance(obstacle.__cause__, UnexpectedLayer):
+                    ruled_out["subgraph"] = str(obstacle)
 
-    def _attempt(
+    def _choose(
         self,
-        config: Config,
+        servable: Servable,
+        shared: SharedFeatures | None,
+        packed_graph: Graph | None,
+        ruled_out: dict[str, str],
+    ) -> Plan:
+        config = self.config
+        device = self.budget.device
+        tier = shared.tier if shared else None
+        allow_tf32(device, False)  # TF32's rounding would upset the probe's comparisons.
+        try:
+            return choose_plan(servable, config, device, self.budget, tier, packed_graph, ruled_out)
+        finally:
+            allow_tf32(device, config.tf32)
+
+    def _warm_with(
+        self,
+        plan: Plan,
         servable: Servable,
         constraints: Constraints,
         shared: SharedFeatures | None,
-        packed_graph: Graph | None,
     ) -> tuple[ServedModel, LiveGraph]:
         device = self.budget.device
-        feature_tier = shared.tier if shared else None
-        allow_tf32(device, False)  # TF32's rounding would upset the probe's comparisons.
-        try:
-            plan = choose_plan(servable, config, device, self.budget, feature_tier, packed_graph)
-        finally:
-            allow_tf32(device, config.tf32)
         placement = plan.forward.placement
-        log.info("Plan %s on %s: %s", plan.name, device, plan.reason)
+        log.info("Plan %s on %s, exactness %s: %s", plan.name, device, plan.exactness, plan.reason)
         log.info("Memory: %s", placement)
 
         def hold(array: Array) -> AnyColumn:
@@ -120,7 +140,7 @@ class Warmer:
 
         base = servable.bound.graph
         graph = LiveGraph(base, Features(base, device, hold))
-        model = ServedModel(servable, constraints, plan, config, self.metrics, self.worker)
+        model = ServedModel(servable, constraints, plan, self.config, self.metrics, self.worker)
         with phase("Warming up"):
             _warm_up(model, graph.view)
         graph.subscribe(model)
@@ -137,11 +157,16 @@ def _warm_up(model: ServedModel, view: GraphView) -> None:
     try:
         _fill_caches(model, view, timings)
         _warm_up_links(model, view)
-    except (ConfigError, DeviceFailedError, Unsuitable):
+    except (ConfigError, DeviceFailedError):
         raise
+    except Diverged as error:
+        raise Unsuitable("the layers that the model calls depend on the data") from error
     except Exception as error:
         if is_out_of_memory(error):
             raise ConfigError(model.too_large("the graph", error)) from None
+        require_working(model.device)
+        if model.plan.divisible:
+            raise ModelRaised(error, "during warm-up") from None
         raise ModelError(f"the model failed during warm-up: {summary(error)}") from error
     # No caller waited for warm-up, so its times are left out of the metrics. Only its counts of
     # cache hits and misses are recorded.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
+from torch_geometric.nn.models.rev_gnn import InvertibleModule
 
 # Every torch module has these attributes, so they are never the user's caches.
 _TORCH_FIELDS = set(vars(Module()))
@@ -33,6 +34,7 @@ class Caches:
         self._containers: list[Any] = []
         for layer in module.modules():
             _turn_off_pyg_cache(layer)
+            _keep_inputs(layer)
             fields = vars(layer)
             originally_none = []
             for name, value in fields.items():
@@ -64,3 +66,12 @@ def _turn_off_pyg_cache(layer: Module) -> None:
         fields["cached"] = False
     # The cache must be emptied too, because GCNConv reads a filled one even when `cached` is False.
     fields.update({name: None for name in fields if name.startswith("_cached")})
+
+
+def _keep_inputs(layer: Module) -> None:
+    """Stop a reversible layer, such as `GroupAddRev`, from freeing the memory of its input.
+
+    Freeing it saves memory only in training. Reading such a tensor again would end the process.
+    """
+    if isinstance(layer, InvertibleModule):
+        layer.disable = True

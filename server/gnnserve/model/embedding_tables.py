@@ -19,7 +19,7 @@ from gnnserve.graph.store import Graph
 from gnnserve.model.accuracy import TOLERANCE, worst_deviation
 from gnnserve.model.runner import Model
 from gnnserve.sampling.batch import gather
-from gnnserve.sampling.probe_graph import make_probe_graph
+from gnnserve.sampling.probe_graph import make_ring_graph
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 
 _MAX_CHOICES = 256
@@ -93,7 +93,7 @@ def why_tied_to_graph(model: Model, graph: Graph) -> str | None:
     """
     advice = ". Are some of its edges outside data.edge_index, in a global or another attribute?"
     try:
-        probe_graph = make_probe_graph(graph, seed=1, radius=20).graph
+        probe_graph = make_ring_graph(graph)
         model.run_on(probe_graph)
     except Exception:
         return "the model runs only on a graph of the packed one's size" + advice

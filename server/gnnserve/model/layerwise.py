@@ -20,8 +20,9 @@ from typing import Any
 from torch import Tensor
 
 from gnnserve.model.accuracy import Outputs
+from gnnserve.model.divergence import Diverged, refusing_unused_layers
 from gnnserve.model.hooks import Arguments, PropagateArguments
-from gnnserve.model.optimisations import Diverged, OptimisedPass, TrimmedModel, of_targets, resized
+from gnnserve.model.optimisations import OptimisedPass, TrimmedModel, of_targets, resized
 from gnnserve.model.runner import Feed
 from gnnserve.model.trace import LayerCall, Propagation, Rows, Trace
 from gnnserve.sampling.batch import Batch
@@ -124,10 +125,11 @@ class LayerwiseModel:
             Diverged: The run does not match the trace.
         """
         model = self.trimmed.model
+        trace = self.trimmed.trace
         feed = model.feed(batch)
         hooks = _LayerwisePass(self, feed, depth, read)
         try:
-            with hooks.attached(self.trimmed.trace.layers):
+            with refusing_unused_layers(trace), hooks.attached(trace.layers):
                 outputs = model.run(feed)
         except _Finished:
             return hooks.results, {}

@@ -24,6 +24,7 @@ from gnnserve.graph.store import Direction, EdgeType
 from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.aggregation import SparseAggregation, set_aside, source_and_target
+from gnnserve.model.divergence import Diverged, refusing_unused_layers
 from gnnserve.model.hooks import Arguments, Hooks, PropagateArguments
 from gnnserve.model.runner import Feed, Model
 from gnnserve.model.trace import LayerCall, Propagation, Trace
@@ -105,13 +106,6 @@ class Optimisations:
         return "; ".join(parts) or "none"
 
 
-class Diverged(Exception):
-    """A run calls other layers, or has other shapes, than the run that was traced at start-up.
-
-    That happens, for example, if the model's control flow depends on the data.
-    """
-
-
 class TrimmedModel:
     """A `TrimmedModel` runs a model with optimisations, and hooks its layers only during a run."""
 
@@ -130,6 +124,11 @@ class TrimmedModel:
     def using(self, optimisations: Optimisations) -> "TrimmedModel":
         """Return the same model with other optimisations."""
         return TrimmedModel(self.model, self.trace, self.receptive_field, optimisations)
+
+    def for_whole_graph(self) -> "TrimmedModel":
+        """Return the same model, allowed to call any layer. No layer can look beyond the graph."""
+        trace = replace(self.trace, unused_layers=())
+        return TrimmedModel(self.model, trace, self.receptive_field, self.optimisations)
 
     def without_in_place_reads(self) -> "TrimmedModel":
         """Return the same model, set to gather every node's features instead of reading in place.
@@ -157,7 +156,7 @@ class TrimmedModel:
         """
         feed = self.model.feed(batch)
         hooked_layers = self.trace.layers if self.optimisations else ()
-        with OptimisedPass(self, feed).attached(hooked_layers):
+        with refusing_unused_layers(self.trace), OptimisedPass(self, feed).attached(hooked_layers):
             return of_targets(self.model.run(feed), batch.subgraph)
 
 

@@ -3,7 +3,7 @@
 The result is a *trace*: the model's calls of message-passing layers and of `propagate`, in order.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -121,10 +121,15 @@ class LayerCall:
 
 @dataclass(frozen=True)
 class Trace:
-    """A `Trace` lists the layer calls and the propagations of one forward pass, in order."""
+    """A `Trace` lists the layer calls and the propagations of one forward pass, in order.
+
+    Attributes:
+        unused_layers: The model has these layers too, but they did not propagate in that pass.
+    """
 
     layer_calls: list[LayerCall]
     propagations: list[Propagation]
+    unused_layers: Sequence[MessagePassing] = ()
 
     @cached_property
     def layers(self) -> set[MessagePassing]:
@@ -175,14 +180,16 @@ def trace(model: Model, feed: Feed) -> Trace:
     types, whether node types or edge types, may have the same count.
     """
     tracer = _Tracer(feed)
-    with tracer.attached(message_passing_layers(model)), tracer:
+    layers = message_passing_layers(model)
+    with tracer.attached(layers), tracer:
         model.run(feed)
     calls = tracer.propagations
     for number in reversed(range(len(calls))):
         for earlier_number in tracer.dependencies[number]:
             earlier = calls[earlier_number]
             earlier.hops_after = max(earlier.hops_after, calls[number].hops_after + 1)
-    return Trace(tracer.layer_calls, calls)
+    used = Trace(tracer.layer_calls, calls).layers
+    return Trace(tracer.layer_calls, calls, [layer for layer in layers if layer not in used])
 
 
 class _Tracer(TorchFunctionMode, Hooks):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
+from gnnserve.config import Config
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import AnyData, edge_stores, node_counts
 from gnnserve.graph.store import Graph
@@ -94,7 +95,9 @@ def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Opt
         check_expected(rebuilt, options.expect)
 
 
-def prepare(model: Module | StrPath, data: AnyData, options: Options) -> Servable:
+def prepare(
+    model: Module | StrPath, data: AnyData, options: Options, config: Config | None = None
+) -> Servable:
     """Make a model ready to be served from this process, with no bundle.
 
     A bundle needs the source of all the user's code, but this process already holds most of that
@@ -110,7 +113,7 @@ def prepare(model: Module | StrPath, data: AnyData, options: Options) -> Servabl
     method_is_named = isinstance(options.method, str)
     captured = _capture(options, with_builder=from_checkpoint, with_method=method_is_named)
     servable = _make_servable(model, data, options, captured)
-    check_expected(servable, options.expect)
+    check_expected(servable, options.expect, config)
     return servable
 
 

@@ -1,6 +1,8 @@
-"""This module compares a model's output for every node with the `expect` argument of `pack`."""
+"""This module compares the answers of the plan that will serve with the `expect` of `pack`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,43 +13,92 @@ from gnnserve.config import Config
 from gnnserve.device import CPU, is_out_of_memory
 from gnnserve.errors import ModelError
 from gnnserve.graph.features import Features
+from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import Overlay
 from gnnserve.graph.view import GraphView
+from gnnserve.halving import run_in_halves
 from gnnserve.metrics import Timings
 from gnnserve.model.accuracy import TOLERANCE, deviation
+from gnnserve.model.divergence import Diverged, UnexpectedLayer
 from gnnserve.model.servable import Servable
 from gnnserve.plans.forward import HostOutputs
+from gnnserve.plans.plan import Plan
+from gnnserve.plans.safer import plain_whole_plan, safer_plan
 from gnnserve.progress import phase
 
-_EXPECT_BATCH_NODES = 256
+# The plan computes the nodes in batches of this size, as it would for callers. A single pass over
+# every node would not show that a subgraph is too small.
+_BATCH_NODES = 64
+# On a large graph, only this many batches are computed for each node type, if the other nodes'
+# outputs can be had in a quicker way.
+_SAMPLED_BATCHES = 128
 
 
-def check_expected(servable: Servable, expect: Any) -> None:
-    """Check that the model, run as a server would run it, gives the outputs that the user expects.
+def check_expected(servable: Servable, expect: Any, config: Config | None = None) -> None:
+    """Check that the plan which will serve a model gives the outputs that the user expects.
 
-    `expect` is a tensor, a mapping from node types to tensors, or None to check nothing.
+    `expect` is a tensor, a mapping from node types to tensors, or None to check nothing. `config`
+    holds the server's settings, if they are known. The check always runs on the CPU.
 
     Raises:
         ModelError: `expect` has a node type or a shape that the model does not give, or its values
-            differ from the model's.
+            differ from the plan's.
     """
     if expect is None:
         return
-    bound = servable.bound
-    expected_by_type = _expected_tensors(servable, expect)
-    for name, outputs in _all_outputs(servable, list(expected_by_type)).items():
-        actual = torch.from_numpy(outputs)
-        expected = expected_by_type[name]
-        difference = deviation(actual, expected)
-        if difference > TOLERANCE:
-            error_by_row = (actual - expected).abs().reshape(len(actual), -1).amax(dim=1)
-            worst_id = bound.graph.nodes[name].ids.id_of(int(error_by_row.argmax()))
+    expected = _expected_tensors(servable, expect)
+    # Sampled answers cannot equal `expect`, so the exact plan is checked in their place.
+    config = replace(config or Config(), state_dir=None, database=None, fanout=None)
+    plan = choose_plan(servable, config, CPU)
+    graph = servable.bound.graph
+    view = GraphView(Overlay(graph), Features(graph))
+
+    with phase("Comparing with expect"):
+        while True:
+            try:
+                difference = _first_difference(servable, plan, view, expected)
+                break
+            except Diverged as error:  # A server would move to a safer plan here too.
+                is_field_right = not isinstance(error, UnexpectedLayer)
+                plan = safer_plan(plan, graph, "", is_field_right=is_field_right)
+        if not difference:
+            return
+        if plan.divisible and _is_whole_plan_right(servable, plan, view, expected):
             raise ModelError(
-                f"the model's answers differ from expect by {difference:.2g}, most at {name}"
-                f" {worst_id!r}. Was expect computed in eval mode, on"
-                " this data after its transforms, from these inputs:"
-                f" {', '.join(bound.model.signature.inputs)}?"
+                f"the answers of plan {plan.name} {difference}, although the model gives expect on"
+                " the whole graph. Serve it with plan='whole' or --plan whole, and pack it without"
+                f" expect. The plan was chosen because {plan.reason}"
             )
+    raise ModelError(
+        f"the model's answers {difference}. Was expect computed in eval mode, on this data after its"
+        f" transforms, from these inputs: {', '.join(servable.bound.model.signature.inputs)}?"
+    )
+
+
+def _is_whole_plan_right(
+    servable: Servable, plan: Plan, view: GraphView, expected: dict[str, torch.Tensor]
+) -> bool:
+    try:
+        return not _first_difference(servable, plain_whole_plan(plan, ""), view, expected)
+    except Exception as error:
+        if is_out_of_memory(error):
+            return False
+        raise
+
+
+def _first_difference(
+    servable: Servable, plan: Plan, view: GraphView, expected: dict[str, torch.Tensor]
+) -> str | None:
+    """Return words such as "differ from expect by 0.3, most at node 7", or None if all agree."""
+    for name, outputs in _outputs_of(plan, view, expected):
+        actual = torch.from_numpy(outputs)
+        difference = deviation(actual, expected[name])
+        if difference > TOLERANCE:
+            error_by_row = (actual - expected[name].double()).abs().reshape(len(actual), -1)
+            worst_row = int(error_by_row.amax(dim=1).argmax())
+            worst_id = servable.bound.graph.nodes[name].ids.id_of(worst_row)
+            return f"differ from expect by {difference:.2g}, most at {name} {worst_id!r}"
+    return None
 
 
 def _expected_tensors(servable: Servable, expect: Any) -> dict[str, torch.Tensor]:
@@ -72,22 +123,45 @@ def _expected_tensors(servable: Servable, expect: Any) -> dict[str, torch.Tensor
     return tensors
 
 
-def _all_outputs(servable: Servable, node_types: list[str]) -> HostOutputs:
-    """Compute every node's output in one pass, or in batches if that pass runs out of memory."""
-    graph = servable.bound.graph
-    view = GraphView(Overlay(graph), Features(graph))
-    all_rows = {name: np.arange(graph.nodes[name].count) for name in node_types}
-    plan = choose_plan(servable, Config(plan="whole"), CPU)
-    with phase("Comparing with expect"):
-        try:
-            return plan.compute(view, all_rows, Timings())
-        except Exception as error:
-            if not is_out_of_memory(error) or not plan.receptive_field:
-                raise
-        plan = choose_plan(servable, Config(plan="subgraph", cached_loader=False), CPU)
-        outputs = {}
-        for name, rows in all_rows.items():
-            batches = np.array_split(rows, len(rows) // _EXPECT_BATCH_NODES + 1)
-            parts = [plan.compute(view, {name: batch}, Timings())[name] for batch in batches]
-            outputs[name] = np.concatenate(parts)
-        return outputs
+def _outputs_of(
+    plan: Plan, view: GraphView, expected: dict[str, torch.Tensor]
+) -> Iterator[tuple[str, Array]]:
+    """Yield each node type's outputs as warm-up gives them, and again as later reads give them."""
+    outputs: HostOutputs = {
+        name: torch.empty(tensor.shape, dtype=plan.forward.dtype).numpy()
+        for name, tensor in expected.items()
+    }
+    is_filled = plan.warm_up(view, outputs, Timings()) is not None
+    if not is_filled:
+        is_filled = _fill_in_one_pass(plan, view, outputs)
+    if is_filled:
+        yield from outputs.items()
+    if not plan.divisible:
+        return
+
+    rng = np.random.default_rng(0)
+    for name, values in outputs.items():
+        rows = rng.permutation(len(values))
+        batches = np.array_split(rows, len(rows) // _BATCH_NODES + 1)
+        for batch in batches[:_SAMPLED_BATCHES] if is_filled else batches:
+            for part, outcome in run_in_halves(partial(_compute, plan, view, name), batch, CPU):
+                if not isinstance(outcome, Exception):
+                    values[part] = outcome
+                elif not is_filled or not is_out_of_memory(outcome):
+                    raise outcome
+        yield name, values
+
+
+def _compute(plan: Plan, view: GraphView, node_type: str, rows: Indices) -> Array:
+    return plan.compute(view, {node_type: rows}, Timings())[node_type]
+
+
+def _fill_in_one_pass(plan: Plan, view: GraphView, outputs: HostOutputs) -> bool:
+    """Fill in every node's output by a pass over the whole graph. Return False if it is too big."""
+    try:
+        plain_whole_plan(plan, "").warm_up(view, outputs, Timings())
+    except Exception as error:
+        if is_out_of_memory(error):
+            return False
+        raise
+    return True

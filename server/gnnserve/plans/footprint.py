@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from gnnserve.device import CPU
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Edges, Graph
@@ -51,9 +52,38 @@ class Footprint:
             )
 
 
-def measure_footprint(trimmed: TrimmedModel, probe_graph: Graph, device: torch.device) -> Footprint:
+@dataclass(frozen=True)
+class FootprintMeter:
+    """A `FootprintMeter` measures the footprints of one model, on two small graphs.
+
+    Attributes:
+        dense_graph: This graph has many edges for each node, if the model can run on such a graph.
+        plain: This is the model's footprint without optimisations.
+    """
+
+    probe_graph: Graph
+    dense_graph: Graph
+    plain: Footprint
+
+    @classmethod
+    def for_model(cls, plain: TrimmedModel, probe_graph: Graph) -> "FootprintMeter":
+        """Make the meter for a model that is on the CPU, and has no optimisations."""
+        try:
+            dense_graph = _with_repeated_edges(probe_graph)
+            return cls(probe_graph, dense_graph, _measure(plain, probe_graph, dense_graph, CPU))
+        except Exception:
+            # For example, the dense graph's degrees lie past the end of the model's table. The
+            # probe graph itself gives a bound too, only a more generous one.
+            return cls(probe_graph, probe_graph, _measure(plain, probe_graph, probe_graph, CPU))
+
+    def measure(self, trimmed: TrimmedModel, device: torch.device) -> Footprint:
+        return _measure(trimmed, self.probe_graph, self.dense_graph, device)
+
+
+def _measure(
+    trimmed: TrimmedModel, probe_graph: Graph, dense_graph: Graph, device: torch.device
+) -> Footprint:
     """Measure the memory that the model needs per node and per edge, in two forward passes."""
-    dense_graph = _with_repeated_edges(probe_graph)
     # A pass's peak memory is divided by the count of the rarest node type or edge type, and not by
     # the total count. This assumes the worst: that one type needs all of that memory, and that a
     # real batch consists wholly of that type.

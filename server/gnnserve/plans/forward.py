@@ -1,15 +1,17 @@
 """This module runs the model once on a subgraph, within the memory that one pass may use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
 
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array
+from gnnserve.graph.store import EdgeType
 from gnnserve.metrics import Timings
 from gnnserve.model.accuracy import Outputs
-from gnnserve.model.optimisations import Diverged, Optimisations, TrimmedModel
+from gnnserve.model.divergence import Diverged
+from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.placement import Placement
 from gnnserve.sampling.subgraph import Subgraph
@@ -24,6 +26,8 @@ class Forward:
     Attributes:
         dtype: This is the type of the outputs that callers get.
         node_types: These are the node types that the model gives outputs for.
+        plain_footprint: This is the memory that a pass needs without any optimisation.
+        sorted_by_target: The model may rely on the edges of these types being sorted by target.
     """
 
     trimmed: TrimmedModel
@@ -31,6 +35,8 @@ class Forward:
     placement: Placement
     dtype: torch.dtype
     node_types: list[str]
+    plain_footprint: Footprint
+    sorted_by_target: list[EdgeType]
 
     @property
     def device(self) -> torch.device:
@@ -45,10 +51,16 @@ class Forward:
     def max_edges(self) -> float:
         return self.memory_bytes / self.footprint.edge_bytes
 
+    def without_optimisations(self) -> "Forward":
+        plain = self.trimmed.using(Optimisations())
+        return replace(self, trimmed=plain, footprint=self.plain_footprint)
+
     def run(self, features: Features, subgraph: Subgraph, timings: Timings) -> HostOutputs:
         """Return the targets' outputs.
 
-        If the pass would need too much memory, this raises TooLargeError without running the model.
+        Raises:
+            TooLargeError: The pass would need too much memory, so the model was not run.
+            UnexpectedLayer: The model has called a layer that may look beyond the subgraph.
         """
         trimmed = (
             self.trimmed if features.can_be_read_in_place else self.trimmed.without_in_place_reads()
@@ -56,7 +68,8 @@ class Forward:
         try:
             return self._run(trimmed, features, subgraph, timings)
         except Diverged:
-            return self._run(trimmed.using(Optimisations()), features, subgraph, timings)
+            plain = self.without_optimisations()
+            return plain._run(plain.trimmed, features, subgraph, timings)
 
     def to_host(self, outputs: Outputs) -> HostOutputs:
         return {

@@ -15,19 +15,20 @@ from typing import cast
 import numpy as np
 
 from gnnserve.device import CPU, is_out_of_memory
-from gnnserve.errors import TooLargeError, Unsuitable, summary
+from gnnserve.errors import TooLargeError, summary
 from gnnserve.graph.columns import Column
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
 from gnnserve.graph.overlay import AnyGraph, Edit
 from gnnserve.graph.store import StoreKey
 from gnnserve.graph.view import GraphView
-from gnnserve.halving import run_in_halves
+from gnnserve.halving import is_any_error, run_in_halves
 from gnnserve.metrics import Timings
+from gnnserve.model.divergence import Diverged
 from gnnserve.model.layerwise import LayerwiseModel
-from gnnserve.model.optimisations import Diverged, TrimmedModel
+from gnnserve.model.optimisations import TrimmedModel
 from gnnserve.plans.forward import Forward, HostOutputs
 from gnnserve.plans.layer_state import LayerState
-from gnnserve.plans.plan import BATCH_EDGES, LocalPlan, may_have_bad_rows
+from gnnserve.plans.plan import BATCH_EDGES, Grounds, LocalPlan, may_have_bad_rows
 from gnnserve.progress import phase
 from gnnserve.sampling.affected import Affected
 from gnnserve.sampling.batch import SentSubgraph, gather, send
@@ -72,12 +73,12 @@ class LayeredPlan(LocalPlan):
         layerwise: LayerwiseModel,
         loader: CachedLoader,
         receptive_field: ReceptiveField,
+        grounds: Grounds,
         saved: SavedLayers | None,
         all_layers: TrimmedModel | None,
     ) -> None:
         """Make the plan. `all_layers`, if given, computes a small what-if in a single pass."""
-        reason = f"each layer is kept for every node, and an answer depends on {receptive_field}"
-        super().__init__(forward, loader, receptive_field, reason)
+        super().__init__(forward, loader, receptive_field, grounds)
         self._layerwise = layerwise
         self._saved = saved
         self._one_pass = replace(forward, trimmed=all_layers) if all_layers else None
@@ -129,7 +130,7 @@ class LayeredPlan(LocalPlan):
             rows = self.first_slice(view, name, is_done, False)
             if not len(rows):
                 continue
-            for block, outcome in self._in_blocks(view, name, rows, depth, timings, _is_any_error):
+            for block, outcome in self._in_blocks(view, name, rows, depth, timings, is_any_error):
                 if isinstance(outcome, Exception):
                     self._failed_rows[depth, name] = np.append(failed, block)
                     raise outcome
@@ -140,10 +141,7 @@ class LayeredPlan(LocalPlan):
         unfilled: Targets = {}
         if not self._restore(outputs):
             self.state = LayerState(self._layerwise, self._new_columns(view.structure))
-            try:
-                unfilled = self._compute_every_node(view, outputs, timings)
-            except Diverged:
-                raise Unsuitable("the layers that the model calls depend on the data") from None
+            unfilled = self._compute_every_node(view, outputs, timings)
             if not unfilled and self._is_state_fresh(view.structure):
                 self._save(view.structure, outputs)
         self._exercise(view)
@@ -320,10 +318,6 @@ class LayeredPlan(LocalPlan):
         for fresh in self.state.fresh.values():
             fresh.array[:] = True
         return True
-
-
-def _is_any_error(error: Exception) -> bool:
-    return True
 
 
 def _block_edges(forward: Forward, num_nodes: int) -> float:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from gnnserve.graph.overlay import AnyGraph, Edit
 from gnnserve.graph.store import StoreKey
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
+from gnnserve.model.divergence import Diverged
 from gnnserve.plans.forward import Forward, HostOutputs
-from gnnserve.sampling.affected import Affected, Differences, affected_nodes
+from gnnserve.sampling.affected import Affected, Differences, affected_nodes, every_node
 from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Targets
@@ -38,6 +39,19 @@ _MAX_STRETCHED_BYTES = 512 * MIB
 _EXERCISE_NODES = 32
 
 
+class Grounds(NamedTuple):
+    """`Grounds` says why a plan was chosen, and how sure its answers are to be exact.
+
+    Attributes:
+        exactness: This is "proven" if the model's operations show that the plan is exact, and
+            "tested" if only trials do. It is "sampled" if --fanout has given exactness up.
+        reason: This says why the plan was chosen, in words for the user.
+    """
+
+    exactness: Literal["proven", "tested", "sampled"]
+    reason: str
+
+
 class Plan(ABC):
     """A `Plan` computes outputs on the view that it is handed.
 
@@ -52,7 +66,7 @@ class Plan(ABC):
             the budget each row takes.
         receptive_field: This is what an output depends on, or None if that may be the whole
             graph.
-        reason: This says why this plan was chosen, in words for the user.
+        exactness, reason: `Grounds` describes these.
     """
 
     name: ClassVar[str]
@@ -61,11 +75,12 @@ class Plan(ABC):
     batch_edges: float
 
     def __init__(
-        self, forward: Forward, receptive_field: ReceptiveField | None, reason: str
+        self, forward: Forward, receptive_field: ReceptiveField | None, grounds: Grounds
     ) -> None:
         self.forward = forward
         self.receptive_field = receptive_field
-        self.reason = reason
+        self.exactness = grounds.exactness
+        self.reason = grounds.reason
 
     @property
     def max_stretch(self) -> float:
@@ -89,8 +104,8 @@ class Plan(ABC):
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
         """Return the targets' outputs in order.
 
-        This raises TooLargeError if the pass needs too much memory. The model's own errors pass
-        through.
+        This raises TooLargeError if the pass needs too much memory, and Diverged if the model makes
+        calls that this plan cannot follow. The model's own errors pass through.
         """
 
     @abstractmethod
@@ -137,7 +152,11 @@ class Plan(ABC):
         """
         if self not in view.scratch:
             differences = Differences(view.structure)
-            if view.assumed_edits:
+            if any(isinstance(kept, Differences) for kept in list(view.scratch.values())):
+                # This plan has replaced another while the view was in use, so it has missed some of
+                # the writes since the view's version.
+                differences.add(every_node(view.structure))
+            elif view.assumed_edits:
                 differences.add(self.affected_by(view.structure, view.assumed_edits))
             view.scratch.setdefault(self, differences)
         return cast(Differences, view.scratch[self])
@@ -172,9 +191,13 @@ class LocalPlan(Plan):
     receptive_field: ReceptiveField
 
     def __init__(
-        self, forward: Forward, loader: CachedLoader, receptive_field: ReceptiveField, reason: str
+        self,
+        forward: Forward,
+        loader: CachedLoader,
+        receptive_field: ReceptiveField,
+        grounds: Grounds,
     ) -> None:
-        super().__init__(forward, receptive_field, reason)
+        super().__init__(forward, receptive_field, grounds)
         self._loader = loader
 
     @property
@@ -207,7 +230,8 @@ class LocalPlan(Plan):
                     self.compute(view, {name: cheap[:count]}, Timings())
                 except Exception as error:
                     require_working(self.forward.device)
-                    if not isinstance(error, TooLargeError) and not may_have_bad_rows(view):
+                    is_tolerated = isinstance(error, TooLargeError) or may_have_bad_rows(view)
+                    if isinstance(error, Diverged) or not is_tolerated:
                         raise
         self._loader.clear(view.structure)
 

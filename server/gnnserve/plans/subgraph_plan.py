@@ -9,7 +9,7 @@ from gnnserve.graph.overlay import AnyGraph
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
 from gnnserve.plans.forward import Forward, HostOutputs
-from gnnserve.plans.plan import BATCH_EDGES, LocalPlan
+from gnnserve.plans.plan import BATCH_EDGES, Grounds, LocalPlan
 from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Targets
@@ -25,9 +25,13 @@ class SubgraphPlan(LocalPlan):
     eager = False
 
     def __init__(
-        self, forward: Forward, loader: CachedLoader, receptive_field: ReceptiveField, reason: str
+        self,
+        forward: Forward,
+        loader: CachedLoader,
+        receptive_field: ReceptiveField,
+        grounds: Grounds,
     ) -> None:
-        super().__init__(forward, loader, receptive_field, reason)
+        super().__init__(forward, loader, receptive_field, grounds)
         base = loader.base_sampler.graph
         average_cost = max(
             float(self.costs(base, name, np.arange(base.nodes[name].count)).mean())

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,14 +11,13 @@ from gnnserve.device import is_out_of_memory, require_working
 from gnnserve.errors import summary
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import AnyGraph, Edit, alive
-from gnnserve.graph.store import EdgeType
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
 from gnnserve.plans.forward import Forward, HostOutputs
-from gnnserve.plans.plan import Plan, may_have_bad_rows
-from gnnserve.sampling.affected import Affected
+from gnnserve.plans.plan import Grounds, Plan, may_have_bad_rows
+from gnnserve.sampling.affected import Affected, every_node
 from gnnserve.sampling.sampler import ReceptiveField
-from gnnserve.sampling.subgraph import NodeBlock, Targets, whole
+from gnnserve.sampling.subgraph import Targets, whole
 
 log = logging.getLogger("gnnserve")
 
@@ -29,19 +29,10 @@ class WholePlan(Plan):
     batch_edges = math.inf
 
     def __init__(
-        self,
-        forward: Forward,
-        receptive_field: ReceptiveField | None,
-        reason: str,
-        sorted_by_target: Collection[EdgeType],
+        self, forward: Forward, receptive_field: ReceptiveField | None, reason: str
     ) -> None:
-        """Make the plan.
-
-        For the edge types in `sorted_by_target`, the model is given the edges sorted by their
-        target node, because it may rely on that order.
-        """
-        super().__init__(forward, receptive_field, reason)
-        self._sorted_by_target = sorted_by_target
+        forward = replace(forward, trimmed=forward.trimmed.for_whole_graph())
+        super().__init__(forward, receptive_field, Grounds("proven", reason))
 
     def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
         return np.zeros(len(rows))
@@ -75,12 +66,11 @@ class WholePlan(Plan):
         return {}
 
     def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
-        everyone = {name: alive(nodes) for name, nodes in graph.nodes.items()}
-        return {name: NodeBlock(rows, [len(rows)]) for name, rows in everyone.items()}
+        return every_node(graph)
 
     def _run(self, view: GraphView, timings: Timings) -> tuple[Targets, HostOutputs]:
         """Return the rows of every node, and their outputs."""
-        subgraph = whole(view.structure, by_target=self._sorted_by_target)
+        subgraph = whole(view.structure, by_target=self.forward.sorted_by_target)
         timings.lap("sample")
         rows = {name: block.n_id for name, block in subgraph.nodes.items()}
         return rows, self.forward.run(view.features, subgraph, timings)

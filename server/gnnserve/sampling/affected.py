@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
-from gnnserve.graph.overlay import AnyGraph, Edit
+from gnnserve.graph.overlay import AnyGraph, Edit, alive
 from gnnserve.graph.store import Direction, traversals
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import NodeBlock
@@ -55,6 +55,12 @@ def affected_nodes(
                 _, neighbours, _ = graph.edges[edge_type].adjacency(direction).edges_of(frontier)
                 found[hop + 1, far].append(neighbours)
     return {name: NodeBlock(rows, counts[name][1:]) for name, rows in known.items()}
+
+
+def every_node(graph: AnyGraph) -> Affected:
+    """Return all of a graph's nodes, as if an edit had touched each of them."""
+    everyone = {name: alive(nodes) for name, nodes in graph.nodes.items()}
+    return {name: NodeBlock(rows, [len(rows)]) for name, rows in everyone.items()}
 
 
 def _starting_points(

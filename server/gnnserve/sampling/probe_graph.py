@@ -24,6 +24,7 @@ from gnnserve.sampling.subgraph import Targets
 _TANGLE_NODES = 83
 _TANGLE_EDGES = 150
 _HUB_EDGES = 37
+_RING_NODES = 167
 # Random noise of up to this size may be added to float features. It is below 1, so that a whole
 # number that is stored as a float, such as a category, keeps its integer part.
 _NOISE = 0.5
@@ -101,6 +102,28 @@ def make_probe_graph(
     return ProbeGraph(Graph(nodes, edges, real.constants), path, apart)
 
 
+def make_ring_graph(real: Graph) -> Graph:
+    """Make a graph with a real graph's schema and features, which is as harmless as a graph can be.
+
+    Every node has an in-edge and an out-edge of each type that can touch it, and none has many. If a
+    model fails even here, the cause is not a hub or an isolated node.
+    """
+    rng = np.random.default_rng(0)
+    nodes = {}
+    for count, (name, real_nodes) in enumerate(real.nodes.items(), start=_RING_NODES):
+        nodes[name] = Nodes(
+            count, RowIds(count), _draw_attributes(real_nodes.attributes, count, rng)
+        )
+    edges = {}
+    for edge_type, real_edges in real.edges.items():
+        shape = nodes[edge_type.source].count, nodes[edge_type.target].count
+        steps = np.arange(max(shape))
+        edge_index = np.stack([(steps + 1) % shape[0], np.sort(steps % shape[1])])
+        attributes = _draw_attributes(real_edges.attributes, len(steps), rng)
+        edges[edge_type] = Edges.build(edge_index, shape, attributes)
+    return Graph(nodes, edges, real.constants)
+
+
 def _awkward_edges(
     path: Indices, tangle: Indices, num_random: int, rng: np.random.Generator
 ) -> Indices:
@@ -137,7 +160,7 @@ def _awkward_edges(
 
 
 def _draw_attributes(
-    real: dict[str, Array], count: int, rng: np.random.Generator, extreme: bool
+    real: dict[str, Array], count: int, rng: np.random.Generator, extreme: bool = False
 ) -> dict[str, Array]:
     """Choose `count` row numbers, and copy those rows from each of the real graph's arrays.
 

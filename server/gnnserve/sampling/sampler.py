@@ -33,11 +33,14 @@ class ReceptiveField:
     direction it counts them. A subgraph then keeps all of those nodes' edges in that direction,
     including edges whose other end is outside the subgraph. One extra node of each type, the
     *stand-in*, takes the place of all such ends. The stand-ins form the subgraph's last level.
+
+    With `has_every_type`, a node type that a subgraph would lack gets one node that has no edges.
     """
 
     hops: int
     direction_followed: Direction = Direction.IN
     degrees: Direction = Direction.NONE
+    has_every_type: bool = False
 
     def __str__(self) -> str:
         words = {Direction.IN: "in", Direction.OUT: "out", Direction.BOTH: "in- and out"}
@@ -101,6 +104,8 @@ class Sampler:
             walk.expand(level)
         if self.receptive_field.degrees and not self.sampling:
             walk.complete_degrees()
+        if self.receptive_field.has_every_type:
+            walk.add_missing_types()
         return walk.finish()
 
     def costs(self, node_type: str, rows: Indices) -> Array:
@@ -240,6 +245,13 @@ class _Walk:
         for name, keys in self._keys.items():
             self._keys[name] = np.append(keys, keys[0] if len(keys) else 0)
         self._end_level()
+
+    def add_missing_types(self) -> None:
+        """Add the first node of each type that has none yet to the last level, with no edges."""
+        for name, keys in self._keys.items():
+            if not len(keys):
+                self._keys[name] = np.zeros(1, np.int64)
+                self._bounds[name][-1] = 1
 
     def finish(self) -> Subgraph:
         """Return the subgraph that the walk has found."""

@@ -1,0 +1,277 @@
+"""The interpreter goes through a program's steps, and gives each tensor its kind."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+from gnnserve.analysis.proof import rowwise
+from gnnserve.analysis.proof.dependence import Dependence
+from gnnserve.analysis.proof.kinds import (
+    MIXES_ROWS,
+    Adjacency,
+    End,
+    Finding,
+    Global,
+    Kind,
+    NoRule,
+    NotLocal,
+    Plain,
+    Rows,
+    Run,
+    Unknown,
+    combined,
+)
+from gnnserve.analysis.proof.program import (
+    CallId,
+    CallResult,
+    Operation,
+    Program,
+    PythonRead,
+    Reading,
+    Value,
+)
+from gnnserve.analysis.proof.rules import BROADCASTERS, MAKERS, rule_for
+from gnnserve.graph.store import EdgeType, StoreKey
+
+_NO_RULE = "is not an operation that the proof has a rule for"
+_USES_SIZE = "computes with a number that depends on the size of the graph"
+
+
+class Interpreter:
+    """An `Interpreter` finds the kind of each tensor of one program. Call `run` once.
+
+    Attributes:
+        reads: This holds each time that Python looked at a tensor, with the tensor's kind then.
+        call_results: This holds the kind of each tensor that a layer or a propagation returned.
+        outputs: This holds the kind of the model's output for each node type.
+        plain_hop: This is the first operation outside `propagate` that brings a node's features
+            along an edge.
+    """
+
+    def __init__(self, program: Program, kept: Collection[CallId] = ()) -> None:
+        """Prepare to interpret `program`.
+
+        The results of the `kept` calls count as inputs for the steps that follow them. That shows
+        how far a run must look if it can read those results from a store, as the layered plan can.
+        """
+        self.reads: list[tuple[PythonRead, Kind]] = []
+        self.call_results: list[tuple[CallId, Kind]] = []
+        self.outputs: dict[str, Kind] = {}
+        self.plain_hop: Finding | None = None
+        self._program = program
+        self._kept = kept
+        self._kinds: dict[Value, Kind] = {}
+        self._views: defaultdict[int, list[Value]] = defaultdict(list)
+        self._stores_by_size = {count: key for key, count in program.counts.items()}
+        # Once Python holds some of the graph's data, any number that it passes to torch may have
+        # come from that data, and not from the graph's size.
+        self._has_python_seen_data = False
+
+    def run(self) -> "Interpreter":
+        self._set_inputs()
+        for step in self._program.steps:
+            if isinstance(step, Operation):
+                self._apply(step)
+            elif isinstance(step, CallResult):
+                self._note_call_result(step)
+            else:
+                self._note_read(step)
+        self.outputs = {name: self[value] for name, value in self._program.outputs.items()}
+        return self
+
+    def __getitem__(self, value: Value) -> Kind:
+        return self._kinds.get(value, Plain.CONSTANT)
+
+    def store_of_size(self, size: int) -> StoreKey | None:
+        return self._stores_by_size.get(size)
+
+    def is_size_from_index(self, size: int) -> bool:
+        numbers = [read.number for read, kind in self.reads if kind is Plain.SIZE]
+        return size in numbers or size - 1 in numbers
+
+    def _set(self, value: Value, kind: Kind) -> None:
+        if value not in self._kinds:
+            self._views[value.storage].append(value)
+        self._kinds[value] = kind
+
+    def _set_inputs(self) -> None:
+        program = self._program
+        edge_attribute = Dependence(reads_attributes=True)
+        node_attribute = Dependence(features=0, reads_attributes=True)
+        for (store_key, _), value in program.attributes.items():
+            own = edge_attribute if isinstance(store_key, EdgeType) else node_attribute
+            self._set(value, Rows(0, (Run(program.counts[store_key], store_key, own=own),)))
+        for edge_type, value in program.edge_indices.items():
+            edges = Run(program.counts[edge_type], edge_type, ends=(End.SOURCE, End.TARGET))
+            self._set(value, Rows(1, (edges,)))
+            if adj_t := program.adjacencies.get(edge_type):
+                entries = replace(edges, own=edge_attribute, ends=(End.TARGET, End.SOURCE))
+                self._set(adj_t, Adjacency((entries,)))
+
+    def _note_read(self, read: PythonRead) -> None:
+        kind = self[read.value]
+        self.reads.append((read, kind))
+        if read.reading is not Reading.SIZE and not isinstance(kind, Plain | Global):
+            self._has_python_seen_data = True
+
+    def _note_call_result(self, step: CallResult) -> None:
+        kind = self[step.value]
+        self.call_results.append((step.call, kind))
+        if step.call in self._kept and isinstance(kind, Rows) and not kind.is_index:
+            kept = Dependence(layer_outputs=0, reads_attributes=True)
+            runs = (
+                replace(run, own=kept) if isinstance(run.store_key, str) else run
+                for run in kind.runs
+            )
+            self._set(step.value, kind.with_runs(runs))
+
+    def _apply(self, operation: Operation) -> None:
+        for _, value in operation.operands():
+            if value not in self._kinds:
+                self._set(value, self._kind_of_external(value, operation))
+        outcome = self._outcome_of(operation)
+        if not self.plain_hop and self._is_plain_hop(operation, outcome):
+            self.plain_hop = _finding(operation, "makes a hop")
+        kinds = outcome if isinstance(outcome, list) else [outcome] * len(operation.results)
+        for value, kind in zip(operation.results, kinds, strict=True):
+            self._set(value, kind if _has_shape_of(kind, value) else _unknown(operation))
+        for value in operation.written:
+            if value not in operation.results:
+                self._set(value, _unknown(operation))
+            self._spread_to_views(value, operation)
+
+    def _is_plain_hop(self, operation: Operation, result: Kind | list[Kind]) -> bool:
+        if not isinstance(result, Rows) or operation.site.is_in_propagate:
+            return False
+        kinds = [self[value] for _, value in operation.operands()]
+        before = [run.own.features for kind in kinds if isinstance(kind, Rows) for run in kind.runs]
+        return any(run.own.features > max([0, *before]) for run in result.runs)
+
+    def _kind_of_external(self, value: Value, first_user: Operation) -> Kind:
+        """Return the kind of a tensor that no recorded operation has made. Most are weights."""
+        shares_memory_with_data = any(
+            self[view] is not Plain.CONSTANT for view in self._views[value.storage]
+        )
+        if shares_memory_with_data or value.graph_axes:
+            return Unknown(_finding(first_user, "is given a tensor that was made outside torch"))
+        return self._from_varying_number(first_user) if value.varies else Plain.CONSTANT
+
+    def _from_varying_number(self, operation: Operation) -> Kind:
+        # If the two runs made different operations, they may also have been paired wrongly.
+        if self._has_python_seen_data or self._program.departure:
+            return Unknown(_finding(operation, "computes with a number from Python"))
+        return Global(_finding(operation, _USES_SIZE))
+
+    def _outcome_of(self, operation: Operation) -> Kind | list[Kind]:
+        is_maker = operation.name in MAKERS
+        kinds = [] if is_maker else [self[value] for _, value in operation.operands()]
+        for kind in kinds:
+            if isinstance(kind, Global):
+                return kind
+        for kind in kinds:
+            if isinstance(kind, Unknown):
+                is_global = self._mixes_unknown_rows(operation)
+                return Global(_finding(operation, MIXES_ROWS)) if is_global else kind
+        if operation.varying & operation.numbers and operation.name != "arange":
+            return self._from_varying_number(operation)
+        has_only_constants = all(kind is Plain.CONSTANT for kind in kinds)
+        if has_only_constants and not is_maker and operation.name not in BROADCASTERS:
+            # For example, `table[len(x)]` picks another row on another graph.
+            has_fixed_shape = not any(result.graph_axes for result in operation.results)
+            if operation.varying and has_fixed_shape:
+                return self._from_varying_number(operation)
+            return Plain.CONSTANT
+
+        try:
+            return rule_for(operation)(operation, self)
+        except NotLocal as error:
+            if self._may_be_bookkeeping(operation):
+                return _unknown(operation)
+            return Global(_finding(operation, str(error)))
+        except (NoRule, LookupError, ValueError):
+            # The other two errors mean that the operands have a form which the rule did not expect.
+            return _unknown(operation)
+
+    def _may_be_bookkeeping(self, operation: Operation) -> bool:
+        """Return whether a PyG layer may be mixing rows only to organise its work.
+
+        For example, `HeteroLinear` sorts the rows by type, and later puts them back. No rule can
+        see that the two steps cancel out, so the probe has to decide. A statistic of the features
+        is never bookkeeping.
+        """
+        if not operation.site.is_in_pyg_layer or operation.name in MAKERS:
+            return False
+        for _, value in operation.operands():
+            kind = self[value]
+            if value.is_float and isinstance(kind, Rows) and kind.reads_attributes:
+                return operation.name == "sort"
+        return True
+
+    def _mixes_unknown_rows(self, operation: Operation) -> bool:
+        """Return whether the user's code reduces an unknown tensor over all nodes or all edges."""
+        if not operation.site.is_users:
+            return False
+        for name, value in operation.operands():
+            if not isinstance(self[value], Unknown) or not value.rank:
+                continue
+            with suppress(NoRule, LookupError):
+                axis_map = rowwise.axis_map(operation, name, value)
+                mixed = {axis for axis, becomes in enumerate(axis_map) if becomes is None}
+                over_rows = [
+                    axis
+                    for axis in mixed & value.graph_axes
+                    if self.store_of_size(value.shape[axis])
+                ]
+                if over_rows or len(mixed) == value.rank:
+                    return True
+        return False
+
+    def _spread_to_views(self, written: Value, operation: Operation) -> None:
+        """Update the kinds of the other tensors that share memory with one that was written to."""
+        kind = self[written]
+        for view in self._views[written.storage]:
+            if view is written or kind is Plain.CONSTANT or isinstance(self[view], Global):
+                continue
+            if isinstance(kind, Global | Unknown):
+                self._set(view, kind)
+            elif not isinstance(self[view], Unknown):
+                self._set(view, self._after_write(view, written) or _unknown(operation))
+
+    def _after_write(self, view: Value, written: Value) -> Kind | None:
+        """Return a view's kind once rows have been written to its memory, or None if unknown."""
+        rows = self[written]
+        before = self[view]
+        if not isinstance(rows, Rows) or not isinstance(before, Rows):
+            return None
+        # Rows are the same rows in both tensors if they are as many and as far apart in memory.
+        if _row_spacing(rows, written) != _row_spacing(before, view):
+            return None
+        with suppress(NoRule, NotLocal):
+            return combined([before, before.with_runs(rows.runs)])
+        return None
+
+
+def _row_spacing(rows: Rows, value: Value) -> tuple[int, int]:
+    """Return the number of rows, and the distance in memory from one row to the next."""
+    _, merged_after = rows.merged
+    return rows.size, value.strides[rows.axis] * merged_after if rows.size > 1 else 0
+
+
+def _has_shape_of(kind: Kind, value: Value) -> bool:
+    """Return whether a tensor's shape agrees with the kind that a rule has given it."""
+    if isinstance(kind, Plain):
+        return not value.graph_axes
+    if not isinstance(kind, Rows):
+        return True
+    length = kind.size * math.prod(kind.merged)
+    return value.shape[kind.axis : kind.axis + 1] == (length,) and value.graph_axes <= {kind.axis}
+
+
+def _finding(operation: Operation, what: str) -> Finding:
+    return Finding(operation.function, operation.site, what)
+
+
+def _unknown(operation: Operation) -> Unknown:
+    return Unknown(_finding(operation, _NO_RULE))

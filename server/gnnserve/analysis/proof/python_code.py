@@ -1,0 +1,211 @@
+"""This module reads the model's Python source, to see what it does with a number from a tensor.
+
+The record of a run shows that Python took a number, but not what became of it. Two uses can be told
+from the source:
+
+- A *check* only raises an error, as `assert not x.isnan().any()` does. It changes no answer.
+- A branch on a *size*, such as `if len(x) > 1000`, can change every answer when the graph grows.
+"""
+
+import ast
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from itertools import islice
+
+from gnnserve.analysis.proof.source_lines import Line
+
+_SIZE_NAMES = {"num_nodes", "num_edges"}
+_SIZE_METHODS = {"size", "numel", "nelement", "item"}
+_SIZE_FUNCTIONS = {"len", "int"}
+# If one of these functions is given a size, its result depends on that size.
+_NUMBER_FUNCTIONS = {"int", "float", "bool", "round", "abs", "min", "max", "log", "log2", "sqrt"}
+
+
+class _File:
+    """A `_File` is the syntax tree of one source file, in which each node knows its parent."""
+
+    def __init__(self, tree: ast.AST) -> None:
+        self.nodes = list(ast.walk(tree))
+        self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def is_check(self, line_number: int) -> bool:
+        for node in self.nodes:
+            if not isinstance(node, ast.Assert | ast.If):
+                continue
+            is_on_line = node.lineno <= line_number <= (node.test.end_lineno or 0)
+            if is_on_line and (
+                isinstance(node, ast.Assert) or isinstance(node.body[-1], ast.Raise)
+            ):
+                # An error that the model catches again is a branch like any other.
+                return not any(isinstance(outer, ast.Try) for outer in self.ancestors(node))
+        return False
+
+    def uses_of(self, number: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+        """Yield each place where a number is used, as (the user, the expression that it uses).
+
+        The number is followed through arithmetic, and through the variables of its function.
+        """
+        pending = [number]
+        seen = set(pending)
+        while pending:
+            used = pending.pop()
+            user = self.parents[used]
+            yield user, used
+            derived: list[ast.AST] = []
+            if isinstance(user, ast.BinOp | ast.UnaryOp) or _name_called(user) in _NUMBER_FUNCTIONS:
+                derived = [user]
+            elif isinstance(user, ast.Tuple) and isinstance(self.parents[user], ast.Assign):
+                derived = self.reads_of(self._unpacked(user, user.elts.index(used)))  # type: ignore[arg-type]
+            elif isinstance(user, ast.Assign):
+                derived = self.reads_of(user.targets[0])
+            elif isinstance(user, ast.AnnAssign | ast.NamedExpr):
+                derived = [
+                    *self.reads_of(user.target),
+                    *([user] if isinstance(user, ast.expr) else []),
+                ]
+            pending += [node for node in derived if node not in seen]
+            seen.update(derived)
+
+    def reads_of(self, variable: ast.AST | None) -> list[ast.AST]:
+        """Return the places where a variable is read, within the function that it belongs to."""
+        if not isinstance(variable, ast.Name):
+            return []
+        functions = [node for node in self.ancestors(variable) if isinstance(node, ast.FunctionDef)]
+        return [
+            node
+            for function in functions[:1]
+            for node in ast.walk(function)
+            if isinstance(node, ast.Name) and node.id == variable.id
+            if isinstance(node.ctx, ast.Load)
+        ]
+
+    def sizes_in_shape(self, shape: ast.AST, axes: Collection[int], rank: int) -> list[ast.AST]:
+        """Return the expressions that take the length of one of `axes` out of a whole shape."""
+        user = self.parents[shape]
+        if isinstance(user, ast.Subscript):
+            axis = _literal(user.slice)
+            return [user] if isinstance(axis, int) and axis % rank in axes else []
+        return [read for axis in axes for read in self.reads_of(self._unpacked(shape, axis))]
+
+    def _unpacked(self, sequence: ast.AST, position: int) -> ast.AST | None:
+        """Return the variable that receives one item of a sequence, as in `n, f = x.shape`."""
+        statement = self.parents[sequence]
+        if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Tuple):
+            return next(islice(statement.targets[0].elts, position, None), None)
+        return None
+
+
+@lru_cache(maxsize=16)
+def _parsed(text: str) -> _File:
+    try:
+        return _File(ast.parse(text))
+    except SyntaxError:
+        return _File(ast.parse(""))  # For example, the file has been edited since it was imported.
+
+
+def is_check(line: Line) -> bool:
+    """Return whether a line is the condition of an `assert`, or of an `if` that raises an error."""
+    return _parsed(line.file_text()).is_check(line.number)
+
+
+def size_decides(line: Line, axes: Collection[int], rank: int, *, is_of_selection: bool) -> bool:
+    """Return whether a size that is read at `line` goes on to decide what the model computes.
+
+    Args:
+        axes: If a whole shape was read, these axes of it depend on the graph.
+        rank: This is the number of axes in that shape.
+        is_of_selection: Pass True if a mask has picked the rows. Their number then depends on the
+            data, so it matters even whether there are any.
+    """
+    file = _parsed(line.file_text())
+    _, end_line, _, end_column = next(islice(line.code.co_positions(), line.instruction // 2, None))
+    sizes: list[ast.AST] = []
+    for node in file.nodes:
+        if isinstance(node, ast.expr) and (node.end_lineno, node.end_col_offset) == (
+            end_line,
+            end_column,
+        ):
+            if _is_whole_shape(node):
+                sizes += file.sizes_in_shape(node, axes, rank)
+            elif _name_called(node) in _SIZE_METHODS | _SIZE_FUNCTIONS:
+                sizes.append(node)
+    uses = [use for size in sizes for use in file.uses_of(size)]
+    return any(_decides(file, user, used, is_of_selection) for user, used in uses)
+
+
+def branch_on_count(line: Line) -> tuple[str, int] | None:
+    """Find a comparison of `num_nodes` or `num_edges` with a threshold, and give (name, line).
+
+    Only the function that `line` is in is searched. These counts reach a model as plain numbers, so
+    the record of a run does not show where they are read.
+    """
+    file = _parsed(line.file_text())
+    line_numbers = {number for _, _, number in line.code.co_lines()}
+    parameters = line.code.co_varnames[: line.code.co_argcount + line.code.co_kwonlyargcount]
+    for node in file.nodes:
+        is_parameter = isinstance(node, ast.Name) and node.id in _SIZE_NAMES & set(parameters)
+        is_field = isinstance(node, ast.Attribute) and node.attr in _SIZE_NAMES
+        if not isinstance(node, ast.expr) or node.lineno not in line_numbers:
+            continue
+        if is_parameter or (is_field and not ast.unparse(node).startswith("self.")):
+            for user, used in file.uses_of(node):
+                if _decides(file, user, used, is_of_selection=False):
+                    return ast.unparse(node), node.lineno
+    return None
+
+
+def _decides(file: _File, user: ast.AST, size: ast.AST, is_of_selection: bool) -> bool:
+    """Return whether one use of a size can change what the model computes."""
+    if file.is_check(getattr(user, "lineno", 0)):
+        return False
+    if is_of_selection:
+        is_tested = getattr(user, "test", None) is size or _name_called(user) == "bool"
+        return is_tested or isinstance(user, ast.Compare | ast.BoolOp | ast.UnaryOp | ast.BinOp)
+    if isinstance(user, ast.BinOp):
+        return isinstance(user.op, ast.FloorDiv | ast.Mod) and not _is_size(user.right)
+    if isinstance(user, ast.Compare):
+        others = [user.left, *user.comparators]
+    elif isinstance(user, ast.Call) and _name_called(user) in ("min", "max"):
+        others = user.args
+    else:
+        return False
+    # A test for an empty graph is harmless, because the probe runs the model on nodes without
+    # edges. A comparison of two sizes only tells which kind of rows a tensor has.
+    return any(
+        other is not size and _literal(other) not in (0, 1, None) and not _is_size(other)
+        for other in others
+    )
+
+
+def _is_size(node: ast.AST) -> bool:
+    if isinstance(node, ast.Subscript):
+        return _is_whole_shape(node.value)
+    name = getattr(node, "attr", None) or getattr(node, "id", None)
+    is_count = name in _SIZE_NAMES and not ast.unparse(node).startswith("self.")
+    return is_count or _name_called(node) in _SIZE_METHODS | {"len"}
+
+
+def _is_whole_shape(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return _name_called(node) == "size" and not node.args and not node.keywords
+    return isinstance(node, ast.Attribute) and node.attr == "shape"
+
+
+def _name_called(node: ast.AST) -> str | None:
+    """Return the name of the function or method that a call calls, or None for any other node."""
+    if not isinstance(node, ast.Call):
+        return None
+    return getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+
+
+def _literal(node: ast.AST) -> object:
+    """Return the value of a literal, or `...` for any other expression."""
+    try:
+        return ast.literal_eval(node)  # type: ignore[arg-type]
+    except ValueError:
+        return ...

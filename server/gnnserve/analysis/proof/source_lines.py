@@ -1,0 +1,116 @@
+"""This module finds the line of the model's source that is running, to name it in messages."""
+
+import linecache
+import sys
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any
+
+from gnnserve.model.source import PACKAGE_PREFIX
+
+# The frames of these packages only pass a call on, so they are never named as its caller.
+_TRANSPARENT_PACKAGES = {"torch", "numpy", "gnnserve", "contextlib"}
+# PyG generates a module with one of these endings for each class of layer, the user's too.
+_GENERATED_MODULES = ("_propagate", "_edge_updater")
+# These parts of PyG may sort or pad rows to process them together, and then put them back.
+_PYG_LAYER_MODULES = (
+    "torch_geometric.nn.conv",
+    "torch_geometric.nn.aggr",
+    "torch_geometric.nn.dense",
+    "torch_geometric.utils._to_dense_batch",
+)
+_MAX_QUOTED_CHARACTERS = 100
+
+
+@dataclass(frozen=True)
+class Line:
+    """A `Line` is a place in some Python code.
+
+    Attributes:
+        instruction: This is the offset of the running instruction in the code's bytecode.
+        scope: These are the code's globals, through which `linecache` finds a bundle's source.
+    """
+
+    code: CodeType
+    number: int
+    instruction: int
+    scope: dict[str, Any] = field(compare=False, repr=False)
+
+    def file_text(self) -> str:
+        """Return the text of the whole file, or "" if it cannot be found."""
+        return "".join(linecache.getlines(self.code.co_filename, self.scope))
+
+    def __str__(self) -> str:
+        name = PurePath(self.code.co_filename).name
+        if name.startswith(PACKAGE_PREFIX):
+            _, _, name = name.partition(".")
+        text = linecache.getline(self.code.co_filename, self.number, self.scope).strip()
+        if len(text) > _MAX_QUOTED_CHARACTERS:
+            text = text[:_MAX_QUOTED_CHARACTERS] + "..."
+        return f"{name}:{self.number} (`{text}`)" if text else f"{name}:{self.number}"
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """A `CallSite` says which code has called a tensor operation.
+
+    Attributes:
+        user_line: This is the innermost line of the user's own code. It is None if the whole model
+            is PyG's.
+        pyg_lines: These lines of PyG lie between the user's line and the operation, innermost
+            first. There are none if the user's code has called torch directly.
+    """
+
+    user_line: Line | None
+    pyg_lines: tuple[Line, ...]
+
+    @property
+    def caller(self) -> Line | None:
+        return self.pyg_lines[0] if self.pyg_lines else self.user_line
+
+    @property
+    def is_users(self) -> bool:
+        return not self.pyg_lines and self.user_line is not None
+
+    @property
+    def is_in_pyg_layer(self) -> bool:
+        return any(_module_of(line).startswith(_PYG_LAYER_MODULES) for line in self.pyg_lines)
+
+    @property
+    def is_in_propagate(self) -> bool:
+        return any(line.code.co_name == "propagate" for line in self.pyg_lines)
+
+    def __str__(self) -> str:
+        """Describe the site, for example as "in GraphNorm.forward at model.py:7 (`...`)"."""
+        words = []
+        if self.pyg_lines:
+            # The name of a PyG module's method says more than that of a helper which it calls.
+            in_modules = [
+                line for line in self.pyg_lines if _module_of(line).startswith("torch_geometric.nn")
+            ]
+            named = in_modules[0] if in_modules else self.pyg_lines[-1]
+            words.append(f"in {named.code.co_qualname}")
+        if self.user_line:
+            words.append(f"at {self.user_line}")
+        return " ".join(words)
+
+
+def current_call_site(outermost: CodeType) -> CallSite:
+    """Return the site of the running operation. Frames from `outermost` outwards are ignored."""
+    pyg_lines = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not outermost:
+        module = str(frame.f_globals.get("__name__"))
+        package, _, _ = module.partition(".")
+        if package not in _TRANSPARENT_PACKAGES:
+            line = Line(frame.f_code, frame.f_lineno, frame.f_lasti, frame.f_globals)
+            if package != "torch_geometric" and not module.endswith(_GENERATED_MODULES):
+                return CallSite(line, tuple(pyg_lines))
+            pyg_lines.append(line)
+        frame = frame.f_back
+    return CallSite(None, tuple(pyg_lines))
+
+
+def _module_of(line: Line) -> str:
+    return str(line.scope.get("__name__"))

@@ -1,0 +1,223 @@
+"""This module says what follows from the kinds of a program's tensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+
+from gnnserve.analysis.proof import python_code
+from gnnserve.analysis.proof.capture import capture
+from gnnserve.analysis.proof.dependence import Dependence
+from gnnserve.analysis.proof.interpreter import Interpreter
+from gnnserve.analysis.proof.kinds import (
+    USES_POSITION,
+    Finding,
+    Global,
+    Kind,
+    Plain,
+    Rows,
+    Unknown,
+)
+from gnnserve.analysis.proof.program import CallId, Program, PythonRead, Reading
+from gnnserve.analysis.proof.source_lines import CallSite
+from gnnserve.errors import summary
+from gnnserve.graph.store import Graph
+from gnnserve.model.runner import Model
+from gnnserve.sampling.sampler import ReceptiveField
+
+_BRANCHES_ON_DATA = "hands Python a value that depends on the whole graph"
+_BRANCHES_ON_SIZE = "hands Python a count of rows, which decides what the model computes"
+
+# These functions of PyG count edges only to choose between two kernels that give the same result.
+_CHOOSE_A_KERNEL = {"RGCNConv.forward"}
+
+
+@dataclass(frozen=True)
+class Proof:
+    """A `Proof` holds what a model's program shows about its locality. There are three outcomes:
+
+    - There is an `obstacle`: an answer can depend on the whole graph.
+    - There is a `doubt`: the proof could not follow some operation, so the probe must decide.
+    - There is neither, and the proof *holds*: no answer depends on more than `dependence` says.
+
+    Attributes:
+        has_branch: This is True if another graph could make the model run other operations.
+        plain_hop: This is the first hop that is not made inside `propagate`, if there is one.
+        call_results: This holds the kind of each tensor that a layer or a propagation returned.
+    """
+
+    program: Program
+    obstacle: Finding | str | None = None
+    doubt: Finding | str | None = None
+    has_branch: bool = False
+    dependence: Dependence = Dependence()
+    plain_hop: Finding | None = None
+    call_results: Sequence[tuple[CallId, Kind]] = ()
+
+    @property
+    def holds(self) -> bool:
+        return not self.obstacle and not self.doubt
+
+    def allows_keeping(self, depths: Mapping[CallId, int], field: ReceptiveField) -> bool:
+        """Return whether the layered plan is exact if it keeps the results of some calls.
+
+        `depths` gives the depth of each such call. The plan marks a kept row as stale if a change
+        lies within that many hops. It computes each row, and each output, from one hop alone.
+        """
+        if not self.holds:
+            return True  # Only the probe can tell.
+        for call, kind in self.call_results:
+            if call in depths:
+                within_depth = replace(field, hops=depths[call])
+                if not _dependence_of(kind).lies_within(within_depth):
+                    return False
+        stepwise = Interpreter(self.program, kept=depths).run()
+        computed = [kind for call, kind in stepwise.call_results if call in depths]
+        one_hop = replace(field, hops=min(field.hops, 1))
+        return _dependence_of(*computed, *stepwise.outputs.values()).lies_within(one_hop)
+
+    def count_plain_hops(self) -> tuple[int, int]:
+        """Count the hops that the model makes outside `propagate`, with plain tensor operations.
+
+        Return the number that carry a layer's output, and the number that carry input features.
+        """
+        if not self.holds:
+            return 0, 0
+        propagations = {call for call, _ in self.call_results if not call.is_layer}
+        stepwise = Interpreter(self.program, kept=propagations).run()
+        at_outputs = _dependence_of(*stepwise.outputs.values())
+        of_layer_outputs = max(at_outputs.layer_outputs, 0)
+        of_features = max(at_outputs.features, 0)
+        for call, kind in stepwise.call_results:
+            if call in propagations:
+                # A propagation makes one hop itself.
+                of_layer_outputs += max(_dependence_of(kind).layer_outputs - 1, 0)
+                of_features += max(_dependence_of(kind).features - 1, 0)
+        return of_layer_outputs, of_features
+
+
+def prove(model: Model, graph: Graph, other_graph: Graph) -> Proof:
+    """Record the model on two small graphs, and return what its operations show.
+
+    The graphs must differ in their numbers of nodes and of edges, for every type.
+    """
+    try:
+        program = capture(model, graph)
+        program.compare_with(capture(model, other_graph))
+    except Exception as error:
+        return Proof(Program({}), doubt=f"its run cannot be recorded ({summary(error)})")
+
+    interpreter = Interpreter(program).run()
+    outputs = interpreter.outputs
+    doubts = list(_doubts(interpreter))
+    branches = [*_branches_on_reads(interpreter), *_branches_on_counts(program)]
+    if program.departure and not doubts:
+        what = "is run on some graphs and not on others"
+        branches.append(Finding(program.departure.function, program.departure.site, what))
+
+    obstacles: list[Finding | str] = [
+        kind.finding for kind in outputs.values() if isinstance(kind, Global)
+    ]
+    obstacles += branches
+    if not all(_is_by_node(kind, node_type) for node_type, kind in outputs.items()):
+        obstacles.append(f"its output {USES_POSITION}")
+    return Proof(
+        program,
+        obstacle=obstacles[0] if obstacles else None,
+        doubt=doubts[0] if doubts else None,
+        has_branch=bool(branches),
+        dependence=_dependence_of(*outputs.values()),
+        plain_hop=interpreter.plain_hop,
+        call_results=interpreter.call_results,
+    )
+
+
+def _branches_on_reads(interpreter: Interpreter) -> Iterator[Finding]:
+    """Yield each place where Python takes a value that can depend on the whole graph."""
+    for read, kind in interpreter.reads:
+        if kind is Plain.CONSTANT and read.reading is not Reading.SIZE:
+            continue
+        if read.reading is Reading.SIZE or kind is Plain.SIZE:
+            if _size_decides(read, kind):
+                yield Finding(read.function, read.site, _BRANCHES_ON_SIZE)
+        elif _is_global_read(read, kind) and not _is_harmless(read):
+            # The operation that made the value says more than `__bool__` or `item` does.
+            function = kind.finding.function if isinstance(kind, Global) else read.function
+            yield Finding(function, read.site, _BRANCHES_ON_DATA)
+
+
+def _branches_on_counts(program: Program) -> Iterator[Finding]:
+    """Yield each place where the user's code compares a count such as `data.num_nodes`."""
+    lines = (operation.site.user_line for operation in program.operations)
+    one_line_of_each_function = {line.code: line for line in lines if line}
+    for line in one_line_of_each_function.values():
+        if branch := python_code.branch_on_count(line):
+            name, number = branch
+            site = CallSite(replace(line, number=number), ())
+            yield Finding(name, site, "decides what the model computes")
+
+
+def _doubts(interpreter: Interpreter) -> Iterator[Finding]:
+    """Yield each place where the proof loses track of something that may reach an output."""
+    for read, kind in interpreter.reads:
+        if read.reading is Reading.SIZE or isinstance(kind, Plain) or _is_harmless(read):
+            continue
+        if isinstance(kind, Unknown):
+            yield kind.finding
+        else:
+            yield Finding(read.function, read.site, "lets data leave torch")
+    for kind in interpreter.outputs.values():
+        if isinstance(kind, Unknown):
+            yield kind.finding
+
+
+def _is_global_read(read: PythonRead, kind: Kind) -> bool:
+    if isinstance(kind, Global):
+        return True
+    # One number that is taken from the data can steer the whole run. PyG's layers take such numbers
+    # to organise their work, so theirs are left to the probe.
+    return read.reading is Reading.NUMBER and read.site.is_users
+
+
+def _is_harmless(read: PythonRead) -> bool:
+    """Return whether a value that Python has taken can change no answer."""
+    caller = read.site.caller
+    if caller is None:
+        return False
+    return caller.code.co_qualname in _CHOOSE_A_KERNEL or python_code.is_check(caller)
+
+
+def _size_decides(read: PythonRead, kind: Kind) -> bool:
+    if not read.site.is_users or not read.site.user_line:
+        return False
+    value = read.value
+    axes = {kind.axis} if isinstance(kind, Rows) else value.graph_axes
+    if isinstance(kind, Unknown) and 0 in value.shape:
+        axes = {value.shape.index(0)}  # A mask may have picked nothing in both runs.
+    if read.reading is Reading.SIZE:
+        is_other_axis = read.number is not None and read.number % value.rank not in axes
+        if not axes or is_other_axis:
+            return False
+    is_of_selection = 0 in value.shape or (
+        isinstance(kind, Rows) and any(run.selected is not None for run in kind.runs)
+    )
+    return python_code.size_decides(
+        read.site.user_line, axes, value.rank, is_of_selection=is_of_selection
+    )
+
+
+def _is_by_node(kind: Kind, node_type: str) -> bool:
+    """Return whether an output may hold each node's own value in that node's row."""
+    if not isinstance(kind, Rows):
+        return isinstance(kind, Unknown)
+    first, *others = kind.runs
+    is_in_order = not others and first.selected is None and kind.merged == (1, 1)
+    return (
+        kind.axis == 0 and is_in_order and not first.ends and first.store_key in (None, node_type)
+    )
+
+
+def _dependence_of(*kinds: Kind) -> Dependence:
+    """Return all that the rows of some per-node tensors depend on."""
+    runs = [run for kind in kinds if isinstance(kind, Rows) for run in kind.runs]
+    return reduce(or_, (run.own for run in runs), Dependence())

@@ -1,0 +1,181 @@
+"""This module does the work of `gnnserve verify`: it changes a served graph, and checks each answer.
+
+The reference is a second copy of the model, which runs without hooks on a snapshot of the graph.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gnnserve.config import Config
+from gnnserve.device import is_out_of_memory
+from gnnserve.errors import ConfigError, ModelError, summary
+from gnnserve.frontend.server import Server
+from gnnserve.graph.convert import TABLE_ROW
+from gnnserve.graph.features import Features
+from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.store import Edges, Graph, Nodes
+from gnnserve.model.accuracy import Outputs, deviation
+from gnnserve.model.servable import Servable
+from gnnserve.sampling.batch import gather
+from gnnserve.sampling.subgraph import whole
+from gnnserve.storage.bundle import load_bundle, open_bundle
+from gnnserve_client import Change, Client, Description
+
+_ROWS_A_STEP = 8
+_TIMEOUT_SECONDS = 3600
+
+
+class Comparison(NamedTuple):
+    """A `Comparison` holds the largest difference from plain PyG for one node type and version."""
+
+    when: str
+    node_type: str
+    num_nodes: int
+    difference: float
+    worst_id: Any
+
+    def __str__(self) -> str:
+        return (
+            f"{self.when}: {self.num_nodes:,} {self.node_type} answers differ by at most"
+            f" {self.difference:.2g}, at {self.worst_id!r}"
+        )
+
+
+@contextmanager
+def private_server(bundle: Path, config: Config) -> Iterator[Client]:
+    """Serve a bundle on a free loopback port, with a log that is thrown away, and give a client."""
+    with tempfile.TemporaryDirectory(prefix="gnnserve-verify-") as folder:
+        private = Config(
+            port=0,
+            metrics_port=0,
+            state_dir=Path(folder),
+            audit_share=0,  # An audit could hide a wrong plan, by replacing it.
+            max_queue_seconds=_TIMEOUT_SECONDS,
+            slow_request_seconds=_TIMEOUT_SECONDS,
+            device=config.device,
+            plan=config.plan,
+            answer_cache=config.answer_cache,
+            cached_loader=config.cached_loader,
+            memory=config.memory,
+            batch_memory=config.batch_memory,
+            threads=config.threads,
+        )
+        with (
+            Server(lambda: load_bundle(bundle), private) as server,
+            Client(server.address, timeout=_TIMEOUT_SECONDS) as client,
+        ):
+            yield client
+
+
+def compare(bundle: Path, client: Client, rounds: int, seed: int) -> Iterator[Comparison]:
+    """Compare a server's answers with plain PyG's as packed, and after each round of changes."""
+    rng = np.random.default_rng(seed)
+    description = client.describe()
+    device = torch.device(description.device)
+    reference = load_bundle(bundle)
+    reference.bound.model.to(device)
+    graph = reference.bound.graph
+    yield from _compare_once("As packed", reference, client, device)
+
+    for number in range(1, rounds + 1):
+        change = _random_change(graph, description, rng)
+        if not change:
+            return
+        client.update(change)
+        snapshot = Path(client.snapshot(timeout=_TIMEOUT_SECONDS))
+        changed = reference.on_later_graph(open_bundle(snapshot).graph)
+        graph = changed.bound.graph
+        yield from _compare_once(f"After change {number}", changed, client, device)
+        shutil.rmtree(snapshot)
+
+
+def _compare_once(
+    when: str, reference: Servable, client: Client, device: torch.device
+) -> Iterator[Comparison]:
+    graph = reference.bound.graph
+    for node_type, expected in _plain_outputs(reference, device).items():
+        nodes = graph.nodes[node_type]
+        served = client.predict(_ids(nodes, np.arange(nodes.count)), node_type).outputs
+        actual = torch.tensor(served)
+        distances = (actual - expected.cpu().double()).abs().reshape(nodes.count, -1)
+        worst_id = nodes.ids.id_of(int(distances.amax(dim=1).argmax()))
+        yield Comparison(when, node_type, nodes.count, deviation(actual, expected), worst_id)
+
+
+def _plain_outputs(reference: Servable, device: torch.device) -> Outputs:
+    graph = reference.bound.graph
+    # The model may rely on edges that were sorted by target when it was packed.
+    golden_edges = reference.bound.golden_graph.edges
+    sorted_types = [name for name, edges in golden_edges.items() if edges.is_sorted_by_target]
+    subgraph = whole(graph, by_target=sorted_types)
+    model = reference.bound.model
+    try:
+        return model.run(model.feed(gather(Features(graph, device), subgraph)))
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise ConfigError(f"plain PyG cannot run on the whole graph on {device}") from None
+        raise ModelError(f"plain PyG fails on the whole graph: {summary(error)}") from error
+
+
+def _random_change(graph: Graph, description: Description, rng: np.random.Generator) -> Change:
+    """Return a change with a step of each kind that the model accepts, for every type.
+
+    New values are copied from random rows of the graph, so they are of the kind that the model knows.
+    """
+    change = Change()
+    for edge_type, edges in graph.edges.items():
+        if not edges.count or "add_edges" not in description.edge_types[edge_type].accepts:
+            continue
+        sources = graph.nodes[edge_type.source]
+        targets = graph.nodes[edge_type.target]
+        removed_sources, removed_targets = edges.edge_index()[:, _some_rows(edges, rng)]
+        removed = _ids(sources, removed_sources), _ids(targets, removed_targets)
+        change.remove_edges(*removed, undirected=False, missing_ok=True, edge_type=edge_type)
+        added = [
+            _ids(ends, rng.integers(ends.count, size=_ROWS_A_STEP)) for ends in (sources, targets)
+        ]
+        attributes = _some_attributes(edges, _ROWS_A_STEP, rng)
+        change.add_edges(
+            added[0], added[1], undirected=False, **{"edge_type": edge_type} | attributes
+        )
+
+    for name, nodes in graph.nodes.items():
+        accepts = description.node_types[name].accepts
+        # A transform expects raw features, and the graph holds only transformed ones.
+        has_raw_features = not description.node_types[name].transformed
+        if has_raw_features and "set_features" in accepts:
+            rows = _some_rows(nodes, rng)
+            attributes = _some_attributes(nodes, len(rows), rng)
+            change.set_features(_ids(nodes, rows), **{"node_type": name} | attributes)
+        if has_raw_features and "add_nodes" in accepts:
+            attributes = _some_attributes(nodes, 1, rng)
+            change.add_nodes([_unused_id(nodes, rng)], **{"node_type": name} | attributes)
+        if "remove_nodes" in accepts and nodes.count > _ROWS_A_STEP:
+            change.remove_nodes(_ids(nodes, _some_rows(nodes, rng)[:1]), node_type=name)
+    return change
+
+
+def _some_rows(store: Nodes | Edges, rng: np.random.Generator) -> Indices:
+    return rng.choice(store.count, min(_ROWS_A_STEP, store.count), replace=False)
+
+
+def _some_attributes(store: Nodes | Edges, count: int, rng: np.random.Generator) -> dict[str, Any]:
+    rows = rng.integers(store.count, size=count)
+    return {name: array[rows] for name, array in store.attributes.items() if name != TABLE_ROW}
+
+
+def _ids(nodes: Nodes, rows: Array) -> list[Any]:
+    return [nodes.ids.id_of(row) for row in rows.tolist()]
+
+
+def _unused_id(nodes: Nodes, rng: np.random.Generator) -> int | str:
+    """Return a random id, which is so large that no graph is likely to have it."""
+    number = int(rng.integers(1 << 61, 1 << 62))
+    return str(number) if nodes.ids.kind == "text" else number

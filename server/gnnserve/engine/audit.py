@@ -1,0 +1,201 @@
+"""An audit recomputes some served answers with the plain model, and compares them.
+
+The plain model runs without hooks or optimisations, and reads nothing that a plan has kept: no layer
+outputs, no cached subgraphs and no cached answers. It runs on the whole graph if that is cheap, and
+otherwise on a subgraph that is one hop wider than the plan believes it needs.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gnnserve.device import require_working
+from gnnserve.engine.served_model import ServedModel
+from gnnserve.errors import TooLargeError, summary
+from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.overlay import alive
+from gnnserve.graph.view import GraphView
+from gnnserve.metrics import Timings
+from gnnserve.model.accuracy import TOLERANCE
+from gnnserve.plans.plan import Plan
+from gnnserve.plans.safer import plain_whole_plan, safer_plan
+from gnnserve.sampling.sampler import ReceptiveField, Sampler
+from gnnserve.sizes import GIB, MIB
+from gnnserve_client.wire.ids import preview
+
+log = logging.getLogger("gnnserve")
+
+Result: TypeAlias = Literal["match", "mismatch", "skipped"]
+# A reference is a function that computes the audited nodes' outputs with the plain model.
+_Reference: TypeAlias = Callable[[], Array]
+
+# Other calls wait while an audit runs, so the whole graph is used only if its pass is this small.
+# If exactness is not proven, only the whole graph can show every kind of error, so a longer wait is
+# worth it.
+_WHOLE_GRAPH_BYTES = {"proven": 256 * MIB, "tested": 2 * GIB}
+_MAX_SUBGRAPH_EDGES = 1 << 15
+_SAMPLE_NODES = 8
+
+# The weights are nudged by this share of their size, to see how much rounding can move an output.
+_NUDGE = 1e-5
+
+
+def audit(model: ServedModel, view: GraphView, rng: np.random.Generator) -> Result:
+    """Audit a sample of one node type's answers. On a mismatch, move the model to a safer plan.
+
+    Only the engine thread may call this, with the current view.
+    """
+    try:
+        return _Audit(model, view, str(rng.choice(list(model.caches)))).run(rng)
+    except Exception as error:
+        # For example, the model fails on a value that a change has brought.
+        require_working(model.device)
+        log.debug("An audit was skipped: %s", summary(error))
+        return "skipped"
+
+
+class _Audit:
+    def __init__(self, model: ServedModel, view: GraphView, node_type: str) -> None:
+        self._model = model
+        self._plan: Plan = model.plan
+        self._view = view
+        self._node_type = node_type
+        self._nodes = view.structure.nodes[node_type]
+
+    def run(self, rng: np.random.Generator) -> Result:
+        rows, reference, expected = self._compute_reference(self._draw_sample(rng))
+        served = self._model.executor.get(self._view, {self._node_type: rows}, Timings())
+        actual = served[self._node_type]
+        allowed: Array = np.full(expected.shape, TOLERANCE * _scale_of(expected))
+        if _wrong_rows(actual, expected, allowed).any():
+            allowed = allowed + self._effect_of_rounding(reference, expected)
+        is_wrong = _wrong_rows(actual, expected, allowed)
+        if not is_wrong.any():
+            return "match"
+
+        first = int(is_wrong.argmax())
+        node = f"{self._node_type} {preview([self._nodes.ids.id_of(int(rows[first]))])}"
+        log.error(
+            "An audit found a wrong answer for %s at graph version %d, which is off by %.3g",
+            node,
+            self._view.version,
+            _distance(actual[first], expected[first]).max(),
+        )
+        suspects = rng.permutation(is_wrong.nonzero()[0])[:_SAMPLE_NODES]
+        is_field_right = self._is_field_right(rows[suspects], expected[suspects], allowed[suspects])
+        reason = f"an audit found a wrong answer for {node} under plan {self._plan.name}"
+        self._model.executor.move_to(
+            safer_plan(self._plan, self._view.structure, reason, is_field_right=is_field_right)
+        )
+        return "mismatch"
+
+    def _draw_sample(self, rng: np.random.Generator) -> Indices:
+        """Draw some nodes. Half come from those that the latest write affected, if there are any."""
+        living = alive(self._nodes)
+        rows = rng.choice(living, _SAMPLE_NODES)
+        affected = self._model.last_affected.get(self._node_type)
+        if affected and len(affected.n_id):
+            recent = rng.choice(affected.n_id, _SAMPLE_NODES // 2)
+            # The write may have removed some of those nodes.
+            recent = recent[living.take(living.searchsorted(recent), mode="clip") == recent]
+            rows[: len(recent)] = recent
+        return rng.permutation(np.unique(rows))
+
+    def _compute_reference(self, sample: Indices) -> tuple[Indices, _Reference, Array]:
+        """Return the rows to audit, the reference for them, and that reference's outputs.
+
+        Raises:
+            TooLargeError: No reference is cheap enough.
+        """
+        plan = self._plan
+        structure = self._view.structure
+        whole_bytes = plan.forward.plain_footprint.of(structure.num_nodes, structure.num_edges)
+        limit_bytes = min(_WHOLE_GRAPH_BYTES[plan.exactness], plan.forward.memory_bytes)
+        field = plan.receptive_field
+        if not field or whole_bytes <= limit_bytes:
+            # The pass gives every node's output, so every cached answer is checked too.
+            living = alive(self._nodes)
+            is_cached = self._model.executor.is_fresh(self._view, self._node_type, living)
+            rows = np.union1d(sample, living[is_cached])
+            reference = partial(self._on_whole_graph, rows)
+            return rows, reference, reference()
+
+        wider = replace(field, hops=field.hops + 1)
+        for rows, tried_field in ((sample, wider), (sample[:1], wider), (sample, field)):
+            reference = partial(self._on_subgraph, rows, tried_field)
+            with suppress(TooLargeError):
+                return rows, reference, reference()
+        reference = partial(self._on_subgraph, sample[:1], field)
+        return sample[:1], reference, reference()
+
+    def _on_whole_graph(self, rows: Indices) -> Array:
+        plan = plain_whole_plan(self._plan, reason="")
+        return plan.compute(self._view, {self._node_type: rows}, Timings())[self._node_type]
+
+    def _on_subgraph(
+        self, rows: Indices, field: ReceptiveField, max_edges: float = _MAX_SUBGRAPH_EDGES
+    ) -> Array:
+        subgraph = Sampler(self._view.structure, field).extract({self._node_type: rows}, max_edges)
+        plain = self._plan.forward.without_optimisations()
+        return plain.run(self._view.features, subgraph, Timings())[self._node_type]
+
+    def _effect_of_rounding(self, reference: _Reference, expected: Array) -> Array:
+        """Return how far each output moves when the weights are nudged one way and then the other.
+
+        An output that moves much is at the mercy of rounding, as a label is when two classes tie.
+        """
+        effect = np.zeros(expected.shape)
+        for nudge in (_NUDGE, -_NUDGE):
+            generator = torch.Generator().manual_seed(0)
+            with self._plan.forward.trimmed.model.altered(partial(_nudged, nudge, generator)):
+                moved = _distance(reference(), expected)
+            effect = np.maximum(effect, np.nan_to_num(moved, posinf=0))
+        return effect
+
+    def _is_field_right(self, rows: Indices, expected: Array, allowed: Array) -> bool:
+        """Return whether the plan's receptive field gives these nodes their right outputs.
+
+        If it does, the fault lies in an optimisation or in what the plan has kept.
+        """
+        field = self._plan.receptive_field
+        if not field:
+            return False
+        try:
+            alone = [self._on_subgraph(row, field, math.inf) for row in rows[:, None]]
+        except Exception:
+            require_working(self._model.device)
+            return False
+        return not _wrong_rows(np.concatenate(alone), expected, allowed).any()
+
+
+def _scale_of(outputs: Array) -> float:
+    return float(np.abs(outputs[np.isfinite(outputs)]).max(initial=1))
+
+
+def _distance(actual: Array, expected: Array) -> Array:
+    """Return each value's distance from the expected one. A NaN is near only to another NaN."""
+    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    with np.errstate(invalid="ignore"):
+        distance = np.nan_to_num(np.abs(actual - expected), nan=np.inf, posinf=np.inf)
+    return np.where(is_same, 0, distance)
+
+
+def _wrong_rows(actual: Array, expected: Array, allowed: Array) -> Array:
+    is_wrong: Array = (_distance(actual, expected) > allowed).reshape(len(actual), -1).any(axis=1)
+    return is_wrong
+
+
+def _nudged(share: float, generator: torch.Generator, weights: Tensor) -> Tensor:
+    """Return weights that are each larger or smaller by about `share` of their size."""
+    if not weights.is_floating_point() or weights.layout != torch.strided:
+        return weights
+    noise = torch.randn(weights.shape, generator=generator).to(weights)
+    return weights * (1 + share * noise)

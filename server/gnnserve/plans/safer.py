@@ -1,0 +1,32 @@
+"""This module makes a safer plan, for a running server whose plan has turned out to be wrong.
+
+A safer plan assumes less about the model. It uses no optimisation, and keeps nothing but outputs.
+"""
+
+from gnnserve.graph.overlay import AnyGraph
+from gnnserve.plans.plan import Grounds, LocalPlan, Plan
+from gnnserve.plans.subgraph_plan import SubgraphPlan
+from gnnserve.plans.whole_plan import WholePlan
+from gnnserve.sampling.loader import CachedLoader
+from gnnserve.sampling.sampler import Sampler
+
+
+def safer_plan(plan: Plan, graph: AnyGraph, reason: str, *, is_field_right: bool) -> Plan:
+    """Return the fastest plan that is safer than `plan`.
+
+    `is_field_right` says whether the plan's receptive field may still be trusted. If it may not, the
+    result is the whole plan. Should the graph be too large for that, reads then fail with an error,
+    which is better than a wrong answer.
+    """
+    is_plain_subgraph_plan = not plan.eager and not plan.forward.trimmed.optimisations
+    if not is_field_right or is_plain_subgraph_plan or not isinstance(plan, LocalPlan):
+        return plain_whole_plan(plan, reason)
+    field = plan.receptive_field
+    loader = CachedLoader(Sampler(graph.base, field), capacity_bytes=0)
+    forward = plan.forward.without_optimisations()
+    return SubgraphPlan(forward, loader, field, Grounds("tested", reason))
+
+
+def plain_whole_plan(plan: Plan, reason: str) -> Plan:
+    """Return a plan that runs the same model on the whole graph, with no optimisations."""
+    return WholePlan(plan.forward.without_optimisations(), None, reason)
