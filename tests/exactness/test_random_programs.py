@@ -3,6 +3,8 @@
 Many steps are *dormant*: they do nothing until `trigger` changes the graph, so no trial can see them.
 """
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ from torch_geometric.utils import degree, scatter
 from tests.exactness.models import Net, packed_graph, spike
 from tests.exactness.test_proof import assert_exact_once_triggered
 from tests.servers import Served
+
+ROUNDS = int(os.environ.get("ROUNDS", 1))
 
 EDGES = {
     "in": lambda graph: graph.edges,
@@ -77,7 +81,7 @@ def body_of(program):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(40 * ROUNDS))
 def test_a_random_program_is_exact_as_its_graph_changes(seed, tmp_path):
     program = random_program(np.random.default_rng(seed))
     print(program)

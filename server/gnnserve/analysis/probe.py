@@ -19,7 +19,7 @@ from gnnserve.analysis.layerwise_trial import layerwise_deviation
 from gnnserve.analysis.proof.program import CallId
 from gnnserve.analysis.proof.verdict import Proof, prove
 from gnnserve.analysis.receptive_field import allowed_fields, find_receptive_field
-from gnnserve.analysis.search import fallbacks, find_optimisations
+from gnnserve.analysis.search import allowed_by, fallbacks, find_optimisations
 from gnnserve.analysis.spot_check import real_trials
 from gnnserve.analysis.trial import AllOutputs, Extractor, Judge, Trial, extractor, target_rows
 from gnnserve.device import CPU, require_working
@@ -148,18 +148,9 @@ class Probe:
         If `receptive_field` is None, the optimisations are for a pass over the whole graph.
         """
         plain = self._plain(receptive_field)
-        if self.proof.has_branch:
-            return plain  # An optimisation relies on every run making the calls of the trace.
-
-        # A hop that is made with plain tensor operations may carry nothing in the trials, as when
-        # it follows only flagged edges. The trials would then miss that it needs more rows.
-        hops_of_layer_outputs, hops_of_features = self.proof.count_plain_hops()
-        spare_hops = plain.receptive_field.hops - self._trace.depth
-        if receptive_field and (
-            hops_of_layer_outputs > spare_hops or receptive_field.has_every_type
-        ):
+        allowed = allowed_by(self.proof, plain, is_whole_graph=receptive_field is None)
+        if allowed is None:
             return plain
-
         with self._judge() as judge:
             trials = self._trials(judge, receptive_field, sampling, CPU)
             tolerance = self._probe_tolerance(judge)
@@ -167,12 +158,8 @@ class Probe:
             def is_exact(optimisations: Optimisations) -> bool:
                 return judge.passes(plain.using(optimisations), trials, tolerance)
 
-            trim = receptive_field is not None
-            drop_rows = not hops_of_layer_outputs and not hops_of_features
-            found = find_optimisations(
-                plain, is_exact, trim=trim, drop_rows=drop_rows, for_gpu=self._for_gpu
-            )
-            spot_checks = self._real_trials if trim and not sampling else []
+            found = find_optimisations(plain, is_exact, allowed, for_gpu=self._for_gpu)
+            spot_checks = self._real_trials if receptive_field and not sampling else []
             return _first_exact(judge, plain.using(found), spot_checks, self._real_tolerance(judge))
 
     def find_layer_outputs(self, trimmed: TrimmedModel) -> list[LayerwiseModel]:

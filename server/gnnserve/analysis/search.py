@@ -1,28 +1,67 @@
 """This module searches greedily for optimisations that leave a model's answers unchanged."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
+from gnnserve.analysis.proof.verdict import Proof
 from gnnserve.graph.store import Direction
 from gnnserve.model.optimisations import Inputs, Messages, Optimisations, TrimmedModel
 from gnnserve.model.trace import Trace
 from gnnserve.sampling.sampler import ReceptiveField
 
 
+class Allowed(NamedTuple):
+    """`Allowed` says which optimisations may be tried at all.
+
+    Attributes:
+        trim: If this is False, every node's output is needed, so no rows or edges can be left out.
+        drop_rows: If this is False, the code between the layers must see a row for every node.
+        needing_degrees: These classes of layer must be given the edges of their outermost nodes.
+    """
+
+    trim: bool
+    drop_rows: bool = False
+    needing_degrees: Collection[type] = ()
+
+
+def allowed_by(proof: Proof, plain: TrimmedModel, *, is_whole_graph: bool) -> Allowed | None:
+    """Return the optimisations that the proof allows, or None if it allows none.
+
+    A trial cannot see code that does nothing on the probe graphs, such as a hop along flagged edges
+    when no edge is flagged. The proof can, and so it rules out what such code would break.
+    """
+    if proof.has_branch:
+        return None  # An optimisation relies on every run making the calls of the trace.
+    if is_whole_graph:
+        return Allowed(trim=False)
+    field = plain.receptive_field
+    hops_of_layer_outputs, hops_of_features = proof.count_plain_hops()
+    has_plain_hops = bool(hops_of_layer_outputs or hops_of_features)
+    # Trimming leaves room for only as many hops between the layers as the field has to spare.
+    lacks_room = hops_of_layer_outputs > field.hops - plain.trace.depth
+    if lacks_room or field.has_every_type or (has_plain_hops and proof.has_empty_edge_selection):
+        return None
+    layer_calls = plain.trace.layer_calls
+    return Allowed(
+        trim=True,
+        drop_rows=not has_plain_hops and not proof.has_empty_edge_selection,
+        needing_degrees={
+            type(layer_calls[number].layer) for number in proof.layer_calls_that_read_degrees()
+        },
+    )
+
+
 def find_optimisations(
     plain: TrimmedModel,
     is_exact: Callable[[Optimisations], bool],
+    allowed: Allowed,
     *,
-    trim: bool,
-    drop_rows: bool,
     for_gpu: bool,
 ) -> Optimisations:
     """Add one optimisation at a time, and keep each one with which the model stays exact.
 
-    Each class of layer gets the cheapest mode that is exact for it. Pass `trim=False` for a pass
-    over the whole graph. Every node's output is then needed, so no rows or edges can be left out,
-    and only sparse aggregation can help. Pass `drop_rows=False` if the code between the layers must
-    see a row for every node.
+    Each class of layer gets the cheapest mode that is exact for it.
     """
     trace = plain.trace
     best = Optimisations()
@@ -31,12 +70,14 @@ def find_optimisations(
         """Return the first candidate that is exact, or else the best optimisations so far."""
         return next(filter(is_exact, candidates), best)
 
-    if trim:
+    if allowed.trim:
         with_edges = [type(call.layer) for call in trace.layer_calls if call.edges]
         for layer_class in dict.fromkeys(with_edges):
             best = first_exact(
                 replace(best, inputs={**best.inputs, layer_class: mode})
-                for mode in _input_modes(plain.receptive_field)
+                for mode in _input_modes(
+                    plain.receptive_field, layer_class in allowed.needing_degrees
+                )
             )
 
     with_edge_index = [
@@ -45,10 +86,10 @@ def find_optimisations(
     for layer_class in dict.fromkeys(with_edge_index):
         best = first_exact(
             replace(best, messages={**best.messages, layer_class: mode})
-            for mode in _message_modes(trace, layer_class, trim)
+            for mode in _message_modes(trace, layer_class, allowed.trim)
         )
 
-    if trim and drop_rows and trace.layer_calls:
+    if allowed.drop_rows and trace.layer_calls:
         best = first_exact([replace(best, shrink=True)])
         if _may_read_in_place(trace, plain.receptive_field):
             best = first_exact([replace(best, read_in_place=True)])
@@ -57,12 +98,13 @@ def find_optimisations(
     return best
 
 
-def _input_modes(receptive_field: ReceptiveField) -> list[Inputs]:
+def _input_modes(receptive_field: ReceptiveField, needs_degrees: bool) -> list[Inputs]:
     """Return the ways to trim a layer's arguments that are worth trying, cheapest first."""
     modes = []
-    if receptive_field.direction_followed is Direction.IN:
-        modes.append(Inputs.PAIR)
-    modes.append(Inputs.PREFIX)
+    if not needs_degrees:
+        if receptive_field.direction_followed is Direction.IN:
+            modes.append(Inputs.PAIR)
+        modes.append(Inputs.PREFIX)
     if receptive_field.degrees:
         modes.append(Inputs.DEGREES)
     return modes

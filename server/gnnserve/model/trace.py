@@ -73,6 +73,7 @@ class Propagation:
 
     Attributes:
         has_edge_index: This is True if the edges were an `edge_index`, and not a sparse matrix.
+            Only such a call is optimised.
         per_edge: These keywords of the call have a row for each edge.
         aggregation: This sparse aggregation may replace the call. It is None if none can.
         rows: This describes the result. It is None unless the result has a row for each node.
@@ -268,7 +269,7 @@ class _Tracer(TorchFunctionMode, Hooks):
         call.hops_before = max(
             (self.propagations[earlier].hops_before + 1 for earlier in dependencies), default=0
         )
-        if isinstance(edge_index, Tensor) and edge_index.layout == torch.strided:
+        if self._is_telling_edge_index(edge_index):
             call.has_edge_index = True
             call.per_edge = _keywords_of_length(kwargs, edge_index.size(1))
             if len(message_span) == 2:
@@ -276,6 +277,16 @@ class _Tracer(TorchFunctionMode, Hooks):
                 operations = set(self._operations[start:end])
                 call.aggregation = as_sparse_aggregation(layer, kwargs, call.per_edge, operations)
         return result
+
+    def _is_telling_edge_index(self, edges: Any) -> bool:
+        """Return whether a propagation's edges are an `edge_index` that it can be optimised by.
+
+        If a mask has left no edges, or only the added self-loops, a trial can show nothing. The
+        length of an argument would not even tell whether it is by edge or by node.
+        """
+        if not isinstance(edges, Tensor) or edges.layout != torch.strided:
+            return False
+        return edges.size(1) > 0 and edges.size(1) not in self._node_type_by_count
 
     def _new_layer_call(self, layer: MessagePassing, arguments: Arguments) -> LayerCall:
         """Return a record of a call, with its tensors sorted into edges, per-node and per-edge."""

@@ -14,6 +14,7 @@ from gnnserve.analysis.proof.program import (
     OPEN_START,
     CallId,
     CallResult,
+    LayerArgument,
     Operation,
     Program,
     PythonRead,
@@ -296,6 +297,8 @@ class _CallMarker(Hooks):
     ) -> Any:
         call = CallId(is_layer=True, number=self._num_layer_calls)
         self._num_layer_calls += 1
+        for tensor in tensors_in(arguments):
+            self._recorder.program.steps.append(LayerArgument(self._recorder.operand(tensor)))
         return self._marked(call, forward(arguments))
 
     def propagate(

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from gnnserve.analysis.proof import rowwise
+from gnnserve.analysis.proof import python_code, rowwise
 from gnnserve.analysis.proof.dependence import Dependence
 from gnnserve.analysis.proof.kinds import (
     MIXES_ROWS,
@@ -26,6 +26,7 @@ from gnnserve.analysis.proof.kinds import (
 from gnnserve.analysis.proof.program import (
     CallId,
     CallResult,
+    LayerArgument,
     Operation,
     Program,
     PythonRead,
@@ -37,6 +38,7 @@ from gnnserve.graph.store import EdgeType, StoreKey
 
 _NO_RULE = "is not an operation that the proof has a rule for"
 _USES_SIZE = "computes with a number that depends on the size of the graph"
+_KEPT = Dependence(layer_outputs=0, reads_attributes=True)
 
 
 class Interpreter:
@@ -48,20 +50,28 @@ class Interpreter:
         outputs: This holds the kind of the model's output for each node type.
         plain_hop: This is the first operation outside `propagate` that brings a node's features
             along an edge.
+        has_empty_edge_selection: This is True if a mask has picked no edge at all.
     """
 
-    def __init__(self, program: Program, kept: Collection[CallId] = ()) -> None:
+    def __init__(
+        self, program: Program, kept: Collection[CallId] = (), *, layers_alone: bool = False
+    ) -> None:
         """Prepare to interpret `program`.
 
         The results of the `kept` calls count as inputs for the steps that follow them. That shows
         how far a run must look if it can read those results from a store, as the layered plan can.
+
+        With `layers_alone`, each layer's arguments count as inputs. That shows what the layer itself
+        reads.
         """
         self.reads: list[tuple[PythonRead, Kind]] = []
         self.call_results: list[tuple[CallId, Kind]] = []
         self.outputs: dict[str, Kind] = {}
         self.plain_hop: Finding | None = None
+        self.has_empty_edge_selection = False
         self._program = program
         self._kept = kept
+        self._layers_alone = layers_alone
         self._kinds: dict[Value, Kind] = {}
         self._views: defaultdict[int, list[Value]] = defaultdict(list)
         self._stores_by_size = {count: key for key, count in program.counts.items()}
@@ -76,6 +86,8 @@ class Interpreter:
                 self._apply(step)
             elif isinstance(step, CallResult):
                 self._note_call_result(step)
+            elif isinstance(step, LayerArgument):
+                self._note_layer_argument(step)
             else:
                 self._note_read(step)
         self.outputs = {name: self[value] for name, value in self._program.outputs.items()}
@@ -114,15 +126,28 @@ class Interpreter:
         kind = self[read.value]
         self.reads.append((read, kind))
         if read.reading is not Reading.SIZE and not isinstance(kind, Plain | Global):
-            self._has_python_seen_data = True
+            self._has_python_seen_data |= not python_code.is_harmless(read.site)
+
+    def _note_layer_argument(self, step: LayerArgument) -> None:
+        kind = self[step.value]
+        if self._layers_alone and isinstance(kind, Rows):
+            runs = (
+                replace(
+                    run,
+                    own=_KEPT if isinstance(run.store_key, str) and not run.ends else Dependence(),
+                    source=Dependence(),
+                    target=Dependence(),
+                )
+                for run in kind.runs
+            )
+            self._set(step.value, kind.with_runs(runs))
 
     def _note_call_result(self, step: CallResult) -> None:
         kind = self[step.value]
         self.call_results.append((step.call, kind))
         if step.call in self._kept and isinstance(kind, Rows) and not kind.is_index:
-            kept = Dependence(layer_outputs=0, reads_attributes=True)
             runs = (
-                replace(run, own=kept) if isinstance(run.store_key, str) else run
+                replace(run, own=_KEPT) if isinstance(run.store_key, str) else run
                 for run in kind.runs
             )
             self._set(step.value, kind.with_runs(runs))
@@ -134,6 +159,9 @@ class Interpreter:
         outcome = self._outcome_of(operation)
         if not self.plain_hop and self._is_plain_hop(operation, outcome):
             self.plain_hop = _finding(operation, "makes a hop")
+        if operation.masks and isinstance(outcome, Rows) and not outcome.size:
+            stores = [run.store_key for run in outcome.runs]
+            self.has_empty_edge_selection |= any(isinstance(key, EdgeType) for key in stores)
         kinds = outcome if isinstance(outcome, list) else [outcome] * len(operation.results)
         for value, kind in zip(operation.results, kinds, strict=True):
             self._set(value, kind if _has_shape_of(kind, value) else _unknown(operation))

@@ -119,7 +119,13 @@ class CallResult(NamedTuple):
     value: Value
 
 
-Step: TypeAlias = Operation | PythonRead | CallResult
+class LayerArgument(NamedTuple):
+    """A `LayerArgument` marks the moment at which a layer is given a tensor."""
+
+    value: Value
+
+
+Step: TypeAlias = Operation | PythonRead | LayerArgument | CallResult
 
 
 @dataclass

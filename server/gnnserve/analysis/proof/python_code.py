@@ -12,7 +12,10 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import islice
 
-from gnnserve.analysis.proof.source_lines import Line
+from gnnserve.analysis.proof.source_lines import CallSite, Line
+
+# These functions of PyG count edges only to choose between two kernels that give the same result.
+_CHOOSE_A_KERNEL = {"RGCNConv.forward", "use_segment_matmul_heuristic"}
 
 _SIZE_NAMES = {"num_nodes", "num_edges"}
 _SIZE_METHODS = {"size", "numel", "nelement", "item"}
@@ -108,8 +111,16 @@ def _parsed(text: str) -> _File:
         return _File(ast.parse(""))  # For example, the file has been edited since it was imported.
 
 
-def is_check(line: Line) -> bool:
-    """Return whether a line is the condition of an `assert`, or of an `if` that raises an error."""
+def is_harmless(site: CallSite) -> bool:
+    """Return whether a value that Python takes at a site can change no answer.
+
+    That is so in the condition of an `assert`, or of an `if` that raises an error.
+    """
+    line = site.caller
+    if line is None:
+        return False
+    if site.pyg_lines and line.code.co_qualname in _CHOOSE_A_KERNEL:
+        return True
     return _parsed(line.file_text()).is_check(line.number)
 
 

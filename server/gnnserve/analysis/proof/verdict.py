@@ -21,15 +21,12 @@ from gnnserve.analysis.proof.kinds import (
 from gnnserve.analysis.proof.program import CallId, Program, PythonRead, Reading
 from gnnserve.analysis.proof.source_lines import CallSite
 from gnnserve.errors import summary
-from gnnserve.graph.store import Graph
+from gnnserve.graph.store import Direction, Graph
 from gnnserve.model.runner import Model
 from gnnserve.sampling.sampler import ReceptiveField
 
 _BRANCHES_ON_DATA = "hands Python a value that depends on the whole graph"
 _BRANCHES_ON_SIZE = "hands Python a count of rows, which decides what the model computes"
-
-# These functions of PyG count edges only to choose between two kernels that give the same result.
-_CHOOSE_A_KERNEL = {"RGCNConv.forward"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +40,7 @@ class Proof:
     Attributes:
         has_branch: This is True if another graph could make the model run other operations.
         plain_hop: This is the first hop that is not made inside `propagate`, if there is one.
+        has_empty_edge_selection: This is True if a mask picked no edge in the recorded run.
         call_results: This holds the kind of each tensor that a layer or a propagation returned.
     """
 
@@ -52,6 +50,7 @@ class Proof:
     has_branch: bool = False
     dependence: Dependence = Dependence()
     plain_hop: Finding | None = None
+    has_empty_edge_selection: bool = False
     call_results: Sequence[tuple[CallId, Kind]] = ()
 
     @property
@@ -75,6 +74,20 @@ class Proof:
         computed = [kind for call, kind in stepwise.call_results if call in depths]
         one_hop = replace(field, hops=min(field.hops, 1))
         return _dependence_of(*computed, *stepwise.outputs.values()).lies_within(one_hop)
+
+    def layer_calls_that_read_degrees(self) -> set[int]:
+        """Return the numbers of the layer calls that read the edges of their outermost nodes."""
+        if not self.holds:
+            return set()
+        found = set()
+        for call, kind in Interpreter(self.program, layers_alone=True).run().call_results:
+            own = _dependence_of(kind)
+            field = ReceptiveField(
+                max(own.layer_outputs, 1), self.dependence.followed or Direction.IN
+            )
+            if call.is_layer and not own.lies_within(field):
+                found.add(call.number)
+        return found
 
     def count_plain_hops(self) -> tuple[int, int]:
         """Count the hops that the model makes outside `propagate`, with plain tensor operations.
@@ -128,6 +141,7 @@ def prove(model: Model, graph: Graph, other_graph: Graph) -> Proof:
         has_branch=bool(branches),
         dependence=_dependence_of(*outputs.values()),
         plain_hop=interpreter.plain_hop,
+        has_empty_edge_selection=interpreter.has_empty_edge_selection,
         call_results=interpreter.call_results,
     )
 
@@ -140,7 +154,7 @@ def _branches_on_reads(interpreter: Interpreter) -> Iterator[Finding]:
         if read.reading is Reading.SIZE or kind is Plain.SIZE:
             if _size_decides(read, kind):
                 yield Finding(read.function, read.site, _BRANCHES_ON_SIZE)
-        elif _is_global_read(read, kind) and not _is_harmless(read):
+        elif _is_global_read(read, kind) and not python_code.is_harmless(read.site):
             # The operation that made the value says more than `__bool__` or `item` does.
             function = kind.finding.function if isinstance(kind, Global) else read.function
             yield Finding(function, read.site, _BRANCHES_ON_DATA)
@@ -160,7 +174,11 @@ def _branches_on_counts(program: Program) -> Iterator[Finding]:
 def _doubts(interpreter: Interpreter) -> Iterator[Finding]:
     """Yield each place where the proof loses track of something that may reach an output."""
     for read, kind in interpreter.reads:
-        if read.reading is Reading.SIZE or isinstance(kind, Plain) or _is_harmless(read):
+        if (
+            read.reading is Reading.SIZE
+            or isinstance(kind, Plain)
+            or python_code.is_harmless(read.site)
+        ):
             continue
         if isinstance(kind, Unknown):
             yield kind.finding
@@ -177,14 +195,6 @@ def _is_global_read(read: PythonRead, kind: Kind) -> bool:
     # One number that is taken from the data can steer the whole run. PyG's layers take such numbers
     # to organise their work, so theirs are left to the probe.
     return read.reading is Reading.NUMBER and read.site.is_users
-
-
-def _is_harmless(read: PythonRead) -> bool:
-    """Return whether a value that Python has taken can change no answer."""
-    caller = read.site.caller
-    if caller is None:
-        return False
-    return caller.code.co_qualname in _CHOOSE_A_KERNEL or python_code.is_check(caller)
 
 
 def _size_decides(read: PythonRead, kind: Kind) -> bool:
