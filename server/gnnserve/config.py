@@ -158,6 +158,9 @@ class Config:
         "SHARE",
         "The share of the model's time that goes to checking answers against plain PyG. 0 is none.",
     )
+    allow_nan: bool = setting(
+        False, switch, "", "Accept NaN in a change, even where the packed attribute has none."
+    )
     tf32: bool = setting(False, switch, "", "Let a GPU multiply in TF32: faster, and not exact.")
     batch_memory: int | None = setting(
         None,

@@ -12,6 +12,7 @@ from gnnserve.analysis.proof.capture import capture
 from gnnserve.graph.constraints import Constraints, Range
 from gnnserve.graph.convert import ADJ_T, TABLE_ROW
 from gnnserve.graph.kernels import Array
+from gnnserve.graph.non_finite import nan_everywhere
 from gnnserve.graph.store import Graph, StoreKey
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.embedding_tables import why_tied_to_graph
@@ -20,8 +21,11 @@ from gnnserve.model.servable import Servable
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind
 
 
-def find_constraints(servable: Servable) -> Constraints:
+def find_constraints(servable: Servable, *, allow_nan: bool = False) -> Constraints:
     """Return the constraints that a change to the graph must meet for this model."""
+    non_finite = servable.non_finite
+    if allow_nan:
+        non_finite |= nan_everywhere(servable.bound.graph)
     transforms = {
         node_type: partial(on_arrays, transform)
         for node_type, transform in servable.transforms.items()
@@ -32,6 +36,7 @@ def find_constraints(servable: Servable) -> Constraints:
         defaults=_defaults(servable.bound.graph),
         transforms=transforms,
         reverses=servable.reverses,
+        non_finite=non_finite,
     )
 
 

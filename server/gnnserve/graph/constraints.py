@@ -11,6 +11,7 @@ from gnnserve.errors import ModelError, summary
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.naming import choices, invalid
+from gnnserve.graph.non_finite import MASKS, NonFinite
 from gnnserve.graph.schema import same_structure
 from gnnserve.graph.store import EdgeType, Graph, StoreKey
 from gnnserve_client.wire.changes import Kind, Step
@@ -40,7 +41,9 @@ class Range(NamedTuple):
         """Return a mask of the values that this range refuses."""
         exact = values.astype(np.float64)
         inside: Array = (self.low <= exact) & (exact <= self.high)
-        return inside if self.barred else ~inside
+        # A NaN lies inside no bounds, but a column that has no bounds may still hold one.
+        has_bounds: Array = np.isfinite(self.low) | np.isfinite(self.high)
+        return inside if self.barred else ~inside & has_bounds
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Constraints:
         defaults: Each attribute that a new node or edge may leave out maps to the value it gets.
         transforms: Each node type whose `x` is preprocessed maps to the function that does it.
         reverses: Each edge type that has a reverse maps to the type that holds the reversed edges.
+        non_finite: A change may bring these NaNs and infinities. None means that it may bring any.
     """
 
     refusals: Mapping[tuple[Kind, StoreKey], str] = field(default_factory=dict)
@@ -64,6 +68,7 @@ class Constraints:
     defaults: Mapping[tuple[StoreKey, str], float] = field(default_factory=dict)
     transforms: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     reverses: Mapping[EdgeType, EdgeType] = field(default_factory=dict)
+    non_finite: frozenset[NonFinite] | None = frozenset()
 
     def for_replay(self) -> "Constraints":
         """Return the constraints for replaying changes from the log.
@@ -71,13 +76,14 @@ class Constraints:
         A logged change has already been accepted, so a range applies to it only if the model is
         certain to fail on the values that the range refuses. The log holds features that are
         already transformed, and lists reverse edges explicitly, so a replay must not transform
-        features or add reverse edges again.
+        features or add reverse edges again. A logged NaN or infinity always replays, although the
+        server that accepted it may have had another bundle or other settings.
         """
         certain = {
             attribute: [limit for limit in limits if limit.certain]
             for attribute, limits in self.ranges.items()
         }
-        return replace(self, ranges=certain, transforms={}, reverses={})
+        return replace(self, ranges=certain, transforms={}, reverses={}, non_finite=None)
 
     def require_accepted(self, kind: Kind, store_key: StoreKey) -> None:
         """Raise RequestError if the model cannot take this kind of step on this type."""
@@ -142,27 +148,45 @@ class Constraints:
     ) -> Array:
         """Transform, check and cast one attribute's values. Raise RequestError at a fault."""
         limits = self.ranges.get((store_key, name), ())
+        attribute = name
         shape = (len(step.ids[0]), *stored.shape[1:])
         # An `x` with the wrong number of rows is not transformed, and fails the shape check below.
         transformable = name == "x" and values.shape[:1] == shape[:1]
         if transformable and isinstance(store_key, str) and store_key in self.transforms:
-            _refuse_any(~np.isfinite(values), step, name, values, "not finite")
+            self._refuse_non_finite(step, store_key, attribute, name, values)
             values = self._transformed(store_key, values, stored)
             name = "x, once transformed,"
         if values.shape != shape:
             raise invalid(f"{name} has shape {brief(list(values.shape))}, and needs {list(shape)}")
-        _refuse_any(~np.isfinite(values), step, name, values, "not finite")
+        self._refuse_non_finite(step, store_key, attribute, name, values)
         if values.dtype != stored.dtype:
             with np.errstate(all="ignore"):
                 cast = values.astype(stored.dtype)
             # When the stored dtype is a float, a value may be rounded, but must not overflow to
             # infinity. For any other stored dtype, the cast must leave the value unchanged.
-            lost = ~np.isfinite(cast) if stored.dtype.kind == "f" else cast != values
+            is_float = stored.dtype.kind == "f"
+            lost = np.isfinite(values) & ~np.isfinite(cast) if is_float else cast != values
             _refuse_any(lost, step, name, values, f"no value of {stored.dtype}")
             values = cast
         for limit in limits:
             _refuse_any(limit.refuses(values), step, name, values, limit.fault)
         return values
+
+    def _refuse_non_finite(
+        self, step: Step, store_key: StoreKey, attribute: str, label: str, values: Array
+    ) -> None:
+        """Raise RequestError for a NaN or an infinity that an attribute may not have.
+
+        `label` is what the message calls the values.
+        """
+        if self.non_finite is None or np.isfinite(values).all():
+            return
+        for value, mask_of in MASKS.items():
+            if NonFinite(store_key, attribute, value) not in self.non_finite:
+                fault = f"not finite. The packed {attribute} has no {value}"
+                if value == "nan":
+                    fault += ", and the server was started without --allow-nan"
+                _refuse_any(mask_of(values), step, label, values, fault)
 
     def _transformed(self, node_type: str, raw: Array, stored: Array) -> Array:
         """Run a node type's transform on raw features, in the first dtype that it works for.
@@ -174,6 +198,8 @@ class Constraints:
         """
         failures = []
         for dtype in _dtypes_to_try(raw.dtype, stored.dtype):
+            if dtype.kind != "f" and not np.isfinite(raw).all():
+                continue  # The cast would turn a NaN into an arbitrary integer.
             try:
                 with np.errstate(all="ignore"):
                     return self.transforms[node_type](raw.astype(dtype))

@@ -78,7 +78,7 @@ class Warmer:
         config = self.config
         make_current(self.budget.device)
         torch.set_num_threads(config.threads or min(torch.get_num_threads(), usable_cores()))
-        constraints = find_constraints(servable)
+        constraints = find_constraints(servable, allow_nan=config.allow_nan)
         packed_graph: Graph | None = servable.bound.graph
         if base.nodes is servable.bound.graph.nodes:
             packed_graph = None

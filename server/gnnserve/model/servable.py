@@ -12,6 +12,7 @@ import torch
 
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import TABLE_ROW
+from gnnserve.graph.non_finite import NonFinite
 from gnnserve.graph.precision import float_types, with_float_types
 from gnnserve.graph.store import EdgeType, Graph, Nodes
 from gnnserve.model.bound import BoundModel
@@ -43,6 +44,8 @@ class Servable:
         labellings: Each node type that has outputs has a labelling.
         transforms: A node type may have a function that preprocesses its incoming `x` rows.
         reverses: An edge type may have a reverse, which holds its edges in the other direction.
+        non_finite: The graph had these NaNs and infinities when it was packed, so a change may
+            bring more of them.
         code: This function returns the source code. For a model that was not loaded from a bundle,
             it captures the source when it is called, and raises ModelError if that fails.
         path: This is the path of the bundle, if the model was loaded from one.
@@ -53,6 +56,7 @@ class Servable:
     model_version: str
     transforms: dict[str, Callable[..., Any]]
     reverses: dict[EdgeType, EdgeType]
+    non_finite: frozenset[NonFinite]
     code: Callable[[], Code]
     path: Path | None = None
 

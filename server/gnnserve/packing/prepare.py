@@ -15,6 +15,7 @@ from torch.nn import Module
 from gnnserve.config import Config
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import AnyData, edge_stores, node_counts
+from gnnserve.graph.non_finite import find_non_finite
 from gnnserve.graph.store import Graph
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.labelling import label_types
@@ -128,7 +129,8 @@ def _make_servable(
     transforms = _resolve_transforms(options, bound.graph)
     reverses = find_reverses(options.reverse, bound.graph)
     capture_code = partial(_bundle_code, options, None, bound.graph)
-    return Servable(bound, labellings, version, transforms, reverses, capture_code)
+    non_finite = find_non_finite(bound.graph)
+    return Servable(bound, labellings, version, transforms, reverses, non_finite, capture_code)
 
 
 def _bind(

@@ -13,8 +13,9 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from gnnserve.graph.non_finite import NonFinite, find_non_finite
 from gnnserve.graph.schema import schema
-from gnnserve.graph.store import NODE, EdgeType
+from gnnserve.graph.store import NODE, EdgeType, Graph
 from gnnserve.model.labelling import Labelling
 from gnnserve.model.preprocessing import Transform, find_reverses
 from gnnserve.model.recipe import Recipe
@@ -81,6 +82,9 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
         _write_source(folder, prefix, transform.source)
         transforms[node_type] = {"function": transform.reference, "source": prefix}
 
+    # A snapshot's graph may have gained a NaN since packing, or may have lost its last one.
+    non_finite = packed.non_finite | find_non_finite(packed.graph)
+
     folder.manifest |= {
         "made_with": packed.made_with,
         "model": {
@@ -95,6 +99,7 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
         "scores": scores,
         "transforms": transforms,
         "reverses": list(packed.reverses.items()),
+        "non_finite": sorted(non_finite, key=str),
     }
 
 
@@ -142,12 +147,23 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         model_version=model["version"],
         labellings=labellings,
         reverses=find_reverses(stored_reverses, graph),
+        non_finite=_read_non_finite(manifest, graph),
         graph=graph,
         golden_graph=golden_graph,
         answers={name: read_tensor(entry["answers"]) for name, entry in outputs.items()},
         scores={number: read_tensor(file) for number, file in enumerate(manifest["scores"])},
         made_with=dict(manifest["made_with"]),
     )
+
+
+def _read_non_finite(manifest: dict[str, Any], graph: Graph) -> frozenset[NonFinite]:
+    if "non_finite" not in manifest:  # A bundle from before format version 4 has no such list.
+        return find_non_finite(graph)
+    entries = set()
+    for type_name, attribute, value in manifest["non_finite"]:
+        store_key = type_name if isinstance(type_name, str) else EdgeType(*type_name)
+        entries.add(NonFinite(store_key, attribute, value))
+    return frozenset(entries)
 
 
 def _write_source(folder: Folder, prefix: str, source: Source) -> None:

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 import gnnserve
 from gnnserve.device import CPU
 from gnnserve.errors import BundleError, GnnServeError, ModelError, summary
+from gnnserve.graph.non_finite import NonFinite
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
 from gnnserve.model.bound import BoundModel
@@ -54,6 +55,7 @@ class Packed:
     model_version: str
     labellings: dict[str, Labelling]
     reverses: dict[EdgeType, EdgeType]
+    non_finite: frozenset[NonFinite]
     graph: Graph
     golden_graph: Graph
     answers: Outputs
@@ -84,6 +86,7 @@ class Packed:
             model_version=servable.model_version,
             labellings=servable.labellings,
             reverses=servable.reverses,
+            non_finite=servable.non_finite,
             graph=bound.graph,
             golden_graph=bound.golden_graph,
             answers=bound.answers,
@@ -133,6 +136,7 @@ class Packed:
             self.model_version,
             transforms,
             self.reverses,
+            self.non_finite,
             lambda: code,
             self.path,
         )
