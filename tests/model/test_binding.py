@@ -1,13 +1,17 @@
 """How a model's inputs and outputs are found."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
-from torch_geometric.nn import GAE, GCN, GCNConv, GraphSAGE, SAGEConv
+from torch_geometric.nn import GAE, GCN, GCNConv, GraphSAGE, SAGEConv, to_hetero
 
 import gnnserve
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle, with_edge_data
+from tests.scripts import outputs_of
 from tests.servers import Served
+from tests.typed import shop_graph
 
 
 class Net(nn.Module):
@@ -112,3 +116,73 @@ def test_a_float64_model_answers_in_float64():
     model, data = GraphSAGE(FEATURES, 4, 2).double(), directed_graph()
     reference = oracle(model, data.x.double(), data.edge_index)
     assert abs(answers(model, data) - reference).max() < 1e-12
+
+
+class Table(nn.Embedding):
+    def forward(self, batch=None):
+        return self.weight if batch is None else self.weight[batch]
+
+    def annotated(self, batch: torch.Tensor | None = None):
+        return self(batch)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_reversed"),
+    [
+        ({"inputs": {"batch": "n_id"}}, False),
+        ({"inputs": {"batch": "rank"}}, True),
+        ({"inputs": {"batch": None}}, False),
+        ({"method": "annotated"}, False),
+    ],
+)
+def test_a_lone_parameter_called_batch_need_not_be_the_data(options, is_reversed, tmp_path):
+    model, data = Table(400, 2), directed_graph().update({"rank": torch.arange(400).flip(0)})
+    args = {"num_embeddings": 400, "embedding_dim": 2}
+    bundle = gnnserve.pack(
+        tmp_path / "b", model=model, data=data, build=Table, args=args, **options
+    )
+    assert_exact(outputs_of(bundle), oracle(model, data.rank if is_reversed else None))
+
+
+def test_an_optional_parameter_that_is_bound_by_its_name_alone_gets_a_warning(tmp_path):
+    model, data = GCNConv(FEATURES, 2), with_edge_data(directed_graph(), "edge_weight")
+    weighted = oracle(model, data.x, data.edge_index, data.edge_weight)
+
+    def pack(**options):
+        args = {"in_channels": FEATURES, "out_channels": 2}
+        gnnserve.pack(tmp_path / "b", model=model, data=data, build=GCNConv, args=args, **options)
+        return outputs_of(tmp_path / "b")
+
+    with pytest.warns(UserWarning, match='inputs={"edge_weight": None}') as caught:
+        assert_exact(pack(), weighted)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*edge_weight")
+        assert_exact(pack(expect=weighted), weighted)
+        assert_exact(pack(inputs={"edge_weight": "edge_weight"}), weighted)
+        assert_exact(pack(inputs={"edge_weight": None}), oracle(model, data.x, data.edge_index))
+        data.edge_weight.fill_(1)
+        pack()
+
+
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = SAGEConv((-1, -1), 2)
+
+    def forward(self, x, edge_index):
+        return nn.functional.dropout(self.conv(x, edge_index), training=self.training)
+
+
+def typed_dropping(metadata):
+    return to_hetero(Dropping(), metadata)
+
+
+@pytest.mark.filterwarnings("ignore:Found function 'dropout'")
+@pytest.mark.parametrize("was_training", [True, False])
+def test_a_dropout_that_to_hetero_froze_is_explained(was_training, tmp_path):
+    data = shop_graph()
+    model = to_hetero(Dropping().train(was_training), data.metadata())
+    model(data.x_dict, data.edge_index_dict)
+    with pytest.raises(gnnserve.ModelError, match=r"to_hetero.*torch\.nn\.Dropout"):
+        gnnserve.pack(tmp_path / "b", model=model, data=data, build=typed_dropping)

@@ -12,8 +12,9 @@ from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.labelling import Labelling
+from gnnserve.model.loader_fields import DESCRIPTIONS
 from gnnserve.model.servable import Servable
-from gnnserve.model.signature import Signature
+from gnnserve.model.signature import DATA, Signature
 from gnnserve.plans.layered_plan import LayeredPlan
 from gnnserve.plans.plan import Plan
 from gnnserve.sizes import format_size
@@ -96,12 +97,13 @@ def _attributes(arrays: dict[str, Array]) -> str:
 
 def _inputs(signature: Signature) -> list[str]:
     """Describe which of the model's methods is called, and where each input comes from."""
-    special_sources = {None: "None", TABLE_ROW: "each node's row"}
-    prefix = "data." if signature.form == "data" else ""
+    special_sources = {None: "None", TABLE_ROW: "each node's row", DATA: "data"} | DESCRIPTIONS
+    inputs = {} if signature.form == "data" else dict(signature.inputs)
+    inputs |= {f"data.{name}": attribute for name, attribute in signature.data_fields.items()}
     lines = [f"{signature.method}, given"]
-    for name, attribute in signature.inputs.items():
+    for name, attribute in inputs.items():
         source = special_sources.get(attribute, f"graph.{attribute}")
-        lines.append(f"{prefix}{name} = {source}")
+        lines.append(f"{name} = {source}")
     for name in signature.tables:
         lines.append(f"{name}, cut to each subgraph's rows")
     return lines

@@ -6,7 +6,7 @@ variable. In a syntax tree, a global `data` looks the same as a parameter called
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
@@ -19,20 +19,28 @@ Chain = tuple[str, ...]
 # These methods return a fact about a graph or a tensor, such as its size, and change nothing.
 # Packing can safely call them to learn the result, so such a call can be a step of a chain.
 _DESCRIBING_METHODS = ("metadata", "size", "max", "min", "unique")
-_GRAPH_FIELDS = {"x", "edge_index", "adj_t", "x_dict", "edge_index_dict"}
+GRAPH_FIELDS = {"x", "edge_index", "adj_t", "x_dict", "edge_index_dict"}
 
 
-def global_reads(source: str | CodeType) -> Iterator[Chain]:
-    """Yield a chain for each read of a global, including reads in nested functions and classes."""
+def global_reads(
+    source: str | CodeType,
+    enclosed: Collection[str] = (),
+    supplied: Callable[[CodeType], Collection[str]] = lambda code: (),
+) -> Iterator[Chain]:
+    """Yield a chain for each read of a global, including reads in nested functions and classes.
+
+    Args:
+        enclosed: These variables of enclosing functions count as globals too.
+        supplied: For a nested function, this returns the globals whose reads are not reported.
+    """
     code = compile(source, "<captured>", "exec") if isinstance(source, str) else source
-    yield from _direct_reads(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            # A method such as `forward(self)` may read its graph from a global, such as `data`. The
-            # server supplies that global at each call, so the method's reads of it are not
-            # reported.
-            graph_name = graph_global(constant)
-            yield from (chain for chain in global_reads(constant) if chain[0] != graph_name)
+    yield from _direct_reads(code, enclosed)
+    for nested in code.co_consts:
+        if isinstance(nested, CodeType):
+            left_out = supplied(nested)
+            still_enclosed = [name for name in enclosed if name in nested.co_freevars]
+            chains = global_reads(nested, still_enclosed, supplied)
+            yield from (chain for chain in chains if chain[0] not in left_out)
 
 
 def graph_global(code: CodeType) -> str | None:
@@ -43,11 +51,11 @@ def graph_global(code: CodeType) -> str | None:
     parameters = inspect.getargs(code)
     if parameters != (["self"], None, None) or code.co_name.startswith("__"):
         return None
-    names = {chain[0] for chain in global_reads(code) if set(chain[1:]) & _GRAPH_FIELDS}
+    names = {chain[0] for chain in global_reads(code) if set(chain[1:]) & GRAPH_FIELDS}
     return names.pop() if len(names) == 1 else None
 
 
-def _direct_reads(code: CodeType) -> Iterator[Chain]:
+def _direct_reads(code: CodeType, enclosed: Collection[str]) -> Iterator[Chain]:
     """Yield a chain for each global that `code` reads, ignoring nested functions and classes."""
     chain: list[str] = []
     # These constants have been loaded since the chain's last step. They may turn out to be the key
@@ -72,8 +80,10 @@ def _direct_reads(code: CodeType) -> Iterator[Chain]:
             chain = []
         if operation == "STORE_NAME":
             assigned_names.add(argument)
-        elif operation == "LOAD_GLOBAL" or (
-            operation == "LOAD_NAME" and argument not in assigned_names
+        elif (
+            operation == "LOAD_GLOBAL"
+            or (operation == "LOAD_NAME" and argument not in assigned_names)
+            or (operation == "LOAD_DEREF" and argument in enclosed)
         ):
             chain = [argument]
 

@@ -20,10 +20,11 @@ from gnnserve.graph.store import EDGE, NODE, EdgeType, Graph
 from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.caches import Caches
-from gnnserve.model.graph_global import taking_data
+from gnnserve.model.graph_global import GraphGlobals, lone_reader
+from gnnserve.model.loader_fields import NUM_NODES, TOTAL_NODES, edge_inputs, node_inputs
 from gnnserve.model.moving import move
 from gnnserve.model.redirection import Redirection, names_a_gpu
-from gnnserve.model.signature import NUM_NODES, Signature, find_method
+from gnnserve.model.signature import DATA, Inputs, Signature, find_method
 from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.subgraph import whole
 
@@ -41,7 +42,7 @@ class Feed:
     """A `Feed` holds the inputs for one call of the model.
 
     Attributes:
-        values: This dict holds the value for each of the model's parameters or `Data` fields.
+        values: This dict holds the value of each name in `Signature.sources`.
         edges: This dict holds each edge type's `edge_index` or `adj_t`. They are the same objects
             that the model gets, so the tracer can recognise them among a layer's arguments.
     """
@@ -60,6 +61,7 @@ class Model:
     Attributes:
         on_data: If the model takes a `Data`, it gets `on_data(data)` instead. By default that is
             the same object. Packing replaces the function, to record which fields the model reads.
+        graph_globals: This gives the `Data` to the functions that read their graph from a global.
     """
 
     def __init__(
@@ -68,8 +70,17 @@ class Model:
         """Wrap a module. If `function` is given, `function(module, data)` runs the model."""
         self.module = module.eval()
         self.signature = signature
-        method = partial(function, module) if function else find_method(module, signature.method)
-        self._call: Callable[..., Any] = taking_data(method) or method
+        implied = {}
+        if signature.form == "data" and not function:
+            implied = lone_reader(find_method(module, signature.method))
+        self._takes_only_self = bool(implied)
+        self.graph_globals = GraphGlobals(implied | signature.readers)
+        self.graph_globals.attach(module)
+        self._call: Callable[..., Any]
+        if function:
+            self._call = partial(self.graph_globals.replacement(function), module)
+        else:
+            self._call = find_method(module, signature.method)
         self.on_data: Callable[[AnyData], AnyData] = lambda data: data
         self._function = function
         # For each pair of a method and a device, this dict says whether the method refers to some
@@ -114,16 +125,14 @@ class Model:
     def feed(self, batch: Batch) -> Feed:
         """Return the model's inputs for a batch."""
         signature = self.signature
-        stores, edges = _stores_of(batch, signature.sparse_layout)
+        sources = signature.sources
+        stores, edges = _stores_of(batch, sources, signature.sparse_layout)
         if signature.typed:
-            available = _by_attribute(stores, signature) | batch.constants
+            available = _by_attribute(stores, sources) | batch.constants
+            available[TOTAL_NODES] = batch.subgraph.num_nodes
         else:
             available = batch.constants | stores[NODE] | stores[EDGE]
-        values = {
-            name: available[attribute] if attribute else None
-            for name, attribute in signature.inputs.items()
-        }
-        return Feed(batch, values, edges)
+        return Feed(batch, {name: available[name] for name in sources}, edges)
 
     def run(self, feed: Feed) -> Outputs:
         """Run the model, and return its outputs, which should have a row for each node.
@@ -196,12 +205,20 @@ class Model:
 
     def _call_with(self, feed: Feed) -> Any:
         signature = self.signature
+        if not signature.data_fields:
+            return self._call_method(feed.values)
+        data = self.on_data(_data_of(feed, signature))
+        with self.graph_globals.supplying(data):
+            return self._call_method(feed.values | {DATA: data})
+
+    def _call_method(self, values: dict[str, Any]) -> Any:
+        signature = self.signature
         if signature.form == "data":
-            data = _typed_data(feed, signature) if signature.typed else Data(**feed.values)
-            return self._call(self.on_data(data))
+            return self._call() if self._takes_only_self else self._call(values[DATA])
+        arguments = _look_up(signature.inputs, values)
         if signature.form == "positions":
-            return self._call(*feed.values.values())
-        return self._call(**feed.values)
+            return self._call(*arguments.values())
+        return self._call(**arguments)
 
     def _node_type_of(self, output: Tensor, claimed: str, graph: Graph) -> str:
         """Return the node type whose node count equals an output's length, or raise ModelError.
@@ -267,18 +284,23 @@ def _swapped(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
             tensor.data = original
 
 
-def _stores_of(batch: Batch, sparse_layout: str) -> tuple[_Stores, dict[EdgeType, Tensor]]:
+def _stores_of(
+    batch: Batch, sources: list[str], sparse_layout: str
+) -> tuple[_Stores, dict[EdgeType, Tensor]]:
     """Return the attributes of each node type and edge type, and the edges that the model gets.
 
-    The attributes include `num_nodes`, `edge_index` and, if the graph stores one, `adj_t`.
+    The attributes include `num_nodes`, `edge_index`, the computed inputs among `sources` and, if
+    the graph stores one, `adj_t`.
     """
     counts = {name: block.cum_sampled_nodes[-1] for name, block in batch.subgraph.nodes.items()}
     stores: _Stores = {
-        name: attributes | {NUM_NODES: counts[name]} for name, attributes in batch.nodes.items()
+        name: attributes | node_inputs(sources, counts[name], batch.rows[name].device)
+        for name, attributes in batch.nodes.items()
     }
     edges = dict(batch.edge_index)
     for edge_type, attributes in batch.edges.items():
-        store = attributes | {EDGE_INDEX: edges[edge_type]}
+        store = attributes | edge_inputs(sources, edges[edge_type])
+        store[EDGE_INDEX] = edges[edge_type]
         if ADJ_T in attributes:
             shape = counts[edge_type.target], counts[edge_type.source]
             store[ADJ_T] = sparse.adj_t(edges[edge_type], attributes[ADJ_T], shape, sparse_layout)
@@ -287,24 +309,29 @@ def _stores_of(batch: Batch, sparse_layout: str) -> tuple[_Stores, dict[EdgeType
     return stores, edges
 
 
-def _by_attribute(stores: _Stores, signature: Signature) -> dict[str, Any]:
+def _by_attribute(stores: _Stores, sources: list[str]) -> dict[str, Any]:
     """Return a dict by type, such as PyG's `x_dict`, for each attribute that the model takes."""
-    by_attribute = {}
-    for name in signature.inputs.values():
-        if name:
-            by_attribute[name] = {
-                key: store[name] for key, store in stores.items() if name in store
-            }
-    return by_attribute
+    return {
+        name: {key: store[name] for key, store in stores.items() if name in store}
+        for name in sources
+    }
 
 
-def _typed_data(feed: Feed, signature: Signature) -> HeteroData:
+def _look_up(inputs: Inputs, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the value for each parameter or field in `inputs`."""
+    return {name: values[source] if source else None for name, source in inputs.items()}
+
+
+def _data_of(feed: Feed, signature: Signature) -> AnyData:
+    fields = _look_up(signature.data_fields, feed.values)
+    if not signature.typed:
+        return Data(**fields)
     data = HeteroData()
     # A `HeteroData` lists its node types in the order in which they first get an attribute. Every
     # node type has `num_nodes`, so setting that first keeps the types in the graph's order.
-    for name in sorted(feed.values, key=lambda name: name != NUM_NODES):
-        value = feed.values[name]
-        if value is None or signature.inputs[name] in feed.batch.constants:
+    for name in sorted(fields, key=lambda name: name != NUM_NODES):
+        value = fields[name]
+        if value is None or signature.data_fields[name] in feed.batch.constants:
             setattr(data, name, value)
         else:
             for store_key, attribute in value.items():

@@ -110,7 +110,7 @@ def model_version(model: Model, labellings: dict[str, Labelling], code: object) 
         # that a model that outputs logits has the same version here as in that release.
         if not fields["probabilities"]:
             del fields["probabilities"]
-    facts = [code, asdict(model.signature), labels]
+    facts = [code, model.signature.to_json(), labels]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode())
     for key, weight in sorted(weights_of(model.module).items()):
         flat = weight.to_dense().cpu().contiguous().reshape(-1)

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from torch.nn import Module
 from torch_geometric.data import HeteroData
@@ -19,11 +19,20 @@ from gnnserve.graph.convert import (
     fields_of,
 )
 from gnnserve.graph.store import NODE, EdgeType
-from gnnserve.model.graph_global import taking_data
+from gnnserve.model.graph_global import Readers, lone_reader
+from gnnserve.model.loader_fields import (
+    BATCH_SIZE,
+    COMPUTED,
+    LOADER_FIELDS,
+    NUM_NODES,
+    outdated_fields,
+)
 
-# An input of this name gets the number of nodes in the graph or subgraph that the model is running
-# on. It is worked out for each run, and never stored.
-NUM_NODES = "num_nodes"
+# This type maps a parameter, or a field of a `Data`, to the attribute that it gets, or to None.
+Inputs: TypeAlias = dict[str, str | None]
+
+# A parameter that is bound to this name gets a whole `Data`, while others get single attributes.
+DATA = "_data"
 
 # A first parameter with one of these names is taken to be a whole `Data` object.
 _DATA_NAMES = {
@@ -73,17 +82,23 @@ class Signature:
             `Data` is a `HeteroData`.
         output_type: If the output is a single tensor, this is its node type. It is empty until
             the type is known.
+        fields: A model whose form is not "data" may still need a `Data`, for a global or for one of
+            its parameters. This dict then names the graph attribute for each field.
+        readers: These functions read the graph from a global, and get the `Data` in its place. A
+            `method` that takes only `self` and has the form "data" need not be listed.
     """
 
     method: str
     form: Literal["keywords", "positions", "data"]
-    inputs: dict[str, str | None]
+    inputs: Inputs
     output: int | str | None = None
     sparse_layout: str = "csr"
     tables: dict[str, str] = field(default_factory=dict)
     typed: bool = False
     output_type: str = NODE
     links: tuple[Link, ...] = ()
+    fields: Inputs = field(default_factory=dict)
+    readers: Readers = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
@@ -96,11 +111,36 @@ class Signature:
         )
         return replace(cls(**entry), tables=tables, links=links)
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the signature in the form that a manifest stores and a model's version hashes.
+
+        Release 0.1.0 has no `fields` and no `readers`. They are left out if they are empty, so that
+        a model has the same version here as in that release.
+        """
+        entry = asdict(self)
+        for name in ("fields", "readers"):
+            if not entry[name]:
+                del entry[name]
+        return entry
+
+    @property
+    def data_fields(self) -> Inputs:
+        """Return the attribute for each field of the model's `Data`, or {} if it needs none."""
+        return self.inputs if self.form == "data" else self.fields
+
+    def with_data_fields(self, fields: Inputs) -> Self:
+        return replace(self, inputs=fields) if self.form == "data" else replace(self, fields=fields)
+
+    @property
+    def sources(self) -> list[str]:
+        """Return the names of the stored attributes and computed inputs that the model gets."""
+        names = [*self.inputs.values(), *self.fields.values()]
+        return list(dict.fromkeys(name for name in names if name and name != DATA))
+
     @property
     def attributes(self) -> list[str]:
         """Return the names of the attributes that must be stored with the graph."""
-        names = self.inputs.values()
-        return list(dict.fromkeys(name for name in names if name and name != NUM_NODES))
+        return [name for name in self.sources if name not in COMPUTED]
 
 
 def find_method(module: Module, path: str, option: str = "method") -> Callable[..., Any]:
@@ -136,19 +176,27 @@ def parameters_of(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return named
 
 
-def bind(module: Module, data: AnyData, method: str, chosen: Mapping[str, str | None]) -> Signature:
+def bind(
+    module: Module,
+    data: AnyData,
+    method: str,
+    chosen: Mapping[str, str | None],
+    readers: Readers,
+) -> Signature:
     """Return a signature that says which attribute of `data` each parameter of a method gets.
 
     By default, a parameter gets the attribute of the same name. `chosen` holds the user's
-    overrides, by parameter. A model that takes a whole `Data` is given every field, because only
-    running the model can show which fields it reads.
+    overrides, by parameter. A model that takes a whole `Data`, or that has `readers`, is given
+    every field, because only running the model can show which fields it reads.
 
     Raises:
         ModelError: `method` or `chosen` is invalid, or a required parameter has no attribute.
     """
     fields = _Fields(data)
     output_type = "" if fields.typed else NODE
-    signature = partial(Signature, method, typed=fields.typed, output_type=output_type)
+    signature = partial(
+        Signature, method, typed=fields.typed, output_type=output_type, readers=readers
+    )
     function = None if ":" in method else find_method(module, method)
     parameters = parameters_of(function) if function else {}
 
@@ -164,20 +212,32 @@ def bind(module: Module, data: AnyData, method: str, chosen: Mapping[str, str | 
         if takes_data and name == first:
             continue  # This parameter takes the `Data` itself, and not one of its attributes.
         picked[name] = fields.resolve(name, attribute)
+        if takes_data and picked[name] == DATA:
+            raise ModelError(f"inputs binds {name} to the whole data, which {method} gets already")
         if parameters and not takes_data and name not in parameters:
             raise ModelError(f"inputs names {name!r}, but {method} takes {', '.join(parameters)}")
 
     structure = fields.structure
+    every_field: Inputs = {structure: structure} | fields.offered
+    if takes_data and _has_default_batch_size(parameters):
+        # This form lets the real batch size be passed beside the `Data`.
+        return signature("keywords", {first: DATA}, fields=every_field | picked)
     if takes_data:
-        return signature("data", {structure: structure} | fields.offered | picked)
-    if function and not _all_parameters(function):
+        implied = lone_reader(function) if function else {}
+        listed = {name: names for name, names in readers.items() if names != implied.get(name)}
+        return signature("data", every_field | picked, readers=listed)
+    takes_nothing = function and not _all_parameters(function)
+    if takes_nothing and not readers:
         raise ModelError(
             f"{method} takes no input, so no graph can be given to it. Write it as"
             " `def forward(self, x, edge_index)`, or as `def forward(self, data)`"
         )
-    if not parameters:  # The method takes only `*args` or `**kwargs`.
-        return signature("positions", picked or {"x": "x", structure: structure})
-    return signature("keywords", _bind_keywords(method, parameters, fields, picked))
+    if parameters or takes_nothing:
+        bound = signature("keywords", _bind_keywords(method, parameters, fields, picked))
+    else:  # The method takes only `*args` or `**kwargs`.
+        bound = signature("positions", picked or {"x": "x", structure: structure})
+    needs_data = readers or DATA in bound.inputs.values()
+    return replace(bound, fields=every_field) if needs_data else bound
 
 
 class _Fields:
@@ -191,8 +251,11 @@ class _Fields:
     def __init__(self, data: AnyData) -> None:
         self.typed = isinstance(data, HeteroData)
         self._names = [name for _, name, _ in fields_of(data)]
-        self.offered: dict[str, str | None] = {"n_id": TABLE_ROW, NUM_NODES: NUM_NODES}
-        self.offered |= {name: name for name in self._names}
+        outdated = outdated_fields(data)
+        self.offered: Inputs = {"n_id": TABLE_ROW, NUM_NODES: NUM_NODES}
+        self.offered |= {name: name for name in self._names if name not in outdated}
+        for name, computed in LOADER_FIELDS.items():
+            self.offered.setdefault(name, computed)
         has_only_adj_t = ADJ_T in self._names and EDGE_INDEX not in self._names
         self.structure = ADJ_T if has_only_adj_t else EDGE_INDEX
 
@@ -210,6 +273,10 @@ class _Fields:
         if chosen is None:
             return None
         name = self.without_dict_suffix(chosen)
+        if name in self._names:
+            return name
+        if name == "data":
+            return DATA
         if name not in self.offered and name != EDGE_INDEX:
             raise ModelError(f"inputs binds {parameter} to {name!r}, but {self.describe()}")
         return self.offered.get(name, name)
@@ -219,18 +286,24 @@ def _bind_keywords(
     method: str,
     parameters: dict[str, inspect.Parameter],
     fields: _Fields,
-    picked: dict[str, str | None],
-) -> dict[str, str | None]:
+    picked: Inputs,
+) -> Inputs:
     """Return the attribute for each parameter, or raise ModelError if a required one has none."""
     offered = {EDGE_INDEX: fields.structure, ADJ_T: fields.structure} | fields.offered
+    required = _required(parameters)
     inputs = {}
-    for name in parameters:
+    for position, (name, parameter) in enumerate(parameters.items()):
         field_name = fields.without_dict_suffix(name)
         if name in picked:
             inputs[name] = picked[name]
         elif field_name in offered:
-            inputs[name] = offered[field_name]
-    unbound = [name for name in _required(parameters) if name not in inputs]
+            # An optional parameter gets a loader's field only if a trial run shows the need.
+            is_from_loader = field_name in LOADER_FIELDS and offered[field_name] in COMPUTED
+            if name in required or not is_from_loader:
+                inputs[name] = offered[field_name]
+        elif position == 0 and name in required and _is_data(parameter):
+            inputs[name] = DATA
+    unbound = [name for name in required if name not in inputs]
     if unbound:
         example = ", ".join(f'"{name}": ...' for name in unbound)
         raise ModelError(
@@ -250,12 +323,18 @@ def _takes_data(
 
     `function` is None for a "module:function", which always takes a `Data`.
     """
-    if not function or taking_data(function):
+    if not function or lone_reader(function):
         return True
     first = next(iter(parameters), "")
     if any(name != first for name in _required(parameters)):
         return False
-    return chosen.get(first) == "data" or _is_data(parameters.get(first))
+    if first in chosen:
+        return chosen[first] == "data"
+    return _is_data(parameters.get(first))
+
+
+def _has_default_batch_size(parameters: dict[str, inspect.Parameter]) -> bool:
+    return BATCH_SIZE in parameters and isinstance(parameters[BATCH_SIZE].default, int)
 
 
 def _required(parameters: dict[str, inspect.Parameter]) -> list[str]:
@@ -270,5 +349,7 @@ def _is_data(parameter: inspect.Parameter | None) -> bool:
     """Return whether a parameter's name or annotation says that it takes a `Data`."""
     if parameter is None:
         return False
+    if parameter.default is None and "Tensor" in str(parameter.annotation):
+        return False  # An example is Node2Vec's `batch: Optional[Tensor] = None`.
     kind = getattr(parameter.annotation, "__name__", parameter.annotation)
     return parameter.name in _DATA_NAMES or kind in ("Data", "HeteroData", "Batch")

@@ -12,9 +12,11 @@ import hashlib
 import importlib
 import json
 import sys
+import sysconfig
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +24,18 @@ from gnnserve.errors import ModelError, summary
 from gnnserve.model.redirection import Redirection
 
 PACKAGE_PREFIX = "gnnserve_model_"
+
+_ALWAYS_INSTALLED = {"torch", "torch_geometric", *sys.builtin_module_names}
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+
+
+def is_installed(module: str, path: Path) -> bool:
+    """Return whether the module at `path` belongs to Python or to an installed package."""
+    return (
+        module.partition(".")[0] in _ALWAYS_INSTALLED
+        or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+        or path.is_relative_to(_STANDARD_LIBRARY)
+    )
 
 
 @dataclass(frozen=True)

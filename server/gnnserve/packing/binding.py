@@ -6,9 +6,8 @@ is a small stand-in for the real graph.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, combinations, islice
+from itertools import chain, combinations, islice, product
 from typing import Any
 
 import torch
@@ -26,16 +25,21 @@ from gnnserve.graph.convert import (
     to_graph,
     with_table_rows,
 )
-from gnnserve.graph.precision import cast_floats, float_types, with_float_types
-from gnnserve.graph.store import EdgeType, Graph
+from gnnserve.graph.precision import cast_floats, float_types
+from gnnserve.graph.store import Graph
 from gnnserve.model.accuracy import TOLERANCE, worst_deviation
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.embedding_tables import is_permutation_equivariant, table_choices
+from gnnserve.model.graph_global import Readers
+from gnnserve.model.loader_fields import COMPUTED, NUM_NODES
+from gnnserve.model.randomness import FROZEN_DROPOUT_ADVICE, has_frozen_dropout
 from gnnserve.model.recipe import load_weights, match_precision
 from gnnserve.model.runner import Model, WrongTypeError, float_dtype
-from gnnserve.model.signature import NUM_NODES, Signature, bind, find_method, parameters_of
+from gnnserve.model.signature import DATA, Signature, bind
+from gnnserve.packing import optional_inputs
 from gnnserve.packing.decoders import find_links
 from gnnserve.packing.fields_read import record_reads, unstorable_fields
+from gnnserve.packing.graph_readers import find_readers
 from gnnserve.sampling.probe_graph import make_probe_graph
 
 _MAX_CAST_TRIALS = 64
@@ -53,6 +57,8 @@ class CallOptions:
         method: This names what to call. It is either a dotted path on the model, such as
             "encoder.forward", or the "module:name" of the function in `function`.
         function: If the user gave a function as the method, it is called as function(model, data).
+        readers: The captured source shows that these functions read the graph from a global.
+        has_expect: This says whether the outputs will be compared with the user's own.
     """
 
     method: str
@@ -60,6 +66,8 @@ class CallOptions:
     output: int | str | None
     inputs: Mapping[str, str | None]
     links: Any
+    readers: Readers
+    has_expect: bool
 
 
 def bind_model(
@@ -77,14 +85,18 @@ def bind_model(
         ModelError: The model fails on `data`, gives random answers, or has an ambiguous input.
         DataError: `data` or `ids` cannot be served.
     """
-    signature = replace(bind(module, data, options.method, options.inputs), output=options.output)
+    readers = find_readers(module, options.function, data, options.readers)
+    signature = bind(module, data, options.method, options.inputs, readers)
+    signature = replace(signature, output=options.output)
     if _has_coo_adj_t(data):
         signature = replace(signature, sparse_layout="coo")
     model = Model(module, signature, options.function)
     with torch.random.fork_rng(devices=[]):
         match_precision(module, weights or {})
-        if signature.form == "data":
+        if signature.data_fields:
             model.signature = _keep_fields_read(model, data)
+            if not model.graph_globals.was_read:
+                model.signature = _without_readers(model.signature)
         bound = _first_run(model, data, ids)
         links = find_links(model, bound.graph, bound.answers, options.links)
         model.signature = replace(model.signature, links=links)
@@ -94,8 +106,20 @@ def bind_model(
             load_weights(module, weights)
             bound = replace(bound, answers=model.run_on(bound.golden_graph))
         _require_deterministic(bound)
-        _refuse_ambiguous_edge_attributes(bound, data, options)
+        optional_inputs.replace_default_batch_size(bound)
+        optional_inputs.refuse_ambiguous_edge_attributes(bound, data, options.inputs)
+        if not options.has_expect:
+            optional_inputs.warn_of_guessed_inputs(bound, options.inputs)
     return bound
+
+
+def _without_readers(signature: Signature) -> Signature:
+    """Return the signature for a model whose forward pass calls no reader.
+
+    For example, the only method that reads the global `data` may be one that computes the loss.
+    """
+    fields = signature.fields if DATA in signature.inputs.values() else {}
+    return replace(signature, readers={}, fields=fields)
 
 
 def _has_coo_adj_t(data: AnyData) -> bool:
@@ -107,9 +131,11 @@ def _require_deterministic(bound: BoundModel) -> None:
     """Run the model again, and raise ModelError if its outputs differ from `bound.answers`."""
     second_answers = bound.model.run_on(bound.golden_graph)
     if worst_deviation(second_answers, bound.answers) > TOLERANCE / 10:
+        cause = "The usual cause is F.dropout without training=self.training"
+        if has_frozen_dropout(bound.model.module):
+            cause = FROZEN_DROPOUT_ADVICE
         raise ModelError(
-            "the model gives different answers to the same input, even in eval mode. The usual"
-            " cause is F.dropout without training=self.training"
+            f"the model gives different answers to the same input, even in eval mode. {cause}"
         )
 
 
@@ -120,19 +146,26 @@ def _first_run(model: Model, data: AnyData, ids: Any) -> BoundModel:
 
     A float attribute may have another dtype than the model's weights. It is cast to the model's
     dtype only if the model cannot run otherwise, because a cast can change the answers. For
-    example, float32 rounds a Unix time to the nearest 128 seconds.
+    example, float32 rounds a Unix time to the nearest 128 seconds. In the same way, the model is
+    given other inputs than its signature's only if it cannot run otherwise.
     """
-    without_tables = replace(model.signature, tables={})
-    graph = to_graph(data, ids, without_tables.attributes)
+    first = replace(model.signature, tables={})
+    fallbacks = [replace(first, inputs=inputs) for inputs in optional_inputs.fallback_inputs(model)]
+    graph = to_graph(data, ids, first.attributes)
     dtype = numpy_dtype(float_dtype(model.module))
-    casts = _casts_to_try(graph, dtype)
-    for names in casts:
-        if bound := _run_on_probe_graph(model, without_tables, cast_floats(graph, dtype, names)):
+    trials = list(product([first, *fallbacks], _casts_to_try(graph, dtype)))
+    for signature, names in trials:
+        if bound := _run_on_probe_graph(model, signature, cast_floats(graph, dtype, names)):
             return bound
-    for names in casts[:-1]:
-        with suppress(ModelError):
-            return _run_on_whole_graph(model, without_tables, cast_floats(graph, dtype, names))
-    return _run_on_whole_graph(model, without_tables, cast_floats(graph, dtype))
+    failure = None
+    for signature, names in trials:
+        try:
+            return _run_on_whole_graph(model, signature, cast_floats(graph, dtype, names))
+        except ModelError as error:
+            if signature is first:
+                failure = error
+    assert failure
+    raise failure
 
 
 def _casts_to_try(graph: Graph, dtype: Any) -> list[Collection[str]]:
@@ -197,14 +230,26 @@ def _run_on_whole_graph(model: Model, signature: Signature, graph: Graph) -> Bou
     except GnnServeError:
         raise
     except Exception as error:
-        given = ", ".join(signature.inputs) or "nothing"
+        given = ", ".join(_worth_naming(signature)) or "nothing"
         featureless = [name for name, nodes in graph.nodes.items() if not nodes.attributes]
         if featureless and "x" in signature.attributes:
             given += f" (and no x for {', '.join(map(repr, featureless))})"
         message = f"the model failed on its own graph, given {given}: {summary(error)}"
         if signature.form != "data":
             message += f". {CUSTOM_METHOD_ADVICE}"
+        elif ":" not in signature.method:
+            message += (
+                f". {signature.method} was given a Data. If it takes a tensor instead, name that"
+                " tensor's attribute in inputs="
+            )
         raise ModelError(message) from error
+
+
+def _worth_naming(signature: Signature) -> list[str]:
+    """List a model's inputs for a message, without the computed fields that any `Data` is given."""
+    if signature.form != "data":
+        return list(signature.inputs)
+    return [name for name, source in signature.inputs.items() if source not in COMPUTED]
 
 
 def _keep_fields_read(model: Model, data: AnyData) -> Signature:
@@ -219,18 +264,18 @@ def _keep_fields_read(model: Model, data: AnyData) -> Signature:
     # A stored graph holds its edges in only one form. If the data has both edge_index and adj_t,
     # the model is first tried without adj_t. It is given adj_t only if that run fails after the
     # model has looked for a field that was left out.
-    structures = [name for name in (EDGE_INDEX, ADJ_T) if name in offered.inputs]
+    structures = [name for name in (EDGE_INDEX, ADJ_T) if name in offered.data_fields]
     unstorable = unstorable_fields(data)
     model.on_data = lambda given: record_reads(given, read)
     try:
         for structure in structures:
             left_out = unstorable if structure == ADJ_T else unstorable | {ADJ_T}
-            inputs = {
+            tried = {
                 field: attribute
-                for field, attribute in offered.inputs.items()
+                for field, attribute in offered.data_fields.items()
                 if attribute not in left_out
             }
-            model.signature = replace(offered, inputs=inputs)
+            model.signature = offered.with_data_fields(tried)
             try:
                 _first_run(model, data, None)
                 break
@@ -240,82 +285,8 @@ def _keep_fields_read(model: Model, data: AnyData) -> Signature:
     finally:
         model.on_data = original_on_data
     if read & _READS_EVERY_FIELD:
-        return model.signature
-    kept = read | {structure}
-    inputs = {field: attribute for field, attribute in offered.inputs.items() if field in kept}
-    return replace(offered, inputs=inputs)
-
-
-def _refuse_ambiguous_edge_attributes(
-    bound: BoundModel, data: AnyData, options: CallOptions
-) -> None:
-    """Raise ModelError if it is unclear whether the model should be given an edge attribute.
-
-    For example, suppose that `forward` has an optional `edge_weight`, and that nothing uses
-    `data.edge_attr`. The user may have passed `edge_attr` as `edge_weight` in training. If doing so
-    changes the answers, only the user can say which way of calling the model is right.
-    """
-    signature = bound.model.signature
-    if signature.form != "keywords":
-        return
-    method = find_method(bound.model.module, signature.method)
-    unbound = [
-        name
-        for name in parameters_of(method)
-        if name not in signature.inputs and (name.startswith("edge_") or "weight" in name)
-    ]
-    attributes = _edge_attributes(data, signature.typed)
-    if not unbound or not attributes:
-        return
-
-    for attribute in attributes:
-        if attribute in options.inputs.values():
-            continue
-        without = {name: given for name, given in signature.inputs.items() if given != attribute}
-        if _changes_answers(bound, data, without, attribute):
-            continue  # The model already uses this attribute.
-        for name in unbound:
-            if _changes_answers(bound, data, signature.inputs | {name: attribute}, attribute):
-                raise ModelError(
-                    f"{signature.method} takes an optional {name}, and data.{attribute} is unused."
-                    f' If the model was trained with it, pass inputs={{"{name}": "{attribute}"}}.'
-                    f' If not, pass inputs={{"{name}": None}}'
-                )
-
-
-def _edge_attributes(data: AnyData, typed: bool) -> list[str]:
-    """List the names of the edge attributes in `data`, other than `edge_index` and `adj_t`."""
-    excluded = {EDGE_INDEX, ADJ_T}
-    if typed:
-        # The edge stores of a HeteroData may also hold link labels, which are not edge attributes.
-        excluded |= unstorable_fields(data)
-    names = (name for owner, name, _ in fields_of(data) if isinstance(owner, EdgeType))
-    return [name for name in dict.fromkeys(names) if name not in excluded]
-
-
-def _changes_answers(
-    bound: BoundModel, data: AnyData, inputs: dict[str, str | None], extra_attribute: str
-) -> bool:
-    """Return whether the model fails, or answers differently, if its inputs become `inputs`.
-
-    The model is run twice: with its present inputs, and then with `inputs`. Both runs use a graph
-    that also holds `extra_attribute`, so that `inputs` can refer to that attribute.
-    """
-    model = bound.model
-    signature = model.signature
-    try:
-        graph = to_graph(data, None, [*signature.attributes, extra_attribute])
-        # The attributes that the model already takes keep the dtypes that they have in `bound`. If
-        # `extra_attribute` is a further float attribute, it is cast to the model's dtype.
-        model_types = dict.fromkeys(float_types(graph), numpy_dtype(float_dtype(model.module)))
-        graph = with_float_types(graph, {**model_types, **float_types(bound.graph)})
-        graph = with_table_rows(graph, signature.tables.values())
-        if bound.golden_graph is not bound.graph:
-            graph = make_probe_graph(graph).graph
-        before = model.run_on(graph)
-        model.signature = replace(signature, inputs=inputs)
-        return worst_deviation(model.run_on(graph), before) > 0
-    except Exception:
-        return True
-    finally:
-        model.signature = signature
+        kept = {field for field in tried if field in read or tried[field] not in COMPUTED}
+    else:
+        kept = read | {structure}
+    fields = offered.data_fields
+    return offered.with_data_fields({field: fields[field] for field in fields if field in kept})

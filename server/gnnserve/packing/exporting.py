@@ -75,7 +75,7 @@ def _edge_store(
     if has_adj_t:
         shape = num_targets, num_sources
         store[ADJ_T] = _adj_t(index, store[ADJ_T], shape, signature.sparse_layout)
-    if not has_adj_t or EDGE_INDEX in signature.inputs.values():
+    if not has_adj_t or EDGE_INDEX in signature.attributes:
         store[EDGE_INDEX] = index
     return store
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.data import HeteroData
 
 from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, AnyData, edge_stores, fields_of, has_rows
-from gnnserve.model.signature import NUM_NODES
+from gnnserve.model.loader_fields import NUM_NODES
 
 
 def record_reads(data: AnyData, read: set[str]) -> AnyData:

@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +20,7 @@ from gnnserve.graph.convert import AnyData, edge_stores, node_counts
 from gnnserve.graph.non_finite import find_non_finite
 from gnnserve.graph.store import Graph
 from gnnserve.model.bound import BoundModel
+from gnnserve.model.graph_global import Readers, reader_name
 from gnnserve.model.labelling import label_types
 from gnnserve.model.preprocessing import (
     Transform,
@@ -30,7 +33,9 @@ from gnnserve.model.servable import Code, Servable, model_version
 from gnnserve.model.source import Source
 from gnnserve.packing.binding import CallOptions, bind_model
 from gnnserve.packing.copying import private_copy
-from gnnserve.packing.source_capture import SourceCapturer
+from gnnserve.packing.graph_readers import SourceReaders
+from gnnserve.packing.source_capture import GraphNames, SourceCapturer
+from gnnserve.packing.source_capture.script import Script
 from gnnserve.packing.verification import check_expected
 from gnnserve.packing.weights import read_weights
 from gnnserve.progress import phase
@@ -83,17 +88,19 @@ def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Opt
     """Write a model and its graph as a bundle at `path`. `gnnserve.pack` documents the errors."""
     if options.build is None:
         raise ModelError("pack needs build=: the model's class, or a function that makes it")
-    captured = _capture(options, with_builder=True, with_method=True)
-    servable = _make_servable(model, data, options, captured)
-    packed = Packed.of(servable, _bundle_code(options, captured, servable.bound.graph))
-    with Folder.write(path, BUNDLE) as folder:
-        with phase("Writing the bundle"):
-            write_bundle(folder, packed)
-        # Load the bundle as a server will. `Folder.write` publishes the bundle only if this block
-        # succeeds, so a bundle that cannot be loaded is never published.
-        written = read_bundle(folder)
-        rebuilt = written.restore(written.construct())
-        check_expected(rebuilt, options.expect)
+    readers = SourceReaders(data)
+    captured = _capture(options, readers.graph_names, with_builder=True, with_method=True)
+    with _explaining_failures_of(readers):
+        servable = _make_servable(model, data, options, captured, readers.found)
+        packed = Packed.of(servable, _bundle_code(options, captured, servable.bound))
+        with Folder.write(path, BUNDLE) as folder:
+            with phase("Writing the bundle"):
+                write_bundle(folder, packed)
+            # Load the bundle as a server will. `Folder.write` publishes the bundle only if this
+            # block succeeds, so a bundle that cannot be loaded is never published.
+            written = read_bundle(folder)
+            rebuilt = written.restore(written.construct())
+            check_expected(rebuilt, options.expect)
 
 
 def prepare(
@@ -112,29 +119,44 @@ def prepare(
             "a checkpoint needs build=: the model's class, or a function that makes it"
         )
     method_is_named = isinstance(options.method, str)
-    captured = _capture(options, with_builder=from_checkpoint, with_method=method_is_named)
-    servable = _make_servable(model, data, options, captured)
+    readers = SourceReaders(data)
+    captured = _capture(
+        options, readers.graph_names, with_builder=from_checkpoint, with_method=method_is_named
+    )
+    with _explaining_failures_of(readers):
+        servable = _make_servable(model, data, options, captured, readers.found)
     check_expected(servable, options.expect, config)
     return servable
 
 
+@contextmanager
+def _explaining_failures_of(readers: SourceReaders) -> Iterator[None]:
+    """Reword a ModelError whose cause is that the captured source lacks the script's graph."""
+    try:
+        yield
+    except ModelError as error:
+        if explanation := readers.explain(error):
+            raise ModelError(explanation) from error
+        raise
+
+
 def _make_servable(
-    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured
+    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured, readers: Readers
 ) -> Servable:
-    bound = _bind(model, data, options, captured)
+    bound = _bind(model, data, options, captured, readers)
     labellings = label_types(options.classes, options.activation, options.probabilities, bound)
     recipe = captured.recipe
     architecture = [recipe.build, recipe.args] if recipe else repr(bound.model.module)
     version = model_version(bound.model, labellings, [captured.source.digest, architecture])
     transforms = _resolve_transforms(options, bound.graph)
     reverses = find_reverses(options.reverse, bound.graph)
-    capture_code = partial(_bundle_code, options, None, bound.graph)
+    capture_code = partial(_bundle_code, options, None, bound)
     non_finite = find_non_finite(bound.graph)
     return Servable(bound, labellings, version, transforms, reverses, non_finite, capture_code)
 
 
 def _bind(
-    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured
+    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured, readers: Readers
 ) -> BoundModel:
     """Work out how to call the model on `data`, and return the two as a `BoundModel`.
 
@@ -148,7 +170,13 @@ def _bind(
     elif ":" in captured.method:
         function = captured.source.resolve(captured.method)
     call_options = CallOptions(
-        captured.method, function, options.output, options.inputs or {}, options.links
+        method=captured.method,
+        function=function,
+        output=options.output,
+        inputs=options.inputs or {},
+        links=options.links,
+        readers=readers,
+        has_expect=options.expect is not None,
     )
     if not isinstance(model, str | os.PathLike):
         return bind_model(private_copy(model), data, options.ids, call_options)
@@ -172,7 +200,7 @@ def _resolve_transforms(options: Options, graph: Graph) -> dict[str, Callable[..
     return transforms
 
 
-def _bundle_code(options: Options, captured: _Captured | None, graph: Graph) -> Code:
+def _bundle_code(options: Options, captured: _Captured | None, bound: BoundModel) -> Code:
     """Return the code that a bundle needs: the model's builder, its method and the transforms.
 
     `captured` holds the source of the builder and the method. If it is None, they are captured now.
@@ -182,27 +210,33 @@ def _bundle_code(options: Options, captured: _Captured | None, graph: Graph) -> 
     """
     if options.build is None:
         raise ModelError("gnnserve.serve was given no build=, so no bundle can rebuild its model")
+
+    def graph_names(code: CodeType, script: Script) -> list[str]:
+        return bound.model.signature.readers.get(reader_name(code), [])
+
     if captured is None:
-        captured = _capture(options, with_builder=True, with_method=True)
+        captured = _capture(options, graph_names, with_builder=True, with_method=True)
     assert captured.recipe
     transforms = {
         node_type: _capture_transform(options, transform)
-        for node_type, transform in transforms_by_type(options.transform, graph).items()
+        for node_type, transform in transforms_by_type(options.transform, bound.graph).items()
     }
     return Code(captured.recipe, captured.method, transforms)
 
 
-def _capture(options: Options, *, with_builder: bool, with_method: bool) -> _Captured:
+def _capture(
+    options: Options, graph_names: GraphNames, *, with_builder: bool, with_method: bool
+) -> _Captured:
     """Capture the source of the model's builder (`options.build`) and of `options.method`.
 
     The builder is captured only if `with_builder` is true. A method that is a function object is
     captured only if `with_method` is true. A method that is named as "file.py:name" is always
     captured.
     """
-    capturer = _capturer_with_include(options)
+    capturer = SourceCapturer(_included_paths(options), graph_names)
     builder = None
     if with_builder and options.build:
-        builder = capturer.add(options.build)
+        builder = capturer.add(options.build, is_builder=True)
     method = options.method
     if isinstance(method, str):
         if ":" in method:  # Any other text is a dotted path on the model, and needs no source.
@@ -237,13 +271,13 @@ def _capture_transform(options: Options, transform: CallableOrName) -> Transform
     except ModelError:
         if not options.include:
             raise
-    return capture_with(_capturer_with_include(options))
+    return capture_with(SourceCapturer(_included_paths(options)))
 
 
-def _capturer_with_include(options: Options) -> SourceCapturer:
+def _included_paths(options: Options) -> list[Path]:
     include = options.include
     paths = [include] if isinstance(include, str | os.PathLike) else include
-    return SourceCapturer([Path(path) for path in paths])
+    return [Path(path) for path in paths]
 
 
 def _args_as_json(args: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -91,7 +91,7 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
             "version": packed.model_version,
             "build": recipe.build,
             "args": recipe.args,
-            "signature": asdict(packed.signature),
+            "signature": packed.signature.to_json(),
         },
         "graph": graph,
         "witness": golden_graph,

@@ -21,6 +21,7 @@ from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.labelling import Labelling, decided
 from gnnserve.model.links import sample_scores
+from gnnserve.model.randomness import FROZEN_DROPOUT_ADVICE, has_frozen_dropout
 from gnnserve.model.recipe import load_weights, match_precision, weights_of
 from gnnserve.model.runner import Model
 from gnnserve.model.servable import Code, Servable
@@ -124,10 +125,15 @@ class Packed:
             load_weights(module, self.weights)
             error = self._golden_deviation(model)
             if error > TOLERANCE:
+                cause = (
+                    "Either build and args make another model, or it has state outside its"
+                    " state_dict"
+                )
+                if has_frozen_dropout(module):
+                    cause = FROZEN_DROPOUT_ADVICE
                 raise ModelError(
                     f"the rebuilt model's answers differ from the trained model's by {error:.2g}."
-                    " Either build and args make another model, or it has state outside its"
-                    " state_dict"
+                    f" {cause}"
                 )
             transforms = {name: transform.resolve() for name, transform in code.transforms.items()}
         return Servable(

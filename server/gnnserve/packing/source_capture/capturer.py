@@ -11,22 +11,28 @@ subscript or call that is applied to it. For example, `args.hidden` is ("args", 
 
 import ast
 import builtins
-import importlib.util
-import linecache
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, TypeAlias
 
 from gnnserve.errors import ModelError
-from gnnserve.model.global_reads import Chain, global_reads
+from gnnserve.model.global_reads import Chain, global_reads, graph_global
 from gnnserve.model.source import Source
 from gnnserve.packing.source_capture import literals
-from gnnserve.packing.source_capture.excerpt import Excerpt, import_line
-from gnnserve.packing.source_capture.library import Library, is_installed
+from gnnserve.packing.source_capture.bindings import (
+    deciding_code,
+    definition_in_use,
+    gave_value,
+    is_filled_later,
+)
+from gnnserve.packing.source_capture.excerpt import Excerpt, Insertion, import_line
+from gnnserve.packing.source_capture.library import Library
+from gnnserve.packing.source_capture.locating import locate
+from gnnserve.packing.source_capture.references import References
 from gnnserve.packing.source_capture.script import (
     Definition,
     Import,
@@ -35,6 +41,10 @@ from gnnserve.packing.source_capture.script import (
     bound_name,
     read_cells,
 )
+from gnnserve.packing.source_capture.uncapturable import UncapturableGlobalError
+
+# A function of this type returns the globals from which a script's function reads the graph.
+GraphNames: TypeAlias = Callable[[CodeType, Script], list[str]]
 
 
 class SourceCapturer:
@@ -44,8 +54,10 @@ class SourceCapturer:
     bundle.
     """
 
-    def __init__(self, include: Sequence[Path] = ()) -> None:
+    def __init__(self, include: Sequence[Path] = (), graph_names: GraphNames | None = None) -> None:
         """Make a capturer that keeps the files and folders in `include` whole.
+
+        The globals that `graph_names` returns are not captured, because the server supplies them.
 
         Raises:
             ModelError: A path in `include` is neither a .py file nor a folder.
@@ -60,20 +72,25 @@ class SourceCapturer:
         self._excerpts: defaultdict[Script, Excerpt] = defaultdict(Excerpt)
         # An entry script is one that defines a class or a function that was given to `add`.
         self._entry_scripts: set[Script] = set()
+        self._graph_names = graph_names
+        self._builder: str | None = None
 
-    def add(self, target: str | Callable[..., Any]) -> str:
+    def add(self, target: str | Callable[..., Any], *, is_builder: bool = False) -> str:
         """Capture a class or a function, and return its "module:name" for `Source.resolve`.
 
         Raises:
             ModelError: Its source cannot be found, or it reads a global that cannot be captured.
         """
-        if isinstance(target, str):
-            script, module, name = self._locate_by_name(target)
-        else:
-            script, module, name = self._locate_by_value(target)
+        script, module, name = locate(self._library, target)
+        if is_builder:
+            self._builder = name
         if script:
             self._entry_scripts.add(script)
-            if not self._capture_read(script, tuple(name.split("."))):
+            try:
+                is_defined = self._capture_read(script, tuple(name.split(".")))
+            except UncapturableGlobalError as error:
+                raise ModelError(f"{name} cannot be packed: {error}") from None
+            if not is_defined:
                 raise ModelError(f"{script} does not define {name}")
         return f"{module}:{name}"
 
@@ -101,60 +118,13 @@ class SourceCapturer:
                     files["/".join(parts) + ".py"] = "".join(read_cells(path))
         return files
 
-    def _locate_by_name(self, target: str) -> tuple[Script | None, str, str]:
-        """Return the script, the module and the name for a reference such as "file.py:name".
-
-        The script is None if the module is not one of the user's own.
-        """
-        place, _, name = target.rpartition(":")
-        if not place or not name:
-            raise ModelError(f"{target!r} must be 'file.py:name' or 'package.module:name'")
-        is_file = place.endswith((".py", ".ipynb"))
-        script = self._library.from_file(Path(place)) if is_file else self._library.find(place)
-        module = script.name if script else place
-        return script, module, name
-
-    def _locate_by_value(self, target: Any) -> tuple[Script | None, str, str]:
-        """Return the script, the module and the name of a class or a function in this process.
-
-        The script is None if the target comes from an installed package.
-        """
-        if not hasattr(target, "__qualname__"):
-            raise ModelError(
-                f"expected a class, a function or 'file.py:name', but got an instance of"
-                f" {type(target).__name__}. Pass its class, with its arguments in args="
-            )
-        functions = literals.functions_of(target)
-        module = sys.modules.get(target.__module__)
-        namespace = functions[0].__globals__ if functions else getattr(module, "__dict__", {})
-        path = Path(namespace.get("__file__") or "").resolve()
-        if path.is_file() and is_installed(target.__module__, path):
-            return None, target.__module__, target.__qualname__
-        if "_ih" in namespace:  # IPython keeps the cells that it has run in `_ih`.
-            script = self._library.from_running_notebook(namespace)
-        elif path.is_file():
-            script = self._library.from_file(path, namespace)
-        else:
-            raise ModelError(
-                f"Python kept no source for {target.__qualname__}: put it in a file or a notebook"
-            )
-
-        script.add_enclosing_scopes(target.__qualname__)
-        name = target.__qualname__.rpartition(".<locals>.")[2]
-        if name == "<lambda>":
-            name = f"lambda_{len(script.statements)}"
-            script.statements.append(_lambda_as_definition(target, name))
-        if "." not in name:
-            script.values[name] = target
-        return script, script.name, name
-
     def _capture_read(self, script: Script, chain: Chain) -> bool:
         """Keep the code that one read of a global, such as `args.hidden`, needs from `script`.
 
         Return whether the script has that global.
 
         Raises:
-            _UncapturableGlobalError: The global's value cannot be rebuilt without running the
+            UncapturableGlobalError: The global's value cannot be rebuilt without running the
                 script, as with a dataset that the script loads.
         """
         excerpt = self._excerpt_of(script)
@@ -174,30 +144,35 @@ class SourceCapturer:
             if hasattr(builtins, name) or self._keep_star_imports(script, chain):
                 return True
         if bindings or name in script.values:
-            raise _UncapturableGlobalError(script, chain, bindings)
-        excerpt.reads.discard(chain)
+            raise UncapturableGlobalError(script, chain, bindings)
+        self._excerpts[script].reads.discard(chain)
         return False
 
     def _keep_global(self, script: Script, chain: Chain, bindings: list[Statement]) -> bool:
         """Add a global to the code that the bundle keeps. Return False if there is no way to do so.
 
         These ways are tried in order: writing the value as a literal, copying its `def` or `class`,
-        writing a stand-in object with only the parts that are read, copying its import, and copying
-        an assignment that is safe to run again. A literal or a stand-in is made from the global's
-        value, so those two ways work only if this process has run the script.
+        writing a stand-in object with only the parts that are read, copying its import, and those
+        of `_keep_variable`. A literal or a stand-in is made from the global's value, so those two
+        ways work only if this process has run the script.
         """
         excerpt = self._excerpts[script]
         name = chain[0]
         has_value = name in script.values
         value = script.values.get(name)
+        if has_value and (literal := literals.literal(value, name)):
+            excerpt.constants[name] = literal
+            return True
+        if has_value:
+            bindings = self._bindings_in_use(script, name, bindings)
+        elif self._attempt(partial(self._keep_deciding_code, script, name)):
+            return True
         definitions = [binding for binding in bindings if isinstance(binding.node, Definition)]
         imports = [binding.node for binding in bindings if isinstance(binding.node, Import)]
 
-        if has_value and (literal := literals.literal(value, name)):
-            excerpt.constants[name] = literal
-        elif definitions:
+        if definitions:
             script.values.update(literals.closure_of(value))
-            self._keep_statement(script, _definition_in_use(script, definitions, value))
+            self._keep_statement(script, definition_in_use(script, definitions, value))
         elif has_value and (stand_in := _stand_in(excerpt, name, value)):
             excerpt.constants[name] = stand_in
         elif imports:
@@ -205,11 +180,72 @@ class SourceCapturer:
             # ones are usually fallbacks, as under `except ImportError`. In a running notebook, keep
             # the last import, because it replaced the earlier ones.
             self._keep_import(script, imports[0] if script.path else imports[-1], chain)
-        elif len(bindings) == 1 and literals.is_harmless(bindings[0].node):
-            self._keep_statement(script, bindings[0])
         else:
-            return False
+            return self._keep_variable(script, name, bindings)
         return True
+
+    def _bindings_in_use(
+        self, script: Script, name: str, bindings: list[Statement]
+    ) -> list[Statement]:
+        """Leave out the bindings that a global's value shows to have been skipped or replaced."""
+        if len(bindings) < 2 or all(isinstance(binding.node, Definition) for binding in bindings):
+            return bindings
+        if in_use := [binding for binding in bindings if gave_value(script, binding, name)]:
+            return in_use
+        can_be_written = References(script, self._library).literal(script.values[name])
+        return [] if can_be_written else bindings
+
+    def _keep_variable(self, script: Script, name: str, bindings: list[Statement]) -> bool:
+        """Keep a global by copying its one harmless assignment, or else by writing its value."""
+        is_harmless = len(bindings) == 1 and literals.is_harmless(bindings[0].node)
+        if name not in script.values:
+            return is_harmless and self._keep_statement(script, bindings[0])
+        if not is_harmless or not self._attempt(partial(self._keep_statement, script, bindings[0])):
+            return self._keep_value(script, name, is_assigned=False)
+        if is_filled_later(script, bindings[0], name):
+            # The model may not need the later items, so it is no error if they cannot be captured.
+            self._attempt(partial(self._keep_value, script, name, is_assigned=True))
+        return True
+
+    def _keep_value(self, script: Script, name: str, *, is_assigned: bool) -> bool:
+        """Write the value of a global that holds classes or functions. Return False if that fails.
+
+        `is_assigned` says whether the bundle also has the global's original assignment.
+        """
+        value = script.values[name]
+        references = References(script, self._library)
+        source = references.literal(value)
+        if not source:
+            references = References(script, self._library)
+            source = _stand_in(self._excerpts[script], name, value, references.expression)
+        if not source:
+            return False
+        text = "\n".join([*sorted(references.imports), f"{name} = {source}"])
+        earlier = [*script.bindings(name)[:1], *references.definitions]
+        insertion = Insertion(max(map(script.statements.index, earlier), default=-1), text)
+        if is_assigned and references.decorating_modules:
+            insertion = Insertion(len(script.statements), _registering(references))
+        self._excerpts[script].insertions[name] = [insertion]
+        self._keep_needs_of(script, text)
+        return True
+
+    def _keep_deciding_code(self, script: Script, name: str) -> bool:
+        """Keep the steps or branches that set a global, in a script that has not been run."""
+        insertions = deciding_code(script, name)
+        for insertion in insertions:
+            self._keep_needs_of(script, insertion.text)
+        if insertions:
+            self._excerpts[script].insertions[name] = insertions
+        return bool(insertions)
+
+    def _attempt(self, keep: Callable[[], bool]) -> bool:
+        """Return the result of `keep()`. If it fails, undo what it has kept, and return False."""
+        before = {script: excerpt.copy() for script, excerpt in self._excerpts.items()}
+        try:
+            return keep()
+        except (ModelError, UncapturableGlobalError):
+            self._excerpts = defaultdict(Excerpt, before)
+            return False
 
     def _keep_import(self, script: Script, node: Import, chain: Chain) -> None:
         """Keep the import of the global `chain[0]`, without the other names in its statement."""
@@ -223,7 +259,7 @@ class SourceCapturer:
         found = False
         for statement in script.bindings("*"):
             assert isinstance(statement.node, ast.ImportFrom)
-            origin = self._library.find(_imported_module(script, statement.node))
+            origin = self._library.find(script.imported_module(statement.node))
             if origin is None or self._capture_read(origin, chain):
                 # If the `import *` is from one of the user's own modules, import the global by name
                 # instead. The bundle's cut-down copy of that module has no `__all__`, so `import *`
@@ -243,14 +279,14 @@ class SourceCapturer:
         if is_new and self._is_kept_whole(script):
             excerpt.whole = True
             self._follow_imports_in(script, script.text)
-        return excerpt
+        return self._excerpts[script]
 
     def _is_kept_whole(self, script: Script) -> bool:
         """Return whether the bundle keeps all of a script, because the user put it in `include`.
 
         The running `__main__` script is never kept whole.
         """
-        if not script.path or script.values.get("__name__") == "__main__":
+        if not script.path or (script.values and script.running_name == "__main__"):
             return False
         if script.path in self._include:
             return True
@@ -261,18 +297,32 @@ class SourceCapturer:
             return False
         return any(folder in self._include for folder in script.path.parents)
 
-    def _keep_statement(self, script: Script, statement: Statement) -> None:
-        """Keep a statement, and everything that it reads or imports."""
+    def _keep_statement(self, script: Script, statement: Statement) -> bool:
+        """Keep a statement, and everything that it reads or imports. Return True."""
         excerpt = self._excerpts[script]
         if statement in excerpt.statements:
-            return
+            return True
         excerpt.statements.add(statement)
-        for chain in global_reads(statement.text):
-            try:
-                self._capture_read(script, chain)
-            except _UncapturableGlobalError as error:
-                raise ModelError(error.explain(statement)) from None
-        self._follow_imports_in(script, statement.text)
+        try:
+            self._keep_needs_of(script, statement.text)
+        except UncapturableGlobalError as error:
+            if isinstance(statement.node, Definition):
+                raise error.for_reader(statement.node.name, self._builder) from None
+            raise  # The class or the function that needs this assignment is named instead.
+        return True
+
+    def _keep_needs_of(self, script: Script, text: str) -> None:
+        """Keep everything that some source reads or imports, apart from the graph."""
+
+        def supplied(code: CodeType) -> list[str]:
+            names = [name] if (name := graph_global(code)) else []
+            if self._graph_names and code.co_qualname != self._builder:
+                names += self._graph_names(code, script)
+            return names
+
+        for chain in global_reads(text, supplied=supplied):
+            self._capture_read(script, chain)
+        self._follow_imports_in(script, text)
 
     def _follow_imports_in(self, script: Script, text: str) -> None:
         """Keep the code that `text` uses from any of the user's own modules that it imports.
@@ -285,7 +335,7 @@ class SourceCapturer:
             for alias in node.names:
                 name = re.escape(bound_name(alias))
                 dotted_paths = re.findall(rf"\b{name}\.([\w.]*\w)", text)
-                for dotted_path in {"", *dotted_paths}:
+                for dotted_path in sorted({"", *dotted_paths}):
                     steps = tuple(filter(None, dotted_path.split(".")))
                     self._follow_import(script, node, alias, steps)
 
@@ -295,7 +345,7 @@ class SourceCapturer:
         `steps` are the attributes that the code reads from the imported name.
         """
         if isinstance(node, ast.ImportFrom):
-            module = _imported_module(script, node)
+            module = script.imported_module(node)
             steps = (alias.name, *steps)
         else:
             module = alias.name if alias.asname else bound_name(alias)
@@ -310,53 +360,9 @@ class SourceCapturer:
             self._capture_read(origin, chain)
 
 
-class _UncapturableGlobalError(ModelError):
-    """The model's code reads a global whose value cannot be rebuilt without running the script."""
-
-    def __init__(self, script: Script, chain: Chain, bindings: list[Statement]) -> None:
-        message = (
-            f"`{literals.chain_as_source(chain)}` is not a plain value, and only running {script}"
-            f" could make `{chain[0]}`"
-        )
-        if bindings:
-            first_line = bindings[-1].text.splitlines()[0]
-            message += f" (`{first_line[:80]}`)"
-        super().__init__(message)
-        self._name = chain[0]
-
-    def explain(self, reader: Statement) -> str:
-        """Return the full error message, with advice on how the user can change their code.
-
-        `reader` is the statement that reads the global, which is usually a class or a function.
-        """
-        name = getattr(reader.node, "name", "Net")
-        return (
-            f"{name} reads a global that cannot be packed: {self}.\n"
-            f"Have {name} take what it needs from `{self._name}` as a parameter. A part of the"
-            " graph goes to forward, by its name in data:\n\n"
-            "    def forward(self, x, edge_index):  # or forward(self, data)\n\n"
-            f"Anything else goes to {name} itself, and to pack as JSON:\n\n"
-            f"    gnnserve.pack(path, model=model, data=data, build={name}, args={{...}})\n\n"
-            "A `metadata` parameter is given the graph's node and edge types.\n"
-            "Or move the model to a file that is safe to run, and name that file in include=."
-        )
-
-
-def _definition_in_use(script: Script, definitions: list[Statement], value: Any) -> Statement:
-    """Choose among several `def` or `class` statements that define the same name.
-
-    Return the statement whose lines hold the code of `value`. If line numbers cannot tell which
-    that is, return the last statement.
-    """
-    first_lines = {function.__code__.co_firstlineno for function in literals.functions_of(value)}
-    if script.path:  # A notebook's line numbers restart in each cell, so they identify nothing.
-        for definition in reversed(definitions):
-            if first_lines & set(definition.span):
-                return definition
-    return definitions[-1]
-
-
-def _stand_in(excerpt: Excerpt, name: str, value: Any) -> str | None:
+def _stand_in(
+    excerpt: Excerpt, name: str, value: Any, refer: literals.Refer | None = None
+) -> str | None:
     """Return source for a small object to replace the global `name`, or None if none can.
 
     The object has only the parts of `value` that the captured code has been seen to read so far.
@@ -365,30 +371,16 @@ def _stand_in(excerpt: Excerpt, name: str, value: Any) -> str | None:
     if isinstance(value, type | ModuleType):
         return None  # Classes and modules are imported instead.
     chains = {chain[1:] for chain in excerpt.reads if chain[0] == name}
-    return literals.stand_in(value, chains)
+    return literals.stand_in(value, chains, refer)
 
 
-def _imported_module(script: Script, node: ast.ImportFrom) -> str:
-    """Return the absolute name of the module in a `from ... import` statement."""
-    package = script.name if script.is_package else script.name.rpartition(".")[0]
-    relative_name = "." * node.level + (node.module or "")
-    try:
-        return importlib.util.resolve_name(relative_name, package)
-    except ImportError as error:
-        raise ModelError(f"{script}, line {node.lineno}: {error}") from None
+def _registering(references: References) -> str:
+    """Return source that imports the modules whose decorators add their classes to a registry.
 
-
-def _lambda_as_definition(function: Any, name: str) -> Statement:
-    """Rewrite a lambda as a `def`. Raise ModelError unless it is the only lambda on its line."""
-    code = function.__code__
-    tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    lambdas = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
-    ]
-    if len(lambdas) != 1:
-        raise ModelError("cannot find this lambda's source: write it with def")
-    [node] = lambdas
-    text = f"def {name}({ast.unparse(node.args)}):\n    return {ast.unparse(node.body)}"
-    return Statement(ast.parse(text).body[0], text.split("\n"))
+    Those modules import the registry's own module, so one of them may be only partly imported. No
+    name is therefore taken from them, and an import that fails for that reason is passed over.
+    """
+    return "\n".join(
+        f"try:\n    __import__({module!r})\nexcept ImportError:\n    pass"
+        for module in sorted(references.decorating_modules)
+    )

@@ -8,6 +8,7 @@ import ast
 import copy
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gnnserve.model.global_reads import Chain
 from gnnserve.packing.source_capture.script import Import, Script, Statement, bound_name
@@ -17,6 +18,13 @@ from gnnserve.packing.source_capture.script import Import, Script, Statement, bo
 # An import from one of these modules is therefore kept whenever the imported name appears anywhere
 # in the kept text.
 _TYPE_MODULES = ("typing", "torch", "torch_geometric")
+
+
+class Insertion(NamedTuple):
+    """An `Insertion` is source that goes after the script's statement at index `position`."""
+
+    position: int
+    text: str
 
 
 @dataclass
@@ -29,6 +37,8 @@ class Excerpt:
         imports: Each of these lines of source imports one name.
         constants: This dict maps a global's name to an expression that rebuilds its value.
         statements: These definitions and assignments are copied from the script.
+        insertions: This dict maps a global's name to source that sets it, and that must run at a
+            certain place among the statements. An example is a dict of the script's own classes.
     """
 
     whole: bool = False
@@ -36,18 +46,39 @@ class Excerpt:
     imports: set[str] = field(default_factory=set)
     constants: dict[str, str] = field(default_factory=dict)
     statements: set[Statement] = field(default_factory=set)
+    insertions: dict[str, list[Insertion]] = field(default_factory=dict)
+
+    def copy(self) -> "Excerpt":
+        """Return an excerpt that stays as it is when this one is added to."""
+        return Excerpt(
+            self.whole,
+            set(self.reads),
+            set(self.imports),
+            dict(self.constants),
+            set(self.statements),
+            dict(self.insertions),
+        )
 
     def render(self, script: Script) -> str:
         """Return the module's text: imports, constants, and then statements in `script`'s order."""
         if self.whole:
             return script.text
-        kept = [statement for statement in script.statements if statement in self.statements]
-        body = "\n\n\n".join(statement.text for statement in kept)
+        copied = [
+            Insertion(position, statement.text)
+            for position, statement in enumerate(script.statements)
+            if statement in self.statements
+        ]
+        inserted = [part for parts in self.insertions.values() for part in parts]
+        body = _joined(sorted([*copied, *inserted], key=lambda part: part.position))
         constants = "\n".join(f"{name} = {value}" for name, value in sorted(self.constants.items()))
-        imports = self.imports | _implicit_imports(script, body)
-        if "torch." in constants:
+        # Only one of the imports of such a name may work, and the capturer has already chosen it.
+        rebound = {name for name, *_ in self.reads if len(script.bindings(name)) > 1}
+        words = set(re.findall(r"\w+", _joined(copied))) - rebound
+        imports = self.imports | _implicit_imports(script, words)
+        written = constants + _joined(inserted)
+        if "torch." in written:
             imports.add("import torch")
-        if "SimpleNamespace" in constants:
+        if "SimpleNamespace" in written:
             imports.add("from types import SimpleNamespace")
         # Python requires `__future__` imports to come first.
         head = "\n".join(sorted(imports, key=lambda line: ("__future__" not in line, line)))
@@ -61,9 +92,12 @@ def import_line(node: Import, alias: ast.alias) -> str:
     return ast.unparse(single)
 
 
-def _implicit_imports(script: Script, body: str) -> set[str]:
-    """Return a script's `__future__` imports, and its imports of the types that `body` mentions."""
-    words = set(re.findall(r"\w+", body))
+def _joined(parts: list[Insertion]) -> str:
+    return "\n\n\n".join(part.text for part in parts)
+
+
+def _implicit_imports(script: Script, words: set[str]) -> set[str]:
+    """Return a script's `__future__` imports, and its imports of the types among `words`."""
     lines = set()
     for statement in script.statements:
         node = statement.node

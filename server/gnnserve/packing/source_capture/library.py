@@ -2,26 +2,15 @@
 
 import re
 import sys
-import sysconfig
 from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from gnnserve.errors import ModelError
+from gnnserve.model.source import is_installed
+from gnnserve.packing.source_capture.notebook import cells_run
 from gnnserve.packing.source_capture.script import Script, read_cells
-
-_ALWAYS_INSTALLED = {"torch", "torch_geometric", *sys.builtin_module_names}
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-
-
-def is_installed(module: str, path: Path) -> bool:
-    """Return whether the module at `path` belongs to Python or to an installed package."""
-    return (
-        module.partition(".")[0] in _ALWAYS_INSTALLED
-        or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-        or path.is_relative_to(_STANDARD_LIBRARY)
-    )
 
 
 class Library:
@@ -55,7 +44,9 @@ class Library:
 
     def from_running_notebook(self, values: Mapping[str, Any]) -> Script:
         """Join the cells that IPython has run into a script. `values` are IPython's globals."""
-        return self._scripts.setdefault("notebook", Script("notebook", None, values["_ih"], values))
+        if "notebook" not in self._scripts:
+            self._scripts["notebook"] = Script("notebook", None, cells_run(values), values)
+        return self._scripts["notebook"]
 
     def find(self, module: str) -> Script | None:
         """Return the user's module of this name, or None if the module is installed or missing."""

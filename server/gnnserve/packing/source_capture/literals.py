@@ -8,8 +8,9 @@ import argparse
 import ast
 import inspect
 import math
+from collections.abc import Callable
 from types import FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,7 +18,11 @@ from torch_geometric.data import HeteroData
 from torch_geometric.data.data import BaseData
 
 from gnnserve.model.global_reads import Chain
+from gnnserve.model.graph_global import enclosed_variables
 from gnnserve.model.moving import names_a_device
+
+# A function of this type returns source for a value that is not plain, such as a class, or None.
+Refer: TypeAlias = Callable[[Any], str | None]
 
 # A global tensor is written into the source only if it has at most this many elements. That is
 # enough for a small tensor such as PNA's degree histogram, but not for a graph's data.
@@ -36,15 +41,20 @@ def chain_as_source(chain: Chain) -> str:
     return "".join(steps).removeprefix(".")
 
 
-def is_harmless(node: ast.stmt) -> bool:
-    """Return whether a statement is an assignment that looks safe to run when a bundle is loaded.
+def is_harmless(node: ast.AST) -> bool:
+    """Return whether code is an assignment or an expression that looks safe to run in a bundle.
 
     It may call only the functions named in `_HARMLESS_CALLS`, which read no file and train nothing.
     """
-    if not isinstance(node, ast.Assign | ast.AnnAssign):
+    if isinstance(node, ast.stmt) and not isinstance(node, ast.Assign | ast.AnnAssign):
         return False
-    calls = (child for child in ast.walk(node) if isinstance(child, ast.Call))
-    return all(ast.unparse(call.func).rpartition(".")[2] in _HARMLESS_CALLS for call in calls)
+    if isinstance(node, ast.Lambda):
+        return is_harmless(node.args)  # Making a lambda does not run its body.
+    if isinstance(node, ast.Call):
+        function_name = ast.unparse(node.func).rpartition(".")[2]
+        if function_name not in _HARMLESS_CALLS:
+            return False
+    return all(map(is_harmless, ast.iter_child_nodes(node)))
 
 
 def functions_of(value: Any) -> list[FunctionType]:
@@ -54,7 +64,9 @@ def functions_of(value: Any) -> list[FunctionType]:
     return [
         function
         for function in functions
-        if function.__globals__.get("__name__") == value.__module__
+        # IPython's `%run` deletes a script's `__name__` once the script has ended.
+        if isinstance(function, FunctionType)
+        and function.__globals__.get("__name__", "__main__") == value.__module__
     ]
 
 
@@ -62,13 +74,11 @@ def closure_of(value: Any) -> dict[str, Any]:
     """Return the variables that a function, or a class's methods, take from enclosing functions."""
     variables = {}
     for function in functions_of(value):
-        cells = function.__closure__ or ()
-        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-            variables[name] = cell.cell_contents
+        variables.update(enclosed_variables(function))
     return variables
 
 
-def literal(value: Any, name: str = "") -> str | None:
+def literal(value: Any, name: str = "", refer: Refer | None = None) -> str | None:
     """Return source that rebuilds a plain value, or None if the value is not plain.
 
     Plain values are scalars, text, small tensors, and containers or namespaces of plain values. The
@@ -78,7 +88,7 @@ def literal(value: Any, name: str = "") -> str | None:
     with the serving device.
 
     `name` is the name of the variable that holds `value`. It is used to judge whether text such as
-    "cuda:0" means a device.
+    "cuda:0" means a device. If `refer` is given, it writes each value that is not plain.
     """
     if names_a_device(name, value):
         return "torch.device('cpu')"
@@ -92,24 +102,26 @@ def literal(value: Any, name: str = "") -> str | None:
     if kind is torch.Tensor and 0 < value.numel() <= _MAX_TENSOR_ELEMENTS and not value.is_sparse:
         return f"torch.tensor({literal(value.tolist())}, dtype={value.dtype})"
     if kind in (argparse.Namespace, SimpleNamespace):
-        fields = literal(vars(value))
+        fields = literal(vars(value), refer=refer)
         return f"SimpleNamespace(**{fields})" if fields else None
     if kind is dict:
-        return _dict_literal(value)
+        return _dict_literal(value, refer)
     if kind in (list, tuple, set, frozenset):
-        return _collection_literal(value)
-    return None
+        return _collection_literal(value, refer)
+    return refer(value) if refer else None
 
 
-def _dict_literal(value: dict[Any, Any]) -> str | None:
-    pairs = [(literal(key), literal(item, str(key))) for key, item in value.items()]
+def _dict_literal(value: dict[Any, Any], refer: Refer | None) -> str | None:
+    pairs = [
+        (literal(key, refer=refer), literal(item, str(key), refer)) for key, item in value.items()
+    ]
     if not all(key and item for key, item in pairs):
         return None
     return "{" + ", ".join(f"{key}: {item}" for key, item in pairs) + "}"
 
 
-def _collection_literal(value: Any) -> str | None:
-    items = [item for item in map(literal, value) if item]
+def _collection_literal(value: Any, refer: Refer | None) -> str | None:
+    items = [source for item in value if (source := literal(item, refer=refer))]
     if len(items) != len(value):
         return None
     kind = type(value)
@@ -119,7 +131,7 @@ def _collection_literal(value: Any) -> str | None:
     return as_list if kind is list else f"{kind.__name__}({as_list})"
 
 
-def stand_in(value: Any, chains: set[Chain]) -> str | None:
+def stand_in(value: Any, chains: set[Chain], refer: Refer | None = None) -> str | None:
     """Return source for a stand-in: an object with only the plain values that `chains` read.
 
     For example, if the model reads only `dataset.num_classes`, the stand-in for `dataset` may be
@@ -135,7 +147,7 @@ def stand_in(value: Any, chains: set[Chain]) -> str | None:
     calls = []
     for step in sorted({chain[0] for chain in chains}):
         later_steps = {chain[1:] for chain in chains if chain[0] == step}
-        source = _source_for_step(value, step, later_steps)
+        source = _source_for_step(value, step, later_steps, refer)
         if not source:
             return None
         if _is_subscript(step):
@@ -156,7 +168,9 @@ def stand_in(value: Any, chains: set[Chain]) -> str | None:
     return f"SimpleNamespace({', '.join(attributes)})"
 
 
-def _source_for_step(value: Any, step: str, later_steps: set[Chain]) -> str | None:
+def _source_for_step(
+    value: Any, step: str, later_steps: set[Chain], refer: Refer | None
+) -> str | None:
     """Return source for what one step, such as an attribute look-up, reads from `value`.
 
     The source is a literal if possible. Otherwise it is a stand-in object that supports the reads
@@ -170,9 +184,9 @@ def _source_for_step(value: Any, step: str, later_steps: set[Chain]) -> str | No
     # A tensor such as `data.x` is part of the graph, and is never copied into the source. The
     # result of a call such as `data.y.max()` is only a fact about the graph, so it may be copied.
     is_graph_data = isinstance(found, torch.Tensor) and not _is_call(step)
-    if not is_graph_data and (source := literal(found, step)):
+    if not is_graph_data and (source := literal(found, step, refer)):
         return source
-    return stand_in(found, later_steps)
+    return stand_in(found, later_steps, refer)
 
 
 def _take_step(value: Any, step: str) -> Any:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import json
 import re
 import tokenize
@@ -56,6 +57,7 @@ class Script:
         path: This is the script's file or folder. It is None for a notebook that is running.
         values: These are the script's globals, if this process has run the script.
         statements: This list holds every statement at module scope, in order.
+        outermost: These are the statements that are not inside another, such as an `if`.
     """
 
     def __init__(
@@ -66,6 +68,8 @@ class Script:
         self.text = "\n".join(cells)
         self.values = dict(values or {})
         self.statements: list[Statement] = []
+        self.outermost: list[Statement] = []
+        self._scopes_added: set[Statement] = set()
         for cell in cells:
             try:
                 body = ast.parse(cell).body
@@ -73,7 +77,10 @@ class Script:
                 if path and path.suffix == ".py":
                     raise ModelError(f"{path} is not valid Python: {error}") from None
                 continue  # A notebook cell that does not parse is assumed to define nothing.
-            self.statements += [Statement(node, cell.split("\n")) for node in _flatten(body)]
+            lines = cell.split("\n")
+            statements = [Statement(node, lines) for node in flatten(body)]
+            self.statements += statements
+            self.outermost += [statement for statement in statements if statement.node in body]
 
     def __str__(self) -> str:
         return self.path.name if self.path else "the notebook"
@@ -82,9 +89,24 @@ class Script:
     def is_package(self) -> bool:
         return bool(self.path and (self.path.name == "__init__.py" or self.path.is_dir()))
 
+    @property
+    def running_name(self) -> str:
+        """Return the `__module__` of the classes and functions that running the script defined."""
+        # IPython's `%run` deletes a script's `__name__` once the script has ended.
+        return str(self.values.get("__name__", "__main__"))
+
+    def imported_module(self, node: ast.ImportFrom) -> str:
+        """Return the absolute name of the module in a `from ... import` statement."""
+        package = self.name if self.is_package else self.name.rpartition(".")[0]
+        relative_name = "." * node.level + (node.module or "")
+        try:
+            return importlib.util.resolve_name(relative_name, package)
+        except ImportError as error:
+            raise ModelError(f"{self}, line {node.lineno}: {error}") from None
+
     def bindings(self, name: str) -> list[Statement]:
         """List every statement that gives `name` a value, in order."""
-        return [statement for statement in self.statements if name in _bound_names(statement.node)]
+        return [statement for statement in self.statements if name in bound_names(statement.node)]
 
     def add_enclosing_scopes(self, qualname: str) -> None:
         """Treat the bodies of the functions around a nested definition as part of module scope.
@@ -92,9 +114,11 @@ class Script:
         For example, "main.<locals>.Net" adds the statements of `main`, so that `Net` can be found.
         """
         for name in qualname.split(".<locals>.")[:-1]:
-            if bindings := self.bindings(name):
+            bindings = self.bindings(name)
+            if bindings and bindings[-1] not in self._scopes_added:
                 outer = bindings[-1]
-                inner = _flatten(getattr(outer.node, "body", []))
+                self._scopes_added.add(outer)
+                inner = flatten(getattr(outer.node, "body", []))
                 self.statements += [Statement(node, outer.lines) for node in inner]
 
 
@@ -132,16 +156,16 @@ def _without_magics(cell: str) -> str:
     return re.sub(r"(?m)^([ \t]*)[%!].*", r"\1pass", cell)
 
 
-def _flatten(nodes: list[Any]) -> Iterator[ast.stmt]:
+def flatten(nodes: list[Any]) -> Iterator[ast.stmt]:
     """Yield the statements of one scope, including those inside `if`, `try`, `with` and loops."""
     for node in nodes:
         if isinstance(node, ast.stmt):
             yield node
         if not isinstance(node, Definition | ast.expr):
-            yield from _flatten(list(ast.iter_child_nodes(node)))
+            yield from flatten(list(ast.iter_child_nodes(node)))
 
 
-def _bound_names(node: ast.stmt) -> set[str]:
+def bound_names(node: ast.stmt) -> set[str]:
     """Return the names that a statement binds, not counting the statements nested in its body."""
     if isinstance(node, Definition):
         return {node.name}
