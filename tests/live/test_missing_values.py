@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch_geometric.nn import GraphConv
+from torch_geometric.nn import GraphConv, SAGEConv
 
 import gnnserve
 from gnnserve_client import Change, InvalidRequestError
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle, with_edge_data
 from tests.live.logs import compacted
-from tests.servers import ServedBundle
+from tests.servers import Served, ServedBundle
 
 NODES = 60
 
@@ -87,3 +87,11 @@ def test_a_nan_that_one_server_allowed_replays_on_a_server_that_does_not(tmp_pat
         assert_serves(served, model, data)
         with pytest.raises(InvalidRequestError, match="x has nan for 2"):
             served.client.update(Change().set_features([2], row_with(np.nan)))
+
+
+def test_a_maximum_over_a_nan_is_nan_as_in_pyg():
+    model, data = SAGEConv(FEATURES, 2, aggr="max"), directed_graph(NODES, 150)
+    with Served(model, data.clone(), allow_nan=True) as served:
+        outputs = served.predict(range(NODES), assuming=set_row(data, 1, np.nan))
+    reference = oracle(model, data.x, data.edge_index)
+    assert_exact(np.nan_to_num(outputs, nan=9), np.nan_to_num(reference, nan=9))

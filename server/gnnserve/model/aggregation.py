@@ -60,6 +60,11 @@ class SparseAggregation:
         if self.reduction == "mean":
             degrees = starts.diff().clamp_(min=1)
             return reduced.div_(degrees[:, None])
+        if self.reduction == "max":
+            # PyG's maximum is NaN if any value is, but `embedding_bag` passes over most NaNs. A sum
+            # shows where they are. A sum is also NaN for opposite infinities, which are left alone.
+            sums = embedding_bag(sources, x, starts, mode="sum", include_last_offset=True)
+            return reduced.masked_fill_(sums.isnan() & (reduced != torch.inf), torch.nan)
         return reduced
 
 
