@@ -103,7 +103,8 @@ class Description:
         writable: This is true if the server keeps a log of changes, and so accepts `update`.
         exactness: This is "proven" if the model's operations show that its outputs equal those on
             the whole graph. It is "tested" if only trials show that, and `plan_reason` then says
-            why. It is "sampled" if the server has a `fanout`, and "" if the server is too old to say.
+            why. It is "sampled" if the server has a `fanout`, and "" if the server is too old to
+            say.
     """
 
     server_version: str

@@ -1,4 +1,4 @@
-"""A two-layer model of every layer in `torch_geometric.nn.conv`, or the reason why there is none."""
+"""A two-layer model of every layer in `torch_geometric.nn.conv` that can have one."""
 
 import torch
 import torch_geometric.nn as gnn
@@ -97,7 +97,10 @@ LAYERS = {
     "CGConv": (lambda: gnn.CGConv(WIDTH, E, batch_norm=True), featured),
     "ChebConv": square(gnn.ChebConv, K=2),
     "ClusterGCNConv": square(gnn.ClusterGCNConv, diag_lambda=0.5),
-    "DNAConv": (lambda: gnn.DNAConv(WIDTH, 2), lambda conv, x, graph: conv(torch.stack([graph.x, x], 1), graph.edges)),
+    "DNAConv": (
+        lambda: gnn.DNAConv(WIDTH, 2),
+        lambda conv, x, graph: conv(torch.stack([graph.x, x], 1), graph.edges),
+    ),
     "DirGNNConv": (lambda: gnn.DirGNNConv(gnn.GCNConv(WIDTH, WIDTH)), plain),
     "EGConv": square(gnn.EGConv, aggregators=["symnorm", "max", "std"], num_heads=2, num_bases=2),
     "EdgeConv": (lambda: gnn.EdgeConv(mlp(2 * WIDTH)), plain),
@@ -118,19 +121,32 @@ LAYERS = {
     "GeneralConv": square(gnn.GeneralConv, featured, in_edge_channels=E, attention=True, heads=2),
     "GraphConv": square(gnn.GraphConv, weighted),
     "HANConv": square(gnn.HANConv, by_type, metadata=METADATA),
-    "HEATConv": (lambda: gnn.HEATConv(WIDTH, WIDTH, 2, R, 4, E, 4), lambda conv, x, graph: conv(x, graph.edges, graph.node_type, graph.type, graph.attr)),
+    "HEATConv": (
+        lambda: gnn.HEATConv(WIDTH, WIDTH, 2, R, 4, E, 4),
+        lambda conv, x, graph: conv(x, graph.edges, graph.node_type, graph.type, graph.attr),
+    ),
     "HGTConv": square(gnn.HGTConv, by_type, metadata=METADATA, heads=2),
     "HeteroConv": (lambda: gnn.HeteroConv({METADATA[1][0]: gnn.SAGEConv(WIDTH, WIDTH)}), by_type),
-    "HypergraphConv": square(gnn.HypergraphConv, lambda conv, x, graph: conv(x, graph.edges, num_edges=len(x))),
+    "HypergraphConv": square(
+        gnn.HypergraphConv, lambda conv, x, graph: conv(x, graph.edges, num_edges=len(x))
+    ),
     "LEConv": square(gnn.LEConv, weighted),
     "LGConv": (gnn.LGConv, plain),
     "MFConv": square(gnn.MFConv, max_degree=4),
     "MixHopConv": square(gnn.MixHopConv),
     "NNConv": (lambda: gnn.NNConv(WIDTH, WIDTH, mlp(E, WIDTH * WIDTH)), featured),
     "PDNConv": square(gnn.PDNConv, featured, edge_dim=E, hidden_channels=4),
-    "PNAConv": square(gnn.PNAConv, featured, deg=torch.tensor([1, 5, 9, 4]), edge_dim=E, towers=2, **PNA),
-    "PPFConv": (lambda: gnn.PPFConv(mlp(WIDTH + 4)), lambda conv, x, graph: conv(x, graph.pos, graph.x[:, 3:], graph.edges)),
-    "PointGNNConv": (lambda: gnn.PointGNNConv(mlp(WIDTH, 3), mlp(WIDTH + 3), mlp(WIDTH)), with_positions),
+    "PNAConv": square(
+        gnn.PNAConv, featured, deg=torch.tensor([1, 5, 9, 4]), edge_dim=E, towers=2, **PNA
+    ),
+    "PPFConv": (
+        lambda: gnn.PPFConv(mlp(WIDTH + 4)),
+        lambda conv, x, graph: conv(x, graph.pos, graph.x[:, 3:], graph.edges),
+    ),
+    "PointGNNConv": (
+        lambda: gnn.PointGNNConv(mlp(WIDTH, 3), mlp(WIDTH + 3), mlp(WIDTH)),
+        with_positions,
+    ),
     "PointNetConv": (lambda: gnn.PointNetConv(mlp(WIDTH + 3)), with_positions),
     "PointTransformerConv": square(gnn.PointTransformerConv, with_positions),
     "RGATConv": square(gnn.RGATConv, relational, num_relations=R, heads=2),
@@ -139,13 +155,19 @@ LAYERS = {
     "SAGEConv": square(gnn.SAGEConv, normalize=True, project=True),
     "SGConv": square(gnn.SGConv, K=2),
     "SSGConv": square(gnn.SSGConv, alpha=0.2, K=2),
-    "SignedConv": square(gnn.SignedConv, lambda conv, x, graph: conv(x, graph.edges[:, graph.type == 0], graph.edges[:, graph.type > 0]), first_aggr=True),
+    "SignedConv": square(
+        gnn.SignedConv,
+        lambda conv, x, graph: conv(
+            x, graph.edges[:, graph.type == 0], graph.edges[:, graph.type > 0]
+        ),
+        first_aggr=True,
+    ),
     "SimpleConv": (lambda: gnn.SimpleConv("mean", "self_loop"), weighted),
     "SuperGATConv": square(gnn.SuperGATConv, heads=2),
     "TAGConv": square(gnn.TAGConv, K=2),
     "TransformerConv": square(gnn.TransformerConv, featured, heads=2, edge_dim=E, beta=True),
     "WLConvContinuous": (gnn.WLConvContinuous, weighted),
-}  # fmt: skip
+}
 
 
 def make(name):

@@ -1,7 +1,8 @@
 """Models whose rare behaviour no trial at start-up would trigger, and harmless ones like them.
 
-Each is a function of (net, graph). `net.gnn(x)` runs two SAGE layers. In the packed graph, `flag` is
-False everywhere, `count` is 1 everywhere, and no feature is above 10. `trigger` changes all that.
+Each is a function of (net, graph). `net.gnn(x)` runs two SAGE layers. In the packed graph, `flag`
+is False everywhere, `count` is 1 everywhere, and no feature is above 10. `trigger` changes all
+that.
 """
 
 from types import SimpleNamespace

@@ -1,6 +1,7 @@
 """Random programs of row-wise steps, hops, reductions and branches never get a wrong answer.
 
-Many steps are *dormant*: they do nothing until `trigger` changes the graph, so no trial can see them.
+Many steps are *dormant*: they do nothing until `trigger` changes the graph, so no trial can see
+them.
 """
 
 import os
@@ -40,8 +41,10 @@ LOCAL_STEPS = {
     "max": lambda net, graph, h, edges: graph.hop(h, edges, "max"),
     "degree": lambda net, graph, h, edges: degree(edges[1], len(h), h.dtype)[:, None].log1p(),
     "round trip": lambda net, graph, h, edges: scatter(h[edges[1]], edges[1], 0, len(h)),
-    "product": lambda net, graph, h, edges: torch.zeros_like(h).index_add(0, edges[0], h[edges].prod(dim=0)),
-}  # fmt: skip
+    "product": lambda net, graph, h, edges: torch.zeros_like(h).index_add(
+        0, edges[0], h[edges].prod(dim=0)
+    ),
+}
 GLOBAL_STEPS = {
     "mean": lambda net, graph, h, edges: h.mean(dim=0),
     "largest spike": lambda net, graph, h, edges: spike(graph.x).amax() / 20,

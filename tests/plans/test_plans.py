@@ -51,7 +51,7 @@ def test_what_only_a_real_hub_shows_is_caught():
 
         def forward(self, x, edge_index):
             crowded = torch.bincount(edge_index[1], minlength=len(x)) > 100
-            return self.run(x, edge_index) + crowded[:, None] * len(x)
+            return self.run(x, edge_index) + torch.from_numpy(crowded.numpy()[:, None] * len(x))
 
     model, data = CappedDegree(SAGEConv(FEATURES, 2)), directed_graph(2000, 3000)
     with Served(model, data) as served:
@@ -105,7 +105,7 @@ def test_control_flow_that_depends_on_the_data_stays_exact():
     )
     data.x[77, 0] = 2000
     with Served(model, data) as served:
-        assert served.client.describe().plan == "subgraph"
+        assert served.client.describe().plan == "whole"
         assert_exact(served.predict([77, 3]), oracle(model, data.x, data.edge_index)[[77, 3]])
 
 

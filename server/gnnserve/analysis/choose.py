@@ -140,23 +140,22 @@ class _Chooser:
         If the model fails to run on that graph's data, probe with `packed_graph` instead, if given.
         """
         try:
-            return self._probe_on(self._graph)
-        except ModelRaised:
-            if not packed_graph:
-                raise
-        return self._probe_on(packed_graph)
+            try:
+                return self._probe_on(self._graph)
+            except ModelRaised:
+                if not packed_graph:
+                    raise
+            return self._probe_on(packed_graph)
+        except Unsuitable as obstacle:
+            # A model that is tied to its graph fails in many ways, and the tie says the most.
+            if tie := why_tied_to_graph(self._model, self._servable.bound.golden_graph):
+                raise Unsuitable(f"{tie} In particular, {obstacle}") from None
+            raise
 
     def _probe_on(self, graph: Graph) -> ReceptiveField:
         self._probe = None
-        try:
-            probe = start_probe(self._model, graph, free_host_bytes() // 2, self._device != CPU)
-        except ModelRaised:
-            golden_graph = self._servable.bound.golden_graph
-            if reason := why_tied_to_graph(self._model, golden_graph):
-                raise Unsuitable(reason) from None
-            raise
-        self._probe = probe
-        return probe.find_receptive_field()
+        self._probe = start_probe(self._model, graph, free_host_bytes() // 2, self._device != CPU)
+        return self._probe.find_receptive_field()
 
     def _layered(self, probe: Probe, trimmed: TrimmedModel, grounds: Grounds) -> Plan:
         layerwise = probe.confirm_layerwise(probe.find_layer_outputs(trimmed), self._device)

@@ -134,8 +134,10 @@ def _table_size(operation: Operation, index: Value) -> int | None:
     if not table or not (table.is_external or operation.function == "one_hot"):
         return None
     if operation.name == "index":
-        return table.shape[arguments["indices"].index(index)]
-    return table.shape[arguments["dim"]] if "dim" in arguments else None
+        axis: int | None = arguments["indices"].index(index)
+    else:
+        axis = arguments.get("dim")
+    return None if axis is None else table.shape[axis]
 
 
 def _category_tested(operation: Operation, value: Value) -> int | None:

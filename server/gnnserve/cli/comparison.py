@@ -1,4 +1,4 @@
-"""This module does the work of `gnnserve verify`: it changes a served graph, and checks each answer.
+"""This module changes a served graph and checks each answer, for `gnnserve verify`.
 
 The reference is a second copy of the model, which runs without hooks on a snapshot of the graph.
 """
@@ -127,7 +127,8 @@ def _plain_outputs(reference: Servable, device: torch.device) -> Outputs:
 def _random_change(graph: Graph, description: Description, rng: np.random.Generator) -> Change:
     """Return a change with a step of each kind that the model accepts, for every type.
 
-    New values are copied from random rows of the graph, so they are of the kind that the model knows.
+    New values are copied from random rows of the graph, so they are of the kind that the model
+    knows.
     """
     change = Change()
     for edge_type, edges in graph.edges.items():
@@ -141,10 +142,8 @@ def _random_change(graph: Graph, description: Description, rng: np.random.Genera
         added = [
             _ids(ends, rng.integers(ends.count, size=_ROWS_A_STEP)) for ends in (sources, targets)
         ]
-        attributes = _some_attributes(edges, _ROWS_A_STEP, rng)
-        change.add_edges(
-            added[0], added[1], undirected=False, **{"edge_type": edge_type} | attributes
-        )
+        attributes = _keywords({"edge_type": edge_type}, edges, _ROWS_A_STEP, rng)
+        change.add_edges(added[0], added[1], undirected=False, **attributes)
 
     for name, nodes in graph.nodes.items():
         accepts = description.node_types[name].accepts
@@ -152,11 +151,11 @@ def _random_change(graph: Graph, description: Description, rng: np.random.Genera
         has_raw_features = not description.node_types[name].transformed
         if has_raw_features and "set_features" in accepts:
             rows = _some_rows(nodes, rng)
-            attributes = _some_attributes(nodes, len(rows), rng)
-            change.set_features(_ids(nodes, rows), **{"node_type": name} | attributes)
+            attributes = _keywords({"node_type": name}, nodes, len(rows), rng)
+            change.set_features(_ids(nodes, rows), **attributes)
         if has_raw_features and "add_nodes" in accepts:
-            attributes = _some_attributes(nodes, 1, rng)
-            change.add_nodes([_unused_id(nodes, rng)], **{"node_type": name} | attributes)
+            attributes = _keywords({"node_type": name}, nodes, 1, rng)
+            change.add_nodes([_unused_id(nodes, rng)], **attributes)
         if "remove_nodes" in accepts and nodes.count > _ROWS_A_STEP:
             change.remove_nodes(_ids(nodes, _some_rows(nodes, rng)[:1]), node_type=name)
     return change
@@ -166,9 +165,16 @@ def _some_rows(store: Nodes | Edges, rng: np.random.Generator) -> Indices:
     return rng.choice(store.count, min(_ROWS_A_STEP, store.count), replace=False)
 
 
-def _some_attributes(store: Nodes | Edges, count: int, rng: np.random.Generator) -> dict[str, Any]:
+def _keywords(
+    type_keyword: dict[str, Any], store: Nodes | Edges, count: int, rng: np.random.Generator
+) -> dict[str, Any]:
+    """Return a step's keywords: its type, and the attributes of `count` random rows.
+
+    A homogeneous graph may have an attribute called `edge_type`, which then takes that keyword.
+    """
     rows = rng.integers(store.count, size=count)
-    return {name: array[rows] for name, array in store.attributes.items() if name != TABLE_ROW}
+    drawn = {name: array[rows] for name, array in store.attributes.items() if name != TABLE_ROW}
+    return type_keyword | drawn
 
 
 def _ids(nodes: Nodes, rows: Array) -> list[Any]:

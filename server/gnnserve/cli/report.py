@@ -46,7 +46,7 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
             return f"{name}: "
         return f"{', '.join(name)}: "
 
-    sections = {
+    sections: dict[str, list[str]] = {
         "model": [f"{type(model.module).__name__}, version {servable.model_version}"],
         "nodes": [
             f"{about(name)}{nodes.count:,} with {nodes.ids.kind} ids{_attributes(nodes.attributes)}"

@@ -1,8 +1,8 @@
 """An audit recomputes some served answers with the plain model, and compares them.
 
-The plain model runs without hooks or optimisations, and reads nothing that a plan has kept: no layer
-outputs, no cached subgraphs and no cached answers. It runs on the whole graph if that is cheap, and
-otherwise on a subgraph that is one hop wider than the plan believes it needs.
+The plain model runs without hooks or optimisations, and reads nothing that a plan has kept: no
+layer outputs, no cached subgraphs and no cached answers. It runs on the whole graph if that is
+cheap, and otherwise on a subgraph that is one hop wider than the plan believes it needs.
 """
 
 import logging
@@ -98,7 +98,7 @@ class _Audit:
         return "mismatch"
 
     def _draw_sample(self, rng: np.random.Generator) -> Indices:
-        """Draw some nodes. Half come from those that the latest write affected, if there are any."""
+        """Draw some nodes, of which up to half are among those that the latest write affected."""
         living = alive(self._nodes)
         rows = rng.choice(living, _SAMPLE_NODES)
         affected = self._model.last_affected.get(self._node_type)
@@ -189,8 +189,8 @@ def _distance(actual: Array, expected: Array) -> Array:
 
 
 def _wrong_rows(actual: Array, expected: Array, allowed: Array) -> Array:
-    is_wrong: Array = (_distance(actual, expected) > allowed).reshape(len(actual), -1).any(axis=1)
-    return is_wrong
+    is_too_far = _distance(actual, expected) > allowed
+    return np.asarray(is_too_far.reshape(len(actual), -1).any(axis=1))
 
 
 def _nudged(share: float, generator: torch.Generator, weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""This module notices when a run does not make the calls of the trace that was taken at start-up."""
+"""This module notices when a run does not make the calls that were traced at start-up."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

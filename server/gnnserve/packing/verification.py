@@ -70,8 +70,8 @@ def check_expected(servable: Servable, expect: Any, config: Config | None = None
                 f" expect. The plan was chosen because {plan.reason}"
             )
     raise ModelError(
-        f"the model's answers {difference}. Was expect computed in eval mode, on this data after its"
-        f" transforms, from these inputs: {', '.join(servable.bound.model.signature.inputs)}?"
+        f"the model's answers {difference}. Was expect computed in eval mode, on this data after"
+        f" its transforms, from these inputs: {', '.join(servable.bound.model.signature.inputs)}?"
     )
 
 

@@ -14,9 +14,9 @@ from gnnserve.sampling.sampler import Sampler
 def safer_plan(plan: Plan, graph: AnyGraph, reason: str, *, is_field_right: bool) -> Plan:
     """Return the fastest plan that is safer than `plan`.
 
-    `is_field_right` says whether the plan's receptive field may still be trusted. If it may not, the
-    result is the whole plan. Should the graph be too large for that, reads then fail with an error,
-    which is better than a wrong answer.
+    `is_field_right` says whether the plan's receptive field may still be trusted. If it may not,
+    the result is the whole plan. Should the graph be too large for that, reads then fail with an
+    error, which is better than a wrong answer.
     """
     is_plain_subgraph_plan = not plan.eager and not plan.forward.trimmed.optimisations
     if not is_field_right or is_plain_subgraph_plan or not isinstance(plan, LocalPlan):

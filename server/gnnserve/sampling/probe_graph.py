@@ -105,8 +105,8 @@ def make_probe_graph(
 def make_ring_graph(real: Graph) -> Graph:
     """Make a graph with a real graph's schema and features, which is as harmless as a graph can be.
 
-    Every node has an in-edge and an out-edge of each type that can touch it, and none has many. If a
-    model fails even here, the cause is not a hub or an isolated node.
+    Every node has an in-edge and an out-edge of each type that can touch it, and none has many. If
+    a model fails even here, the cause is not a hub or an isolated node.
     """
     rng = np.random.default_rng(0)
     nodes = {}

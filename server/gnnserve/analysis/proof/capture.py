@@ -21,7 +21,7 @@ from gnnserve.analysis.proof.program import (
     Reading,
     Value,
 )
-from gnnserve.analysis.proof.source_lines import current_call_site
+from gnnserve.analysis.proof.source_lines import CallSite, current_call_site
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Graph
 from gnnserve.model.hooks import Arguments, Hooks, PropagateArguments
@@ -47,8 +47,12 @@ def capture(model: Model, graph: Graph) -> Program:
     own exceptions pass through.
     """
     feed = model.feed(gather(Features(graph), whole(graph)))
-    recorder = _Recorder(Program({key: store.count for key, store in graph.stores.items()}))
-    program = recorder.program
+    program = Program({key: store.count for key, store in graph.stores.items()})
+    module_names = {
+        id(module): f"{path or 'forward'} ({type(module).__name__})"
+        for path, module in model.module.named_modules()
+    }
+    recorder = _Recorder(program, module_names)
     stores: dict[Any, dict[str, Tensor]] = {**feed.batch.nodes, **feed.batch.edges}
     for store_key, attributes in stores.items():
         for name, tensor in attributes.items():
@@ -74,8 +78,9 @@ class _Recorder:
             that they are in range.
     """
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, module_names: dict[int, str]) -> None:
         self.program = program
+        self._module_names = module_names
         self.function = ""
         self.is_checking_range = False
         # A tensor is looked up by its identity together with its place in memory, because either
@@ -104,8 +109,11 @@ class _Recorder:
             place = _place_of(tensor)
             return self._by_identity.get((id(tensor), place)) or self._add(tensor, place)
 
+    def call_site(self) -> CallSite:
+        return current_call_site(capture.__code__, self._module_names)
+
     def note_read(self, reading: Reading, tensor: Tensor, number: Any = None) -> None:
-        site = current_call_site(capture.__code__)
+        site = self.call_site()
         if reading is not Reading.SIZE or site.is_users:
             read = PythonRead(reading, self.operand(tensor), self.function, site, number)
             self.program.steps.append(read)
@@ -175,7 +183,7 @@ class _OperatorMode(TorchDispatchMode):
     """This mode sees each operator that torch runs, and records it."""
 
     def __init__(self, recorder: _Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -216,7 +224,7 @@ class _OperatorMode(TorchDispatchMode):
             masks=masks,
             numbers=schema.numbers,
             is_pointwise=schema.is_pointwise,
-            site=current_call_site(capture.__code__),
+            site=recorder.call_site(),
         )
         recorder.program.steps.append(operation)
         return result
@@ -268,8 +276,8 @@ class _FunctionMode(TorchFunctionMode):
 def _with_every_slice_shown(index: Any) -> Any:
     """Return an index that picks the same elements, but for which torch runs every slice.
 
-    torch skips a slice such as `x[:1000]` if x is no longer than that, as it is on a small graph. It
-    does not skip one that starts before the beginning.
+    torch skips a slice such as `x[:1000]` if x is no longer than that, as it is on a small graph.
+    It does not skip one that starts before the beginning.
     """
     if isinstance(index, tuple):
         return tuple(map(_with_every_slice_shown, index))

@@ -268,7 +268,7 @@ def matrix_product(operation: Operation, scope: Scope) -> Kind:
 
 
 def change_layout(operation: Operation, scope: Scope) -> Kind:
-    """Handle a sparse matrix that is stored in another way, or whose repeated entries are summed."""
+    """Handle a change of a sparse matrix's layout, or the summing of its repeated entries."""
     matrix = scope[operation.arguments["self"]]
     if not isinstance(matrix, Adjacency):
         raise NoRule

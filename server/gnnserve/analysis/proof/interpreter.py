@@ -61,8 +61,8 @@ class Interpreter:
         The results of the `kept` calls count as inputs for the steps that follow them. That shows
         how far a run must look if it can read those results from a store, as the layered plan can.
 
-        With `layers_alone`, each layer's arguments count as inputs. That shows what the layer itself
-        reads.
+        With `layers_alone`, each layer's arguments count as inputs. That shows what the layer
+        itself reads.
         """
         self.reads: list[tuple[PythonRead, Kind]] = []
         self.call_results: list[tuple[CallId, Kind]] = []

@@ -77,8 +77,8 @@ class Run:
         target: An edge's row depends on this, as seen from the edge's target.
         ends: This is empty unless the rows are indices. For `edge_index` it is (SOURCE, TARGET). If
             it has a single item, then every index in a row is of that kind.
-        at_loops: If the rows are a mask that compares each edge's two ends, this is the mask's value
-            at self-loops.
+        at_loops: If the rows are a mask that compares each edge's two ends, this is the mask's
+            value at self-loops.
     """
 
     size: int
@@ -235,7 +235,7 @@ def combined_runs(operands: Sequence[Sequence[Run]]) -> list[Run]:
 
 
 def cut_like(runs: Sequence[Run], pattern: Sequence[Run]) -> list[Run]:
-    """Split the fillers among `runs`, so that the runs have the same sizes as those of `pattern`."""
+    """Split the fillers among `runs`, so that the runs have the sizes of those in `pattern`."""
     remaining = list(runs)
     result = []
     for wanted in pattern:

@@ -217,6 +217,6 @@ def _name_called(node: ast.AST) -> str | None:
 def _literal(node: ast.AST) -> object:
     """Return the value of a literal, or `...` for any other expression."""
     try:
-        return ast.literal_eval(node)  # type: ignore[arg-type]
+        return ast.literal_eval(node)
     except ValueError:
         return ...

@@ -18,7 +18,8 @@ def _all(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
-# These operators read no element of any operand. For example, `x.new_zeros(5)` takes only x's dtype.
+# These operators read no element of any operand. For example, `x.new_zeros(5)` takes only x's
+# dtype.
 MAKERS: dict[str, Rule] = {
     **_all("zeros ones full empty empty_strided", shaping.fill),
     **_all("new_zeros new_ones new_full new_empty new_empty_strided", shaping.fill),

@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -60,10 +61,13 @@ class CallSite:
             is PyG's.
         pyg_lines: These lines of PyG lie between the user's line and the operation, innermost
             first. There are none if the user's code has called torch directly.
+        pyg_module: This names the innermost of PyG's modules that those lines belong to, as in
+            "norms.0 (GraphNorm)". It is empty if the user's code has called a function of PyG.
     """
 
     user_line: Line | None
-    pyg_lines: tuple[Line, ...]
+    pyg_lines: tuple[Line, ...] = ()
+    pyg_module: str = ""
 
     @property
     def caller(self) -> Line | None:
@@ -82,34 +86,37 @@ class CallSite:
         return any(line.code.co_name == "propagate" for line in self.pyg_lines)
 
     def __str__(self) -> str:
-        """Describe the site, for example as "in GraphNorm.forward at model.py:7 (`...`)"."""
+        """Describe the site, for example as "in norm (GraphNorm) at model.py:7 (`...`)"."""
         words = []
         if self.pyg_lines:
-            # The name of a PyG module's method says more than that of a helper which it calls.
-            in_modules = [
-                line for line in self.pyg_lines if _module_of(line).startswith("torch_geometric.nn")
-            ]
-            named = in_modules[0] if in_modules else self.pyg_lines[-1]
-            words.append(f"in {named.code.co_qualname}")
+            words.append(f"in {self.pyg_module or self.pyg_lines[-1].code.co_qualname}")
         if self.user_line:
             words.append(f"at {self.user_line}")
         return " ".join(words)
 
 
-def current_call_site(outermost: CodeType) -> CallSite:
-    """Return the site of the running operation. Frames from `outermost` outwards are ignored."""
-    pyg_lines = []
+def current_call_site(outermost: CodeType, module_names: Mapping[int, str]) -> CallSite:
+    """Return the site of the running operation. Frames from `outermost` outwards are ignored.
+
+    `module_names` maps the `id` of each of the model's modules to a name for it.
+    """
+    user_line = None
+    pyg_lines: list[Line] = []
+    pyg_module = ""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not outermost:
+    while frame and frame.f_code is not outermost and not user_line:
         module = str(frame.f_globals.get("__name__"))
         package, _, _ = module.partition(".")
         if package not in _TRANSPARENT_PACKAGES:
             line = Line(frame.f_code, frame.f_lineno, frame.f_lasti, frame.f_globals)
             if package != "torch_geometric" and not module.endswith(_GENERATED_MODULES):
-                return CallSite(line, tuple(pyg_lines))
-            pyg_lines.append(line)
+                user_line = line
+            else:
+                pyg_lines.append(line)
+                if not pyg_module and frame.f_code.co_name == "forward":
+                    pyg_module = module_names.get(id(frame.f_locals.get("self")), "")
         frame = frame.f_back
-    return CallSite(None, tuple(pyg_lines))
+    return CallSite(user_line, tuple(pyg_lines), pyg_module)
 
 
 def _module_of(line: Line) -> str:

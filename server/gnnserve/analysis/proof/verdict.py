@@ -167,7 +167,7 @@ def _branches_on_counts(program: Program) -> Iterator[Finding]:
     for line in one_line_of_each_function.values():
         if branch := python_code.branch_on_count(line):
             name, number = branch
-            site = CallSite(replace(line, number=number), ())
+            site = CallSite(replace(line, number=number))
             yield Finding(name, site, "decides what the model computes")
 
 
