@@ -99,7 +99,7 @@ def test_a_bad_share_is_refused(sage, share):
 def test_verify_prints_the_largest_difference(sage_bundle, device):
     result = cli("verify", sage_bundle, "--device", device, "--rounds", 2)
     assert result.returncode == 0, result.stderr
-    first, *comparisons, last = result.stdout.splitlines()
+    first, _, *comparisons, last = result.stdout.splitlines()
     assert re.fullmatch(r"Plan layered on \S+, exactness proven", first)
     assert [line.partition(":")[0] for line in comparisons] == [
         "As packed",

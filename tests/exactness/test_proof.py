@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GraphConv, GroupAddRev, SAGEConv, aggr
 from torch_geometric.utils import degree, scatter
 
@@ -219,3 +219,36 @@ def test_expect_checks_the_plan_that_will_serve():
         Served(model, data, expect=expect)
     with Served(model, data, expect=expect, plan="whole") as served:
         assert_exact(served.predict([1234]), expect[[1234]])
+
+
+@torch.library.custom_op("gnnserve_tests::double_rows", mutates_args=())
+def double_rows(x: torch.Tensor) -> torch.Tensor:
+    """This stands in for an extension, such as torch_sparse, that would abort on no rows."""
+    ROWS_SEEN.add(len(x))
+    return x * 2
+
+
+ROWS_SEEN = set()
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("options", [{}, {"plan": "subgraph"}, {"fanout": [50]}])
+def test_an_extension_is_never_given_a_node_type_with_no_rows(options):
+    class Shop(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = SAGEConv(FEATURES, 2)
+
+        def forward(self, x_dict, edge_index_dict):
+            pair = torch.ops.gnnserve_tests.double_rows(x_dict["user"]), x_dict["item"]
+            return {"item": self.conv(pair, edge_index_dict["user", "buys", "item"])}
+
+    model, data = Shop(), HeteroData()
+    data["user"].x, data["item"].x = torch.randn(30, FEATURES), torch.randn(50, FEATURES)
+    data["user", "buys", "item"].edge_index = torch.randint(30, (2, 80))
+    reference = model(data.x_dict, data.edge_index_dict)["item"].detach().numpy()
+    with Served(model, data, answer_cache=False, **options) as served:
+        assert served.client.describe().plan != "whole"
+        for ids in ([49], [49], [49], [3, 49]):  # Item 49 has no edges.
+            assert_exact(served.predict(ids), reference[ids])
+    assert 0 not in ROWS_SEEN

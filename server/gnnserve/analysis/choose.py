@@ -147,7 +147,8 @@ class _Chooser:
                     raise
             return self._probe_on(packed_graph)
         except Unsuitable as obstacle:
-            # A model that is tied to its graph fails in many ways, and the tie says the most.
+            # Such a model fails for many incidental reasons, so what ties it to its graph comes
+            # first.
             if tie := why_tied_to_graph(self._model, self._servable.bound.golden_graph):
                 raise Unsuitable(f"{tie} In particular, {obstacle}") from None
             raise
@@ -158,7 +159,7 @@ class _Chooser:
         return self._probe.find_receptive_field()
 
     def _layered(self, probe: Probe, trimmed: TrimmedModel, grounds: Grounds) -> Plan:
-        layerwise = probe.confirm_layerwise(probe.find_layer_outputs(trimmed), self._device)
+        layerwise = probe.confirm_layerwise(probe.find_layerwise_models(trimmed), self._device)
         state_bytes = sum(
             self._graph.nodes[kept.rows.node_type].count * kept.row_bytes for kept in layerwise.kept
         )

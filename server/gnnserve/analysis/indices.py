@@ -21,14 +21,22 @@ from gnnserve.graph.store import StoreKey
 # An argument with one of these names is an index, as in `x.index_select(0, index)`.
 _INDEX_ARGUMENTS = {"index", "indices", "repeats"}
 # These operators take an index as their first argument.
-_INDEX_FIRST = ("bincount", "_convert_indices")
+_INDEX_FIRST_PREFIXES = ("bincount", "_convert_indices")
 # These operators cast, copy or rearrange values without computing new ones.
 _KEEP_VALUES = {"_to_copy", "clone", "index", "index_select", "masked_select"}
 # These operators have a bounded result, whatever their input is. For example, `x % 10` is below 10,
 # so `x` needs no limit if only that result is used as an index.
-_BOUNDED = ("remainder", "fmod", "arg", "bucketize", "searchsorted", "nonzero", "embedding")
+_BOUNDED_PREFIXES = (
+    "remainder",
+    "fmod",
+    "arg",
+    "bucketize",
+    "searchsorted",
+    "nonzero",
+    "embedding",
+)
 # These operators read only the shape or the dtype of their operand.
-_SHAPE_ONLY = ("new_", "zeros_like", "ones_like", "full_like", "empty_like")
+_SHAPE_ONLY_PREFIXES = ("new_", "zeros_like", "ones_like", "full_like", "empty_like")
 # A float attribute may pass through these operators on its way to becoming an index, as in
 # `(x / 10).floor().long()`.
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "floor_divide", "neg", "abs", "sqrt"}
@@ -47,7 +55,8 @@ class AttributeUse(NamedTuple):
     Attributes:
         attribute: This is the attribute's node type or edge type, and its name.
         columns: These positions within a flattened row of the attribute are used.
-        exact: This is True if the index is the attribute's own value, and not computed from it.
+        is_unchanged: This is True if the index is the attribute's own value, and not computed from
+            it.
         table_rows: If the attribute's own value is looked up in a table of fixed size, such as an
             embedding, this is that size.
         compared_with: If the attribute is used as a category, the model compares it with this
@@ -56,23 +65,23 @@ class AttributeUse(NamedTuple):
 
     attribute: tuple[StoreKey, str]
     columns: frozenset[int]
-    exact: bool = True
+    is_unchanged: bool = True
     table_rows: int | None = None
     compared_with: int | None = None
 
 
 def find_indices(program: Program) -> set[AttributeUse]:
     """Return each use of an attribute as an index or as a category."""
-    return {use for use in _Follower(program).find_uses() if use.attribute != _DEGREE}
+    return {use for use in _OriginTracker(program).find_uses() if use.attribute != _DEGREE}
 
 
 def uses_degree_as_index(program: Program) -> bool:
     """Return whether a model looks a node's degree up in a table, without clamping it first."""
-    return any(use.attribute == _DEGREE for use in _Follower(program).find_uses())
+    return any(use.attribute == _DEGREE for use in _OriginTracker(program).find_uses())
 
 
-class _Follower:
-    """A `_Follower` follows the graph's attributes through the operations of a program.
+class _OriginTracker:
+    """A `_OriginTracker` follows the graph's attributes through the operations of a program.
 
     A tensor's *origins* are the attribute columns that it views, or that it was computed from.
     """
@@ -94,16 +103,20 @@ class _Follower:
                 origins = self._origins(value)
                 if _is_index(operation, name, value):
                     size = _table_size(operation, value)
-                    uses |= {it._replace(table_rows=size if it.exact else None) for it in origins}
+                    uses |= {
+                        it._replace(table_rows=size if it.is_unchanged else None) for it in origins
+                    }
                 elif (category := _category_tested(operation, value)) is not None:
-                    uses |= {it._replace(compared_with=category) for it in origins if it.exact}
+                    uses |= {
+                        it._replace(compared_with=category) for it in origins if it.is_unchanged
+                    }
                 elif _carries(operation, value):
                     carried |= {_after(operation, origin) for origin in origins}
             if operation.name.startswith("clamp") and operation.arguments.get("max") is not None:
                 # A degree is never negative, so an upper bound is all that it needs.
                 carried = {origin for origin in carried if origin.attribute != _DEGREE}
             if operation.name in _COUNTING:
-                carried.add(AttributeUse(_DEGREE, frozenset(), exact=False))
+                carried.add(AttributeUse(_DEGREE, frozenset(), is_unchanged=False))
             self._record_derived(operation, carried)
         return uses
 
@@ -121,7 +134,7 @@ class _Follower:
 
 
 def _is_index(operation: Operation, name: str, value: Value) -> bool:
-    is_first_index = name == "self" and operation.name.startswith(_INDEX_FIRST)
+    is_first_index = name == "self" and operation.name.startswith(_INDEX_FIRST_PREFIXES)
     return value.is_integer and (name in _INDEX_ARGUMENTS or is_first_index)
 
 
@@ -153,19 +166,19 @@ def _carries(operation: Operation, value: Value) -> bool:
     For example, `x + 1` can, and `x.clamp(0, 9)` cannot.
     """
     arguments = operation.arguments
-    if operation.name.startswith(_SHAPE_ONLY) or (value.is_mask and operation.masks):
+    if operation.name.startswith(_SHAPE_ONLY_PREFIXES) or (value.is_mask and operation.masks):
         return False
     if operation.name == "clamp" and None not in (arguments["min"], arguments["max"]):
         return False
     if value.is_float:
         return operation.name in _KEEP_VALUES | _ARITHMETIC
-    return not operation.name.startswith(_BOUNDED)
+    return not operation.name.startswith(_BOUNDED_PREFIXES)
 
 
 def _after(operation: Operation, origin: AttributeUse) -> AttributeUse:
     """Return the origin that an operation's result inherits from one of its operands."""
     keeps_value = operation.name in _KEEP_VALUES and len(origin.columns) == 1
-    return origin._replace(exact=origin.exact and keeps_value)
+    return origin._replace(is_unchanged=origin.is_unchanged and keeps_value)
 
 
 def _columns_viewed(view: Value, attribute: Value) -> frozenset[int]:

@@ -19,7 +19,7 @@ from gnnserve.analysis.layerwise_trial import layerwise_deviation
 from gnnserve.analysis.proof.program import CallId
 from gnnserve.analysis.proof.verdict import Proof, prove
 from gnnserve.analysis.receptive_field import allowed_fields, find_receptive_field
-from gnnserve.analysis.search import allowed_by, fallbacks, find_optimisations
+from gnnserve.analysis.search import allowed_by, find_optimisations, with_fallback
 from gnnserve.analysis.spot_check import real_trials
 from gnnserve.analysis.trial import AllOutputs, Extractor, Judge, Trial, extractor, target_rows
 from gnnserve.device import CPU, require_working
@@ -162,7 +162,7 @@ class Probe:
             spot_checks = self._real_trials if receptive_field and not sampling else []
             return _first_exact(judge, plain.using(found), spot_checks, self._real_tolerance(judge))
 
-    def find_layer_outputs(self, trimmed: TrimmedModel) -> list[LayerwiseModel]:
+    def find_layerwise_models(self, trimmed: TrimmedModel) -> list[LayerwiseModel]:
         """Return a list of ways to run the model one hop at a time, with the fastest first.
 
         The first way has been found exact on the CPU. The later ways use fewer optimisations, and
@@ -181,12 +181,12 @@ class Probe:
                 layer_outputs = find_layer_outputs(self._trace, prefer_layers=prefer_layers)
                 if layer_outputs is None:
                     continue
-                if not self.proof.allows_keeping(self._depths(layer_outputs), receptive_field):
+                if self.proof.rules_out_keeping(self._depths(layer_outputs), receptive_field):
                     obstacle = Unsuitable(self._why_too_many_hops())
                     continue
                 ways = [
                     LayerwiseModel(trimmed.using(optimisations), layer_outputs)
-                    for optimisations in (*fallbacks(trimmed.optimisations), Optimisations())
+                    for optimisations in (*with_fallback(trimmed.optimisations), Optimisations())
                 ]
                 try:
                     return _from_first_exact(judge, ways, cases)
@@ -254,7 +254,11 @@ class Probe:
 
     def _why_too_many_hops(self) -> str:
         reason = "some of its hops are not made by a MessagePassing layer"
-        return f"{reason}: {self.proof.plain_hop}" if self.proof.plain_hop else reason
+        return (
+            f"{reason}: {self.proof.hop_outside_propagate}"
+            if self.proof.hop_outside_propagate
+            else reason
+        )
 
     def _depths(self, layer_outputs: list[LayerOutput]) -> dict[CallId, int]:
         """Return the depth of each call whose result the layered plan would compute on its own."""
@@ -334,7 +338,7 @@ class Probe:
         for probe_graph, reference in zip(self._probe_graphs, self._references, strict=True):
             cases.append((probe_graph.graph, reference, self._probe_tolerance(judge)))
         for trial in self._real_trials:
-            graph = as_graph(trial.extract(False), self._graph)
+            graph = as_graph(trial.extract(leaves=False), self._graph)
             cases.append((graph, trial.reference, self._real_tolerance(judge)))
         return cases
 
@@ -357,7 +361,7 @@ class Probe:
         for probe_graph in self._probe_graphs:
             features = Features(probe_graph.graph, device)
             for extract in self._extractors(probe_graph, receptive_field, sampling):
-                subgraph = extract(False)
+                subgraph = extract(leaves=False)
                 try:
                     reference = target_rows(judge.plain(features, subgraph), subgraph)
                 except Exception as error:
@@ -377,8 +381,7 @@ class Probe:
         If `receptive_field` is None, return a single extractor, which gives the whole graph.
         """
         if receptive_field is None:
-            whole_graph = whole(probe_graph.graph)
-            return [lambda leaves: whole_graph]
+            return [lambda *, leaves: whole(probe_graph.graph)]
         sampler = Sampler(probe_graph.graph, receptive_field, sampling)
         return [extractor(sampler, targets) for targets in probe_graph.batches(self._output_types)]
 
@@ -388,10 +391,10 @@ def _first_exact(
 ) -> TrimmedModel:
     """Return the model with the first set of optimisations that passes the trials.
 
-    The model's own set is tried first, and then the safer set from `fallbacks`. If neither
+    The model's own set is tried first, and then the safer set from `with_fallback`. If neither
     passes, the model is returned with no optimisations.
     """
-    for optimisations in fallbacks(trimmed.optimisations):
+    for optimisations in with_fallback(trimmed.optimisations):
         candidate = trimmed.using(optimisations)
         if judge.passes(candidate, trials, tolerance):
             return candidate

@@ -24,7 +24,7 @@ from gnnserve.sampling.subgraph import whole
 def allowed_fields(
     proof: Proof, min_hops: int, also_followed: Direction = Direction.NONE
 ) -> list[ReceptiveField]:
-    """Return receptive fields that hold all that the proof has seen read, with the cheapest first.
+    """Return the receptive fields that cover everything the model reads, cheapest first.
 
     Some models, such as GCN, read the degrees of a subgraph's outermost nodes. Keeping those true
     degrees costs far less than sampling one more hop, so it comes first.
@@ -84,7 +84,7 @@ def find_receptive_field(
                 try:
                     yield judge.deviation(plain, trial)
                 except Exception as error:
-                    subgraph = trial.extract(False)
+                    subgraph = trial.extract(leaves=False)
                     size = f"{subgraph.num_nodes} nodes and {subgraph.num_edges} edges"
                     raise ModelRaised(error, f"on a subgraph of {size}") from None
 

@@ -36,16 +36,20 @@ def allowed_by(proof: Proof, plain: TrimmedModel, *, is_whole_graph: bool) -> Al
     if is_whole_graph:
         return Allowed(trim=False)
     field = plain.receptive_field
-    hops_of_layer_outputs, hops_of_features = proof.count_plain_hops()
-    has_plain_hops = bool(hops_of_layer_outputs or hops_of_features)
+    hops_of_layer_outputs, hops_of_features = proof.count_hops_outside_propagate()
+    has_hops_outside_propagate = bool(hops_of_layer_outputs or hops_of_features)
     # Trimming leaves room for only as many hops between the layers as the field has to spare.
     lacks_room = hops_of_layer_outputs > field.hops - plain.trace.depth
-    if lacks_room or field.has_every_type or (has_plain_hops and proof.has_empty_edge_selection):
+    if (
+        lacks_room
+        or field.has_every_type
+        or (has_hops_outside_propagate and proof.has_empty_edge_selection)
+    ):
         return None
     layer_calls = plain.trace.layer_calls
     return Allowed(
         trim=True,
-        drop_rows=not has_plain_hops and not proof.has_empty_edge_selection,
+        drop_rows=not has_hops_outside_propagate and not proof.has_empty_edge_selection,
         needing_degrees={
             type(layer_calls[number].layer) for number in proof.layer_calls_that_read_degrees()
         },
@@ -132,7 +136,7 @@ def _may_read_in_place(trace: Trace, receptive_field: ReceptiveField) -> bool:
     return trace.propagations[0].aggregation is not None
 
 
-def fallbacks(optimisations: Optimisations) -> list[Optimisations]:
+def with_fallback(optimisations: Optimisations) -> list[Optimisations]:
     """Return the given optimisations, followed by a safer set that has no sparse aggregation."""
     messages = dict.fromkeys(optimisations.messages, Messages.NEEDED)
     return [

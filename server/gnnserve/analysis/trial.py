@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -24,11 +24,11 @@ from gnnserve.sampling.batch import Batch, gather
 from gnnserve.sampling.sampler import Sampler
 from gnnserve.sampling.subgraph import Subgraph, Targets
 
-# An extractor returns the subgraph of a trial. Its argument is the sampler's `leaves` option. If
-# that is True, each edge of the last hop gets its own copy of its outer node, which saves finding
-# the distinct nodes. The option is used when those nodes' features are read straight from the
-# store.
-Extractor = Callable[[bool], Subgraph]
+
+class Extractor(Protocol):
+    """An `Extractor` returns the subgraph of a trial. `Sampler` explains `leaves`."""
+
+    def __call__(self, *, leaves: bool) -> Subgraph: ...
 
 
 class OutputName(NamedTuple):
@@ -136,7 +136,7 @@ class Judge:
 
     def deviation(self, trimmed: TrimmedModel, trial: Trial) -> float:
         """Return a model's deviation from a trial's reference. The model's errors pass through."""
-        subgraph = trial.extract(trimmed.optimisations.read_in_place)
+        subgraph = trial.extract(leaves=trimmed.optimisations.read_in_place)
         batch = self.cast(trimmed.gather(trial.features, subgraph))
         outputs = target_rows(self.watch(lambda: trimmed.run(batch)), subgraph)
         return deviation_from(trial.reference, outputs)

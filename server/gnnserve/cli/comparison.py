@@ -21,7 +21,7 @@ from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.store import Edges, Graph, Nodes
-from gnnserve.model.accuracy import Outputs, deviation
+from gnnserve.model.accuracy import Outputs, deviation, worst_row
 from gnnserve.model.servable import Servable
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.subgraph import whole
@@ -104,8 +104,7 @@ def _compare_once(
         nodes = graph.nodes[node_type]
         served = client.predict(_ids(nodes, np.arange(nodes.count)), node_type).outputs
         actual = torch.tensor(served)
-        distances = (actual - expected.cpu().double()).abs().reshape(nodes.count, -1)
-        worst_id = nodes.ids.id_of(int(distances.amax(dim=1).argmax()))
+        worst_id = nodes.ids.id_of(worst_row(actual, expected))
         yield Comparison(when, node_type, nodes.count, deviation(actual, expected), worst_id)
 
 

@@ -29,6 +29,7 @@ def verify(
     with private_server(bundle, config) as client:
         description = client.describe()
         print(f"Plan {description.plan} on {description.device}, exactness {description.exactness}")
+        print("Differences are relative to the largest output, or to 1 if that is smaller.")
         for comparison in compare(bundle, client, rounds, seed):
             print(comparison)
             largest = max(largest, comparison.difference)

@@ -2,7 +2,9 @@
 
 The plain model runs without hooks or optimisations, and reads nothing that a plan has kept: no
 layer outputs, no cached subgraphs and no cached answers. It runs on the whole graph if that is
-cheap, and otherwise on a subgraph that is one hop wider than the plan believes it needs.
+cheap, and otherwise on a subgraph that is one hop wider than the plan believes it needs. If that is
+too large as well, it runs on the plan's own receptive field, which checks only optimisations and
+kept results.
 """
 
 import logging
@@ -24,7 +26,7 @@ from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import alive
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
-from gnnserve.model.accuracy import TOLERANCE
+from gnnserve.model.accuracy import TOLERANCE, distances, scale_of
 from gnnserve.plans.plan import Plan
 from gnnserve.plans.safer import plain_whole_plan, safer_plan
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
@@ -74,7 +76,7 @@ class _Audit:
         rows, reference, expected = self._compute_reference(self._draw_sample(rng))
         served = self._model.executor.get(self._view, {self._node_type: rows}, Timings())
         actual = served[self._node_type]
-        allowed: Array = np.full(expected.shape, TOLERANCE * _scale_of(expected))
+        allowed: Array = np.full(expected.shape, TOLERANCE * scale_of(torch.from_numpy(expected)))
         if _wrong_rows(actual, expected, allowed).any():
             allowed = allowed + self._effect_of_rounding(reference, expected)
         is_wrong = _wrong_rows(actual, expected, allowed)
@@ -176,16 +178,8 @@ class _Audit:
         return not _wrong_rows(np.concatenate(alone), expected, allowed).any()
 
 
-def _scale_of(outputs: Array) -> float:
-    return float(np.abs(outputs[np.isfinite(outputs)]).max(initial=1))
-
-
 def _distance(actual: Array, expected: Array) -> Array:
-    """Return each value's distance from the expected one. A NaN is near only to another NaN."""
-    is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    with np.errstate(invalid="ignore"):
-        distance = np.nan_to_num(np.abs(actual - expected), nan=np.inf, posinf=np.inf)
-    return np.where(is_same, 0, distance)
+    return distances(torch.tensor(actual), torch.tensor(expected)).numpy()
 
 
 def _wrong_rows(actual: Array, expected: Array, allowed: Array) -> Array:

@@ -105,7 +105,7 @@ class VersionLock:
     def writing(self) -> Iterator[bool]:
         """Keep all new reads out during the block.
 
-        The block is given True if some reads are still running on the version that it will replace.
+        Yield True if some reads are still running on the version that the write will replace.
         """
         assert self._phase is _Phase.DRAINING
         self._phase = _Phase.WRITING

@@ -24,13 +24,25 @@ def deviation(actual: Tensor, reference: Tensor) -> float:
         return math.inf
     if not reference.numel():
         return 0.0
+    return float(distances(actual, reference).max()) / scale_of(reference)
+
+
+def distances(actual: Tensor, reference: Tensor) -> Tensor:
+    """Return each value's distance from its reference. A NaN is near only to another NaN."""
     actual = actual.cpu().double()
     reference = reference.cpu().double()
     same = (actual == reference) | (actual.isnan() & reference.isnan())
     difference = (actual - reference).abs().nan_to_num(nan=math.inf, posinf=math.inf)
-    difference = difference.masked_fill(same, 0)
-    scale = reference.abs().nan_to_num(nan=0, posinf=0).max().clamp(min=1)
-    return float(difference.max() / scale)
+    return difference.masked_fill(same, 0)
+
+
+def scale_of(reference: Tensor) -> float:
+    """Return the largest finite |reference|, or 1 if that is smaller."""
+    return max(float(reference.cpu().double().abs().nan_to_num(nan=0, posinf=0).max()), 1)
+
+
+def worst_row(actual: Tensor, reference: Tensor) -> int:
+    return int(distances(actual, reference).reshape(len(actual), -1).amax(dim=1).argmax())
 
 
 def worst_deviation(actual: Mapping[Any, Tensor], reference: Mapping[Any, Tensor]) -> float:

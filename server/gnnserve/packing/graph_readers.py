@@ -44,10 +44,10 @@ def find_readers(
 
 
 class SourceReaders:
-    """A `SourceReaders` recognises readers in source code that is being captured.
+    """This class finds the functions in captured source that read the graph from a global.
 
     Attributes:
-        found: These are the readers that `graph_names` has recognised so far.
+        found: This maps each function that `graph_names` has found so far to those globals.
     """
 
     def __init__(self, data: AnyData) -> None:

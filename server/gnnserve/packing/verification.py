@@ -18,7 +18,7 @@ from gnnserve.graph.overlay import Overlay
 from gnnserve.graph.view import GraphView
 from gnnserve.halving import run_in_halves
 from gnnserve.metrics import Timings
-from gnnserve.model.accuracy import TOLERANCE, deviation
+from gnnserve.model.accuracy import TOLERANCE, deviation, worst_row
 from gnnserve.model.divergence import Diverged, UnexpectedLayer
 from gnnserve.model.servable import Servable
 from gnnserve.plans.forward import HostOutputs
@@ -94,9 +94,8 @@ def _first_difference(
         actual = torch.from_numpy(outputs)
         difference = deviation(actual, expected[name])
         if difference > TOLERANCE:
-            error_by_row = (actual - expected[name].double()).abs().reshape(len(actual), -1)
-            worst_row = int(error_by_row.amax(dim=1).argmax())
-            worst_id = servable.bound.graph.nodes[name].ids.id_of(worst_row)
+            row = worst_row(actual, expected[name])
+            worst_id = servable.bound.graph.nodes[name].ids.id_of(row)
             return f"differ from expect by {difference:.2g}, most at {name} {worst_id!r}"
     return None
 
@@ -126,7 +125,11 @@ def _expected_tensors(servable: Servable, expect: Any) -> dict[str, torch.Tensor
 def _outputs_of(
     plan: Plan, view: GraphView, expected: dict[str, torch.Tensor]
 ) -> Iterator[tuple[str, Array]]:
-    """Yield each node type's outputs as warm-up gives them, and again as later reads give them."""
+    """Yield each node type's outputs twice.
+
+    They first come from warm-up, or else from a pass over the whole graph if that fits. They come
+    again once the plan has recomputed some of them in batches.
+    """
     outputs: HostOutputs = {
         name: torch.empty(tensor.shape, dtype=plan.forward.dtype).numpy()
         for name, tensor in expected.items()

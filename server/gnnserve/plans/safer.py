@@ -18,7 +18,9 @@ def safer_plan(plan: Plan, graph: AnyGraph, reason: str, *, is_field_right: bool
     the result is the whole plan. Should the graph be too large for that, reads then fail with an
     error, which is better than a wrong answer.
     """
-    is_plain_subgraph_plan = not plan.eager and not plan.forward.trimmed.optimisations
+    is_plain_subgraph_plan = (
+        isinstance(plan, SubgraphPlan) and not plan.forward.trimmed.optimisations
+    )
     if not is_field_right or is_plain_subgraph_plan or not isinstance(plan, LocalPlan):
         return plain_whole_plan(plan, reason)
     field = plan.receptive_field

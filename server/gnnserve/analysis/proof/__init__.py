@@ -2,9 +2,13 @@
 
 It never looks at an output. It records the tensor operations of one run, and reasons about them:
 
-1. `capture.py` records a run as a `Program`, which `program.py` defines.
-2. `kinds.py` defines what a tensor can be, for example "a row for each edge".
-3. `rules.py` holds the table that gives the kind of each operation's result.
+1. `capture.py` records a run as a `Program`, which `program.py` defines. `source_lines.py` finds
+   the line of source that made each step.
+2. `kinds.py` defines what a tensor can be, for example "a row for each edge". `dependence.py` says
+   how far away a row's inputs can lie.
+3. `rules.py` finds the rule that gives the kind of an operation's result. The rules themselves are
+   in `rowwise.py`, `shaping.py`, `masking.py` and `hops.py`.
 4. `interpreter.py` applies the rules to a program, from its inputs to its outputs.
-5. `verdict.py` turns the outputs' kinds into a receptive field, or a reason why there is none.
+5. `verdict.py` turns the outputs' kinds into a `Proof`. It asks `python_code.py` what became of
+   each number that Python took from a tensor.
 """

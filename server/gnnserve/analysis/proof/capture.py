@@ -18,7 +18,7 @@ from gnnserve.analysis.proof.program import (
     Operation,
     Program,
     PythonRead,
-    Reading,
+    ReadKind,
     Value,
 )
 from gnnserve.analysis.proof.source_lines import CallSite, current_call_site
@@ -112,10 +112,12 @@ class _Recorder:
     def call_site(self) -> CallSite:
         return current_call_site(capture.__code__, self._module_names)
 
-    def note_read(self, reading: Reading, tensor: Tensor, number: Any = None) -> None:
+    def note_read(
+        self, kind: ReadKind, tensor: Tensor, number: Any = None, axis: int | None = None
+    ) -> None:
         site = self.call_site()
-        if reading is not Reading.SIZE or site.is_users:
-            read = PythonRead(reading, self.operand(tensor), self.function, site, number)
+        if kind is not ReadKind.SIZE or site.is_users:
+            read = PythonRead(kind, self.operand(tensor), self.function, site, number, axis)
             self.program.steps.append(read)
 
     def _add(self, tensor: Tensor, place: "_Place") -> Value:
@@ -159,7 +161,7 @@ class _Schema(NamedTuple):
     name: str
     defaults: dict[str, Any]
     written: frozenset[str]
-    numbers: frozenset[str]
+    non_integer_arguments: frozenset[str]
     is_pointwise: bool
 
 
@@ -195,7 +197,7 @@ class _OperatorMode(TorchDispatchMode):
             number = func(*args, **kwargs)
             if not recorder.is_checking_range:
                 for tensor in tensors_in(args):
-                    recorder.note_read(Reading.NUMBER, tensor, number)
+                    recorder.note_read(ReadKind.NUMBER, tensor, number)
             return number
 
         # The arguments are described first, because the operator may change them.
@@ -222,7 +224,7 @@ class _OperatorMode(TorchDispatchMode):
             results=[recorder.result(tensor) for tensor in tensors_in(result)],
             written=written,
             masks=masks,
-            numbers=schema.numbers,
+            non_integer_arguments=schema.non_integer_arguments,
             is_pointwise=schema.is_pointwise,
             site=recorder.call_site(),
         )
@@ -259,14 +261,16 @@ class _FunctionMode(TorchFunctionMode):
                 # An extension's kernel can read and write memory without running any operator.
                 recorder.program.calls_extension = True
                 for tensor in tensors_in((args, kwargs)):
-                    recorder.note_read(Reading.EXPORT, tensor)
+                    recorder.note_read(ReadKind.EXPORT, tensor)
             elif name in _EXPORTING_FUNCTIONS:
-                recorder.note_read(Reading.EXPORT, args[0])
+                recorder.note_read(ReadKind.EXPORT, args[0])
             elif name in ("__getitem__", "__setitem__"):
                 args = (args[0], _with_every_slice_shown(args[1]), *args[2:])
             elif name in _SIZE_FUNCTIONS and args:
-                one_axis = options[0] if options else None
-                recorder.note_read(Reading.SIZE, args[0], 0 if name == "__len__" else one_axis)
+                named_axis = options[0] if options else None
+                recorder.note_read(
+                    ReadKind.SIZE, args[0], axis=0 if name == "__len__" else named_axis
+                )
             return func(*args, **kwargs)
         finally:
             recorder.function = ""

@@ -74,7 +74,7 @@ class Dependence:
         )
 
     def _edges_missing_from(self, field: ReceptiveField) -> Direction:
-        """Return the directions in which edges are read that a walk over `field` does not take."""
+        """Return the directions in which the model reads edges that `field`'s hops leave out."""
         missing = Direction.NONE
         for direction, distance in ((Direction.IN, self.in_edges), (Direction.OUT, self.out_edges)):
             is_walked = direction in field.direction_followed and distance < field.hops

@@ -17,9 +17,9 @@ from gnnserve.analysis.proof.kinds import (
     Kind,
     NoRule,
     NotLocal,
-    Plain,
-    Rows,
-    Run,
+    Rowless,
+    RowTensor,
+    Segment,
     Unknown,
     combined,
 )
@@ -30,15 +30,15 @@ from gnnserve.analysis.proof.program import (
     Operation,
     Program,
     PythonRead,
-    Reading,
+    ReadKind,
     Value,
 )
 from gnnserve.analysis.proof.rules import BROADCASTERS, MAKERS, rule_for
 from gnnserve.graph.store import EdgeType, StoreKey
 
-_NO_RULE = "is not an operation that the proof has a rule for"
+_NO_RULE = "is used in a way that the proof cannot follow"
 _USES_SIZE = "computes with a number that depends on the size of the graph"
-_KEPT = Dependence(layer_outputs=0, reads_attributes=True)
+_AS_INPUT = Dependence(layer_outputs=0, reads_attributes=True)
 
 
 class Interpreter:
@@ -48,8 +48,8 @@ class Interpreter:
         reads: This holds each time that Python looked at a tensor, with the tensor's kind then.
         call_results: This holds the kind of each tensor that a layer or a propagation returned.
         outputs: This holds the kind of the model's output for each node type.
-        plain_hop: This is the first operation outside `propagate` that brings a node's features
-            along an edge.
+        hop_outside_propagate: This is the first operation outside `propagate` that brings a node's
+            features along an edge.
         has_empty_edge_selection: This is True if a mask has picked no edge at all.
     """
 
@@ -67,7 +67,7 @@ class Interpreter:
         self.reads: list[tuple[PythonRead, Kind]] = []
         self.call_results: list[tuple[CallId, Kind]] = []
         self.outputs: dict[str, Kind] = {}
-        self.plain_hop: Finding | None = None
+        self.hop_outside_propagate: Finding | None = None
         self.has_empty_edge_selection = False
         self._program = program
         self._kept = kept
@@ -94,13 +94,13 @@ class Interpreter:
         return self
 
     def __getitem__(self, value: Value) -> Kind:
-        return self._kinds.get(value, Plain.CONSTANT)
+        return self._kinds.get(value, Rowless.CONSTANT)
 
     def store_of_size(self, size: int) -> StoreKey | None:
         return self._stores_by_size.get(size)
 
     def is_size_from_index(self, size: int) -> bool:
-        numbers = [read.number for read, kind in self.reads if kind is Plain.SIZE]
+        numbers = [read.number for read, kind in self.reads if kind is Rowless.SIZE]
         return size in numbers or size - 1 in numbers
 
     def _set(self, value: Value, kind: Kind) -> None:
@@ -114,10 +114,12 @@ class Interpreter:
         node_attribute = Dependence(features=0, reads_attributes=True)
         for (store_key, _), value in program.attributes.items():
             own = edge_attribute if isinstance(store_key, EdgeType) else node_attribute
-            self._set(value, Rows(0, (Run(program.counts[store_key], store_key, own=own),)))
+            self._set(
+                value, RowTensor(0, (Segment(program.counts[store_key], store_key, own=own),))
+            )
         for edge_type, value in program.edge_indices.items():
-            edges = Run(program.counts[edge_type], edge_type, ends=(End.SOURCE, End.TARGET))
-            self._set(value, Rows(1, (edges,)))
+            edges = Segment(program.counts[edge_type], edge_type, ends=(End.SOURCE, End.TARGET))
+            self._set(value, RowTensor(1, (edges,)))
             if adj_t := program.adjacencies.get(edge_type):
                 entries = replace(edges, own=edge_attribute, ends=(End.TARGET, End.SOURCE))
                 self._set(adj_t, Adjacency((entries,)))
@@ -125,42 +127,42 @@ class Interpreter:
     def _note_read(self, read: PythonRead) -> None:
         kind = self[read.value]
         self.reads.append((read, kind))
-        if read.reading is not Reading.SIZE and not isinstance(kind, Plain | Global):
+        if read.kind is not ReadKind.SIZE and not isinstance(kind, Rowless | Global):
             self._has_python_seen_data |= not python_code.is_harmless(read.site)
 
     def _note_layer_argument(self, step: LayerArgument) -> None:
         kind = self[step.value]
-        if self._layers_alone and isinstance(kind, Rows):
-            runs = (
+        if self._layers_alone and isinstance(kind, RowTensor):
+            segments = (
                 replace(
-                    run,
-                    own=_KEPT if isinstance(run.store_key, str) and not run.ends else Dependence(),
+                    segment,
+                    own=_AS_INPUT if segment.is_of_nodes and not segment.ends else Dependence(),
                     source=Dependence(),
                     target=Dependence(),
                 )
-                for run in kind.runs
+                for segment in kind.segments
             )
-            self._set(step.value, kind.with_runs(runs))
+            self._set(step.value, kind.with_segments(segments))
 
     def _note_call_result(self, step: CallResult) -> None:
         kind = self[step.value]
         self.call_results.append((step.call, kind))
-        if step.call in self._kept and isinstance(kind, Rows) and not kind.is_index:
-            runs = (
-                replace(run, own=_KEPT) if isinstance(run.store_key, str) else run
-                for run in kind.runs
+        if step.call in self._kept and isinstance(kind, RowTensor) and not kind.is_index:
+            segments = (
+                replace(segment, own=_AS_INPUT) if segment.is_of_nodes else segment
+                for segment in kind.segments
             )
-            self._set(step.value, kind.with_runs(runs))
+            self._set(step.value, kind.with_segments(segments))
 
     def _apply(self, operation: Operation) -> None:
         for _, value in operation.operands():
             if value not in self._kinds:
                 self._set(value, self._kind_of_external(value, operation))
         outcome = self._outcome_of(operation)
-        if not self.plain_hop and self._is_plain_hop(operation, outcome):
-            self.plain_hop = _finding(operation, "makes a hop")
-        if operation.masks and isinstance(outcome, Rows) and not outcome.size:
-            stores = [run.store_key for run in outcome.runs]
+        if not self.hop_outside_propagate and self._is_hop_outside_propagate(operation, outcome):
+            self.hop_outside_propagate = _finding(operation, "makes a hop")
+        if operation.masks and isinstance(outcome, RowTensor) and not outcome.size:
+            stores = [segment.store_key for segment in outcome.segments]
             self.has_empty_edge_selection |= any(isinstance(key, EdgeType) for key in stores)
         kinds = outcome if isinstance(outcome, list) else [outcome] * len(operation.results)
         for value, kind in zip(operation.results, kinds, strict=True):
@@ -170,21 +172,26 @@ class Interpreter:
                 self._set(value, _unknown(operation))
             self._spread_to_views(value, operation)
 
-    def _is_plain_hop(self, operation: Operation, result: Kind | list[Kind]) -> bool:
-        if not isinstance(result, Rows) or operation.site.is_in_propagate:
+    def _is_hop_outside_propagate(self, operation: Operation, result: Kind | list[Kind]) -> bool:
+        if not isinstance(result, RowTensor) or operation.site.is_in_propagate:
             return False
         kinds = [self[value] for _, value in operation.operands()]
-        before = [run.own.features for kind in kinds if isinstance(kind, Rows) for run in kind.runs]
-        return any(run.own.features > max([0, *before]) for run in result.runs)
+        before = [
+            segment.own.features
+            for kind in kinds
+            if isinstance(kind, RowTensor)
+            for segment in kind.segments
+        ]
+        return any(segment.own.features > max([0, *before]) for segment in result.segments)
 
     def _kind_of_external(self, value: Value, first_user: Operation) -> Kind:
         """Return the kind of a tensor that no recorded operation has made. Most are weights."""
         shares_memory_with_data = any(
-            self[view] is not Plain.CONSTANT for view in self._views[value.storage]
+            self[view] is not Rowless.CONSTANT for view in self._views[value.storage]
         )
         if shares_memory_with_data or value.graph_axes:
             return Unknown(_finding(first_user, "is given a tensor that was made outside torch"))
-        return self._from_varying_number(first_user) if value.varies else Plain.CONSTANT
+        return self._from_varying_number(first_user) if value.varies else Rowless.CONSTANT
 
     def _from_varying_number(self, operation: Operation) -> Kind:
         # If the two runs made different operations, they may also have been paired wrongly.
@@ -202,15 +209,15 @@ class Interpreter:
             if isinstance(kind, Unknown):
                 is_global = self._mixes_unknown_rows(operation)
                 return Global(_finding(operation, MIXES_ROWS)) if is_global else kind
-        if operation.varying & operation.numbers and operation.name != "arange":
+        if operation.varying & operation.non_integer_arguments and operation.name != "arange":
             return self._from_varying_number(operation)
-        has_only_constants = all(kind is Plain.CONSTANT for kind in kinds)
+        has_only_constants = all(kind is Rowless.CONSTANT for kind in kinds)
         if has_only_constants and not is_maker and operation.name not in BROADCASTERS:
             # For example, `table[len(x)]` picks another row on another graph.
             has_fixed_shape = not any(result.graph_axes for result in operation.results)
             if operation.varying and has_fixed_shape:
                 return self._from_varying_number(operation)
-            return Plain.CONSTANT
+            return Rowless.CONSTANT
 
         try:
             return rule_for(operation)(operation, self)
@@ -233,7 +240,7 @@ class Interpreter:
             return False
         for _, value in operation.operands():
             kind = self[value]
-            if value.is_float and isinstance(kind, Rows) and kind.reads_attributes:
+            if value.is_float and isinstance(kind, RowTensor) and kind.reads_attributes:
                 return operation.name == "sort"
         return True
 
@@ -260,7 +267,7 @@ class Interpreter:
         """Update the kinds of the other tensors that share memory with one that was written to."""
         kind = self[written]
         for view in self._views[written.storage]:
-            if view is written or kind is Plain.CONSTANT or isinstance(self[view], Global):
+            if view is written or kind is Rowless.CONSTANT or isinstance(self[view], Global):
                 continue
             if isinstance(kind, Global | Unknown):
                 self._set(view, kind)
@@ -271,17 +278,17 @@ class Interpreter:
         """Return a view's kind once rows have been written to its memory, or None if unknown."""
         rows = self[written]
         before = self[view]
-        if not isinstance(rows, Rows) or not isinstance(before, Rows):
+        if not isinstance(rows, RowTensor) or not isinstance(before, RowTensor):
             return None
         # Rows are the same rows in both tensors if they are as many and as far apart in memory.
         if _row_spacing(rows, written) != _row_spacing(before, view):
             return None
         with suppress(NoRule, NotLocal):
-            return combined([before, before.with_runs(rows.runs)])
+            return combined([before, before.with_segments(rows.segments)])
         return None
 
 
-def _row_spacing(rows: Rows, value: Value) -> tuple[int, int]:
+def _row_spacing(rows: RowTensor, value: Value) -> tuple[int, int]:
     """Return the number of rows, and the distance in memory from one row to the next."""
     _, merged_after = rows.merged
     return rows.size, value.strides[rows.axis] * merged_after if rows.size > 1 else 0
@@ -289,9 +296,9 @@ def _row_spacing(rows: Rows, value: Value) -> tuple[int, int]:
 
 def _has_shape_of(kind: Kind, value: Value) -> bool:
     """Return whether a tensor's shape agrees with the kind that a rule has given it."""
-    if isinstance(kind, Plain):
+    if isinstance(kind, Rowless):
         return not value.graph_axes
-    if not isinstance(kind, Rows):
+    if not isinstance(kind, RowTensor):
         return True
     length = kind.size * math.prod(kind.merged)
     return value.shape[kind.axis : kind.axis + 1] == (length,) and value.graph_axes <= {kind.axis}

@@ -2,9 +2,9 @@
 
 | Kind | Example |
 | --- | --- |
-| `Plain.CONSTANT` | A weight, or a graph-level value |
-| `Plain.SIZE` | `edge_index.max() + 1` |
-| `Rows` | `x`, `edge_attr`, `x[edge_index[0]]`, and also `edge_index` itself |
+| `Rowless.CONSTANT` | A weight, or anything else that is computed from no node or edge |
+| `Rowless.SIZE` | `edge_index.max() + 1` |
+| `RowTensor` | `x`, `edge_attr`, `x[edge_index[0]]`, and also `edge_index` itself |
 | `Adjacency` | A sparse `adj_t` |
 | `Global` | `x.mean(0)` |
 | `Unknown` | The result of an operation that has no rule |
@@ -46,7 +46,7 @@ class Finding(NamedTuple):
         return " ".join(filter(None, [f"`{self.function}`", str(self.site), self.what]))
 
 
-class Plain(Enum):
+class Rowless(Enum):
     """This enum lists the kinds that have no rows."""
 
     CONSTANT = auto()  # The tensor is the same on every graph.
@@ -62,17 +62,17 @@ class End(Enum):
 
 
 @dataclass(frozen=True)
-class Run:
-    """A `Run` is a stretch of consecutive rows that belong to the nodes or edges of one type.
+class Segment:
+    """A `Segment` is a stretch of consecutive rows that belong to the nodes or edges of one type.
 
-    Most tensors are a single run. An `edge_index` with added self-loops has two: one of edges, and
-    one of nodes.
+    Most tensors are a single segment. An `edge_index` with added self-loops has two: one of edges,
+    and one of nodes.
 
     Attributes:
         store_key: This is the node type or the edge type. It is None for a *filler*, whose rows are
             all equal, as in `torch.ones(num_edges)`. A filler can stand beside rows of any type.
         selected: If masks have picked the rows, these are the nodes or edges that are left.
-        own: A node's row depends on this.
+        own: This is what a row has read at its own node or edge.
         source: An edge's row depends on this, as seen from the edge's source.
         target: An edge's row depends on this, as seen from the edge's target.
         ends: This is empty unless the rows are indices. For `edge_index` it is (SOURCE, TARGET). If
@@ -94,6 +94,10 @@ class Run:
     def is_filler(self) -> bool:
         return self.store_key is None
 
+    @property
+    def is_of_nodes(self) -> bool:
+        return isinstance(self.store_key, str)
+
     def store_at(self, end: End) -> StoreKey | None:
         """Return the type of the nodes or edges that an index of this kind numbers."""
         if end is End.ITSELF:
@@ -101,8 +105,8 @@ class Run:
         assert isinstance(self.store_key, EdgeType)
         return self.store_key.source if end is End.SOURCE else self.store_key.target
 
-    def reading(self, other: "Run") -> "Run":
-        """Return this run after each of its rows has also read the same row of `other`."""
+    def also_reading(self, other: "Segment") -> "Segment":
+        """Return this segment after each of its rows has also read the same row of `other`."""
         return replace(
             self,
             own=self.own | other.own,
@@ -110,13 +114,13 @@ class Run:
             target=self.target | other.target,
         )
 
-    def as_data(self) -> "Run":
-        """Return a run of the same rows, whose values are neither indices nor a test for loops."""
+    def as_data(self) -> "Segment":
+        """Return the same rows, with values that are neither indices nor a test for loops."""
         return replace(self, ends=(), at_loops=None)
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowTensor:
     """A tensor of this kind has an axis that runs over nodes or edges, which is its *row axis*.
 
     Attributes:
@@ -126,49 +130,53 @@ class Rows:
     """
 
     axis: int
-    runs: tuple[Run, ...]
+    segments: tuple[Segment, ...]
     merged: tuple[int, int] = (1, 1)
 
     @property
     def size(self) -> int:
-        return sum(run.size for run in self.runs)
+        return sum(segment.size for segment in self.segments)
 
     @property
     def is_index(self) -> bool:
-        return any(run.ends for run in self.runs)
+        return any(segment.ends for segment in self.segments)
 
     @property
     def is_filler(self) -> bool:
-        return len(self.runs) == 1 and self.runs[0].is_filler
+        return len(self.segments) == 1 and self.segments[0].is_filler
 
     @property
     def reads_attributes(self) -> bool:
-        return any((run.own | run.source | run.target).reads_attributes for run in self.runs)
+        return any(
+            (segment.own | segment.source | segment.target).reads_attributes
+            for segment in self.segments
+        )
 
-    def along(self, axis: int) -> "Rows":
+    def along(self, axis: int) -> "RowTensor":
         return self if axis == self.axis else replace(self, axis=axis)
 
-    def with_runs(self, runs: Iterable[Run]) -> "Rows":
-        return replace(self, runs=tuple(runs))
+    def with_segments(self, segments: Iterable[Segment]) -> "RowTensor":
+        return replace(self, segments=tuple(segments))
 
-    def as_data(self) -> "Rows":
-        return self.with_runs(run.as_data() for run in self.runs)
+    def as_data(self) -> "RowTensor":
+        return self.with_segments(segment.as_data() for segment in self.segments)
 
-    def unmerged_runs(self) -> tuple[Run, ...]:
-        """Return the runs. Raise NoRule if other axes have been folded into the row axis."""
+    def unmerged_segments(self) -> tuple[Segment, ...]:
+        """Return the segments. Raise NoRule if other axes have been folded into the row axis."""
         if self.merged != (1, 1):
             raise NoRule
-        return self.runs
+        return self.segments
 
 
 @dataclass(frozen=True)
 class Adjacency:
     """A tensor of this kind is a sparse matrix with an entry for each edge.
 
-    The two `ends` of each run say which end of an edge gives the entry's row, and which its column.
+    The two `ends` of each segment say which end of an edge gives the entry's row, and which its
+    column.
     """
 
-    runs: tuple[Run, ...]
+    segments: tuple[Segment, ...]
 
 
 @dataclass(frozen=True)
@@ -185,7 +193,7 @@ class Unknown:
     finding: Finding
 
 
-Kind: TypeAlias = Plain | Rows | Adjacency | Global | Unknown
+Kind: TypeAlias = Rowless | RowTensor | Adjacency | Global | Unknown
 
 
 class Scope(Protocol):
@@ -206,51 +214,51 @@ def combined(kinds: Iterable[Kind]) -> Kind:
 
     Each operand must already have its row axis where the result has it.
     """
-    operands = [kind for kind in kinds if kind is not Plain.CONSTANT]
+    operands = [kind for kind in kinds if kind is not Rowless.CONSTANT]
     if not operands:
-        return Plain.CONSTANT
-    all_rows = [kind for kind in operands if isinstance(kind, Rows) and not kind.is_index]
+        return Rowless.CONSTANT
+    all_rows = [kind for kind in operands if isinstance(kind, RowTensor) and not kind.is_index]
     if len(all_rows) < len(operands):
         raise NoRule
     # If the axes differ, the result has a value for each pair of rows, as `x @ x.T` has.
     if len({(rows.axis, rows.merged) for rows in all_rows}) > 1:
         raise NoRule
-    return all_rows[0].with_runs(combined_runs([rows.runs for rows in all_rows]))
+    return all_rows[0].with_segments(combined_segments([rows.segments for rows in all_rows]))
 
 
-def combined_runs(operands: Sequence[Sequence[Run]]) -> list[Run]:
-    """Line up the runs of several operands, and return runs that have read all of them."""
+def combined_segments(operands: Sequence[Sequence[Segment]]) -> list[Segment]:
+    """Line up the segments of several operands, and return segments that have read all of them."""
     finest = max(operands, key=len)
-    result = [Run(run.size) for run in finest]
-    for runs in operands:
-        for position, run in enumerate(cut_like(runs, finest)):
+    result = [Segment(segment.size) for segment in finest]
+    for segments in operands:
+        for position, segment in enumerate(cut_like(segments, finest)):
             earlier = result[position]
             if earlier.is_filler:
-                result[position] = run.as_data()
-            elif not run.is_filler:
-                if (run.store_key, run.selected) != (earlier.store_key, earlier.selected):
+                result[position] = segment.as_data()
+            elif not segment.is_filler:
+                if (segment.store_key, segment.selected) != (earlier.store_key, earlier.selected):
                     raise NotLocal(MIXES_ROWS)
-                result[position] = earlier.reading(run)
+                result[position] = earlier.also_reading(segment)
     return result
 
 
-def cut_like(runs: Sequence[Run], pattern: Sequence[Run]) -> list[Run]:
-    """Split the fillers among `runs`, so that the runs have the sizes of those in `pattern`."""
-    remaining = list(runs)
+def cut_like(segments: Sequence[Segment], pattern: Sequence[Segment]) -> list[Segment]:
+    """Split the fillers among `segments`, so that their sizes match those of `pattern`."""
+    remaining = list(segments)
     result = []
     for wanted in pattern:
-        run = remaining.pop(0) if remaining else Run(0)
-        if run.is_filler and run.size > wanted.size:
-            remaining.insert(0, Run(run.size - wanted.size))
-            run = Run(wanted.size)
-        if run.size != wanted.size:
+        segment = remaining.pop(0) if remaining else Segment(0)
+        if segment.is_filler and segment.size > wanted.size:
+            remaining.insert(0, Segment(segment.size - wanted.size))
+            segment = Segment(wanted.size)
+        if segment.size != wanted.size:
             raise NoRule
-        result.append(run)
+        result.append(segment)
     return result
 
 
-def rows_of(kind: Kind) -> Rows:
+def require_rows(kind: Kind) -> RowTensor:
     """Return `kind` if it has rows, or else raise NoRule."""
-    if not isinstance(kind, Rows):
+    if not isinstance(kind, RowTensor):
         raise NoRule
     return kind

@@ -11,62 +11,70 @@ from gnnserve.analysis.proof.kinds import (
     End,
     Kind,
     NoRule,
-    Rows,
-    Run,
+    RowTensor,
     Scope,
-    combined_runs,
+    Segment,
+    combined_segments,
     cut_like,
-    rows_of,
+    require_rows,
 )
 from gnnserve.analysis.proof.program import Operation, Value
 
 
-def pick(rows: Rows, mask: Value, operation: Operation, scope: Scope) -> Rows:
+def pick(rows: RowTensor, mask: Value, operation: Operation, scope: Scope) -> RowTensor:
     """Return the kind of `rows[mask]`, where the mask lies along the row axis."""
     if mask.rank != 1:
         raise NoRule
-    mask_runs = rows_of(scope[mask]).unmerged_runs()
-    runs = combined_runs([rows.unmerged_runs(), mask_runs])
+    mask_segments = require_rows(scope[mask]).unmerged_segments()
+    segments = combined_segments([rows.unmerged_segments(), mask_segments])
     flags = iter(operation.masks[mask].tolist())
     picked = []
-    lined_up = zip(runs, cut_like(rows.runs, runs), cut_like(mask_runs, runs), strict=True)
-    for run, before, mask_run in lined_up:
-        members = range(run.size) if run.selected is None else run.selected
-        selected = tuple(compress(members, islice(flags, run.size)))
+    lined_up = zip(
+        segments, cut_like(rows.segments, segments), cut_like(mask_segments, segments), strict=True
+    )
+    for segment, before, mask_segment in lined_up:
+        members = range(segment.size) if segment.selected is None else segment.selected
+        selected = tuple(compress(members, islice(flags, segment.size)))
         ends = before.ends
-        if mask_run.at_loops:
+        if mask_segment.at_loops:
             # Only self-loops are left, and a self-loop's source is also its target.
             ends = tuple(End.TARGET if end is End.SOURCE else end for end in ends)
-        picked.append(replace(run, size=len(selected), selected=selected, ends=ends))
-    return rows.with_runs(picked)
+        picked.append(replace(segment, size=len(selected), selected=selected, ends=ends))
+    return rows.with_segments(picked)
 
 
-def assign(rows: Rows, mask: Value, values: Kind, operation: Operation, scope: Scope) -> Rows:
+def assign(
+    rows: RowTensor, mask: Value, values: Kind, operation: Operation, scope: Scope
+) -> RowTensor:
     """Return the kind of a tensor after `rows[mask] = values`."""
     if rows.is_index:
         raise NoRule
-    runs = combined_runs([rows.unmerged_runs(), rows_of(scope[mask]).unmerged_runs()])
-    if isinstance(values, Rows):
+    segments = combined_segments(
+        [rows.unmerged_segments(), require_rows(scope[mask]).unmerged_segments()]
+    )
+    if isinstance(values, RowTensor):
         if values.axis != rows.axis or values.is_index:
             raise NoRule
         picked = pick(rows, mask, operation, scope)
-        written = combined_runs([picked.runs, values.unmerged_runs()])
-        runs = [run.reading(new) for run, new in zip(runs, written, strict=True)]
-    return rows.with_runs(runs)
+        written = combined_segments([picked.segments, values.unmerged_segments()])
+        segments = [
+            segment.also_reading(new) for segment, new in zip(segments, written, strict=True)
+        ]
+    return rows.with_segments(segments)
 
 
 def masked_select(operation: Operation, scope: Scope) -> Kind:
     source = operation.arguments["self"]
     if source.rank != 1:
         raise NoRule
-    return pick(rows_of(scope[source]), operation.arguments["mask"], operation, scope)
+    return pick(require_rows(scope[source]), operation.arguments["mask"], operation, scope)
 
 
 def nonzero(operation: Operation, scope: Scope) -> Kind:
     """Handle `mask.nonzero()`, which is the same as picking from `torch.arange(len(mask))`."""
     mask = operation.arguments["self"]
-    first, *others = rows_of(scope[mask]).unmerged_runs()
+    first, *others = require_rows(scope[mask]).unmerged_segments()
     if others or first.is_filler or first.selected is not None or first.ends:
         raise NoRule
-    numbers = Rows(0, (Run(first.size, first.store_key, ends=(End.ITSELF,)),))
+    numbers = RowTensor(0, (Segment(first.size, first.store_key, ends=(End.ITSELF,)),))
     return pick(numbers, mask, operation, scope)

@@ -60,7 +60,7 @@ class Operation:
         arguments: These are all arguments by name, with a `Value` in place of each tensor.
         written: The operator writes to these arguments in place.
         masks: These are copies of the boolean arguments that select rows.
-        numbers: These arguments are numbers to compute with, and not sizes or axes.
+        non_integer_arguments: These arguments cannot be sizes or axes.
         varying: These arguments, which are not tensors, are different on another graph.
     """
 
@@ -70,7 +70,7 @@ class Operation:
     results: list[Value]
     written: list[Value]
     masks: dict[Value, Tensor]
-    numbers: frozenset[str]
+    non_integer_arguments: frozenset[str]
     is_pointwise: bool
     site: CallSite
     varying: frozenset[str] = frozenset()
@@ -83,7 +83,7 @@ class Operation:
                     yield name, item
 
 
-class Reading(Enum):
+class ReadKind(Enum):
     """This enum lists the ways in which Python code can look at a tensor."""
 
     NUMBER = auto()  # The code takes a number or a truth value, as `if mask.any()` does.
@@ -95,14 +95,16 @@ class PythonRead(NamedTuple):
     """A `PythonRead` records that Python code has looked at a tensor.
 
     Attributes:
-        number: If a number was read, this is it. If the length of one axis was, this is the axis.
+        number: If a number was read, this is it.
+        axis: If the length of one axis was read, this is that axis.
     """
 
-    reading: Reading
+    kind: ReadKind
     value: Value
     function: str
     site: CallSite
     number: Any = None
+    axis: int | None = None
 
 
 class CallId(NamedTuple):

@@ -17,7 +17,7 @@ from gnnserve.analysis.proof.source_lines import CallSite, Line
 # These functions of PyG count edges only to choose between two kernels that give the same result.
 _CHOOSE_A_KERNEL = {"RGCNConv.forward", "use_segment_matmul_heuristic"}
 
-_SIZE_NAMES = {"num_nodes", "num_edges"}
+_SIZE_NAMES = {"num_nodes", "num_edges", "batch_size"}
 _SIZE_METHODS = {"size", "numel", "nelement", "item"}
 _SIZE_FUNCTIONS = {"len", "int"}
 # If one of these functions is given a size, its result depends on that size.
@@ -114,7 +114,8 @@ def _parsed(text: str) -> _File:
 def is_harmless(site: CallSite) -> bool:
     """Return whether a value that Python takes at a site can change no answer.
 
-    That is so in the condition of an `assert`, or of an `if` that raises an error.
+    That is so in the condition of an `assert`, or of an `if` that raises an error. It is also so in
+    the functions of `_CHOOSE_A_KERNEL`.
     """
     line = site.caller
     if line is None:
@@ -134,17 +135,15 @@ def size_decides(line: Line, axes: Collection[int], rank: int, *, is_of_selectio
             data, so it matters even whether there are any.
     """
     file = _parsed(line.file_text())
-    _, end_line, _, end_column = next(islice(line.code.co_positions(), line.instruction // 2, None))
+    end = line.end_of_expression()
     sizes: list[ast.AST] = []
     for node in file.nodes:
-        if isinstance(node, ast.expr) and (node.end_lineno, node.end_col_offset) == (
-            end_line,
-            end_column,
-        ):
-            if _is_whole_shape(node):
-                sizes += file.sizes_in_shape(node, axes, rank)
-            elif _name_called(node) in _SIZE_METHODS | _SIZE_FUNCTIONS:
-                sizes.append(node)
+        if not isinstance(node, ast.expr) or (node.end_lineno, node.end_col_offset) != end:
+            continue
+        if _is_whole_shape(node):
+            sizes += file.sizes_in_shape(node, axes, rank)
+        elif _name_called(node) in _SIZE_METHODS | _SIZE_FUNCTIONS:
+            sizes.append(node)
     uses = [use for size in sizes for use in file.uses_of(size)]
     return any(_decides(file, user, used, is_of_selection) for user, used in uses)
 
@@ -185,8 +184,9 @@ def _decides(file: _File, user: ast.AST, size: ast.AST, is_of_selection: bool) -
         others = user.args
     else:
         return False
-    # A test for an empty graph is harmless, because the probe runs the model on nodes without
-    # edges. A comparison of two sizes only tells which kind of rows a tensor has.
+    # Two kinds of comparison do not count. One with 0, 1 or None, such as `num_edges == 0`, is left
+    # to the probe, which runs the model on nodes without edges. One with another size, such as
+    # `len(w) == num_edges`, is taken to ask whether a tensor is by node or by edge.
     return any(
         other is not size and _literal(other) not in (0, 1, None) and not _is_size(other)
         for other in others

@@ -8,7 +8,7 @@ mixes values along a row axis.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from gnnserve.analysis.proof.kinds import (
     MIXES_ROWS,
@@ -17,13 +17,15 @@ from gnnserve.analysis.proof.kinds import (
     Kind,
     NoRule,
     NotLocal,
-    Plain,
-    Rows,
+    Rowless,
+    RowTensor,
     Scope,
     combined,
-    combined_runs,
+    combined_segments,
 )
 from gnnserve.analysis.proof.program import Operation, Value
+
+T = TypeVar("T")
 
 AxisMap: TypeAlias = list[int | None]
 # This function is given an operation, and the name and the value of one of its operands.
@@ -33,17 +35,17 @@ _Mapper: TypeAlias = Callable[[Operation, str, Value], AxisMap]
 def compute(operation: Operation, scope: Scope) -> Kind:
     """Return the kind of the result of an operation that has an axis map."""
     kinds = [scope[value] for _, value in operation.operands()]
-    if any(isinstance(kind, Rows) and kind.is_index for kind in kinds):
+    if any(isinstance(kind, RowTensor) and kind.is_index for kind in kinds):
         return _compute_with_indices(operation, kinds)
-    if Plain.SIZE in kinds:
-        has_rows = any(isinstance(kind, Rows) for kind in kinds)
+    if Rowless.SIZE in kinds:
+        has_rows = any(isinstance(kind, RowTensor) for kind in kinds)
         if operation.results[0].is_integer and not has_rows:
-            return Plain.SIZE
+            return Rowless.SIZE
         raise NotLocal("depends on the size of the graph")
 
     moved = []
     for (name, value), kind in zip(operation.operands(), kinds, strict=True):
-        if isinstance(kind, Rows):
+        if isinstance(kind, RowTensor):
             axis = axis_map(operation, name, value)[kind.axis]
             if axis is None:
                 raise NotLocal(MIXES_ROWS)
@@ -55,8 +57,12 @@ def compute(operation: Operation, scope: Scope) -> Kind:
 def negate(operation: Operation, scope: Scope) -> Kind:
     """Return the kind of `~mask`, which remembers whether the mask picks self-loops."""
     mask = scope[operation.arguments["self"]]
-    if isinstance(mask, Rows) and all(run.at_loops is not None for run in mask.runs):
-        return mask.with_runs(replace(run, at_loops=not run.at_loops) for run in mask.runs)
+    if isinstance(mask, RowTensor) and all(
+        segment.at_loops is not None for segment in mask.segments
+    ):
+        return mask.with_segments(
+            replace(segment, at_loops=not segment.at_loops) for segment in mask.segments
+        )
     return compute(operation, scope)
 
 
@@ -72,8 +78,8 @@ def _compute_with_indices(operation: Operation, kinds: list[Kind]) -> Kind:
     """Handle arithmetic on the numbers of nodes, which are different in every subgraph."""
     result = operation.results[0]
     if operation.name in ("max", "min", "amax", "amin") and not result.rank:
-        return Plain.SIZE
-    indices = [kind for kind in kinds if isinstance(kind, Rows) and kind.is_index]
+        return Rowless.SIZE
+    indices = [kind for kind in kinds if isinstance(kind, RowTensor) and kind.is_index]
     if operation.name in ("eq", "ne") and len(indices) == 2 and result.rank == 1:
         return _compare_ends(indices[0], indices[1], at_loops=operation.name == "eq")
     # An integer result may be another index, as `row * num_nodes + col` is when edges are sorted.
@@ -82,15 +88,15 @@ def _compute_with_indices(operation: Operation, kinds: list[Kind]) -> Kind:
     raise NotLocal(USES_POSITION)
 
 
-def _compare_ends(left: Rows, right: Rows, at_loops: bool) -> Rows:
+def _compare_ends(left: RowTensor, right: RowTensor, at_loops: bool) -> RowTensor:
     """Return the kind of a test for self-loops, such as `edge_index[0] == edge_index[1]`."""
-    runs = combined_runs([left.unmerged_runs(), right.unmerged_runs()])
-    for position, (one, other) in enumerate(zip(left.runs, right.runs, strict=True)):
+    segments = combined_segments([left.unmerged_segments(), right.unmerged_segments()])
+    for position, (one, other) in enumerate(zip(left.segments, right.segments, strict=True)):
         if one.store_at(one.ends[0]) != other.store_at(other.ends[0]):
             raise NotLocal("compares the numbers of nodes of two types")
         if {*one.ends, *other.ends} == {End.SOURCE, End.TARGET}:
-            runs[position] = replace(runs[position], at_loops=at_loops)
-    return left.with_runs(runs)
+            segments[position] = replace(segments[position], at_loops=at_loops)
+    return left.with_segments(segments)
 
 
 def _broadcast(operation: Operation, name: str, value: Value) -> AxisMap:
@@ -172,29 +178,44 @@ def _product(**maps: AxisMap) -> _Mapper:
     return lambda operation, name, value: maps.get(name) or _broadcast(operation, name, value)
 
 
-def _all(names: str, mapper: _Mapper) -> dict[str, _Mapper]:
-    return dict.fromkeys(names.split(), mapper)
+def for_operators(names: str, entry: T) -> dict[str, T]:
+    """Return a part of a table, with the same entry for each of some space-separated names."""
+    return dict.fromkeys(names.split(), entry)
 
 
 _MAPPERS: dict[str, _Mapper] = {
     # These operations work element by element, although torch does not always tag them so.
-    **_all("copy fill zero masked_fill where floor_divide rsub __and__ __or__ __xor__", _broadcast),
-    **_all("elu celu gelu silu mish leaky_relu rrelu_with_noise softplus softshrink", _broadcast),
-    **_all("hardtanh hardswish hardsigmoid hardshrink threshold _prelu_kernel", _broadcast),
-    **_all("log_sigmoid_forward eq ne lt le gt ge abs heaviside nan_to_num _to_copy", _broadcast),
-    **_all("sum nansum mean prod amax amin aminmax max min argmax argmin any all", _along_dim),
-    **_all("var std var_mean std_mean median nanmedian mode kthvalue count_nonzero", _along_dim),
-    **_all("linalg_vector_norm norm logsumexp linalg_cross glu roll flip", _along_dim),
-    **_all("_softmax _safe_softmax _log_softmax sort topk", _along_dim),
-    **_all("cumsum cumprod cummax cummin logcumsumexp", _along_dim),
-    **_all("_unique2 unique_consecutive histc", _along_dim),
-    **_all("convolution native_group_norm _adaptive_avg_pool2d avg_pool2d", _by_sample),
-    **_all("max_pool2d_with_indices adaptive_max_pool2d", _by_sample),
-    **_all("native_layer_norm _fused_rms_norm", _layer_norm),
-    **_all("native_batch_norm _native_batch_norm_legit _batch_norm_no_update", _batch_norm),
-    **_all("_native_batch_norm_legit_no_training", _batch_norm),
-    **_all("constant_pad_nd reflection_pad1d replication_pad1d", _padding),
-    **_all("bucketize searchsorted isin", _searching),
+    **for_operators(
+        "copy fill zero masked_fill where floor_divide rsub __and__ __or__ __xor__", _broadcast
+    ),
+    **for_operators(
+        "elu celu gelu silu mish leaky_relu rrelu_with_noise softplus softshrink", _broadcast
+    ),
+    **for_operators(
+        "hardtanh hardswish hardsigmoid hardshrink threshold _prelu_kernel", _broadcast
+    ),
+    **for_operators(
+        "log_sigmoid_forward eq ne lt le gt ge abs heaviside nan_to_num _to_copy", _broadcast
+    ),
+    **for_operators(
+        "sum nansum mean prod amax amin aminmax max min argmax argmin any all", _along_dim
+    ),
+    **for_operators(
+        "var std var_mean std_mean median nanmedian mode kthvalue count_nonzero", _along_dim
+    ),
+    **for_operators("linalg_vector_norm norm logsumexp linalg_cross glu roll flip", _along_dim),
+    **for_operators("_softmax _safe_softmax _log_softmax sort topk", _along_dim),
+    **for_operators("cumsum cumprod cummax cummin logcumsumexp", _along_dim),
+    **for_operators("_unique2 unique_consecutive histc", _along_dim),
+    **for_operators("convolution native_group_norm _adaptive_avg_pool2d avg_pool2d", _by_sample),
+    **for_operators("max_pool2d_with_indices adaptive_max_pool2d", _by_sample),
+    **for_operators("native_layer_norm _fused_rms_norm", _layer_norm),
+    **for_operators(
+        "native_batch_norm _native_batch_norm_legit _batch_norm_no_update", _batch_norm
+    ),
+    **for_operators("_native_batch_norm_legit_no_training", _batch_norm),
+    **for_operators("constant_pad_nd reflection_pad1d replication_pad1d", _padding),
+    **for_operators("bucketize searchsorted isin", _searching),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "mkldnn_rnn_layer": _recurrent,
     "_trilinear": _bilinear,

@@ -4,6 +4,7 @@ import linecache
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any
@@ -12,6 +13,8 @@ from gnnserve.model.source import PACKAGE_PREFIX
 
 # The frames of these packages only pass a call on, so they are never named as its caller.
 _TRANSPARENT_PACKAGES = {"torch", "numpy", "gnnserve", "contextlib"}
+# "PyG" in this module includes its compiled companions.
+_PYG_PACKAGES = {"torch_geometric", "torch_sparse", "torch_scatter", "torch_cluster", "pyg_lib"}
 # PyG generates a module with one of these endings for each class of layer, the user's too.
 _GENERATED_MODULES = ("_propagate", "_edge_updater")
 # These parts of PyG may sort or pad rows to process them together, and then put them back.
@@ -20,6 +23,7 @@ _PYG_LAYER_MODULES = (
     "torch_geometric.nn.aggr",
     "torch_geometric.nn.dense",
     "torch_geometric.utils._to_dense_batch",
+    "torch_sparse",
 )
 _MAX_QUOTED_CHARACTERS = 100
 
@@ -41,6 +45,13 @@ class Line:
     def file_text(self) -> str:
         """Return the text of the whole file, or "" if it cannot be found."""
         return "".join(linecache.getlines(self.code.co_filename, self.scope))
+
+    def end_of_expression(self) -> tuple[int | None, int | None]:
+        """Return the line and the column at which the running expression ends."""
+        # The code has a position for each instruction, and an instruction takes two bytes.
+        positions = islice(self.code.co_positions(), self.instruction // 2, None)
+        _, end_line, _, end_column = next(positions)
+        return end_line, end_column
 
     def __str__(self) -> str:
         name = PurePath(self.code.co_filename).name
@@ -109,7 +120,7 @@ def current_call_site(outermost: CodeType, module_names: Mapping[int, str]) -> C
         package, _, _ = module.partition(".")
         if package not in _TRANSPARENT_PACKAGES:
             line = Line(frame.f_code, frame.f_lineno, frame.f_lasti, frame.f_globals)
-            if package != "torch_geometric" and not module.endswith(_GENERATED_MODULES):
+            if package not in _PYG_PACKAGES and not module.endswith(_GENERATED_MODULES):
                 user_line = line
             else:
                 pyg_lines.append(line)

@@ -14,11 +14,11 @@ from gnnserve.analysis.proof.kinds import (
     Finding,
     Global,
     Kind,
-    Plain,
-    Rows,
+    Rowless,
+    RowTensor,
     Unknown,
 )
-from gnnserve.analysis.proof.program import CallId, Program, PythonRead, Reading
+from gnnserve.analysis.proof.program import CallId, Program, PythonRead, ReadKind
 from gnnserve.analysis.proof.source_lines import CallSite
 from gnnserve.errors import summary
 from gnnserve.graph.store import Direction, Graph
@@ -39,7 +39,8 @@ class Proof:
 
     Attributes:
         has_branch: This is True if another graph could make the model run other operations.
-        plain_hop: This is the first hop that is not made inside `propagate`, if there is one.
+        hop_outside_propagate: This is the first hop that is not made inside `propagate`, if there
+            is one.
         has_empty_edge_selection: This is True if a mask picked no edge in the recorded run.
         call_results: This holds the kind of each tensor that a layer or a propagation returned.
     """
@@ -49,7 +50,7 @@ class Proof:
     doubt: Finding | str | None = None
     has_branch: bool = False
     dependence: Dependence = Dependence()
-    plain_hop: Finding | None = None
+    hop_outside_propagate: Finding | None = None
     has_empty_edge_selection: bool = False
     call_results: Sequence[tuple[CallId, Kind]] = ()
 
@@ -57,23 +58,23 @@ class Proof:
     def holds(self) -> bool:
         return not self.obstacle and not self.doubt
 
-    def allows_keeping(self, depths: Mapping[CallId, int], field: ReceptiveField) -> bool:
-        """Return whether the layered plan is exact if it keeps the results of some calls.
+    def rules_out_keeping(self, depths: Mapping[CallId, int], field: ReceptiveField) -> bool:
+        """Return whether the layered plan could be wrong if it kept the results of some calls.
 
         `depths` gives the depth of each such call. The plan marks a kept row as stale if a change
         lies within that many hops. It computes each row, and each output, from one hop alone.
         """
         if not self.holds:
-            return True  # Only the probe can tell.
+            return False  # Only the probe can tell.
         for call, kind in self.call_results:
             if call in depths:
                 within_depth = replace(field, hops=depths[call])
                 if not _dependence_of(kind).lies_within(within_depth):
-                    return False
+                    return True
         stepwise = Interpreter(self.program, kept=depths).run()
         computed = [kind for call, kind in stepwise.call_results if call in depths]
         one_hop = replace(field, hops=min(field.hops, 1))
-        return _dependence_of(*computed, *stepwise.outputs.values()).lies_within(one_hop)
+        return not _dependence_of(*computed, *stepwise.outputs.values()).lies_within(one_hop)
 
     def layer_calls_that_read_degrees(self) -> set[int]:
         """Return the numbers of the layer calls that read the edges of their outermost nodes."""
@@ -89,7 +90,7 @@ class Proof:
                 found.add(call.number)
         return found
 
-    def count_plain_hops(self) -> tuple[int, int]:
+    def count_hops_outside_propagate(self) -> tuple[int, int]:
         """Count the hops that the model makes outside `propagate`, with plain tensor operations.
 
         Return the number that carry a layer's output, and the number that carry input features.
@@ -117,9 +118,12 @@ def prove(model: Model, graph: Graph, other_graph: Graph) -> Proof:
     try:
         program = capture(model, graph)
         program.compare_with(capture(model, other_graph))
+        return _verdict_on(program)
     except Exception as error:
-        return Proof(Program({}), doubt=f"its run cannot be recorded ({summary(error)})")
+        return Proof(Program({}), doubt=f"its run cannot be analysed ({summary(error)})")
 
+
+def _verdict_on(program: Program) -> Proof:
     interpreter = Interpreter(program).run()
     outputs = interpreter.outputs
     doubts = list(_doubts(interpreter))
@@ -140,7 +144,7 @@ def prove(model: Model, graph: Graph, other_graph: Graph) -> Proof:
         doubt=doubts[0] if doubts else None,
         has_branch=bool(branches),
         dependence=_dependence_of(*outputs.values()),
-        plain_hop=interpreter.plain_hop,
+        hop_outside_propagate=interpreter.hop_outside_propagate,
         has_empty_edge_selection=interpreter.has_empty_edge_selection,
         call_results=interpreter.call_results,
     )
@@ -149,9 +153,9 @@ def prove(model: Model, graph: Graph, other_graph: Graph) -> Proof:
 def _branches_on_reads(interpreter: Interpreter) -> Iterator[Finding]:
     """Yield each place where Python takes a value that can depend on the whole graph."""
     for read, kind in interpreter.reads:
-        if kind is Plain.CONSTANT and read.reading is not Reading.SIZE:
+        if kind is Rowless.CONSTANT and read.kind is not ReadKind.SIZE:
             continue
-        if read.reading is Reading.SIZE or kind is Plain.SIZE:
+        if read.kind is ReadKind.SIZE or kind is Rowless.SIZE:
             if _size_decides(read, kind):
                 yield Finding(read.function, read.site, _BRANCHES_ON_SIZE)
         elif _is_global_read(read, kind) and not python_code.is_harmless(read.site):
@@ -175,8 +179,8 @@ def _doubts(interpreter: Interpreter) -> Iterator[Finding]:
     """Yield each place where the proof loses track of something that may reach an output."""
     for read, kind in interpreter.reads:
         if (
-            read.reading is Reading.SIZE
-            or isinstance(kind, Plain)
+            read.kind is ReadKind.SIZE
+            or isinstance(kind, Rowless)
             or python_code.is_harmless(read.site)
         ):
             continue
@@ -194,22 +198,23 @@ def _is_global_read(read: PythonRead, kind: Kind) -> bool:
         return True
     # One number that is taken from the data can steer the whole run. PyG's layers take such numbers
     # to organise their work, so theirs are left to the probe.
-    return read.reading is Reading.NUMBER and read.site.is_users
+    return read.kind is ReadKind.NUMBER and read.site.is_users
 
 
 def _size_decides(read: PythonRead, kind: Kind) -> bool:
     if not read.site.is_users or not read.site.user_line:
         return False
     value = read.value
-    axes = {kind.axis} if isinstance(kind, Rows) else value.graph_axes
+    axes = {kind.axis} if isinstance(kind, RowTensor) else value.graph_axes
     if isinstance(kind, Unknown) and 0 in value.shape:
         axes = {value.shape.index(0)}  # A mask may have picked nothing in both runs.
-    if read.reading is Reading.SIZE:
-        is_other_axis = read.number is not None and read.number % value.rank not in axes
+    if read.kind is ReadKind.SIZE:
+        is_other_axis = read.axis is not None and read.axis % value.rank not in axes
         if not axes or is_other_axis:
             return False
     is_of_selection = 0 in value.shape or (
-        isinstance(kind, Rows) and any(run.selected is not None for run in kind.runs)
+        isinstance(kind, RowTensor)
+        and any(segment.selected is not None for segment in kind.segments)
     )
     return python_code.size_decides(
         read.site.user_line, axes, value.rank, is_of_selection=is_of_selection
@@ -218,9 +223,9 @@ def _size_decides(read: PythonRead, kind: Kind) -> bool:
 
 def _is_by_node(kind: Kind, node_type: str) -> bool:
     """Return whether an output may hold each node's own value in that node's row."""
-    if not isinstance(kind, Rows):
+    if not isinstance(kind, RowTensor):
         return isinstance(kind, Unknown)
-    first, *others = kind.runs
+    first, *others = kind.segments
     is_in_order = not others and first.selected is None and kind.merged == (1, 1)
     return (
         kind.axis == 0 and is_in_order and not first.ends and first.store_key in (None, node_type)
@@ -229,5 +234,7 @@ def _is_by_node(kind: Kind, node_type: str) -> bool:
 
 def _dependence_of(*kinds: Kind) -> Dependence:
     """Return all that the rows of some per-node tensors depend on."""
-    runs = [run for kind in kinds if isinstance(kind, Rows) for run in kind.runs]
-    return reduce(or_, (run.own for run in runs), Dependence())
+    segments = [
+        segment for kind in kinds if isinstance(kind, RowTensor) for segment in kind.segments
+    ]
+    return reduce(or_, (segment.own for segment in segments), Dependence())
