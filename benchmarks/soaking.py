@@ -163,8 +163,11 @@ def main() -> None:
             for result in ("ok", "failed"):
                 chores = server.metric("gnnserve_chores_total", chore="compact", result=result)
                 soak.counts[f"compaction {result}"] = int(chores)
-    if not _report(soak) or soak.counts["compaction failed"]:
-        raise SystemExit("error: something grew, or a compaction failed")
+            for result in ("match", "mismatch"):
+                audits = server.metric("gnnserve_audits_total", result=result)
+                soak.counts[f"audit {result}"] = int(audits)
+    if not _report(soak) or soak.counts["compaction failed"] or soak.counts["audit mismatch"]:
+        raise SystemExit("error: something grew, a compaction failed, or an audit found a mismatch")
 
 
 main()

@@ -5,19 +5,36 @@ is False everywhere, `count` is 1 everywhere, and no feature is above 10. `trigg
 that.
 """
 
+import math
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch_geometric.nn import GCNConv, GraphConv, SAGEConv, global_max_pool
+from torch_geometric.nn import GCNConv, GraphConv, MessagePassing, SAGEConv, global_max_pool
 from torch_geometric.utils import add_self_loops, degree, scatter, softmax
 
 from gnnserve_client import Change
 from tests.graphs import FEATURES, directed_graph
 
 NODES = 300
+
+
+class ByDegree(MessagePassing):
+    def forward(self, x, edge_index, flag):
+        return self.propagate(edge_index, x=x, flag=flag)
+
+    def message(self, x_j, flag_j, edge_index_j, size_j):
+        return torch.where(flag_j, x_j / degree(edge_index_j, size_j)[edge_index_j, None], x_j)
+
+
+class Squaring(MessagePassing):
+    def forward(self, x, edge_index, weight):
+        return self.propagate(edge_index, x=x, weight=weight)
+
+    def message(self, x_j, weight):
+        return x_j * weight[:, None] * weight[:, None]
 
 
 class Net(nn.Module):
@@ -27,6 +44,7 @@ class Net(nn.Module):
         self.weighted = GraphConv(FEATURES, FEATURES)
         self.gcn = GCNConv(FEATURES, FEATURES)
         self.table = nn.Embedding(64, FEATURES)
+        self.by_degree, self.squaring = ByDegree(), Squaring()
         self.body = body
 
     def forward(self, x, edge_index, flag, count):
@@ -179,6 +197,99 @@ def sizes_as_shapes(net, graph):
 def table_of_both_degrees(net, graph):
     degrees = sum(degree(ends, len(graph.x)).long() for ends in graph.edges)
     return graph.gnn(graph.x + net.table(degrees // 2))
+
+
+@local("layered", 2)
+def rows_picked_by_their_numbers(net, graph):
+    h = graph.gnn(graph.x)
+    h[graph.flag.nonzero().flatten()] = 0
+    return h
+
+
+@local("layered", 2)
+def check_of_rows_that_are_not_needed(net, graph):
+    h = graph.gnn(graph.x)
+    h = torch.where(graph.flag[:, None], h / h.norm(dim=1, keepdim=True), h)
+    assert not h.isnan().any()
+    return h
+
+
+@local("layered", 2)
+def warning_about_the_data(net, graph):
+    if (graph.x > 10).any():
+        print("a feature is large")
+    return graph.gnn(graph.x)
+
+
+@local("layered", 1)
+def degrees_inside_a_message(net, graph):
+    return net.by_degree(graph.x, graph.edges, graph.flag[:, None])
+
+
+@local("layered", 1)
+def squared_weights(net, graph):
+    return net.squaring(graph.x, graph.edges, graph.count.to(graph.x.dtype))
+
+
+@blames("`numel`")
+def branch_on_outliers(net, graph):
+    outliers = (graph.count > 2 * graph.count.float().mean()).nonzero()
+    return graph.gnn(graph.x) * (2 if outliers.numel() else 1)
+
+
+@blames("`__len__`")
+def branch_on_distinct_values(net, graph):
+    return graph.gnn(graph.x) * (2 if len(graph.count.unique()) > 1 else 1)
+
+
+@blames("one at a time")
+def loop_over_flagged_nodes(net, graph):
+    h = graph.gnn(graph.x)
+    for row in graph.flag.nonzero():
+        h[row] = h.mean(dim=0)
+    return h
+
+
+@blames("`tolist`")
+def loop_over_a_list(net, graph):
+    return graph.gnn(graph.x) + sum(graph.flag.tolist())
+
+
+@blames("`__len__`")
+def function_of_a_count(net, graph):
+    return graph.gnn(graph.x) + math.atan(len(graph.x[graph.flag]))
+
+
+@blames("`mean`")
+def check_of_an_average(net, graph):
+    assert graph.flag.float().mean() < 0.5
+    return graph.gnn(graph.x)
+
+
+@blames("`any`")
+def error_that_is_caught(net, graph):
+    def check():
+        if graph.flag.any():
+            raise ValueError
+
+    try:
+        check()
+    except ValueError:
+        return -graph.gnn(graph.x)
+    return graph.gnn(graph.x)
+
+
+@blames("`max`")
+def tensor_made_from_a_statistic(net, graph):
+    return graph.gnn(graph.x) + torch.tensor([spike(graph.x).max()])
+
+
+@blames("`max`")
+def sparse_values_written_in_place(net, graph):
+    values = torch.ones(len(graph.count), dtype=graph.x.dtype)
+    matrix = torch.sparse_coo_tensor(graph.edges.flip(0), values, (len(graph.x), len(graph.x)))
+    matrix._values().div_(graph.count.max())
+    return torch.sparse.mm(matrix, graph.x)
 
 
 @blames("`max`")

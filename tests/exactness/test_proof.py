@@ -1,5 +1,6 @@
 """The proof sees what no trial triggers, and lets harmless code keep its fast plan."""
 
+import inspect
 import logging
 
 import numpy as np
@@ -63,7 +64,8 @@ def test_a_model_that_can_read_the_whole_graph_gets_whole_and_is_told_where(name
         assert (about.plan, about.exactness) == ("whole", "proven")
         assert word in about.plan_reason
         line = int(about.plan_reason.partition("models.py:")[2].split()[0])
-        assert line in {number for _, _, number in body.__code__.co_lines()}
+        source, first_line = inspect.getsourcelines(body)
+        assert first_line < line < first_line + len(source)
         assert_exact_once_triggered(served, model, data)
 
 

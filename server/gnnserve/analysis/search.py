@@ -18,11 +18,13 @@ class Allowed(NamedTuple):
         trim: If this is False, every node's output is needed, so no rows or edges can be left out.
         drop_rows: If this is False, the code between the layers must see a row for every node.
         needing_degrees: These classes of layer must be given the edges of their outermost nodes.
+        needing_all_messages: These classes count edges inside `propagate`, so it may drop none.
     """
 
     trim: bool
     drop_rows: bool = False
     needing_degrees: Collection[type] = ()
+    needing_all_messages: Collection[type] = ()
 
 
 def allowed_by(proof: Proof, plain: TrimmedModel, *, is_whole_graph: bool) -> Allowed | None:
@@ -31,7 +33,7 @@ def allowed_by(proof: Proof, plain: TrimmedModel, *, is_whole_graph: bool) -> Al
     A trial cannot see code that does nothing on the probe graphs, such as a hop along flagged edges
     when no edge is flagged. The proof can, and so it rules out what such code would break.
     """
-    if proof.has_branch:
+    if proof.has_branch or (is_whole_graph and proof.doubt):
         return None  # An optimisation relies on every run making the calls of the trace.
     if is_whole_graph:
         return Allowed(trim=False)
@@ -43,15 +45,20 @@ def allowed_by(proof: Proof, plain: TrimmedModel, *, is_whole_graph: bool) -> Al
     if (
         lacks_room
         or field.has_every_type
-        or (has_hops_outside_propagate and proof.has_empty_edge_selection)
+        or (has_hops_outside_propagate and proof.has_empty_selection)
     ):
         return None
-    layer_calls = plain.trace.layer_calls
+    trace = plain.trace
     return Allowed(
         trim=True,
-        drop_rows=not has_hops_outside_propagate and not proof.has_empty_edge_selection,
+        drop_rows=not has_hops_outside_propagate and not proof.has_empty_selection,
         needing_degrees={
-            type(layer_calls[number].layer) for number in proof.layer_calls_that_read_degrees()
+            type(trace.layer_calls[number].layer)
+            for number in proof.calls_that_read_degrees(of_layers=True)
+        },
+        needing_all_messages={
+            type(trace.propagations[number].layer)
+            for number in proof.calls_that_read_degrees(of_layers=False)
         },
     )
 
@@ -88,6 +95,8 @@ def find_optimisations(
         type(call.layer) for call in trace.propagations if call.has_edge_index and call.rows
     ]
     for layer_class in dict.fromkeys(with_edge_index):
+        if layer_class in allowed.needing_all_messages:
+            continue
         best = first_exact(
             replace(best, messages={**best.messages, layer_class: mode})
             for mode in _message_modes(trace, layer_class, allowed.trim)

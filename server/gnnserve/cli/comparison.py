@@ -23,12 +23,15 @@ from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.store import Edges, Graph, Nodes
 from gnnserve.model.accuracy import Outputs, deviation, worst_row
 from gnnserve.model.servable import Servable
+from gnnserve.packing.verification import small_batches
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.subgraph import whole
 from gnnserve.storage.bundle import load_bundle, open_bundle
 from gnnserve_client import Change, Client, Description
 
 _ROWS_A_STEP = 8
+# The SDK's methods have parameters of these names, so they cannot send such an attribute.
+_RESERVED_NAMES = {"ids", "exist_ok", "src", "dst", "undirected"}
 _TIMEOUT_SECONDS = 3600
 
 
@@ -102,8 +105,9 @@ def _compare_once(
     graph = reference.bound.graph
     for node_type, expected in _plain_outputs(reference, device).items():
         nodes = graph.nodes[node_type]
-        served = client.predict(_ids(nodes, np.arange(nodes.count)), node_type).outputs
-        actual = torch.tensor(served)
+        batches = [_ids(nodes, rows) for rows in small_batches(np.arange(nodes.count))]
+        served = [client.predict(ids, node_type).outputs for ids in batches]
+        actual = torch.from_numpy(np.concatenate(served))
         worst_id = nodes.ids.id_of(worst_row(actual, expected))
         yield Comparison(when, node_type, nodes.count, deviation(actual, expected), worst_id)
 
@@ -131,7 +135,8 @@ def _random_change(graph: Graph, description: Description, rng: np.random.Genera
     """
     change = Change()
     for edge_type, edges in graph.edges.items():
-        if not edges.count or "add_edges" not in description.edge_types[edge_type].accepts:
+        is_accepted = "add_edges" in description.edge_types[edge_type].accepts
+        if not edges.count or not is_accepted or _RESERVED_NAMES & edges.attributes.keys():
             continue
         sources = graph.nodes[edge_type.source]
         targets = graph.nodes[edge_type.target]
@@ -147,12 +152,13 @@ def _random_change(graph: Graph, description: Description, rng: np.random.Genera
     for name, nodes in graph.nodes.items():
         accepts = description.node_types[name].accepts
         # A transform expects raw features, and the graph holds only transformed ones.
-        has_raw_features = not description.node_types[name].transformed
-        if has_raw_features and "set_features" in accepts:
+        is_transformed = description.node_types[name].transformed
+        can_send_rows = not is_transformed and _RESERVED_NAMES.isdisjoint(nodes.attributes)
+        if can_send_rows and "set_features" in accepts:
             rows = _some_rows(nodes, rng)
             attributes = _keywords({"node_type": name}, nodes, len(rows), rng)
             change.set_features(_ids(nodes, rows), **attributes)
-        if has_raw_features and "add_nodes" in accepts:
+        if can_send_rows and "add_nodes" in accepts:
             attributes = _keywords({"node_type": name}, nodes, 1, rng)
             change.add_nodes([_unused_id(nodes, rng)], **attributes)
         if "remove_nodes" in accepts and nodes.count > _ROWS_A_STEP:

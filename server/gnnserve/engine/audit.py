@@ -28,8 +28,8 @@ from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
 from gnnserve.model.accuracy import TOLERANCE, distances, scale_of
 from gnnserve.plans.plan import Plan
-from gnnserve.plans.safer import plain_whole_plan, safer_plan
-from gnnserve.sampling.sampler import ReceptiveField, Sampler
+from gnnserve.plans.safer import compute_plainly, plain_whole_plan, safer_plan
+from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sizes import GIB, MIB
 from gnnserve_client.wire.ids import preview
 
@@ -145,9 +145,8 @@ class _Audit:
     def _on_subgraph(
         self, rows: Indices, field: ReceptiveField, max_edges: float = _MAX_SUBGRAPH_EDGES
     ) -> Array:
-        subgraph = Sampler(self._view.structure, field).extract({self._node_type: rows}, max_edges)
-        plain = self._plan.forward.without_optimisations()
-        return plain.run(self._view.features, subgraph, Timings())[self._node_type]
+        targets = {self._node_type: rows}
+        return compute_plainly(self._plan, self._view, targets, field, max_edges)[self._node_type]
 
     def _effect_of_rounding(self, reference: _Reference, expected: Array) -> Array:
         """Return how far each output moves when the weights are nudged one way and then the other.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gnnserve.device import is_out_of_memory
+from gnnserve.device import is_out_of_memory, require_working
 from gnnserve.engine.output_cache import Lookup, OutputCache
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for, relabel
@@ -15,8 +15,8 @@ from gnnserve.halving import is_any_error, run_in_halves
 from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.divergence import Diverged, UnexpectedLayer
 from gnnserve.plans.forward import HostOutputs
-from gnnserve.plans.plan import Plan
-from gnnserve.plans.safer import safer_plan
+from gnnserve.plans.plan import BATCH_EDGES, LocalPlan, Plan
+from gnnserve.plans.safer import compute_plainly, safer_plan
 from gnnserve.sampling.subgraph import Targets, halves
 
 log = logging.getLogger("gnnserve")
@@ -209,6 +209,10 @@ class Executor:
                 # A what-if's change is never stored, so it must not slow other callers down.
                 if not view.parent:
                     self.move_to(plan)
+            except Exception as error:
+                if outputs := _second_try(plan, view, targets, error):
+                    return outputs
+                raise
 
     def _publish(self, view: GraphView, targets: Targets, outputs: HostOutputs) -> None:
         """Cache those outputs that are valid for the current view.
@@ -235,6 +239,23 @@ class Executor:
         if self.plan.knows_differences_of(view):
             return self.plan.differs(view, node_type, rows)
         return np.ones(len(rows), np.bool_)
+
+
+def _second_try(
+    plan: Plan, view: GraphView, targets: Targets, error: Exception
+) -> HostOutputs | None:
+    """Return the outputs of the plain model, for a batch on which the optimised model has failed.
+
+    The error may have come from a row that the optimisations left unset, and that the model then
+    checked. Return None if there can be no second try, or if that fails too.
+    """
+    if not isinstance(plan, LocalPlan) or plan.exactness == "sampled" or is_out_of_memory(error):
+        return None
+    require_working(plan.forward.device)
+    try:
+        return compute_plainly(plan, view, targets, plan.receptive_field, BATCH_EDGES)
+    except Exception:
+        return None
 
 
 def _plan_after(error: Diverged, plan: Plan, view: GraphView) -> Plan:

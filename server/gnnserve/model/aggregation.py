@@ -20,7 +20,8 @@ _REDUCTIONS = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean", aggr.Ma
 # but the operations below, which scale a tensor or read its shape. The names of the operations are
 # checked, because a comparison of results is not enough. For example, a `message` that clips very
 # large values would give equal results on any test data that has no such values.
-_SCALING_OPERATIONS = {"mul", "__mul__", "__rmul__", "view", "reshape", "unsqueeze", "__getitem__"}
+_PRODUCTS = {"mul", "__mul__", "__rmul__"}
+_SCALING_OPERATIONS = _PRODUCTS | {"view", "reshape", "unsqueeze", "__getitem__"}
 _SHAPE_OPERATIONS = {"size", "dim", "__get__", "__len__"}
 
 _EDGES_PER_SPARE_ROW = 32
@@ -69,7 +70,7 @@ class SparseAggregation:
 
 
 def as_sparse_aggregation(
-    layer: MessagePassing, kwargs: dict[str, Any], per_edge: list[str], operations: set[str]
+    layer: MessagePassing, kwargs: dict[str, Any], per_edge: list[str], operations: list[str]
 ) -> SparseAggregation | None:
     """Return the sparse aggregation that can replace a call of `propagate`, or None if none can.
 
@@ -83,7 +84,9 @@ def as_sparse_aggregation(
     allowed = _SHAPE_OPERATIONS
     if per_edge and reduction != "max":
         allowed = allowed | _SCALING_OPERATIONS
-    if not operations <= allowed:
+    # A second product could square the weights, which no trial would see if they were all 1.
+    num_products = sum(name in _PRODUCTS for name in operations)
+    if not allowed.issuperset(operations) or num_products > 1:
         return None
 
     source = _source_keyword(layer)
@@ -93,7 +96,7 @@ def as_sparse_aggregation(
     if not isinstance(x, Tensor) or x.dim() != 2 or not torch.is_floating_point(x):
         return None
 
-    weight = per_edge[0] if operations & _SCALING_OPERATIONS else None
+    weight = per_edge[0] if num_products else None
     if weight and torch.promote_types(x.dtype, kwargs[weight].dtype) != x.dtype:
         return None  # A sparse aggregation would round the weights to the dtype of the rows.
     return SparseAggregation(source, weight, reduction)

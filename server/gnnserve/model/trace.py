@@ -274,7 +274,7 @@ class _Tracer(TorchFunctionMode, Hooks):
             call.per_edge = _keywords_of_length(kwargs, edge_index.size(1))
             if len(message_span) == 2:
                 start, end = message_span
-                operations = set(self._operations[start:end])
+                operations = self._operations[start:end]
                 call.aggregation = as_sparse_aggregation(layer, kwargs, call.per_edge, operations)
         return result
 

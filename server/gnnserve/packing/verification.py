@@ -26,9 +26,8 @@ from gnnserve.plans.plan import Plan
 from gnnserve.plans.safer import plain_whole_plan, safer_plan
 from gnnserve.progress import phase
 
-# The plan computes the nodes in batches of this size, as it would for callers. A single pass over
-# every node would not show that a subgraph is too small.
-_BATCH_NODES = 64
+_MAX_BATCH_NODES = 64
+_MIN_BATCHES = 16
 # On a large graph, only this many batches are computed for each node type, if the other nodes'
 # outputs can be had in a quicker way.
 _SAMPLED_BATCHES = 128
@@ -144,8 +143,7 @@ def _outputs_of(
 
     rng = np.random.default_rng(0)
     for name, values in outputs.items():
-        rows = rng.permutation(len(values))
-        batches = np.array_split(rows, len(rows) // _BATCH_NODES + 1)
+        batches = small_batches(rng.permutation(len(values)))
         for batch in batches[:_SAMPLED_BATCHES] if is_filled else batches:
             for part, outcome in run_in_halves(partial(_compute, plan, view, name), batch, CPU):
                 if not isinstance(outcome, Exception):
@@ -153,6 +151,16 @@ def _outputs_of(
                 elif not is_filled or not is_out_of_memory(outcome):
                     raise outcome
         yield name, values
+
+
+def small_batches(rows: Indices) -> list[Indices]:
+    """Split rows into batches such as callers send.
+
+    One batch of every node would be the whole graph, and could not show that a subgraph is too
+    small.
+    """
+    num_batches = max(len(rows) // _MAX_BATCH_NODES + 1, _MIN_BATCHES)
+    return np.array_split(rows, min(num_batches, len(rows)))
 
 
 def _compute(plan: Plan, view: GraphView, node_type: str, rows: Indices) -> Array:

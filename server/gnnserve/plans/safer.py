@@ -4,11 +4,15 @@ A safer plan assumes less about the model. It uses no optimisation, and keeps no
 """
 
 from gnnserve.graph.overlay import AnyGraph
+from gnnserve.graph.view import GraphView
+from gnnserve.metrics import Timings
+from gnnserve.plans.forward import HostOutputs
 from gnnserve.plans.plan import Grounds, LocalPlan, Plan
 from gnnserve.plans.subgraph_plan import SubgraphPlan
 from gnnserve.plans.whole_plan import WholePlan
 from gnnserve.sampling.loader import CachedLoader
-from gnnserve.sampling.sampler import Sampler
+from gnnserve.sampling.sampler import ReceptiveField, Sampler
+from gnnserve.sampling.subgraph import Targets
 
 
 def safer_plan(plan: Plan, graph: AnyGraph, reason: str, *, is_field_right: bool) -> Plan:
@@ -27,6 +31,16 @@ def safer_plan(plan: Plan, graph: AnyGraph, reason: str, *, is_field_right: bool
     loader = CachedLoader(Sampler(graph.base, field), capacity_bytes=0)
     forward = plan.forward.without_optimisations()
     return SubgraphPlan(forward, loader, field, Grounds("tested", reason))
+
+
+def compute_plainly(
+    plan: Plan, view: GraphView, targets: Targets, field: ReceptiveField, max_edges: float
+) -> HostOutputs:
+    """Run a plan's model on a subgraph that is extracted anew, with no optimisations."""
+    plain = plan.forward.without_optimisations()
+    subgraph = Sampler(view.structure, field).extract(targets, min(max_edges, plain.max_edges))
+    outputs = plain.run(view.features, subgraph, Timings())
+    return {name: outputs[name] for name in targets}
 
 
 def plain_whole_plan(plan: Plan, reason: str) -> Plan:

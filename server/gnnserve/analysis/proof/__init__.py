@@ -9,6 +9,6 @@ It never looks at an output. It records the tensor operations of one run, and re
 3. `rules.py` finds the rule that gives the kind of an operation's result. The rules themselves are
    in `rowwise.py`, `shaping.py`, `masking.py` and `hops.py`.
 4. `interpreter.py` applies the rules to a program, from its inputs to its outputs.
-5. `verdict.py` turns the outputs' kinds into a `Proof`. It asks `python_code.py` what became of
-   each number that Python took from a tensor.
+5. `verdict.py` turns the outputs' kinds into a `Proof`. `python_reads.py` judges each number that
+   Python took from a tensor, and `python_code.py` reads the source to see what became of it.
 """

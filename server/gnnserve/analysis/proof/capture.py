@@ -1,6 +1,7 @@
 """This module runs a model once, and records the run as a `Program`."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,16 +13,16 @@ from torch_geometric.nn import MessagePassing
 
 from gnnserve.analysis.proof.program import (
     OPEN_START,
+    CallArgument,
     CallId,
     CallResult,
-    LayerArgument,
     Operation,
     Program,
     PythonRead,
     ReadKind,
     Value,
 )
-from gnnserve.analysis.proof.source_lines import CallSite, current_call_site
+from gnnserve.analysis.proof.source_lines import CallSite, current_call_site, user_lines
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Graph
 from gnnserve.model.hooks import Arguments, Hooks, PropagateArguments
@@ -32,10 +33,10 @@ from gnnserve.sampling.subgraph import whole
 
 # These operators hand a number or a truth value to Python.
 _READING_OPERATORS = {"_local_scalar_dense", "item", "equal", "allclose", "is_nonzero"}
-# These operators take a boolean mask, and the mask decides how many rows they touch.
-_SELECTING_OPERATORS = {"index", "index_put", "_index_put_impl", "masked_select", "nonzero"}
 # These torch functions let data leave torch.
-_EXPORTING_FUNCTIONS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"}
+_EXPORTING_FUNCTIONS = {"numpy", "__array__", "__dlpack__", "data_ptr"}
+# These torch functions copy numbers out of any tensors that they find in a list.
+_LIST_COPYING_FUNCTIONS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _SIZE_FUNCTIONS = {"__len__", "size", "shape", "numel", "nelement"}
 _MAX_COPIED_ELEMENTS = 16
 
@@ -116,8 +117,12 @@ class _Recorder:
         self, kind: ReadKind, tensor: Tensor, number: Any = None, axis: int | None = None
     ) -> None:
         site = self.call_site()
-        if kind is not ReadKind.SIZE or site.is_users:
-            read = PythonRead(kind, self.operand(tensor), self.function, site, number, axis)
+        if kind is ReadKind.NUMBER:
+            site = replace(site, outer_lines=user_lines(capture.__code__))
+        if kind in (ReadKind.NUMBER, ReadKind.EXPORT) or site.is_users:
+            read = PythonRead(
+                kind, self.operand(tensor), self.function or "TorchScript", site, number, axis
+            )
             self.program.steps.append(read)
 
     def _add(self, tensor: Tensor, place: "_Place") -> Value:
@@ -181,6 +186,16 @@ def _schema_of(operator: Any) -> _Schema:
     )
 
 
+def _masks_among(schema: _Schema, arguments: dict[str, Any]) -> list[Tensor]:
+    """Return the arguments that decide which rows an operator touches."""
+    if schema.name == "nonzero":
+        return [arguments["self"]]
+    if schema.name == "masked_select":
+        return [arguments["mask"]]
+    indices = tensors_in(arguments.get("indices"))
+    return [index for index in indices if index.dtype == torch.bool]
+
+
 class _OperatorMode(TorchDispatchMode):
     """This mode sees each operator that torch runs, and records it."""
 
@@ -200,6 +215,9 @@ class _OperatorMode(TorchDispatchMode):
                     recorder.note_read(ReadKind.NUMBER, tensor, number)
             return number
 
+        if schema.name == "unbind":
+            recorder.note_read(ReadKind.LOOP, given["self"], axis=given["dim"])
+
         # The arguments are described first, because the operator may change them.
         arguments = {name: self._described(argument) for name, argument in given.items()}
         written = [
@@ -208,11 +226,12 @@ class _OperatorMode(TorchDispatchMode):
             for tensor in tensors_in(given[name])
         ]
         masks = {}
-        if schema.name in _SELECTING_OPERATORS:
-            for tensor in tensors_in(args):
-                value = recorder.operand(tensor)
-                if value.is_mask or schema.name == "nonzero":
-                    masks[value] = _copy_of(tensor)
+        is_in_torch_script = not recorder.function
+        for mask in _masks_among(schema, given):
+            copy = masks[recorder.operand(mask)] = _copy_of(mask)
+            if is_in_torch_script and not any(copy.flatten().tolist()):
+                # TorchScript may go on to test whether any row was picked, and leave no record.
+                recorder.note_read(ReadKind.NUMBER, mask)
         # An `out` argument only receives the result, so it is no operand.
         arguments.pop("out", None)
 
@@ -264,6 +283,11 @@ class _FunctionMode(TorchFunctionMode):
                     recorder.note_read(ReadKind.EXPORT, tensor)
             elif name in _EXPORTING_FUNCTIONS:
                 recorder.note_read(ReadKind.EXPORT, args[0])
+            elif name == "tolist":
+                recorder.note_read(ReadKind.NUMBER, args[0])
+            elif name in _LIST_COPYING_FUNCTIONS:
+                for tensor in tensors_in([each for each in args if not isinstance(each, Tensor)]):
+                    recorder.note_read(ReadKind.NUMBER, tensor)
             elif name in ("__getitem__", "__setitem__"):
                 args = (args[0], _with_every_slice_shown(args[1]), *args[2:])
             elif name in _SIZE_FUNCTIONS and args:
@@ -297,7 +321,7 @@ def _is_extension(function: Any) -> bool:
 
 
 class _CallMarker(Hooks):
-    """A `_CallMarker` marks the results of layers and of `propagate`, in the order of the trace."""
+    """A `_CallMarker` marks the arguments and results of layers and of `propagate`."""
 
     def __init__(self, recorder: _Recorder) -> None:
         self._recorder = recorder
@@ -309,9 +333,10 @@ class _CallMarker(Hooks):
     ) -> Any:
         call = CallId(is_layer=True, number=self._num_layer_calls)
         self._num_layer_calls += 1
-        for tensor in tensors_in(arguments):
-            self._recorder.program.steps.append(LayerArgument(self._recorder.operand(tensor)))
-        return self._marked(call, forward(arguments))
+        self._mark(CallArgument, call, arguments)
+        result = forward(arguments)
+        self._mark(CallResult, call, result)
+        return result
 
     def propagate(
         self, layer: MessagePassing, propagate: Callable[..., Any], arguments: PropagateArguments
@@ -319,9 +344,11 @@ class _CallMarker(Hooks):
         edge_index, size, kwargs = arguments
         call = CallId(is_layer=False, number=self._num_propagations)
         self._num_propagations += 1
-        return self._marked(call, propagate(edge_index, size=size, **kwargs))
-
-    def _marked(self, call: CallId, result: Any) -> Any:
-        for tensor in tensors_in(result):
-            self._recorder.program.steps.append(CallResult(call, self._recorder.operand(tensor)))
+        self._mark(CallArgument, call, arguments)
+        result = propagate(edge_index, size=size, **kwargs)
+        self._mark(CallResult, call, result)
         return result
+
+    def _mark(self, step: type[CallArgument | CallResult], call: CallId, tensors: Any) -> None:
+        for tensor in tensors_in(tensors):
+            self._recorder.program.steps.append(step(call, self._recorder.operand(tensor)))

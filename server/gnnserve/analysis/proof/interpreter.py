@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from gnnserve.analysis.proof import python_code, rowwise
 from gnnserve.analysis.proof.dependence import Dependence
@@ -24,9 +25,9 @@ from gnnserve.analysis.proof.kinds import (
     combined,
 )
 from gnnserve.analysis.proof.program import (
+    CallArgument,
     CallId,
     CallResult,
-    LayerArgument,
     Operation,
     Program,
     PythonRead,
@@ -39,39 +40,56 @@ from gnnserve.graph.store import EdgeType, StoreKey
 _NO_RULE = "is used in a way that the proof cannot follow"
 _USES_SIZE = "computes with a number that depends on the size of the graph"
 _AS_INPUT = Dependence(layer_outputs=0, reads_attributes=True)
+# The length of these operators' results depends on the data, as it does where a mask picks rows.
+_DATA_SIZED_PREFIXES = ("nonzero", "masked_select", "_unique", "unique")
+# These operators give a view of a sparse matrix's memory.
+_SPARSE_VIEWS = {"_values", "values", "_indices", "indices", "crow_indices", "col_indices"}
+
+
+class Read(NamedTuple):
+    """A `Read` holds a step at which Python looked at a tensor, and what that tensor then was.
+
+    Attributes:
+        data_axes: The lengths of these axes depend on the data, as after `x[mask]`.
+    """
+
+    step: PythonRead
+    kind: Kind
+    data_axes: frozenset[int]
 
 
 class Interpreter:
     """An `Interpreter` finds the kind of each tensor of one program. Call `run` once.
 
     Attributes:
-        reads: This holds each time that Python looked at a tensor, with the tensor's kind then.
+        reads: This holds each time that Python looked at a tensor.
         call_results: This holds the kind of each tensor that a layer or a propagation returned.
         outputs: This holds the kind of the model's output for each node type.
         hop_outside_propagate: This is the first operation outside `propagate` that brings a node's
             features along an edge.
-        has_empty_edge_selection: This is True if a mask has picked no edge at all.
+        has_empty_selection: This is True if a mask has picked no row at all.
     """
 
     def __init__(
-        self, program: Program, kept: Collection[CallId] = (), *, layers_alone: bool = False
+        self, program: Program, kept: Collection[CallId] = (), alone: Collection[CallId] = ()
     ) -> None:
         """Prepare to interpret `program`.
 
         The results of the `kept` calls count as inputs for the steps that follow them. That shows
         how far a run must look if it can read those results from a store, as the layered plan can.
 
-        With `layers_alone`, each layer's arguments count as inputs. That shows what the layer
-        itself reads.
+        The arguments of the `alone` calls count as inputs. That shows what each such call reads
+        itself.
         """
-        self.reads: list[tuple[PythonRead, Kind]] = []
+        self.reads: list[Read] = []
         self.call_results: list[tuple[CallId, Kind]] = []
         self.outputs: dict[str, Kind] = {}
         self.hop_outside_propagate: Finding | None = None
-        self.has_empty_edge_selection = False
+        self.has_empty_selection = False
         self._program = program
         self._kept = kept
-        self._layers_alone = layers_alone
+        self._alone = alone
+        self._data_lengths: set[int] = set()  # The data has decided these lengths.
         self._kinds: dict[Value, Kind] = {}
         self._views: defaultdict[int, list[Value]] = defaultdict(list)
         self._stores_by_size = {count: key for key, count in program.counts.items()}
@@ -86,8 +104,8 @@ class Interpreter:
                 self._apply(step)
             elif isinstance(step, CallResult):
                 self._note_call_result(step)
-            elif isinstance(step, LayerArgument):
-                self._note_layer_argument(step)
+            elif isinstance(step, CallArgument):
+                self._note_call_argument(step)
             else:
                 self._note_read(step)
         self.outputs = {name: self[value] for name, value in self._program.outputs.items()}
@@ -100,7 +118,7 @@ class Interpreter:
         return self._stores_by_size.get(size)
 
     def is_size_from_index(self, size: int) -> bool:
-        numbers = [read.number for read, kind in self.reads if kind is Rowless.SIZE]
+        numbers = [read.step.number for read in self.reads if read.kind is Rowless.SIZE]
         return size in numbers or size - 1 in numbers
 
     def _set(self, value: Value, kind: Kind) -> None:
@@ -126,13 +144,37 @@ class Interpreter:
 
     def _note_read(self, read: PythonRead) -> None:
         kind = self[read.value]
-        self.reads.append((read, kind))
+        self.reads.append(Read(read, kind, self._data_axes(read.value)))
         if read.kind is not ReadKind.SIZE and not isinstance(kind, Rowless | Global):
             self._has_python_seen_data |= not python_code.is_harmless(read.site)
 
-    def _note_layer_argument(self, step: LayerArgument) -> None:
+    def _data_axes(self, value: Value) -> frozenset[int]:
+        kind = self[value]
+        if isinstance(kind, RowTensor):
+            is_picked = any(segment.selected is not None for segment in kind.segments)
+            return frozenset([kind.axis] if is_picked or not kind.size else [])
+        if isinstance(kind, Global | Unknown):
+            # Such a tensor's axes are not followed, so a length is recognised by its value.
+            lengths = enumerate(value.shape)
+            return frozenset(axis for axis, length in lengths if length in self._data_lengths)
+        return frozenset()
+
+    def _note_data_length(self, operation: Operation) -> None:
+        """Remember the length of an operation's result, if the data has decided it."""
+        if operation.name == "index" and operation.masks:
+            axis = operation.arguments["indices"].index(next(iter(operation.masks)))
+        elif operation.name.startswith(_DATA_SIZED_PREFIXES):
+            axis = 0
+        else:
+            return
+        lengths = operation.results[0].shape[axis : axis + 1]
+        if self[operation.results[0]] is not Rowless.CONSTANT:
+            self._data_lengths.update(lengths)
+            self.has_empty_selection |= 0 in lengths
+
+    def _note_call_argument(self, step: CallArgument) -> None:
         kind = self[step.value]
-        if self._layers_alone and isinstance(kind, RowTensor):
+        if step.call in self._alone and isinstance(kind, RowTensor):
             segments = (
                 replace(
                     segment,
@@ -161,16 +203,23 @@ class Interpreter:
         outcome = self._outcome_of(operation)
         if not self.hop_outside_propagate and self._is_hop_outside_propagate(operation, outcome):
             self.hop_outside_propagate = _finding(operation, "makes a hop")
-        if operation.masks and isinstance(outcome, RowTensor) and not outcome.size:
-            stores = [segment.store_key for segment in outcome.segments]
-            self.has_empty_edge_selection |= any(isinstance(key, EdgeType) for key in stores)
         kinds = outcome if isinstance(outcome, list) else [outcome] * len(operation.results)
         for value, kind in zip(operation.results, kinds, strict=True):
             self._set(value, kind if _has_shape_of(kind, value) else _unknown(operation))
+        self._note_data_length(operation)
+        self._note_sparse_views(operation)
         for value in operation.written:
             if value not in operation.results:
                 self._set(value, _unknown(operation))
             self._spread_to_views(value, operation)
+
+    def _note_sparse_views(self, operation: Operation) -> None:
+        """Remember which dense tensors share their memory with a sparse matrix."""
+        if operation.name in _SPARSE_VIEWS:
+            self._views[operation.results[0].storage].append(operation.arguments["self"])
+        elif operation.name.startswith("_sparse_coo_tensor"):
+            for _, value in operation.operands():
+                self._views[value.storage] += operation.results
 
     def _is_hop_outside_propagate(self, operation: Operation, result: Kind | list[Kind]) -> bool:
         if not isinstance(result, RowTensor) or operation.site.is_in_propagate:
@@ -194,8 +243,8 @@ class Interpreter:
         return self._from_varying_number(first_user) if value.varies else Rowless.CONSTANT
 
     def _from_varying_number(self, operation: Operation) -> Kind:
-        # If the two runs made different operations, they may also have been paired wrongly.
-        if self._has_python_seen_data or self._program.departure:
+        may_be_mispaired = self._program.departure is not None
+        if self._has_python_seen_data or may_be_mispaired or self._may_be_bookkeeping(operation):
             return Unknown(_finding(operation, "computes with a number from Python"))
         return Global(_finding(operation, _USES_SIZE))
 
@@ -230,19 +279,25 @@ class Interpreter:
             return _unknown(operation)
 
     def _may_be_bookkeeping(self, operation: Operation) -> bool:
-        """Return whether a PyG layer may be mixing rows only to organise its work.
+        """Return whether an operation that is not local may only be organising the work.
 
         For example, `HeteroLinear` sorts the rows by type, and later puts them back. No rule can
         see that the two steps cancel out, so the probe has to decide. A statistic of the features
         is never bookkeeping.
         """
-        if not operation.site.is_in_pyg_layer or operation.name in MAKERS:
+        if operation.name in MAKERS:
             return False
-        for _, value in operation.operands():
-            kind = self[value]
-            if value.is_float and isinstance(kind, RowTensor) and kind.reads_attributes:
-                return operation.name == "sort"
-        return True
+        operands = [value for _, value in operation.operands()]
+        rows = {value: kind for value in operands if isinstance(kind := self[value], RowTensor)}
+        from_attributes = [value for value, kind in rows.items() if kind.reads_attributes]
+        if operation.site.is_in_pyg_layer:
+            return operation.name == "sort" or not any(value.is_float for value in from_attributes)
+        # Elsewhere, only arithmetic on indices counts, as in `edge_index[1] + num_users`.
+        if not all(value.is_integer for value in operation.results):
+            return False
+        if operation.site.pyg_lines:
+            return not from_attributes or all(rows[value].is_index for value in from_attributes)
+        return operation.is_pointwise and any(kind.is_index for kind in rows.values())
 
     def _mixes_unknown_rows(self, operation: Operation) -> bool:
         """Return whether the user's code reduces an unknown tensor over all nodes or all edges."""

@@ -89,6 +89,7 @@ class ReadKind(Enum):
     NUMBER = auto()  # The code takes a number or a truth value, as `if mask.any()` does.
     EXPORT = auto()  # The data leaves torch, as with `x.numpy()`.
     SIZE = auto()  # The code takes a length, as `len(x)` does.
+    LOOP = auto()  # The code goes through an axis, as `for row in x` does.
 
 
 class PythonRead(NamedTuple):
@@ -96,7 +97,7 @@ class PythonRead(NamedTuple):
 
     Attributes:
         number: If a number was read, this is it.
-        axis: If the length of one axis was read, this is that axis.
+        axis: If one axis was measured or gone through, this is that axis.
     """
 
     kind: ReadKind
@@ -121,13 +122,14 @@ class CallResult(NamedTuple):
     value: Value
 
 
-class LayerArgument(NamedTuple):
-    """A `LayerArgument` marks the moment at which a layer is given a tensor."""
+class CallArgument(NamedTuple):
+    """A `CallArgument` marks the moment at which a layer or `propagate` is given a tensor."""
 
+    call: CallId
     value: Value
 
 
-Step: TypeAlias = Operation | PythonRead | LayerArgument | CallResult
+Step: TypeAlias = Operation | PythonRead | CallArgument | CallResult
 
 
 @dataclass

@@ -9,6 +9,7 @@ from the source:
 
 import ast
 from collections.abc import Collection, Iterator
+from enum import Enum, auto
 from functools import lru_cache
 from itertools import islice
 
@@ -17,11 +18,23 @@ from gnnserve.analysis.proof.source_lines import CallSite, Line
 # These functions of PyG count edges only to choose between two kernels that give the same result.
 _CHOOSE_A_KERNEL = {"RGCNConv.forward", "use_segment_matmul_heuristic"}
 
+_MESSAGE_FUNCTIONS = {"print", "warn", "warning", "info", "debug", "error"}
+# These functions, with or without "new_" in front, take sizes only to give a tensor its shape.
+_SHAPING_FUNCTIONS = {"zeros", "ones", "empty", "view", "reshape", "expand", "repeat"}
+
 _SIZE_NAMES = {"num_nodes", "num_edges", "batch_size"}
 _SIZE_METHODS = {"size", "numel", "nelement", "item"}
 _SIZE_FUNCTIONS = {"len", "int"}
 # If one of these functions is given a size, its result depends on that size.
 _NUMBER_FUNCTIONS = {"int", "float", "bool", "round", "abs", "min", "max", "log", "log2", "sqrt"}
+
+
+class SizeSource(Enum):
+    """This enum says what a size depends on, and so how far its use must be distrusted."""
+
+    GRAPH = auto()  # It counts nodes or edges. Arithmetic with it shows in the two recorded runs.
+    DATA = auto()  # It counts the rows that a mask has picked, so it matters if there are any.
+    HIDDEN_DATA = auto()  # It is such a count, and it happened to be equal in the two runs.
 
 
 class _File:
@@ -37,16 +50,20 @@ class _File:
             yield node
 
     def is_check(self, line_number: int) -> bool:
+        """Return whether a line is a condition that can only raise an error or print a message."""
         for node in self.nodes:
             if not isinstance(node, ast.Assert | ast.If):
                 continue
-            is_on_line = node.lineno <= line_number <= (node.test.end_lineno or 0)
-            if is_on_line and (
-                isinstance(node, ast.Assert) or isinstance(node.body[-1], ast.Raise)
-            ):
-                # An error that the model catches again is a branch like any other.
-                return not any(isinstance(outer, ast.Try) for outer in self.ancestors(node))
+            if node.lineno <= line_number <= (node.test.end_lineno or 0):
+                return isinstance(node, ast.Assert) or _only_complains(node)
         return False
+
+    def catches_errors_at(self, line_number: int) -> bool:
+        return any(
+            node.lineno <= line_number <= (node.body[-1].end_lineno or 0)
+            for node in self.nodes
+            if isinstance(node, ast.Try) and node.handlers
+        )
 
     def uses_of(self, number: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
         """Yield each place where a number is used, as (the user, the expression that it uses).
@@ -122,17 +139,27 @@ def is_harmless(site: CallSite) -> bool:
         return False
     if site.pyg_lines and line.code.co_qualname in _CHOOSE_A_KERNEL:
         return True
+    # An error that the model catches again is a branch like any other.
+    if any(_parsed(each.file_text()).catches_errors_at(each.number) for each in site.outer_lines):
+        return False
     return _parsed(line.file_text()).is_check(line.number)
 
 
-def size_decides(line: Line, axes: Collection[int], rank: int, *, is_of_selection: bool) -> bool:
+def _only_complains(branch: ast.If) -> bool:
+    if isinstance(branch.body[-1], ast.Raise):
+        return True
+    calls = [
+        _name_called(each.value) if isinstance(each, ast.Expr) else None for each in branch.body
+    ]
+    return not branch.orelse and _MESSAGE_FUNCTIONS.issuperset(calls)
+
+
+def size_decides(line: Line, axes: Collection[int], rank: int, source: SizeSource) -> bool:
     """Return whether a size that is read at `line` goes on to decide what the model computes.
 
     Args:
         axes: If a whole shape was read, these axes of it depend on the graph.
         rank: This is the number of axes in that shape.
-        is_of_selection: Pass True if a mask has picked the rows. Their number then depends on the
-            data, so it matters even whether there are any.
     """
     file = _parsed(line.file_text())
     end = line.end_of_expression()
@@ -145,7 +172,7 @@ def size_decides(line: Line, axes: Collection[int], rank: int, *, is_of_selectio
         elif _name_called(node) in _SIZE_METHODS | _SIZE_FUNCTIONS:
             sizes.append(node)
     uses = [use for size in sizes for use in file.uses_of(size)]
-    return any(_decides(file, user, used, is_of_selection) for user, used in uses)
+    return any(_decides(file, user, used, source) for user, used in uses)
 
 
 def branch_on_count(line: Line) -> tuple[str, int] | None:
@@ -164,16 +191,18 @@ def branch_on_count(line: Line) -> tuple[str, int] | None:
             continue
         if is_parameter or (is_field and not ast.unparse(node).startswith("self.")):
             for user, used in file.uses_of(node):
-                if _decides(file, user, used, is_of_selection=False):
+                if _decides(file, user, used, SizeSource.GRAPH):
                     return ast.unparse(node), node.lineno
     return None
 
 
-def _decides(file: _File, user: ast.AST, size: ast.AST, is_of_selection: bool) -> bool:
+def _decides(file: _File, user: ast.AST, size: ast.AST, source: SizeSource) -> bool:
     """Return whether one use of a size can change what the model computes."""
     if file.is_check(getattr(user, "lineno", 0)):
         return False
-    if is_of_selection:
+    if source is SizeSource.HIDDEN_DATA:
+        return not _is_used_as_shape(file, user)
+    if source is SizeSource.DATA:
         is_tested = getattr(user, "test", None) is size or _name_called(user) == "bool"
         return is_tested or isinstance(user, ast.Compare | ast.BoolOp | ast.UnaryOp | ast.BinOp)
     if isinstance(user, ast.BinOp):
@@ -193,7 +222,20 @@ def _decides(file: _File, user: ast.AST, size: ast.AST, is_of_selection: bool) -
     )
 
 
+def _is_used_as_shape(file: _File, user: ast.AST) -> bool:
+    """Return whether a use of a size only gives a tensor its shape, or puts it in a variable."""
+    if isinstance(user, ast.Tuple | ast.List):
+        user = file.parents[user]
+    if isinstance(user, ast.Assign):
+        return all(isinstance(target, ast.Name | ast.Tuple) for target in user.targets)
+    return (_name_called(user) or "").removeprefix("new_") in _SHAPING_FUNCTIONS
+
+
 def _is_size(node: ast.AST) -> bool:
+    if isinstance(node, ast.BinOp) and _literal(node.right) == 1:
+        return _is_size(node.left)
+    if isinstance(node, ast.Call) and _name_called(node) == "int":
+        return any(_name_called(argument) == "max" for argument in node.args)
     if isinstance(node, ast.Subscript):
         return _is_whole_shape(node.value)
     name = getattr(node, "attr", None) or getattr(node, "id", None)

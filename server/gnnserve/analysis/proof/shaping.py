@@ -30,9 +30,11 @@ from gnnserve.analysis.proof.program import OPEN_END, OPEN_START, Operation, Val
 def fill(operation: Operation, scope: Scope) -> Kind:
     """Handle `zeros` and the like. If an axis is as long as the graph, the result is a filler."""
     [result] = operation.results
-    if not result.graph_axes:
+    # An axis of length 0 may come from a mask that has picked nothing on either graph.
+    axes = result.graph_axes or [axis for axis, length in enumerate(result.shape) if not length]
+    if not axes:
         return Rowless.CONSTANT
-    axis = min(result.graph_axes)
+    axis = min(axes)
     return RowTensor(axis, (Segment(result.shape[axis]),))
 
 

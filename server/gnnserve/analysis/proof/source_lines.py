@@ -2,7 +2,7 @@
 
 import linecache
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import PurePath
@@ -74,11 +74,13 @@ class CallSite:
             first. There are none if the user's code has called torch directly.
         pyg_module: This names the innermost of PyG's modules that those lines belong to, as in
             "norms.0 (GraphNorm)". It is empty if the user's code has called a function of PyG.
+        outer_lines: For a read of a number, these are all of the user's lines that are running.
     """
 
     user_line: Line | None
     pyg_lines: tuple[Line, ...] = ()
     pyg_module: str = ""
+    outer_lines: tuple[Line, ...] = ()
 
     @property
     def caller(self) -> Line | None:
@@ -111,23 +113,35 @@ def current_call_site(outermost: CodeType, module_names: Mapping[int, str]) -> C
 
     `module_names` maps the `id` of each of the model's modules to a name for it.
     """
-    user_line = None
     pyg_lines: list[Line] = []
     pyg_module = ""
+    for frame, line in _running_lines(outermost):
+        if not _is_pygs(line):
+            return CallSite(line, tuple(pyg_lines), pyg_module)
+        pyg_lines.append(line)
+        if not pyg_module and frame.f_code.co_name == "forward":
+            pyg_module = module_names.get(id(frame.f_locals.get("self")), "")
+    return CallSite(None, tuple(pyg_lines), pyg_module)
+
+
+def user_lines(outermost: CodeType) -> tuple[Line, ...]:
+    """Return every line of the user's code that is running inside `outermost`."""
+    return tuple(line for _, line in _running_lines(outermost) if not _is_pygs(line))
+
+
+def _running_lines(outermost: CodeType) -> Iterator[tuple[FrameType, Line]]:
+    """Yield the running lines of the user's code and of PyG, from the innermost outwards."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not outermost and not user_line:
-        module = str(frame.f_globals.get("__name__"))
-        package, _, _ = module.partition(".")
+    while frame and frame.f_code is not outermost:
+        package, _, _ = str(frame.f_globals.get("__name__")).partition(".")
         if package not in _TRANSPARENT_PACKAGES:
-            line = Line(frame.f_code, frame.f_lineno, frame.f_lasti, frame.f_globals)
-            if package not in _PYG_PACKAGES and not module.endswith(_GENERATED_MODULES):
-                user_line = line
-            else:
-                pyg_lines.append(line)
-                if not pyg_module and frame.f_code.co_name == "forward":
-                    pyg_module = module_names.get(id(frame.f_locals.get("self")), "")
+            yield frame, Line(frame.f_code, frame.f_lineno, frame.f_lasti, frame.f_globals)
         frame = frame.f_back
-    return CallSite(user_line, tuple(pyg_lines), pyg_module)
+
+
+def _is_pygs(line: Line) -> bool:
+    module = _module_of(line)
+    return module.partition(".")[0] in _PYG_PACKAGES or module.endswith(_GENERATED_MODULES)
 
 
 def _module_of(line: Line) -> str:

@@ -1,11 +1,11 @@
 """This module says what follows from the kinds of a program's tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
-from gnnserve.analysis.proof import python_code
+from gnnserve.analysis.proof import python_reads
 from gnnserve.analysis.proof.capture import capture
 from gnnserve.analysis.proof.dependence import Dependence
 from gnnserve.analysis.proof.interpreter import Interpreter
@@ -14,19 +14,14 @@ from gnnserve.analysis.proof.kinds import (
     Finding,
     Global,
     Kind,
-    Rowless,
     RowTensor,
     Unknown,
 )
-from gnnserve.analysis.proof.program import CallId, Program, PythonRead, ReadKind
-from gnnserve.analysis.proof.source_lines import CallSite
+from gnnserve.analysis.proof.program import CallId, Program
 from gnnserve.errors import summary
 from gnnserve.graph.store import Direction, Graph
 from gnnserve.model.runner import Model
 from gnnserve.sampling.sampler import ReceptiveField
-
-_BRANCHES_ON_DATA = "hands Python a value that depends on the whole graph"
-_BRANCHES_ON_SIZE = "hands Python a count of rows, which decides what the model computes"
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Proof:
         has_branch: This is True if another graph could make the model run other operations.
         hop_outside_propagate: This is the first hop that is not made inside `propagate`, if there
             is one.
-        has_empty_edge_selection: This is True if a mask picked no edge in the recorded run.
+        has_empty_selection: This is True if a mask picked no row in the recorded run.
         call_results: This holds the kind of each tensor that a layer or a propagation returned.
     """
 
@@ -51,7 +46,7 @@ class Proof:
     has_branch: bool = False
     dependence: Dependence = Dependence()
     hop_outside_propagate: Finding | None = None
-    has_empty_edge_selection: bool = False
+    has_empty_selection: bool = False
     call_results: Sequence[tuple[CallId, Kind]] = ()
 
     @property
@@ -76,17 +71,20 @@ class Proof:
         one_hop = replace(field, hops=min(field.hops, 1))
         return not _dependence_of(*computed, *stepwise.outputs.values()).lies_within(one_hop)
 
-    def layer_calls_that_read_degrees(self) -> set[int]:
-        """Return the numbers of the layer calls that read the edges of their outermost nodes."""
+    def calls_that_read_degrees(self, *, of_layers: bool) -> set[int]:
+        """Return the numbers of the calls that count the edges of their outermost nodes.
+
+        The calls are those of layers, or else those of `propagate`.
+        """
         if not self.holds:
             return set()
+        calls = {call for call, _ in self.call_results if call.is_layer == of_layers}
+        followed = self.dependence.followed or Direction.IN
         found = set()
-        for call, kind in Interpreter(self.program, layers_alone=True).run().call_results:
+        for call, kind in Interpreter(self.program, alone=calls).run().call_results:
             own = _dependence_of(kind)
-            field = ReceptiveField(
-                max(own.layer_outputs, 1), self.dependence.followed or Direction.IN
-            )
-            if call.is_layer and not own.lies_within(field):
+            without_degrees = ReceptiveField(max(own.layer_outputs, 1), followed)
+            if call in calls and not own.lies_within(without_degrees):
                 found.add(call.number)
         return found
 
@@ -126,8 +124,9 @@ def prove(model: Model, graph: Graph, other_graph: Graph) -> Proof:
 def _verdict_on(program: Program) -> Proof:
     interpreter = Interpreter(program).run()
     outputs = interpreter.outputs
-    doubts = list(_doubts(interpreter))
-    branches = [*_branches_on_reads(interpreter), *_branches_on_counts(program)]
+    doubts = list(python_reads.doubts(interpreter.reads))
+    doubts += [kind.finding for kind in outputs.values() if isinstance(kind, Unknown)]
+    branches = list(python_reads.branches(interpreter.reads, program))
     if program.departure and not doubts:
         what = "is run on some graphs and not on others"
         branches.append(Finding(program.departure.function, program.departure.site, what))
@@ -145,79 +144,8 @@ def _verdict_on(program: Program) -> Proof:
         has_branch=bool(branches),
         dependence=_dependence_of(*outputs.values()),
         hop_outside_propagate=interpreter.hop_outside_propagate,
-        has_empty_edge_selection=interpreter.has_empty_edge_selection,
+        has_empty_selection=interpreter.has_empty_selection,
         call_results=interpreter.call_results,
-    )
-
-
-def _branches_on_reads(interpreter: Interpreter) -> Iterator[Finding]:
-    """Yield each place where Python takes a value that can depend on the whole graph."""
-    for read, kind in interpreter.reads:
-        if kind is Rowless.CONSTANT and read.kind is not ReadKind.SIZE:
-            continue
-        if read.kind is ReadKind.SIZE or kind is Rowless.SIZE:
-            if _size_decides(read, kind):
-                yield Finding(read.function, read.site, _BRANCHES_ON_SIZE)
-        elif _is_global_read(read, kind) and not python_code.is_harmless(read.site):
-            # The operation that made the value says more than `__bool__` or `item` does.
-            function = kind.finding.function if isinstance(kind, Global) else read.function
-            yield Finding(function, read.site, _BRANCHES_ON_DATA)
-
-
-def _branches_on_counts(program: Program) -> Iterator[Finding]:
-    """Yield each place where the user's code compares a count such as `data.num_nodes`."""
-    lines = (operation.site.user_line for operation in program.operations)
-    one_line_of_each_function = {line.code: line for line in lines if line}
-    for line in one_line_of_each_function.values():
-        if branch := python_code.branch_on_count(line):
-            name, number = branch
-            site = CallSite(replace(line, number=number))
-            yield Finding(name, site, "decides what the model computes")
-
-
-def _doubts(interpreter: Interpreter) -> Iterator[Finding]:
-    """Yield each place where the proof loses track of something that may reach an output."""
-    for read, kind in interpreter.reads:
-        if (
-            read.kind is ReadKind.SIZE
-            or isinstance(kind, Rowless)
-            or python_code.is_harmless(read.site)
-        ):
-            continue
-        if isinstance(kind, Unknown):
-            yield kind.finding
-        else:
-            yield Finding(read.function, read.site, "lets data leave torch")
-    for kind in interpreter.outputs.values():
-        if isinstance(kind, Unknown):
-            yield kind.finding
-
-
-def _is_global_read(read: PythonRead, kind: Kind) -> bool:
-    if isinstance(kind, Global):
-        return True
-    # One number that is taken from the data can steer the whole run. PyG's layers take such numbers
-    # to organise their work, so theirs are left to the probe.
-    return read.kind is ReadKind.NUMBER and read.site.is_users
-
-
-def _size_decides(read: PythonRead, kind: Kind) -> bool:
-    if not read.site.is_users or not read.site.user_line:
-        return False
-    value = read.value
-    axes = {kind.axis} if isinstance(kind, RowTensor) else value.graph_axes
-    if isinstance(kind, Unknown) and 0 in value.shape:
-        axes = {value.shape.index(0)}  # A mask may have picked nothing in both runs.
-    if read.kind is ReadKind.SIZE:
-        is_other_axis = read.axis is not None and read.axis % value.rank not in axes
-        if not axes or is_other_axis:
-            return False
-    is_of_selection = 0 in value.shape or (
-        isinstance(kind, RowTensor)
-        and any(segment.selected is not None for segment in kind.segments)
-    )
-    return python_code.size_decides(
-        read.site.user_line, axes, value.rank, is_of_selection=is_of_selection
     )
 
 
