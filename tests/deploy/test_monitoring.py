@@ -62,6 +62,6 @@ def test_prometheus_scrapes_a_loaded_server_and_every_panel_has_data(program, sa
         exposed = fetch(f"http://{served.metrics_address}/metrics")
     assert queries
     assert not empty
-    assert len(rules["rules"]) == 8
+    assert len(rules["rules"]) == 9
     checked = run(program("promtool"), "check", "metrics", input=exposed)
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")

@@ -75,7 +75,8 @@ def test_a_branch_on_num_nodes_is_found():
             return self.run(data.x * (2 if data.num_nodes > 400 else 1), data.edge_index)
 
     with Served(Cautious(SAGEConv(FEATURES, 2)), directed_graph(400)) as served:
-        assert "`data.num_nodes` at test_proof.py" in served.client.describe().plan_reason
+        reason = served.client.describe().plan_reason
+    assert "`data.num_nodes` decides what the model computes, at test_proof.py" in reason
 
 
 def test_data_that_leaves_torch_is_only_tested_and_the_log_says_so(caplog, tmp_path):
@@ -84,8 +85,8 @@ def test_data_that_leaves_torch_is_only_tested_and_the_log_says_so(caplog, tmp_p
     with Served(model, data.clone(), state_dir=tmp_path) as served:
         about = served.client.describe()
         assert (about.plan, about.exactness) == ("layered", "tested")
-        assert "`numpy` at models.py" in about.plan_reason
-        assert f"exactness tested: {about.plan_reason}" in caplog.text
+        assert "`numpy` lets data leave torch, at models.py" in about.plan_reason
+        assert about.plan_reason in caplog.text and "Exactness: tested" in caplog.text
         assert_exact_once_triggered(served, model, data)
 
 

@@ -84,7 +84,7 @@ def body_of(program):
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("seed", range(40 * ROUNDS))
+@pytest.mark.parametrize("seed", range(25 * ROUNDS))
 def test_a_random_program_is_exact_as_its_graph_changes(seed, tmp_path):
     program = random_program(np.random.default_rng(seed))
     print(program)

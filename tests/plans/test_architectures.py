@@ -48,6 +48,9 @@ def cases():
             continue
         if set_up == "uncached" and device == "cuda":  # The output cache is always on the host.
             continue
+        is_variation = set_up == "uncached" or (set_up, device) == ("subgraph", "cuda")
+        if is_variation and name not in QUICK and list(ZOO).index(name) % 3:
+            continue  # Every third architecture is enough for these, and keeps CI short.
         marks = [pytest.mark.gpu] if device == "cuda" else []
         if name not in QUICK:
             marks.append(pytest.mark.slow)

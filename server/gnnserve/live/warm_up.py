@@ -127,7 +127,8 @@ class Warmer:
     ) -> tuple[ServedModel, LiveGraph]:
         device = self.budget.device
         placement = plan.forward.placement
-        log.info("Plan %s on %s, exactness %s: %s", plan.name, device, plan.exactness, plan.reason)
+        log.info("Plan %s on %s: %s", plan.name, device, plan.reason)
+        log.info("Exactness: %s", plan.exactness)
         log.info("Memory: %s", placement)
 
         def hold(array: Array) -> AnyColumn:

@@ -34,7 +34,7 @@ from gnnserve.sampling.subgraph import whole
 # These operators hand a number or a truth value to Python.
 _READING_OPERATORS = {"_local_scalar_dense", "item", "equal", "allclose", "is_nonzero"}
 # These torch functions let data leave torch.
-_EXPORTING_FUNCTIONS = {"numpy", "__array__", "__dlpack__", "data_ptr"}
+_EXPORTING_FUNCTIONS = {"numpy", "tolist", "__array__", "__dlpack__", "data_ptr"}
 # These torch functions copy numbers out of any tensors that they find in a list.
 _LIST_COPYING_FUNCTIONS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _SIZE_FUNCTIONS = {"__len__", "size", "shape", "numel", "nelement"}
@@ -283,8 +283,6 @@ class _FunctionMode(TorchFunctionMode):
                     recorder.note_read(ReadKind.EXPORT, tensor)
             elif name in _EXPORTING_FUNCTIONS:
                 recorder.note_read(ReadKind.EXPORT, args[0])
-            elif name == "tolist":
-                recorder.note_read(ReadKind.NUMBER, args[0])
             elif name in _LIST_COPYING_FUNCTIONS:
                 for tensor in tensors_in([each for each in args if not isinstance(each, Tensor)]):
                     recorder.note_read(ReadKind.NUMBER, tensor)

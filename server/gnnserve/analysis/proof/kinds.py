@@ -43,7 +43,11 @@ class Finding(NamedTuple):
     what: str
 
     def __str__(self) -> str:
-        return " ".join(filter(None, [f"`{self.function}`", str(self.site), self.what]))
+        text = f"`{self.function}`"
+        if self.site.pyg_name:
+            text += f" in {self.site.pyg_name}"
+        text += f" {self.what}"
+        return f"{text}, at {self.site.user_line}" if self.site.user_line else text
 
 
 class Rowless(Enum):

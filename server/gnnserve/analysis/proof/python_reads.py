@@ -63,9 +63,12 @@ def doubts(reads: Sequence[Read]) -> Iterator[Finding]:
 def _is_of_whole_graph(read: Read) -> bool:
     if isinstance(read.kind, Global | Rowless):
         return isinstance(read.kind, Global)
-    # One number that is taken from the data can steer the whole run. PyG's layers take such numbers
-    # to organise their work, so theirs are left to the probe.
-    return read.step.kind is ReadKind.NUMBER and read.step.site.is_users
+    step = read.step
+    if not step.site.is_users:
+        return False  # PyG's layers take numbers to organise their work. The probe judges those.
+    # A single number can steer the whole run, and so can a list of flags or of picked rows.
+    is_steering_list = step.function == "tolist" and (step.value.is_mask or bool(read.data_axes))
+    return step.kind is ReadKind.NUMBER or is_steering_list
 
 
 def _is_harmless(read: Read) -> bool:

@@ -98,14 +98,12 @@ class CallSite:
     def is_in_propagate(self) -> bool:
         return any(line.code.co_name == "propagate" for line in self.pyg_lines)
 
-    def __str__(self) -> str:
-        """Describe the site, for example as "in norm (GraphNorm) at model.py:7 (`...`)"."""
-        words = []
-        if self.pyg_lines:
-            words.append(f"in {self.pyg_module or self.pyg_lines[-1].code.co_qualname}")
-        if self.user_line:
-            words.append(f"at {self.user_line}")
-        return " ".join(words)
+    @property
+    def pyg_name(self) -> str:
+        """Return the name of the part of PyG that made the call, or "" if the user's code did."""
+        if not self.pyg_lines:
+            return ""
+        return self.pyg_module or self.pyg_lines[-1].code.co_qualname
 
 
 def current_call_site(outermost: CodeType, module_names: Mapping[int, str]) -> CallSite:
