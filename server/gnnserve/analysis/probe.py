@@ -18,7 +18,7 @@ import torch
 from gnnserve.analysis.layerwise_trial import layerwise_deviation
 from gnnserve.analysis.proof.program import CallId
 from gnnserve.analysis.proof.verdict import Proof, prove
-from gnnserve.analysis.receptive_field import allowed_fields, find_receptive_field
+from gnnserve.analysis.receptive_field import allowed_fields, exact_trials, find_receptive_field
 from gnnserve.analysis.search import allowed_by, find_optimisations, with_fallback
 from gnnserve.analysis.spot_check import real_trials
 from gnnserve.analysis.trial import AllOutputs, Extractor, Judge, Trial, extractor, target_rows
@@ -152,7 +152,10 @@ class Probe:
         if allowed is None:
             return plain
         with self._judge() as judge:
-            trials = self._trials(judge, receptive_field, sampling, CPU)
+            if receptive_field and not sampling:
+                trials = list(exact_trials(self._probe_graphs, self._references, receptive_field))
+            else:
+                trials = self._trials(judge, receptive_field, sampling, CPU)
             tolerance = self._probe_tolerance(judge)
 
             def is_exact(optimisations: Optimisations) -> bool:

@@ -73,20 +73,15 @@ def find_receptive_field(
         followed |= Direction.OUT
     fields = allowed_fields(proof, max(judge.trace.depth, downstream, upstream), followed)
 
-    features = [Features(probe_graph.graph) for probe_graph in probe_graphs]
-
     def deviations(field: ReceptiveField) -> Iterator[float]:
         plain = TrimmedModel(judge.model, judge.trace, field, Optimisations())
-        for probe_graph, values, reference in zip(probe_graphs, features, references, strict=True):
-            sampler = Sampler(probe_graph.graph, field)
-            for targets in probe_graph.batches(finals[0]):
-                trial = Trial(values, extractor(sampler, targets), rows_of(reference, targets))
-                try:
-                    yield judge.deviation(plain, trial)
-                except Exception as error:
-                    subgraph = trial.extract(leaves=False)
-                    size = f"{subgraph.num_nodes} nodes and {subgraph.num_edges} edges"
-                    raise ModelRaised(error, f"on a subgraph of {size}") from None
+        for trial in exact_trials(probe_graphs, references, field):
+            try:
+                yield judge.deviation(plain, trial)
+            except Exception as error:
+                subgraph = trial.extract(leaves=False)
+                size = f"{subgraph.num_nodes} nodes and {subgraph.num_edges} edges"
+                raise ModelRaised(error, f"on a subgraph of {size}") from None
 
     failures = []
     for tolerance in judge.tolerances:
@@ -102,6 +97,17 @@ def find_receptive_field(
         f"its answers on {fields[-1].hops}-hop subgraphs differ from the whole graph's, as when a"
         " model reads the graph's size, a statistic of it, or a node's position"
     )
+
+
+def exact_trials(
+    probe_graphs: list[ProbeGraph], references: list[AllOutputs], field: ReceptiveField
+) -> Iterator[Trial]:
+    """Yield trials of the probe graphs' subgraphs, which expect the whole graphs' outputs."""
+    for probe_graph, reference in zip(probe_graphs, references, strict=True):
+        features = Features(probe_graph.graph)
+        sampler = Sampler(probe_graph.graph, field)
+        for targets in probe_graph.batches(final_outputs(reference)):
+            yield Trial(features, extractor(sampler, targets), rows_of(reference, targets))
 
 
 def _is_mostly_not_finite(outputs: Outputs) -> bool:

@@ -70,10 +70,18 @@ def find_optimisations(
     *,
     for_gpu: bool,
 ) -> Optimisations:
-    """Add one optimisation at a time, and keep each one with which the model stays exact.
+    """Return the cheapest optimisations with which the model stays exact.
 
-    Each class of layer gets the cheapest mode that is exact for it.
+    Most models take the cheapest of everything, so that is tried first. Otherwise one optimisation
+    is added at a time, and each class of layer gets the cheapest mode that is exact for it.
     """
+    cheapest = _add_in_turn(plain, lambda optimisations: True, allowed, for_gpu)
+    return cheapest if is_exact(cheapest) else _add_in_turn(plain, is_exact, allowed, for_gpu)
+
+
+def _add_in_turn(
+    plain: TrimmedModel, is_exact: Callable[[Optimisations], bool], allowed: Allowed, for_gpu: bool
+) -> Optimisations:
     trace = plain.trace
     best = Optimisations()
 

@@ -24,6 +24,9 @@ def deviation(actual: Tensor, reference: Tensor) -> float:
         return math.inf
     if not reference.numel():
         return 0.0
+    largest = float((actual.cpu().double() - reference.cpu()).abs().max())
+    if math.isfinite(largest):  # This is the usual case, in which every value is finite.
+        return largest / max(float(reference.double().abs().max()), 1)
     return float(distances(actual, reference).max()) / scale_of(reference)
 
 
