@@ -107,5 +107,5 @@ $(INSTALLED): pyproject.toml
 $(BENCH)/installed: pyproject.toml
 	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) \
 		--channel conda-forge python=3.11 pyg-lib 'pytorch=*=$(BUILD)*' pip
-	$(@D)/bin/pip install --quiet --editable '.[postgres]' nvidia-pytriton pandas pytest 'numpy<2' 'protobuf<7' 'pyarrow<26'
+	$(@D)/bin/pip install --quiet --editable '.[postgres]' nvidia-pytriton pandas 'numpy<2' 'protobuf<7' 'pyarrow<26'
 	touch $@

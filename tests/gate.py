@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from torch_geometric.data import Data
 
-from tests.servers import PATIENCE_SECONDS, Served
+from tests.servers import Served
+from tests.waiting import PATIENCE_SECONDS
 
 NODES = 2000
 HELD, BROKEN, GREEDY = 11, 12, 13  # the nodes that hold a batch, fail one, or run out of memory

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 import psycopg
 
-from tests.servers import PATIENCE_SECONDS, free_ports, run, wait_until
+from tests.waiting import PATIENCE_SECONDS, free_ports, run, wait_until
 
 PASSWORD = "hunter2/@horse"
 

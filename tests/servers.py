@@ -2,16 +2,13 @@
 
 import asyncio
 import io
-import itertools
 import logging
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
-import time
 import urllib.request
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -29,11 +26,11 @@ from gnnserve.frontend.server import Server
 from gnnserve.storage.bundle import load_bundle
 from gnnserve_client import AsyncClient, Client
 from tests.devices import HAS_REAL_GPU
+from tests.waiting import PATIENCE_SECONDS, wait_until
 
 ROOT = Path(__file__).parents[1]
 GNNSERVE = [sys.executable, "-X", "faulthandler", "-m", "gnnserve"]
 TRITON_PYTHON = ROOT / ".tools/tritonclient/bin/python"
-PATIENCE_SECONDS = 120
 
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -41,27 +38,6 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def fetch(url):
     with _direct.open(url, timeout=10) as response:
         return response.read().decode()
-
-
-def wait_until(condition):
-    """For what announces itself by no event, such as a metric's value."""
-    tries = rounds()
-    while not (result := condition()):
-        next(tries)
-        time.sleep(0.01)
-    return result
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
-
-
-def run(*command, timeout=PATIENCE_SECONDS, **options):
-    return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options
-    )
 
 
 def with_gpu(module):
@@ -102,20 +78,6 @@ def _logging_as_it_was():
     finally:
         ours.setLevel(level)
         logging.captureWarnings(False)
-
-
-def rounds(seconds=PATIENCE_SECONDS, pause=0):
-    """Count for a loop that should end by itself, and fail the loop if it has not in time."""
-    deadline = time.monotonic() + seconds
-    for number in itertools.count():
-        assert time.monotonic() < deadline, "the loop never ended"
-        yield number
-        time.sleep(pause)
-
-
-def until(event, seconds=PATIENCE_SECONDS):
-    """Count for a loop that goes on until an event, and fail the loop if that does not come."""
-    return itertools.takewhile(lambda _: not event.is_set(), rounds(seconds))
 
 
 class Blocking:

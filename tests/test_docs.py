@@ -26,7 +26,8 @@ import gnnserve
 from gnnserve_client import Change, Client, Links, Nodes
 from tests import typed
 from tests.graphs import FEATURES, directed_graph
-from tests.servers import GNNSERVE, TRITON_PYTHON, Command, Served, ServedBundle, run
+from tests.servers import GNNSERVE, TRITON_PYTHON, Command, Served, ServedBundle
+from tests.waiting import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -10,7 +10,8 @@ import pytest
 
 from gnnserve.cli.load import Load, Result, draw, drive
 from tests.gate import GatedServer
-from tests.servers import Served, cli, free_ports
+from tests.servers import Served, cli
+from tests.waiting import free_ports
 
 
 @pytest.mark.slow

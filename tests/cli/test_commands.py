@@ -13,7 +13,8 @@ import pytest
 from gnnserve.progress import phase
 from gnnserve_client import Change
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Command, cli, run, wait_until
+from tests.servers import GNNSERVE, Command, cli
+from tests.waiting import run, wait_until
 
 
 def test_predict_prints_a_table_or_json(sage, sage_server):

@@ -7,7 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Served, cli, run
+from tests.servers import GNNSERVE, Served, cli
+from tests.waiting import run
 
 FORMULAS = ["=1+1", "+x", "-2+3", "@SUM(A1)", "\t=1", "'=1+1", "\uff1d1"]
 MARKUP = ["[bold]x[/bold]", "[/oops]", ":smile:", "\x1b[2Jgone"]

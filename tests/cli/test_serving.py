@@ -10,7 +10,8 @@ from torch_geometric.data import Data
 import gnnserve
 from gnnserve_client import UnavailableError
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Command, cli, run, wait_until
+from tests.servers import GNNSERVE, Command, cli
+from tests.waiting import run, wait_until
 
 
 class Steered(torch.nn.Module):

@@ -10,7 +10,8 @@ import torch
 
 import gnnserve_client as sdk
 from tests.graphs import assert_exact
-from tests.servers import Served, run
+from tests.servers import Served
+from tests.waiting import run
 
 
 @pytest.fixture

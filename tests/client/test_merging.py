@@ -11,7 +11,7 @@ import gnnserve_client as sdk
 from gnnserve.frontend.grpc import dispatch
 from gnnserve_client.wire import SERVICE, pb
 from tests.gate import BROKEN, HELD, GatedServer
-from tests.servers import wait_until
+from tests.waiting import wait_until
 
 PREDICT_MANY = f"/{SERVICE}/PredictMany"
 

@@ -12,7 +12,8 @@ import yaml
 import gnnserve
 from gnnserve_client import AuthError, Client, Tls
 from tests.live.logs import new_node
-from tests.servers import Command, fetch, run
+from tests.servers import Command, fetch
+from tests.waiting import run
 
 CHART = Path(__file__).parents[2] / "deploy/helm/gnnserve"
 REPLICATED = {

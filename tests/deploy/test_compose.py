@@ -11,8 +11,9 @@ import yaml
 
 import gnnserve
 from gnnserve.config import Config
-from tests.servers import ROOT, run
+from tests.servers import ROOT
 from tests.stack.compose import REPLICAS, copy_project
+from tests.waiting import run
 
 GPU = "docker-compose.gpu.yml"
 COMBINATIONS = [[], [GPU], [REPLICAS], [GPU, REPLICAS], [REPLICAS, GPU]]

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from tests.servers import ROOT, run
+from tests.servers import ROOT
+from tests.waiting import run
 
 INDEX = "--index-url https://download.pytorch.org/whl"
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import GNNSERVE, Served, fetch, free_ports, run, wait_until
+from tests.servers import GNNSERVE, Served, fetch
+from tests.waiting import free_ports, run, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.servers import ROOT, run, with_gpu
+from tests.servers import ROOT, with_gpu
+from tests.waiting import run
 
 
 @pytest.mark.gpu

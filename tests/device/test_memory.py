@@ -11,7 +11,8 @@ from gnnserve_client import Change
 from tests import standin
 from tests.devices import GPU
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
-from tests.servers import Served, wait_until
+from tests.servers import Served
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from gnnserve_client import (
     OverloadedError,
 )
 from tests.gate import BROKEN, GREEDY, HELD, GatedServer
-from tests.servers import PATIENCE_SECONDS, wait_until
+from tests.waiting import PATIENCE_SECONDS, wait_until
 
 
 def queue_up(served, pool, *calls):

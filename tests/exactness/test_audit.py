@@ -12,7 +12,8 @@ from gnnserve_client import Change
 from tests.exactness import models
 from tests.exactness.models import Net, packed_graph, trigger
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
-from tests.servers import Served, cli, wait_until
+from tests.servers import Served, cli
+from tests.waiting import wait_until
 from tests.zoo import Stack
 
 OFTEN = {"audit_share": 0.5}

@@ -12,7 +12,8 @@ import pytest
 
 from gnnserve_client.wire import SERVICE, pb
 from tests.graphs import assert_exact
-from tests.servers import Command, run
+from tests.servers import Command
+from tests.waiting import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on data")
 

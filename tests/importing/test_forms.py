@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gnnserve
 from gnnserve.datasets.tables import text
 from tests.importing.forms import HEADINGS, Graph, Parquet, Text
-from tests.servers import rounds
+from tests.waiting import rounds
 
 EXAMPLES = int(os.environ.get("ROUNDS", 1)) * 300
 

@@ -18,8 +18,9 @@ from tests.links.recommender import (
     serve,
     without_purchases,
 )
-from tests.servers import PATIENCE_SECONDS, Served, wait_until
+from tests.servers import Served
 from tests.typed import BUYS, COUNTS, KNOWS
+from tests.waiting import PATIENCE_SECONDS, wait_until
 
 
 @given(

@@ -11,7 +11,7 @@ from gnnserve.storage.logs.log import with_tables
 from gnnserve_client import Change
 from tests import postgres
 from tests.graphs import FEATURES
-from tests.servers import wait_until
+from tests.waiting import wait_until
 
 
 @dataclass(frozen=True)

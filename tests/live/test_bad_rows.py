@@ -12,7 +12,8 @@ import gnnserve
 from gnnserve_client import Change, GnnServeError
 from tests.graphs import FEATURES, assert_exact, oracle
 from tests.live.logs import compacted
-from tests.servers import Served, ServedBundle, wait_until
+from tests.servers import Served, ServedBundle
+from tests.waiting import wait_until
 
 NODES, BAD = 300, 100
 OUT_OF_RANGE = np.full((1, FEATURES), 1e6)

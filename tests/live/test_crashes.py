@@ -17,7 +17,8 @@ import pytest
 import gnnserve
 from gnnserve_client import Client, UnavailableError
 from tests.live.ledger import Ledger
-from tests.servers import Command, rounds, until, wait_until
+from tests.servers import Command
+from tests.waiting import rounds, until, wait_until
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 WRITERS = 4

@@ -23,7 +23,8 @@ from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import compacted
 from tests.live.mirror import KINDS, Mirror
 from tests.live.slowed import Brake, Slowed, every_score
-from tests.servers import PATIENCE_SECONDS, Served, wait_until
+from tests.servers import Served
+from tests.waiting import PATIENCE_SECONDS, wait_until
 
 NODES, SOURCES = 400, list(range(0, 400, 16))
 

@@ -20,7 +20,8 @@ from gnnserve_client import (
 from tests.gate import HELD, GatedServer
 from tests.graphs import FEATURES
 from tests.live.logs import Log
-from tests.servers import PATIENCE_SECONDS, Served, until, wait_until
+from tests.servers import Served
+from tests.waiting import PATIENCE_SECONDS, until, wait_until
 
 REQUESTS, SHED = "gnnserve_request_duration_seconds_count", "RESOURCE_EXHAUSTED"
 X = np.ones((1, FEATURES), np.float32)

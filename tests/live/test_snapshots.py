@@ -19,7 +19,8 @@ from tests import typed
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import Log, compacted
 from tests.live.mirror import KINDS, Mirror
-from tests.servers import Command, Served, ServedBundle, rounds, wait_until
+from tests.servers import Command, Served, ServedBundle
+from tests.waiting import rounds, wait_until
 from tests.zoo import HIDDEN, NODES, OUT, ZOO, OnMatrix, Stack
 
 ARGS = {"in_channels": FEATURES, "hidden_channels": 8, "num_layers": 2, "out_channels": 3}

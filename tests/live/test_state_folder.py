@@ -16,7 +16,8 @@ import gnnserve
 from gnnserve_client import Change, Client, UnavailableError
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import compacted, new_node
-from tests.servers import Command, Served, ServedBundle, wait_until
+from tests.servers import Command, Served, ServedBundle
+from tests.waiting import wait_until
 
 
 def test_a_second_server_is_refused_until_the_first_has_gone(bundle, state):

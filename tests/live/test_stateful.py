@@ -18,7 +18,8 @@ from gnnserve_client import Change, InvalidRequestError, Links, Nodes, UnknownNo
 from tests import typed
 from tests.graphs import EDGE_FEATURES, FEATURES, assert_exact, directed_graph, with_edge_data
 from tests.live.mirror import KINDS, Mirror
-from tests.servers import ServedBundle, until, wait_until
+from tests.servers import ServedBundle
+from tests.waiting import until, wait_until
 
 SEEDS = range(int(os.environ.get("ROUNDS", 1)))
 COUNTS = {"user": 50, "item": 40, "shop": 6}

@@ -11,7 +11,7 @@ import torch
 import gnnserve
 from tests.graphs import assert_exact, directed_graph, oracle
 from tests.scripts import PRELUDE, outputs_of, running, write_script
-from tests.servers import run
+from tests.waiting import run
 
 # No choice below changes the shapes of the weights, so only the outputs can show a wrong one.
 NET = """

@@ -12,7 +12,8 @@ import gnnserve
 from gnnserve_client import Change
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import compacted
-from tests.servers import Served, ServedBundle, wait_until
+from tests.servers import Served, ServedBundle
+from tests.waiting import wait_until
 
 NOW = 1.7e9
 

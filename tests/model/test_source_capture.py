@@ -12,7 +12,8 @@ import torch
 
 import gnnserve
 from tests.graphs import FEATURES, assert_exact, directed_graph
-from tests.servers import ServedBundle, run
+from tests.servers import ServedBundle
+from tests.waiting import run
 
 DATA = """
 import torch

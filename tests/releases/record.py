@@ -17,7 +17,8 @@ from tests.live.logs import compacted
 from tests.live.mirror import KINDS, Mirror
 from tests.postgres import Postgres, find_programs
 from tests.releases.surface import surface
-from tests.servers import ServedBundle, run
+from tests.servers import ServedBundle
+from tests.waiting import run
 
 IDS = {"user": [f"user-{row}" for row in range(9)], "item": list(range(10, 90, 10))}
 

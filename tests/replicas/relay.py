@@ -5,7 +5,7 @@ import socket
 import threading
 from contextlib import ExitStack, suppress
 
-from tests.servers import until
+from tests.waiting import until
 
 
 class Relay(ExitStack):

@@ -8,7 +8,8 @@ import pytest
 from gnnserve_client import Client
 from tests.live.ledger import Ledger
 from tests.replicas.traffic import WRITERS, Traffic
-from tests.servers import Command, free_ports
+from tests.servers import Command
+from tests.waiting import free_ports
 
 ROUNDS = int(os.environ.get("ROUNDS", 1))
 

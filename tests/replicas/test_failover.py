@@ -8,7 +8,7 @@ from gnnserve_client import Client, UnavailableError
 from tests.graphs import assert_exact
 from tests.live.logs import new_node
 from tests.postgres import PgBouncer, Postgres, execute, find_programs
-from tests.servers import wait_until
+from tests.waiting import wait_until
 
 
 @pytest.mark.slow

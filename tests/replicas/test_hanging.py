@@ -9,7 +9,7 @@ from tests.gate import HELD, GatedServer
 from tests.graphs import assert_exact
 from tests.live.logs import new_node
 from tests.replicas.relay import Relay
-from tests.servers import PATIENCE_SECONDS, free_ports, wait_until
+from tests.waiting import PATIENCE_SECONDS, free_ports, wait_until
 
 CALLS = "gnnserve_request_duration_seconds_count"
 

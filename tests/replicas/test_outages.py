@@ -13,7 +13,8 @@ from gnnserve_client import Client, UnavailableError
 from tests.graphs import assert_exact
 from tests.live.logs import Log, new_node
 from tests.postgres import PASSWORD
-from tests.servers import Command, cli, fetch, run, wait_until
+from tests.servers import Command, cli, fetch
+from tests.waiting import run, wait_until
 
 SECRET = PASSWORD.partition("/")[0]
 

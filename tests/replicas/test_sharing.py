@@ -18,7 +18,8 @@ from gnnserve_client import (
 from tests.graphs import assert_exact, oracle
 from tests.live.logs import new_node
 from tests.live.mirror import KINDS, Mirror
-from tests.servers import PATIENCE_SECONDS, Served, wait_until
+from tests.servers import Served
+from tests.waiting import PATIENCE_SECONDS, wait_until
 
 
 @pytest.mark.slow

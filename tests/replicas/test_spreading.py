@@ -11,7 +11,8 @@ from gnnserve.storage.bundle import load_bundle
 from gnnserve_client import Client, InvalidRequestError, UnavailableError
 from tests.live.logs import new_node
 from tests.replicas.relay import Relay
-from tests.servers import PATIENCE_SECONDS, ServedBundle, free_ports, rounds, until, wait_until
+from tests.servers import ServedBundle
+from tests.waiting import PATIENCE_SECONDS, free_ports, rounds, until, wait_until
 
 HOSTS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gnnserve_client import UnavailableError
 from tests.graphs import assert_exact
-from tests.servers import rounds, until, wait_until
+from tests.waiting import rounds, until, wait_until
 
 WRITERS, READERS = 4, 3
 

@@ -6,7 +6,8 @@ import shutil
 import uuid
 from contextlib import AbstractContextManager
 
-from tests.servers import ROOT, rounds, run
+from tests.servers import ROOT
+from tests.waiting import rounds, run
 
 REPLICAS = "docker-compose.replicas.yml"
 ADDRESSES = {"gnnserve": "127.0.0.1:50051", "gnnserve-2": "127.0.0.1:50052"}

@@ -16,8 +16,9 @@ from gnnserve.cli.demo_model import load
 from gnnserve_client import Change, Client, UnavailableError
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.ledger import Ledger
-from tests.servers import fetch, wait_until
+from tests.servers import fetch
 from tests.stack.compose import ADDRESSES
+from tests.waiting import wait_until
 
 ADDRESS = ADDRESSES["gnnserve"]
 FATAL_FEATURE = 12345.0

@@ -22,7 +22,8 @@ from gnnserve_client import (
 )
 from gnnserve_client.wire import SERVICE
 from tests.graphs import assert_exact
-from tests.servers import Command, Served, cli, fetch, run
+from tests.servers import Command, Served, cli, fetch
+from tests.waiting import run
 
 READ, WRITE = "read-0f3a", "write-77c1"
 

@@ -8,7 +8,8 @@ import pytest
 
 from gnnserve_client import Client, OverloadedError, UnavailableError
 from tests.gate import HELD, GatedServer
-from tests.servers import PATIENCE_SECONDS, Served, fetch, wait_until
+from tests.servers import Served, fetch
+from tests.waiting import PATIENCE_SECONDS, wait_until
 
 
 def connection_to(address):

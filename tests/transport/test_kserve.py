@@ -9,8 +9,9 @@ import pytest
 
 from gnnserve.frontend.kserve import open_inference_pb2 as oip
 from tests.graphs import assert_exact
-from tests.servers import TRITON_PYTHON, Served, run
+from tests.servers import TRITON_PYTHON, Served
 from tests.typed import TYPED
+from tests.waiting import run
 
 SERVICE = "inference.GRPCInferenceService"
 

@@ -11,7 +11,8 @@ import pytest
 from gnnserve_client import AsyncClient, DeadlineExceededError, GnnServeError, UnknownNodeError
 from gnnserve_client.wire import SERVICE
 from tests.gate import BROKEN, GatedServer
-from tests.servers import GNNSERVE, Command, Served, run, wait_until
+from tests.servers import GNNSERVE, Command, Served
+from tests.waiting import run, wait_until
 
 
 @pytest.fixture

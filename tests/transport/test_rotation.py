@@ -9,7 +9,8 @@ import pytest
 import trustme
 
 from gnnserve_client import AuthError, Client, InvalidRequestError, Tls, UnavailableError
-from tests.servers import Command, Served, ServedBundle, until
+from tests.servers import Command, Served, ServedBundle
+from tests.waiting import until
 
 
 def may_read(served, **options):

@@ -12,7 +12,8 @@ from torch_geometric.data import Data
 from gnnserve_client import InvalidRequestError
 from gnnserve_client.wire import KEEPALIVE_MS, SERVICE, pb
 from tests.graphs import assert_exact
-from tests.servers import Served, run
+from tests.servers import Served
+from tests.waiting import run
 
 
 def refusal(address, payload):

@@ -7,16 +7,16 @@ If the user has forced a plan that is not exact or does not fit, that plan is re
 
 import math
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
 
 from gnnserve.analysis.probe import Probe, start_probe
 from gnnserve.config import Config
-from gnnserve.device import CPU
-from gnnserve.errors import ConfigError, ModelRaised, TooLargeError, Unsuitable
+from gnnserve.device import CPU, require_working
+from gnnserve.errors import ConfigError, GnnServeError, ModelRaised, TooLargeError, Unsuitable
 from gnnserve.graph.store import Graph
 from gnnserve.model.embedding_tables import why_tied_to_graph
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
@@ -96,7 +96,8 @@ class _Chooser:
             receptive_field = self._find_receptive_field(packed_graph)
             if config.plan == "whole":
                 return self._whole(receptive_field, "--plan whole was asked for")
-            return self._local(receptive_field, ruled_out)
+            with self._trying_the_model():
+                return self._local(receptive_field, ruled_out)
         except Unsuitable as obstacle:
             reason = f"layered and subgraph will not do, because {obstacle}"
         proof = self._probe.proof if self._probe else None
@@ -156,7 +157,19 @@ class _Chooser:
     def _probe_on(self, graph: Graph) -> ReceptiveField:
         self._probe = None
         self._probe = start_probe(self._model, graph, free_host_bytes() // 2, self._device != CPU)
-        return self._probe.find_receptive_field()
+        with self._trying_the_model():
+            return self._probe.find_receptive_field()
+
+    @contextmanager
+    def _trying_the_model(self) -> Iterator[None]:
+        """Turn any error of the user's code into `ModelRaised`, which leads to a safer plan."""
+        try:
+            yield
+        except (GnnServeError, Unsuitable):
+            raise
+        except Exception as error:
+            require_working(self._device)
+            raise ModelRaised(error, "in a trial") from error
 
     def _layered(self, probe: Probe, trimmed: TrimmedModel, grounds: Grounds) -> Plan:
         layerwise = probe.confirm_layerwise(probe.find_layerwise_models(trimmed), self._device)
@@ -209,7 +222,7 @@ class _Chooser:
         footprint = Footprint()
         if probe := self._probe:
             footprint = probe.meter.plain
-            with suppress(ModelRaised):
+            with suppress(ModelRaised), self._trying_the_model():
                 found = probe.find_optimisations(None, None)
                 trimmed = probe.confirm(found, None, None, self._device)
                 footprint = probe.meter.measure(trimmed, self._device)

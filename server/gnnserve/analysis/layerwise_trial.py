@@ -1,16 +1,24 @@
-"""This module tests whether a model gives the right outputs when it runs one hop at a time."""
+"""This module finds the ways in which a model is exact when it runs one hop at a time."""
 
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
 
+from gnnserve.analysis.proof.program import CallId
+from gnnserve.analysis.proof.verdict import Proof
+from gnnserve.analysis.search import with_fallback
 from gnnserve.analysis.trial import AllOutputs, Judge, deviation_from, target_rows
+from gnnserve.errors import ModelRaised, Unsuitable
 from gnnserve.graph.columns import Column
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Indices
 from gnnserve.graph.store import Graph
-from gnnserve.model.layerwise import LayerwiseModel
+from gnnserve.model.divergence import Diverged
+from gnnserve.model.layerwise import LayerwiseModel, find_layer_outputs
+from gnnserve.model.optimisations import Optimisations, TrimmedModel
+from gnnserve.model.trace import LayerCall, Propagation, Trace
 from gnnserve.plans.layer_state import LayerState
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.sampler import Sampler
@@ -18,8 +26,74 @@ from gnnserve.sampling.subgraph import Targets
 
 _BLOCKS = 2
 
+# A case is a graph, the outputs that are expected on it, and the largest deviation to allow.
+Case: TypeAlias = tuple[Graph, AllOutputs, float]
 
-def layerwise_deviation(
+
+def find_layerwise_models(
+    judge: Judge, proof: Proof, trimmed: TrimmedModel, cases: list[Case]
+) -> list[LayerwiseModel]:
+    """Return ways to run a model one hop at a time, from the fastest one that is exact.
+
+    Raises:
+        Unsuitable: The proof or the cases rule out every way.
+    """
+    too_many_hops = "some of its hops are not made by a MessagePassing layer"
+    if proof.hop_outside_propagate:
+        too_many_hops += f": {proof.hop_outside_propagate}"
+    if trimmed.receptive_field.hops > trimmed.trace.depth:
+        raise Unsuitable(too_many_hops)
+
+    obstacle = Unsuitable("a result of one of its propagations has no row for each node")
+    for prefer_layers in (True, False):
+        layer_outputs = find_layer_outputs(trimmed.trace, prefer_layers=prefer_layers)
+        if layer_outputs is None:
+            continue
+        depths = {_id_of(output.call, trimmed.trace): output.depth for output in layer_outputs}
+        if proof.rules_out_keeping(depths, trimmed.receptive_field):
+            obstacle = Unsuitable(too_many_hops)
+            continue
+        ways = [
+            LayerwiseModel(trimmed.using(optimisations), layer_outputs)
+            for optimisations in (*with_fallback(trimmed.optimisations), Optimisations())
+        ]
+        try:
+            return from_first_exact(judge, ways, cases)
+        except Unsuitable as failure:
+            obstacle = failure
+    raise obstacle
+
+
+def _id_of(call: LayerCall | Propagation, trace: Trace) -> CallId:
+    if isinstance(call, LayerCall):
+        return CallId(is_layer=True, number=trace.layer_calls.index(call))
+    return CallId(is_layer=False, number=trace.propagations.index(call))
+
+
+def from_first_exact(
+    judge: Judge, ways: list[LayerwiseModel], cases: list[Case]
+) -> list[LayerwiseModel]:
+    """Return `ways` from the first one that is exact in every case.
+
+    Raises:
+        Unsuitable: None is exact. The message says what went wrong with the last, and plainest.
+    """
+    for position, layerwise in enumerate(ways):
+        try:
+            if all(
+                _deviation(judge, layerwise, graph, reference) <= tolerance
+                for graph, reference, tolerance in cases
+            ):
+                return ways[position:]
+            obstacle = Unsuitable("its answers from kept layers differ from the whole graph's")
+        except Diverged:
+            obstacle = Unsuitable("the layers that the model calls depend on the data")
+        except Exception as error:
+            obstacle = ModelRaised(error, "when its layers are run one at a time")
+    raise obstacle
+
+
+def _deviation(
     judge: Judge, layerwise: LayerwiseModel, graph: Graph, reference: AllOutputs
 ) -> float:
     """Run the model on a small graph one depth at a time, and return its deviation.

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from gnnserve.analysis.layerwise_trial import layerwise_deviation
-from gnnserve.analysis.proof.program import CallId
+from gnnserve.analysis.layerwise_trial import Case, find_layerwise_models, from_first_exact
 from gnnserve.analysis.proof.verdict import Proof, prove
 from gnnserve.analysis.receptive_field import allowed_fields, exact_trials, find_receptive_field
 from gnnserve.analysis.search import allowed_by, find_optimisations, with_fallback
@@ -27,11 +26,10 @@ from gnnserve.errors import ModelError, ModelRaised, Unsuitable, summary
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Graph
 from gnnserve.model.accuracy import TOLERANCE
-from gnnserve.model.divergence import Diverged
-from gnnserve.model.layerwise import LayerOutput, LayerwiseModel, find_layer_outputs
+from gnnserve.model.layerwise import LayerwiseModel
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.model.runner import Model
-from gnnserve.model.trace import LayerCall, Trace, trace
+from gnnserve.model.trace import Trace, trace
 from gnnserve.plans.footprint import FootprintMeter
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.probe_graph import ProbeGraph, make_probe_graph
@@ -48,9 +46,6 @@ _SPARE_HOPS = 24
 # says. Most nodes there have few neighbours, so a fan-out such as 15 would keep them all, and
 # sampling would hardly be tested.
 _PROBE_GRAPH_FANOUT = 2
-
-# A case is a graph, the outputs that are expected on it, and the largest deviation to allow.
-_Case = tuple[Graph, AllOutputs, float]
 
 
 class _FirstFindings(NamedTuple):
@@ -174,28 +169,8 @@ class Probe:
         Raises:
             Unsuitable: No way of running one hop at a time is exact.
         """
-        receptive_field = trimmed.receptive_field
-        if receptive_field.hops > self._trace.depth:
-            raise Unsuitable(self._why_too_many_hops())
-        obstacle = Unsuitable("a result of one of its propagations has no row for each node")
         with self._judge() as judge:
-            cases = self._layerwise_cases(judge)
-            for prefer_layers in (True, False):
-                layer_outputs = find_layer_outputs(self._trace, prefer_layers=prefer_layers)
-                if layer_outputs is None:
-                    continue
-                if self.proof.rules_out_keeping(self._depths(layer_outputs), receptive_field):
-                    obstacle = Unsuitable(self._why_too_many_hops())
-                    continue
-                ways = [
-                    LayerwiseModel(trimmed.using(optimisations), layer_outputs)
-                    for optimisations in (*with_fallback(trimmed.optimisations), Optimisations())
-                ]
-                try:
-                    return _from_first_exact(judge, ways, cases)
-                except Unsuitable as failure:
-                    obstacle = failure
-        raise obstacle
+            return find_layerwise_models(judge, self.proof, trimmed, self._layerwise_cases(judge))
 
     def confirm(
         self,
@@ -229,7 +204,7 @@ class Probe:
         graph = self._probe_graphs[0].graph
         judge, reference = self._serving_judge(device)
         try:
-            return _from_first_exact(judge, ways, [(graph, reference, TOLERANCE)])[0]
+            return from_first_exact(judge, ways, [(graph, reference, TOLERANCE)])[0]
         except Unsuitable as obstacle:
             raise Unsuitable(f"on {device}, {obstacle}") from None
 
@@ -254,25 +229,6 @@ class Probe:
                     "subgraphs were exact on the probe's graph, but not on the real one"
                 )
         self._real_trials = trials
-
-    def _why_too_many_hops(self) -> str:
-        reason = "some of its hops are not made by a MessagePassing layer"
-        return (
-            f"{reason}: {self.proof.hop_outside_propagate}"
-            if self.proof.hop_outside_propagate
-            else reason
-        )
-
-    def _depths(self, layer_outputs: list[LayerOutput]) -> dict[CallId, int]:
-        """Return the depth of each call whose result the layered plan would compute on its own."""
-        depths = {}
-        for output in layer_outputs:
-            if isinstance(output.call, LayerCall):
-                call = CallId(is_layer=True, number=self._trace.layer_calls.index(output.call))
-            else:
-                call = CallId(is_layer=False, number=self._trace.propagations.index(output.call))
-            depths[call] = output.depth
-        return depths
 
     @contextmanager
     def _judge(self) -> Iterator[Judge]:
@@ -331,7 +287,7 @@ class Probe:
         """
         return min(1000 * self._probe_tolerance(judge), TOLERANCE)
 
-    def _layerwise_cases(self, judge: Judge) -> list[_Case]:
+    def _layerwise_cases(self, judge: Judge) -> list[Case]:
         """Return the cases on which to test running the model one hop at a time.
 
         There is one for each probe graph, and one for each subgraph that was taken from the real
@@ -402,26 +358,3 @@ def _first_exact(
         if judge.passes(candidate, trials, tolerance):
             return candidate
     return trimmed.using(Optimisations())
-
-
-def _from_first_exact(
-    judge: Judge, ways: list[LayerwiseModel], cases: list[_Case]
-) -> list[LayerwiseModel]:
-    """Return `ways` from the first one that is exact in every case.
-
-    Raises:
-        Unsuitable: None is exact. The message says what went wrong with the last, and plainest.
-    """
-    for position, layerwise in enumerate(ways):
-        try:
-            if all(
-                layerwise_deviation(judge, layerwise, graph, reference) <= tolerance
-                for graph, reference, tolerance in cases
-            ):
-                return ways[position:]
-            obstacle = Unsuitable("its answers from kept layers differ from the whole graph's")
-        except Diverged:
-            obstacle = Unsuitable("the layers that the model calls depend on the data")
-        except Exception as error:
-            obstacle = ModelRaised(error, "when its layers are run one at a time")
-    raise obstacle
