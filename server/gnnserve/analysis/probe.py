@@ -220,6 +220,8 @@ class Probe:
                     receptive_field,
                     self.meter.plain,
                     self._spot_check_bytes,
+                    # A proven field leaves only the optimisations to check, and one hub does that.
+                    num_hubs=1 if self.proof.holds else 2,
                 )
                 deviations = [judge.deviation(plain, trial) for trial in trials]
             except Exception as error:

@@ -20,7 +20,6 @@ from gnnserve.sampling.subgraph import Subgraph, Targets, whole
 # Hubs are picked by their rank in in-degree, where rank 0 is the largest hub. These ranks are tried
 # in turn, until enough hubs are found whose subgraphs fit in memory.
 _HUB_RANKS = (0, 1, 3, 10, 100, 1_000, 10_000)
-_HUBS_CHECKED = 2
 _RANDOM_TARGETS = 4
 
 
@@ -31,6 +30,7 @@ def real_trials(
     receptive_field: ReceptiveField,
     footprint: Footprint,
     limit_bytes: int,
+    num_hubs: int,
 ) -> list[Trial]:
     """Return trials for the largest hubs that fit in memory, and for a few random nodes.
 
@@ -84,7 +84,7 @@ def real_trials(
         rows = np.arange(graph.nodes[name].count)
         by_degree = np.argsort(-one_hop.costs(name, rows), kind="stable")
         hubs = [{name: by_degree[rank : rank + 1]} for rank in _HUB_RANKS if rank < len(rows)]
-        hubs_per_type = max(_HUBS_CHECKED // len(node_types), 1)
+        hubs_per_type = max(num_hubs // len(node_types), 1)
         hub_trials += islice(trials(hubs), hubs_per_type)
         random_targets[name] = np.unique(rng.choice(rows, _RANDOM_TARGETS))
     return [*hub_trials, *trials([random_targets])]

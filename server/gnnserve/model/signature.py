@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from torch.nn import Module
@@ -131,7 +131,7 @@ class Signature:
     def with_data_fields(self, fields: Inputs) -> Self:
         return replace(self, inputs=fields) if self.form == "data" else replace(self, fields=fields)
 
-    @property
+    @cached_property
     def sources(self) -> list[str]:
         """Return the names of the stored attributes and computed inputs that the model gets."""
         names = [*self.inputs.values(), *self.fields.values()]
