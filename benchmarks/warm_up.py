@@ -51,7 +51,7 @@ def compare(contest: Contest) -> dict[str, float]:
             "BasicGNN.inference": peer(best),
             "warm-up": warm,
             "warm-up, --no-cached-loader": uncached,
-            "the probe, which comes before it": probe,
+            "the proof and the probe, which come before it": probe,
         }
         for name, seconds in times.items():
             runs.setdefault(name, []).append(seconds)
