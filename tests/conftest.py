@@ -74,6 +74,17 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=[True, False], ids=["compiled", "not-compiled"])
+def compiled(request):
+    return request.param
+
+
+@pytest.fixture
+def never_idle(monkeypatch):
+    """Background refresh never gets a turn."""
+    monkeypatch.setattr("gnnserve.live.background._IDLE_SECONDS", 3600)
+
+
 @pytest.fixture(scope="session")
 def real_graphs():
     if not REAL_GRAPHS.is_dir():

@@ -22,6 +22,7 @@ _METHODS: dict[str, tuple[str, Any]] = {
     "PredictAll": (SERVICE, pb.PredictAllResponse),
     "Describe": (SERVICE, pb.DescribeResponse),
     "Update": (SERVICE, pb.UpdateResponse),
+    "UpdateMany": (SERVICE, pb.UpdateManyResponse),
     "Snapshot": (SERVICE, pb.SnapshotResponse),
     "Reload": (SERVICE, pb.ReloadResponse),
     # The response to a health check holds only an enum, in field 1. An Int32Value is encoded in the

@@ -38,6 +38,9 @@ _READY_POLL_SECONDS = 0.1
 _READY_ATTEMPT_SECONDS = 5.0
 _LATENCY_WINDOW_CALLS = 10_000
 
+# The limits on merging are in ids. An update counts as one id for each this many bytes.
+_UPDATE_BYTES_AN_ID = 256
+
 
 class Cursor(NamedTuple):
     """A `Cursor` says where the next page starts when a client lists all nodes.
@@ -211,8 +214,9 @@ class Core:
         if REQUEST_ID.fullmatch(request.request_id):
             call = call._replace(request_id=request.request_id)
         version_before = self._written_version
+        num_ids = 1 + request.ByteSize() // _UPDATE_BYTES_AN_ID
         try:
-            response = yield from self._rpc(call, "Update", request)
+            response = yield from self._rpc(call, "Update", request, num_ids)
         except GnnServeError as error:
             error.request_id = request.request_id
             if isinstance(error, UnknownNodeError):

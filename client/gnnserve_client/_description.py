@@ -105,6 +105,8 @@ class Description:
             the whole graph. It is "tested" if only trials show that, and `plan_reason` then says
             why. It is "sampled" if the server has a `fanout`, and "" if the server is too old to
             say.
+        compiled: This is true if outputs are computed from the model's recorded operations, on just
+            the rows that need them. It is false if the server calls the model itself.
     """
 
     server_version: str
@@ -121,6 +123,7 @@ class Description:
     link_types: dict[tuple[str, str, str], LinkType] = field(default_factory=dict)
     writable: bool = field(default=False, compare=False)
     exactness: str = field(default="", compare=False)
+    compiled: bool = field(default=False, compare=False)
 
 
 def decode_description(message: pb.DescribeResponse) -> Description:
@@ -143,6 +146,7 @@ def decode_description(message: pb.DescribeResponse) -> Description:
         },
         writable=message.writable,
         exactness=message.exactness,
+        compiled=message.compiled,
     )
 
 

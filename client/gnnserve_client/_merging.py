@@ -1,10 +1,11 @@
-"""This module merges small reads that are waiting at the same moment into one PredictMany RPC.
+"""This module merges small calls that are waiting at the same moment into one RPC.
 
-For a small read, the overhead of an RPC is far greater than the server's work in looking up the
-answer. Sending many reads in one RPC saves most of that overhead.
+Reads go into a PredictMany, and updates into an UpdateMany. For a small call, the overhead of an
+RPC is far greater than the server's work. Sending many calls in one RPC saves most of that
+overhead.
 
 Merging uses no timer. A client first lets its other threads or tasks that are ready to run add
-their reads, and then sends all the waiting reads. Any number of merged RPCs may be in flight. This
+their calls, and then sends all the waiting calls. Any number of merged RPCs may be in flight. This
 module does no I/O, so both `Client` and `AsyncClient` use it.
 """
 
@@ -85,17 +86,17 @@ class Waiter(NamedTuple):
 
 
 def group_waiters(waiters: list[Waiter]) -> Iterator[list[Waiter]]:
-    """Yield groups of waiters, each small enough for one RPC and all bound for one address.
+    """Yield groups of waiters, each of which one RPC can carry.
 
     A waiter is left out if its caller has already given up.
     """
     group: list[Waiter] = []
     num_ids = 0
-    for waiter in sorted(waiters, key=lambda waiter: waiter.rpc.address):
+    for waiter in sorted(waiters, key=_destination):
         if waiter.future.done():
             continue
         full = len(group) == _MAX_MERGED_CALLS or num_ids + waiter.rpc.num_ids > _MAX_MERGED_IDS
-        if group and (full or waiter.rpc.address != group[0].rpc.address):
+        if group and (full or _destination(waiter) != _destination(group[0])):
             yield group
             group = []
             num_ids = 0
@@ -105,27 +106,33 @@ def group_waiters(waiters: list[Waiter]) -> Iterator[list[Waiter]]:
         yield group
 
 
-def merge(group: list[Waiter]) -> Rpc:
-    """Return one PredictMany RPC that carries the requests of a group of waiters.
+def _destination(waiter: Waiter) -> tuple[str, str]:
+    return waiter.rpc.address, waiter.rpc.merged_method
 
-    The RPC lasts until the group's latest deadline. Each query has its own timeout and request id.
+
+def merge(group: list[Waiter]) -> Rpc:
+    """Return one RPC that carries the requests of a group of waiters.
+
+    The RPC lasts until the group's latest deadline. Each call has its own timeout and request id.
     """
-    request = pb.PredictManyRequest()
+    first = group[0].rpc
+    is_update = first.method == "Update"
+    request: Any = pb.UpdateManyRequest() if is_update else pb.PredictManyRequest()
+    calls = request.calls if is_update else request.queries
     now = time.monotonic()
     for rpc, _ in group:
-        query = {QUERY_FIELDS[rpc.method]: rpc.request}
+        field = "update" if is_update else QUERY_FIELDS[rpc.method]
         # The timeout is kept above 0, because the server would read 0 as "not set".
         seconds = max(rpc.deadline - now, 1e-9)
-        request.queries.add(**query, timeout_seconds=seconds, request_id=rpc.request_id)
-    first = group[0].rpc
+        calls.add(**{field: rpc.request}, timeout_seconds=seconds, request_id=rpc.request_id)
     deadline = max(waiter.rpc.deadline for waiter in group)
-    return Rpc(first.address, "PredictMany", request, deadline, first.request_id)
+    return Rpc(first.address, first.merged_method, request, deadline, first.request_id)
 
 
-def deliver(group: list[Waiter], reply: pb.PredictManyResponse | grpc.RpcError) -> bool:
+def deliver(group: list[Waiter], reply: Any) -> bool:
     """Give each waiter in a group its own outcome from the reply to their merged RPC.
 
-    Return False if the server does not implement PredictMany, so that the client stops merging.
+    Return False if the server lacks that RPC's method, so that the client stops using it.
     """
     outcomes: list[object]
     supported = True
@@ -149,7 +156,7 @@ def deliver(group: list[Waiter], reply: pb.PredictManyResponse | grpc.RpcError) 
 
 
 def unpack(outcome: pb.Outcome) -> Any:
-    """Return the response to one query of a PredictMany RPC, or a `Failure` if the query failed."""
+    """Return the response to one call of a merged RPC, or a `Failure` if the call failed."""
     kind = outcome.WhichOneof("kind")
     if kind != "failure":
         return getattr(outcome, kind or "nodes")

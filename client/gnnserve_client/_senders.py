@@ -39,11 +39,15 @@ class _Sender(ABC):
     def __init__(self, api: Any, security: Security, merging: bool) -> None:
         self.channels = Channels(api, security)
         self._headers = security.headers
-        self._merging = merging
+        # A method leaves this set if a server turns out not to have it.
+        self._merged_methods = {"PredictMany", "UpdateMany"} if merging else set()
         # This counts the RPCs in progress that are small enough to be merged. If a new RPC is the
-        # only one, it has nothing to be merged with, and is sent at once.
+        # only one, it has nothing to be merged with, and need not become a waiter.
         self._mergeable_calls = 0
         self._waiters: list[Waiter] = []
+
+    def _may_merge(self, rpc: Rpc) -> bool:
+        return rpc.mergeable and rpc.merged_method in self._merged_methods
 
     def _start(self, rpc: Rpc, *, blocking: bool = True) -> Any:
         """Start an RPC. Return its response or, under asyncio, an awaitable for the response.
@@ -139,7 +143,7 @@ class ThreadSender(_Sender):
 
     def _send(self, rpc: Rpc) -> Any:
         """Make an RPC, merged with those of other threads if possible, and return its response."""
-        if not (self._merging and rpc.mergeable):
+        if not self._may_merge(rpc):
             return self._call(rpc)
         # Check for a fork before taking the lock. If another thread held the lock at the moment of
         # the fork, the child's copy stays locked, and taking it would block for ever.
@@ -185,7 +189,7 @@ class ThreadSender(_Sender):
                 return
             server_can_merge = deliver(group, call.exception() or call.result())
             if not server_can_merge:
-                self._merging = False
+                self._merged_methods.discard(group[0].rpc.merged_method)
 
         call = self._start(merge(group), blocking=False)
         call.add_done_callback(finish)
@@ -201,6 +205,8 @@ class TaskSender(_Sender):
         # RPC, so that the task is not garbage-collected while it runs.
         self._tasks: set[asyncio.Task[None]] = set()
         self._background: asyncio.Task[None] | None = None
+        # This is False while calls come one at a time, so that they do not wait for others in vain.
+        self._expects_others = True
 
     async def run(self, flow: Flow[T]) -> T:
         """Perform each step that a flow yields, and return its result, like `ThreadSender.run`."""
@@ -245,13 +251,19 @@ class TaskSender(_Sender):
 
     async def _send(self, rpc: Rpc) -> Any:
         """Make an RPC, merged with those of other tasks if possible, and return its response."""
-        if not (self._merging and rpc.mergeable):
+        if not self._may_merge(rpc):
             return await self._call(rpc)
         self._mergeable_calls += 1
         try:
-            if self._mergeable_calls == 1:
-                return await self._call(rpc)
-            outcome = await self._wait_for_merge(rpc)
+            is_first = self._mergeable_calls == 1
+            if is_first:
+                if self._expects_others:
+                    await asyncio.sleep(0)  # This lets the tasks that are ready add their RPCs.
+                if not self._waiters:
+                    self._expects_others = False
+                    return await self._call(rpc)
+            self._expects_others = True
+            outcome = await self._wait_for_merge(rpc, is_first)
             return await self._call(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
         finally:
             self._mergeable_calls -= 1
@@ -267,7 +279,7 @@ class TaskSender(_Sender):
             # Nobody cancelled this task, so gRPC cancelled the RPC because its channel was closed.
             raise _closed() from None
 
-    async def _wait_for_merge(self, rpc: Rpc) -> object:
+    async def _wait_for_merge(self, rpc: Rpc, is_first: bool) -> object:
         """Add an RPC to the waiters, and return its response, a `Failure` or `SEND_ALONE`."""
         loop = asyncio.get_running_loop()
         if not self._waiters:
@@ -275,7 +287,7 @@ class TaskSender(_Sender):
             # therefore add their RPCs before the waiting RPCs are sent.
             loop.call_soon(self._flush)
         waiter = Waiter(rpc, loop.create_future())
-        self._waiters.append(waiter)
+        self._waiters.insert(0 if is_first else len(self._waiters), waiter)
         timer = loop.call_later(rpc.deadline - time.monotonic(), lambda: waiter.resolve(expired()))
         try:
             return await waiter.future
@@ -299,7 +311,7 @@ class TaskSender(_Sender):
                 reply = pb.PredictManyResponse()
             server_can_merge = deliver(group, reply)
             if not server_can_merge:
-                self._merging = False
+                self._merged_methods.discard(group[0].rpc.merged_method)
 
         task = asyncio.create_task(run())
         self._tasks.add(task)

@@ -25,8 +25,7 @@ class Rpc(NamedTuple):
     Attributes:
         deadline: The RPC fails at this moment on the clock of `time.monotonic`.
         num_ids: This is the number of ids in the request, and decides whether the RPC is small
-            enough to be merged with others into a PredictMany RPC. It is set to 0 for a request
-            that must never be merged.
+            enough to be merged with others. It is set to 0 for a request that must never be merged.
     """
 
     address: str
@@ -39,6 +38,11 @@ class Rpc(NamedTuple):
     @property
     def mergeable(self) -> bool:
         return 0 < self.num_ids <= _MERGEABLE_IDS
+
+    @property
+    def merged_method(self) -> str:
+        """Return the method that can carry this RPC together with others."""
+        return "UpdateMany" if self.method == "Update" else "PredictMany"
 
 
 class Reconnect(NamedTuple):

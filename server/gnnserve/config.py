@@ -114,9 +114,12 @@ class Config:
         "NAME",
         "How answers are computed: auto, layered, subgraph or whole. An inexact one is refused.",
     )
+    compile: bool = setting(
+        True, switch, "", "Run the model's recorded operations on just the rows that need them."
+    )
     answer_cache: bool = setting(True, switch, "", "Keep each node's answer once computed.")
     cached_loader: bool = setting(
-        True, switch, "", "Keep the neighbourhoods of nodes that are computed again and again."
+        True, switch, "", "Let the subgraph plan keep the results of its costliest neighbourhoods."
     )
     cache_size: int = setting(
         256 * MIB, size(0), "SIZE", "The most memory that the cached loader keeps."

@@ -80,11 +80,17 @@ def test_inspect_shows_schema_inputs_reach_plan_and_memory(sage_bundle):
         "edge_index = graph.edge_index",
         "2 hops along in-edges",
         "layered on ",
-        "SAGEConv: bipartite blocks, sparse products",
+        "compiled   yes",
         "4.7 KiB  output cache, in host memory",
-        "12.5 KiB  layer state, in mapped files",
+        "9.4 KiB  layer state, in mapped files",
     ):
         assert expected in shown
+
+
+def test_inspect_shows_why_a_model_is_not_compiled_and_its_shortcuts(sage_bundle):
+    shown = cli("inspect", sage_bundle, "--no-compile", env=os.environ | {"COLUMNS": "200"}).stdout
+    assert "no, because --no-compile was given" in shown
+    assert "SAGEConv: bipartite blocks, sparse products" in shown
 
 
 @pytest.mark.slow

@@ -11,9 +11,12 @@ import gnnserve_client as sdk
 from gnnserve.frontend.grpc import dispatch
 from gnnserve_client.wire import SERVICE, pb
 from tests.gate import BROKEN, HELD, GatedServer
+from tests.graphs import FEATURES
+from tests.servers import Served
 from tests.waiting import wait_until
 
 PREDICT_MANY = f"/{SERVICE}/PredictMany"
+UPDATE_MANY = f"/{SERVICE}/UpdateMany"
 
 
 @pytest.fixture
@@ -48,10 +51,7 @@ def test_waiting_calls_are_merged_up_to_a_cap_and_counted_as_asked(merged):
     with GatedServer() as served:
         results = together(served, [[row] for row in range(100, 200)])
         assert [each.outputs.item() for each in results] == list(range(200, 400, 2))
-        assert sorted(queries for queries, _ in merged) == [
-            35,
-            64,
-        ]  # the first found nobody waiting
+        assert sorted(queries for queries, _ in merged) == [36, 64]
         calls = "gnnserve_request_duration_seconds_count"
         assert served.metric(calls) == served.metric(calls, method="Predict", code="OK") == 100
 
@@ -70,7 +70,7 @@ def test_each_caller_gets_its_own_error(merged):
     with GatedServer() as served:
         _, unknown, text, broken, fine = together(served, [[1], [2, -5], ["a"], [BROKEN], [3]])
         assert served.metric("gnnserve_request_duration_seconds_count", code="NOT_FOUND") == 1
-    assert [queries for queries, _ in merged] == [4]
+    assert [queries for queries, _ in merged] == [5]
     assert (type(unknown), unknown.ids) == (sdk.UnknownNodeError, [-5])
     assert type(text) is sdk.InvalidRequestError
     assert (broken.reason, fine.outputs.item()) == ("INTERNAL", 6)
@@ -168,3 +168,78 @@ def test_a_query_of_no_kind_fails_alone(sage_server):
         reply = channel.unary_unary(f"/{SERVICE}/PredictMany")(request.SerializeToString(), 10)
     bad, good = pb.PredictManyResponse.FromString(reply).outcomes
     assert (bad.failure.reason, len(good.nodes.outputs.values)) == ("INVALID_REQUEST", 3)
+
+
+@pytest.fixture
+def merged_updates(monkeypatch):
+    """The number of updates in each UpdateMany that a server gets."""
+    seen, rpc = [], dispatch._RPCS[UPDATE_MANY]
+
+    async def spy(service, request, context):
+        seen.append(len(request.calls))
+        return await rpc.handle(service, request, context)
+
+    monkeypatch.setitem(dispatch._RPCS, UPDATE_MANY, rpc._replace(handle=spy))
+    return seen
+
+
+def setting(row, value):
+    return sdk.Change().set_features([row], [[value]])
+
+
+def update_together(served, calls, **options):
+    def scenario(client):
+        return asyncio.gather(*(client.update(*call) for call in calls), return_exceptions=True)
+
+    return with_client(served, scenario, **options)
+
+
+def test_merged_updates_keep_their_order_and_each_has_its_own_outcome(merged_updates, tmp_path):
+    calls = [
+        [setting(1, 10), "first"],
+        [setting(-5, 0)],
+        [setting(1, 20)],
+        [setting(1, 10), "first"],
+        [setting(1, 30), "x" * 300],
+        [sdk.Change()],
+    ]
+    with GatedServer(state_dir=tmp_path) as served:
+        first, unknown, second, repeated, too_long, empty = update_together(served, calls)
+        assert (first, second, repeated, empty, served.predict([1]).item()) == (1, 2, 1, 0, 40)
+        assert (unknown.ids, type(too_long)) == ([-5], sdk.InvalidRequestError)
+        requests = "gnnserve_request_duration_seconds_count"
+        assert served.metric(requests, method="Update") == 6
+        assert served.metric(requests, method="UpdateMany") == 0
+    assert merged_updates == [6]
+
+
+def test_reads_and_updates_go_apart_and_a_large_update_goes_alone(
+    sage, merged, merged_updates, tmp_path
+):
+    large = sdk.Change().add_edges([1] * 10_000, [2] * 10_000)
+    small = sdk.Change().set_features([1], [[0] * FEATURES])
+
+    def scenario(client):
+        updates = map(client.update, [small, large, small])
+        return asyncio.gather(client.predict([1]), *updates, client.predict([2]))
+
+    with Served(*sage[:2], state_dir=tmp_path) as served:
+        assert sorted(with_client(served, scenario)[1:4]) == [1, 2, 3]
+    assert (merged_updates, [queries for queries, _ in merged]) == ([2], [2])
+
+
+def test_a_server_without_update_many_is_still_updated(monkeypatch, tmp_path):
+    monkeypatch.delitem(dispatch._RPCS, UPDATE_MANY)
+    with GatedServer(state_dir=tmp_path) as served:
+        assert sorted(update_together(served, [[setting(row, 0)] for row in range(3)])) == [1, 2, 3]
+
+
+def test_a_read_token_cannot_write_through_merged_updates(tmp_path):
+    for kind in ("read", "write"):
+        (tmp_path / kind).write_text(f"a-long-enough-{kind}-token")
+    tokens = {"read_token_file": tmp_path / "read", "write_token_file": tmp_path / "write"}
+    with GatedServer(state_dir=tmp_path / "state", **tokens) as served:
+        calls = [[setting(row, 0)] for row in range(3)]
+        refused = update_together(served, calls, token="a-long-enough-read-token")
+        assert list(map(type, refused)) == [sdk.AuthError] * 3
+        assert update_together(served, calls, token="a-long-enough-write-token") == [1, 2, 3]

@@ -28,7 +28,7 @@ class Fragile(torch.nn.Module):
 def fragile(tmp_path_factory):
     path = tmp_path_factory.mktemp("fragile") / "bundle"
     gnnserve.pack(path, model=Fragile(), data=DATA, build=Fragile)
-    return "serve", path, "--plan", "subgraph", "--device", "cuda"
+    return "serve", path, "--plan", "subgraph", "--no-compile", "--device", "cuda"
 
 
 @pytest.mark.parametrize("text", ["CUDA error: device-side assert triggered", "out of memory"])
@@ -41,7 +41,7 @@ def test_an_id_that_reads_like_a_fault_is_only_refused(sage_server, text):
 @pytest.mark.gpu
 def test_a_launch_that_is_refused_fails_only_its_own_call(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with Served(Fragile(), DATA, plan="subgraph", device="cuda") as served:
+    with Served(Fragile(), DATA, plan="subgraph", compile=False, device="cuda") as served:
         (tmp_path / "refuse").touch()
         with pytest.raises(GnnServeError) as caught:
             served.predict([1])

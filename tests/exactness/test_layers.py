@@ -27,6 +27,12 @@ def documented():
     }
 
 
+def documented_as_compiled():
+    table = (ROOT / "docs/exactness.md").read_text().partition("## PyG's layers")[2]
+    rows = re.findall(r"^\| (`\w+`.*?) \| `\w+` \| `\w+` \| yes \|", table, re.MULTILINE)
+    return re.findall(r"`(\w+)`", "".join(rows))
+
+
 def test_every_layer_is_accounted_for():
     assert set(conv.classes) - {"MessagePassing"} == set(LAYERS) | set(NOT_TRIED)
     assert set(documented()) == set(LAYERS)
@@ -42,7 +48,7 @@ def test_no_plan_is_slower_than_the_releases_and_nine_in_ten_are_proven():
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_is_exact_on_its_documented_plan(name, tmp_path):
+def test_a_layer_is_exact_on_its_documented_plan(name, compiled, tmp_path):
     model, data = make(name)
 
     @torch.no_grad()
@@ -50,9 +56,10 @@ def test_a_layer_is_exact_on_its_documented_plan(name, tmp_path):
         graph = mirror.data()
         return {"node": model(**{key: graph[key] for key in data.keys()})}  # noqa: SIM118
 
-    with Served(model, data, state_dir=tmp_path) as served:
+    with Served(model, data, compile=compiled, state_dir=tmp_path) as served:
         about = served.client.describe()
         assert (about.plan, about.exactness) == documented()[name], about.plan_reason
+        assert about.compiled == (compiled and name in documented_as_compiled())
         assert_follows_changes(served, data, outputs_on)
 
 

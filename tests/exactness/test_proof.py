@@ -43,11 +43,12 @@ def assert_exact_once_triggered(served, model, data):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", LOCAL)
-def test_a_local_model_is_proven_and_stays_exact(name, tmp_path):
+def test_a_local_model_is_proven_and_stays_exact(name, compiled, tmp_path):
     body, plan, hops = LOCAL[name]
     model, data = net_of(body), packed_graph()
-    with Served(model, data.clone(), state_dir=tmp_path) as served:
+    with Served(model, data.clone(), compile=compiled, state_dir=tmp_path) as served:
         about = served.client.describe()
+        plan = "layered" if about.compiled else plan
         assert (about.plan, about.hops, about.exactness) == (plan, hops, "proven"), (
             about.plan_reason
         )

@@ -85,12 +85,13 @@ def body_of(program):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("seed", range(25 * ROUNDS))
-def test_a_random_program_is_exact_as_its_graph_changes(seed, tmp_path):
+def test_a_random_program_is_exact_as_its_graph_changes(seed, compiled, tmp_path):
     program = random_program(np.random.default_rng(seed))
     print(program)
     torch.manual_seed(seed)
     model, data = Net(body_of(program)), packed_graph()
-    with Served(model, data.clone(), state_dir=tmp_path, answer_cache=seed % 3 > 0) as served:
+    options = {"compile": compiled, "answer_cache": seed % 3 > 0, "state_dir": tmp_path}
+    with Served(model, data.clone(), **options) as served:
         about = served.client.describe()
         is_local = all(step in LOCAL_STEPS for step, *_ in program)
         assert (about.plan != "whole", about.exactness) == (is_local, "proven"), about.plan_reason

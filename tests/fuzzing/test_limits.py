@@ -46,6 +46,7 @@ REQUESTS = [
     ("PredictMany", lambda: b"\x0a\0" * 2_000_000, "at most 1,024"),
     ("Update", lambda: within(1, content=b"\x0a\0" * (LARGE // 2)), "separate values"),
     ("Update", lambda: within(1, content=b"\x0a\0" * 2_000_000), "at most 10,000"),
+    ("UpdateMany", lambda: b"\x0a\0" * 2_000_000, "at most 1,024"),
     ("Update", lambda: within(2, content=b"a" * LARGE), "at most 256"),
     ("Update", lambda: with_x(shape=[1 << 40, 6], values=[0] * 6), "does not fit"),
     ("Update", lambda: with_x(shape=[1 << 40, 0]), r"needs \[1, 6\]"),

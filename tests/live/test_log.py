@@ -8,7 +8,7 @@ from torch_geometric.nn import GraphSAGE
 
 import gnnserve
 from gnnserve.errors import RequestError
-from gnnserve.live.writer import Writer
+from gnnserve.frontend.updates import UpdateCall
 from gnnserve_client import Change, InvalidRequestError
 from gnnserve_client.wire.reasons import Reason
 from tests.graphs import FEATURES, assert_exact, directed_graph
@@ -60,16 +60,15 @@ def test_a_request_is_applied_once_whatever_is_compacted_for_24_hours(bundle, lo
 
 @pytest.mark.slow
 def test_the_sdks_own_retry_does_not_apply_twice(sage, log, monkeypatch):
-    write, lost = Writer.write, []
+    finish, lost = UpdateCall.finish, []
 
-    async def lose_the_first_answer(self, update):
-        written = await write(self, update)
+    async def lose_the_first_answer(self, response):
+        await finish(self, response)
         if not lost:
-            lost.append(written.version)
+            lost.append(response.graph_version)
             raise RequestError("lost on the way", Reason.NOT_SERVING)
-        return written
 
-    monkeypatch.setattr(Writer, "write", lose_the_first_answer)
+    monkeypatch.setattr(UpdateCall, "finish", lose_the_first_answer)
     with Served(*sage[:2], **log.flags) as served:
         assert [served.client.update(Change().add_edges([1], [2]))] == lost == [1]
         [edges] = served.client.describe().edge_types.values()

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch_geometric.data import Data
 from torch_geometric.nn import GCN, GraphSAGE
 
+from gnnserve.engine.worker import Worker
 from gnnserve_client import (
     AsyncClient,
     Change,
@@ -28,11 +30,6 @@ X = np.ones((1, FEATURES), np.float32)
 PATH = Data(
     x=torch.randn(60, FEATURES), edge_index=torch.stack([torch.arange(59), torch.arange(1, 60)])
 )
-
-
-@pytest.fixture
-def never_idle(monkeypatch):
-    monkeypatch.setattr("gnnserve.live.background._IDLE_SECONDS", 3600)
 
 
 @pytest.mark.slow_after_first
@@ -69,21 +66,26 @@ def test_stale_rows_are_computed_when_the_server_is_idle(sage, plan, state):
         assert served.lookups("answer", "miss") == misses
 
 
-def test_only_the_cached_subgraphs_that_are_touched_are_dropped(state):
-    options = {"plan": "subgraph", "answer_cache": False, "state_dir": state}
+def test_stale_rows_are_computed_under_writes_that_never_pause(state, pool, monkeypatch):
+    """The engine thread seems to be asked for all the time, however the writer is scheduled."""
+    always_asked = property(lambda _: time.monotonic(), lambda _, value: None)
+    monkeypatch.setattr(Worker, "last_asked_at", always_asked, raising=False)
+    finished = threading.Event()
 
-    def hits():
-        before = served.lookups("subgraph", "hit")
-        served.predict([12, 31, 50])
-        return served.lookups("subgraph", "hit") - before
+    def write():
+        for _ in until(finished):
+            served.client.update(Change().set_features([0], X))
 
-    with Served(GraphSAGE(FEATURES, 4, 2), PATH, **options) as served:
-        assert [hits(), hits(), hits()] == [0, 0, 3]
-        served.client.update(Change().set_features([12, 31], X.repeat(2, 0)))
-        served.predict([31], assuming=Change().add_edges([10], [30]))
-        assert hits() == 3
-        served.client.update(Change().add_edges([10], [30]))
-        assert hits() == 2
+    with Served(GraphSAGE(FEATURES, 4, 2), PATH, state_dir=state) as served:
+        writer = pool.submit(write)
+        try:
+            served.client.update(Change().set_features(range(10, 60), X.repeat(50, 0)))
+            wait_until(lambda: served.metric("gnnserve_stale_nodes") <= 3)
+            served.predict(range(10, 60))
+        finally:
+            finished.set()
+        writer.result()
+        assert served.lookups("answer", "miss") == 0
 
 
 def test_a_change_waits_for_a_call_in_hand_while_look_ups_pass(state, pool):

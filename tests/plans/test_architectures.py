@@ -33,26 +33,37 @@ def outputs_after_changes(case, model, mirror):
         }
 
 
-def expected_plan(name):
-    return "whole" if ZOO[name].hops is None else "subgraph" if name == "by-hand" else "layered"
+def expected_plan(name, set_up):
+    if ZOO[name].hops is None:
+        return "whole"
+    needs_compiling = name == "by-hand" and set_up == "not-compiled"
+    return "subgraph" if needs_compiling else SET_UPS[set_up].get("plan", "layered")
 
+
+NOT_COMPILED = {"gcn-on-matrix", "sage-on-matrix", "cheb", "symmetrised", "gcn-by-tutorial"}
 
 # With the output cache, a change must find all that it touches. Without, every batch is computed.
-SET_UPS = {"default": {}, "uncached": {"answer_cache": False}, "subgraph": {"plan": "subgraph"}}
+SET_UPS = {
+    "default": {},
+    "uncached": {"answer_cache": False},
+    "subgraph": {"plan": "subgraph"},
+    "not-compiled": {"compile": False},
+    "subgraph-not-compiled": {"plan": "subgraph", "compile": False},
+}
 QUICK = {"gcn", "by-hand", "graph-norm"}  # These get one plan each, and run in `make test`.
 
 
 def cases():
     for name, set_up, device in itertools.product(ZOO, SET_UPS, ("cpu", "cuda")):
-        if set_up == "subgraph" and expected_plan(name) != "layered":
+        if set_up not in ("default", "uncached") and ZOO[name].hops is None:
             continue
-        if set_up == "uncached" and device == "cuda":  # The output cache is always on the host.
+        if set_up in ("uncached", "subgraph-not-compiled") and device == "cuda" and name != "gcn":
             continue
-        is_variation = set_up == "uncached" or (set_up, device) == ("subgraph", "cuda")
+        is_variation = set_up != "default" and (device == "cuda" or set_up == "uncached")
         if is_variation and name not in QUICK and list(ZOO).index(name) % 3:
             continue  # Every third architecture is enough for these, and keeps CI short.
         marks = [pytest.mark.gpu] if device == "cuda" else []
-        if name not in QUICK:
+        if name not in QUICK or ("not-compiled" in set_up and device == "cuda"):
             marks.append(pytest.mark.slow)
         yield pytest.param(name, set_up, device, marks=marks)
 
@@ -71,7 +82,9 @@ def test_answers_equal_the_whole_graphs(name, set_up, device, tmp_path):
     with Served(model, data, **options, **SET_UPS[set_up]) as served:
         description = served.client.describe()
         assert description.hops == case.hops, description.plan_reason
-        assert description.plan == SET_UPS[set_up].get("plan", expected_plan(name))
+        assert description.plan == expected_plan(name, set_up)
+        can_compile = case.hops is not None and name not in NOT_COMPILED
+        assert description.compiled == (can_compile and "not-compiled" not in set_up)
         for ids in [*singles, *batches, np.arange(NODES)]:
             assert_exact(served.predict(ids), reference[ids])
         assert_follows_changes(served, data, partial(outputs_after_changes, case, model))

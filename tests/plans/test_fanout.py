@@ -12,7 +12,7 @@ from tests.zoo import NODES, ZOO, Stack
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["sage", "gcn", "gat", "both-directions", "shared-residual"])
-def test_a_sampled_answer_is_the_same_alone_batched_cached_and_restarted(name, device):
+def test_a_sampled_answer_is_the_same_alone_batched_compiled_and_restarted(name, device):
     case = ZOO[name]
     model, data = case.make()
     options = {
@@ -22,12 +22,12 @@ def test_a_sampled_answer_is_the_same_alone_batched_cached_and_restarted(name, d
         "device": device,
     }
     ids = np.arange(40)
-    with Served(model, data, cached_loader=False, **options) as served:
+    with Served(model, data, compile=False, **options) as served:
         alone = np.concatenate([served.predict([node]) for node in ids])
     with Served(model, data, **options) as served:
         for batch in (ids, ids[::-2], np.arange(NODES), ids[5:9]):
             assert_exact(served.predict(batch)[batch < 40], alone[batch[batch < 40]])
-        assert served.lookups("subgraph", "hit") > 0
+        assert served.client.describe().compiled
     with Served(model, data, **options | {"seed": 6}) as served:
         assert np.abs(served.predict(ids) - alone).max() > 1e-3
 

@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from torch_geometric.nn import GAT, GraphSAGE
+from torch_geometric.nn import GAT, GCN, GraphSAGE
 
 import gnnserve
+from gnnserve.compiler.evaluation import Evaluation
 from gnnserve.graph import prefetch
 from gnnserve.model.layerwise import LayerwiseModel
 from gnnserve_client import Change
@@ -18,24 +19,48 @@ from tests.zoo import NODES, ZOO
 MANY_BLOCKS = {"batch_memory": "160KiB"}
 
 
+def before_each_pass(monkeypatch, watch):
+    """Call `watch(depth, number of targets)` before each pass, whether it is compiled or not."""
+    run_stage, run_layers = Evaluation.run, LayerwiseModel.run
+
+    def watched_stage(self, stage, rows, timings):
+        values = run_stage(self, stage, rows, timings)  # The passes that it needs come first.
+        watch(stage.depth, len(rows))
+        return values
+
+    def watched_layers(self, batch, depth, read):
+        watch(depth, batch.subgraph.nodes["node"].cum_sampled_nodes[0])
+        return run_layers(self, batch, depth, read)
+
+    monkeypatch.setattr(Evaluation, "run", watched_stage)
+    monkeypatch.setattr(LayerwiseModel, "run", watched_layers)
+
+
 @pytest.fixture
 def passes(monkeypatch):
     """The number of targets in each pass that the model makes, at its depth."""
-    made, run = [], LayerwiseModel.run
-
-    def counted(self, batch, depth, read):
-        made.append((depth, batch.subgraph.nodes["node"].cum_sampled_nodes[0]))
-        return run(self, batch, depth, read)
-
-    monkeypatch.setattr(LayerwiseModel, "run", counted)
+    made = []
+    before_each_pass(monkeypatch, lambda *of_pass: made.append(of_pass))
     return made
 
 
-def test_a_stale_row_costs_one_hop_a_layer(passes, tmp_path, monkeypatch):
+@pytest.fixture
+def has_computed_layers(caplog):
+    """Whether a warm-up has computed the layers, and not restored them, since the last call."""
+    caplog.set_level(logging.INFO, "gnnserve")
+    counts = [0]
+
+    def check():
+        counts.append(caplog.text.count("Computing every layer: done"))
+        return counts[-1] > counts[-2]
+
+    return check
+
+
+def test_a_stale_row_costs_one_hop_a_layer(passes, compiled, tmp_path, never_idle):
     path = torch.stack([torch.arange(399), torch.arange(1, 400)])
     model, data = GraphSAGE(FEATURES, 8, 3), directed_graph().update({"edge_index": path})
-    monkeypatch.setattr("gnnserve.live.background._IDLE_SECONDS", 3600)
-    with Served(model, data, plan="layered", state_dir=tmp_path) as served:
+    with Served(model, data, plan="layered", compile=compiled, state_dir=tmp_path) as served:
         passes.clear()
         served.client.update(Change().set_features([100], data.x[:1]))
         served.predict([99, 104])
@@ -46,46 +71,37 @@ def test_a_stale_row_costs_one_hop_a_layer(passes, tmp_path, monkeypatch):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["sage-batchnorm-jk", "gcn", "sgc-cached"])
-def test_warm_up_extracts_each_block_once_and_makes_every_answer_a_look_up(name, device, passes):
-    case = ZOO[name]
-    model, data = case.make()
-    with Served(model, data, device=device, **MANY_BLOCKS) as served:
-        assert served.client.describe().plan == "layered"
-        hits, misses = (served.lookups("subgraph", result) for result in ("hit", "miss"))
-        assert hits == (case.hops - 1) * NODES
-        assert misses >= NODES
+def test_warm_up_works_in_blocks_and_makes_every_answer_a_look_up(name, compiled, device, passes):
+    model, data = ZOO[name].make()
+    with Served(model, data, device=device, compile=compiled, **MANY_BLOCKS) as served:
+        about = served.client.describe()
+        assert (about.plan, about.compiled) == ("layered", compiled)
+        assert (about.hops, NODES) not in passes
         passes.clear()
         assert_exact(served.predict(range(NODES)), oracle(model, data.x, data.edge_index))
         assert (passes, served.lookups("answer", "hit")) == ([], NODES)
 
 
-def test_blocks_are_bounded_and_can_go_uncached(sage, passes):
-    model, data, reference = sage
-    with Served(model, data, cached_loader=False, **MANY_BLOCKS) as served:
-        assert_exact(served.predict(range(NODES)), reference)
-        assert served.lookups("subgraph", "hit") == 0
-    assert max(targets for _, targets in passes) < NODES / 2
+def test_a_block_that_runs_out_of_memory_is_halved(sage, compiled, monkeypatch):
+    refused = []
 
-
-def test_a_block_that_runs_out_of_memory_is_halved(sage, monkeypatch):
-    run = LayerwiseModel.run
-
-    def cramped(self, batch, depth, read):
-        if batch.subgraph.nodes["node"].cum_sampled_nodes[0] > 150:
+    def cramped(depth, num_targets):
+        if num_targets == NODES:
+            refused.append(depth)
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return run(self, batch, depth, read)
 
-    monkeypatch.setattr(LayerwiseModel, "run", cramped)
-    with Served(*sage[:2], plan="layered") as served:
+    before_each_pass(monkeypatch, cramped)
+    with Served(*sage[:2], plan="layered", compile=compiled) as served:
+        assert (served.client.describe().compiled, refused) == (compiled, [1, 2])
         assert_exact(served.predict(range(NODES)), sage[2])
 
 
 def test_what_layered_cannot_do_stays_exact_on_another_plan_or_is_refused():
-    hub_too_large = (GAT(FEATURES, 8, 1), directed_graph(3000, 6000)), {"batch_memory": "100KiB"}
-    by_hand = ZOO["by-hand"].make(), {}
-    for ((model, data), options), why in (
-        (hub_too_large, "largest hub"),
-        (by_hand, "MessagePassing"),
+    with_hub = GAT(FEATURES, 8, 1), directed_graph(3000, 6000)
+    for (model, data), options, why in (
+        (with_hub, {"batch_memory": "40KiB"}, "largest hub"),
+        (with_hub, {"batch_memory": "100KiB", "compile": False}, "largest hub"),
+        (ZOO["by-hand"].make(), {"compile": False}, "MessagePassing"),
     ):
         with Served(model, data, **options) as served:
             assert served.client.describe().plan == "subgraph"
@@ -99,7 +115,7 @@ def test_what_layered_cannot_do_stays_exact_on_another_plan_or_is_refused():
     ("memory", "homes"),
     [
         ("1GiB", ["in host memory"] * 3),
-        ("20KiB", ["in mapped files", "in host memory", "in host memory"]),
+        ("16KiB", ["in mapped files", "in host memory", "in host memory"]),
         ("1", ["in mapped files"] * 3),
     ],
 )
@@ -108,7 +124,7 @@ def test_the_budget_decides_where_arrays_live(sage, sage_bundle, caplog, memory,
     with ServedBundle(sage_bundle, memory=memory) as served:
         assert_exact(served.predict(range(NODES)), sage[2])
     assert (
-        "features 9.4 KiB {}, layer state 12.5 KiB {}, output cache 4.7 KiB {}".format(*homes)
+        "features 9.4 KiB {}, layer state 9.4 KiB {}, output cache 4.7 KiB {}".format(*homes)
         in caplog.text
     )
 
@@ -134,14 +150,28 @@ def test_arrays_that_the_host_cannot_cache_are_fetched_by_row(
 
 
 @pytest.mark.slow_after_first
-@pytest.mark.parametrize("options", [{}, {"memory": 1}, {"answer_cache": False}])
-def test_a_restart_reuses_the_state(sage, sage_bundle, tmp_path, device, options):
-    for blocks_read in (NODES, 0):
+@pytest.mark.parametrize(
+    "options", [{}, {"memory": 1}, {"answer_cache": False}, {"compile": False}]
+)
+def test_a_restart_reuses_the_state(
+    sage, sage_bundle, tmp_path, device, options, has_computed_layers
+):
+    for is_first_start in (True, False):
         with ServedBundle(
             sage_bundle, state_dir=tmp_path / "state", device=device, **options
         ) as served:
-            assert served.lookups("subgraph", "miss") == blocks_read
+            assert has_computed_layers() == is_first_start
             assert_exact(served.predict(range(NODES)), sage[2])
+
+
+def test_compiled_state_and_the_layers_own_outputs_are_never_mistaken(tmp_path):
+    """Both are one array of 4 floats a node."""
+    model, data = GCN(FEATURES, 4, 2, 4, normalize=False), directed_graph()
+    for compiled in (True, False, True):
+        with Served(
+            model, data, compile=compiled, state_dir=tmp_path, answer_cache=False
+        ) as served:
+            assert_exact(served.predict(range(NODES)), oracle(model, data.x, data.edge_index))
 
 
 def other_weights(model, data):
@@ -172,13 +202,16 @@ def test_the_state_of_another_model_or_graph_is_not_reused(tmp_path, change):
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", ["manifest.json", "stage-0.npy", "answers-0.npy"])
-def test_damaged_state_is_rebuilt_and_saved_again(sage, sage_bundle, tmp_path, caplog, name):
+def test_damaged_state_is_rebuilt_and_saved_again(
+    sage, sage_bundle, tmp_path, caplog, name, has_computed_layers
+):
     ServedBundle(sage_bundle, state_dir=tmp_path).close()
+    assert has_computed_layers()
     [path] = tmp_path.rglob(name)
     path.write_bytes(path.read_bytes()[:-8] + bytes(8))
-    for blocks_read in (NODES, 0):
+    for is_damaged in (True, False):
         with ServedBundle(sage_bundle, state_dir=tmp_path) as served:
-            assert served.lookups("subgraph", "miss") == blocks_read
+            assert has_computed_layers() == is_damaged
             assert_exact(served.predict(range(NODES)), sage[2])
     assert f"Rebuilding the state: {path} is damaged" in caplog.text
 

@@ -109,11 +109,12 @@ def test_control_flow_that_depends_on_the_data_stays_exact():
         assert_exact(served.predict([77, 3]), oracle(model, data.x, data.edge_index)[[77, 3]])
 
 
-def test_a_neighbourhood_too_large_is_split_or_refused_with_advice():
+def test_a_neighbourhood_too_large_is_split_or_refused_with_advice(compiled):
     torch.manual_seed(0)
     model, data = GAT(FEATURES, 8, 1), directed_graph(3000, 6000)
     reference, ordinary = oracle(model, data.x, data.edge_index), np.arange(1, 3000)
-    with Served(model, data, plan="subgraph", batch_memory="100KiB") as served:
+    options = {"compile": compiled, "batch_memory": "40KiB" if compiled else "100KiB"}
+    with Served(model, data, plan="subgraph", **options) as served:
         with pytest.raises(InvalidRequestError, match=r"node 0 .*--batch-memory.*--fanout"):
             served.predict([5, 0])
         assert_exact(served.predict(ordinary), reference[ordinary])

@@ -1,6 +1,7 @@
 """Graphs with types, on every plan."""
 
 import copy
+import logging
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from tests.graphs import assert_exact
 from tests.live.mirror import assert_follows_changes
 from tests.servers import Served
 from tests.typed import BUYS, COUNTS, SELLS, TYPED, shop_graph
+
+NOT_COMPILED = {"to-hetero-matrices", "hgt", "hgt-one-type", "han"}
 
 
 def assert_serves(served, reference):
@@ -39,6 +42,7 @@ def test_each_family_is_exact_on_the_plan_that_it_should_get(name, device, capfd
     with Served(model, data, device=device, answer_cache=False, batch_memory="4MiB") as served:
         description = served.client.describe()
         assert description.plan == case.plan, description.plan_reason
+        assert description.compiled == (name not in NOT_COMPILED)
         assert_serves(served, reference)
     assert "Traceback" not in capfd.readouterr().err
     if case.plan == "whole":
@@ -47,12 +51,16 @@ def test_each_family_is_exact_on_the_plan_that_it_should_get(name, device, capfd
     with Served(model, data, device=device, plan="subgraph", answer_cache=False) as served:
         for _ in range(2):
             assert_serves(served, reference)
-        assert served.lookups("subgraph", "hit") > 0
+        assert (served.lookups("subgraph", "hit") > 0) == description.compiled
 
 
 @pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", [name for name in TYPED if name != "tables-of-equal-types"])
-def test_each_family_stays_exact_as_its_graph_changes(name, device, tmp_path):
+@pytest.mark.parametrize(
+    ("device", "compiled"),
+    [("cpu", True), ("cpu", False), pytest.param("cuda", True, marks=pytest.mark.gpu)],
+)
+def test_each_family_stays_exact_as_its_graph_changes(name, device, compiled, tmp_path):
     case = TYPED[name]
     model, data, _ = case.make()
 
@@ -62,7 +70,7 @@ def test_each_family_stays_exact_as_its_graph_changes(name, device, tmp_path):
             other.people.weight.data = other.people.weight.data[mirror.packed_rows("user")]
         return case.outputs(other, mirror.data())
 
-    with Served(model, data, device=device, state_dir=tmp_path) as served:
+    with Served(model, data, device=device, compile=compiled, state_dir=tmp_path) as served:
         assert_follows_changes(served, data, outputs_on)
 
 
@@ -78,11 +86,13 @@ def test_a_relation_with_no_edges_is_passed_empty_and_not_left_out(name):
 
 
 @pytest.mark.slow
-def test_a_restart_reuses_every_types_state(tmp_path):
+def test_a_restart_reuses_every_types_state(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "gnnserve")
     model, data, reference = TYPED["to-hetero"].make()
     for computes in (True, False):
         with Served(model, data, state_dir=tmp_path, memory=1) as served:
-            assert bool(served.lookups("subgraph", "miss")) == computes
+            assert ("Computing every layer" in caplog.text) == computes
+            caplog.clear()
             assert_serves(served, reference)
             assert served.lookups("answer", "miss") == 0
 

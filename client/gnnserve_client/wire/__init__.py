@@ -18,7 +18,7 @@ KEEPALIVE_MS = 20_000
 # and for versions and timings.
 ENVELOPE_BYTES = 512
 
-# One PredictMany RPC may carry at most this many queries.
+# One PredictMany or UpdateMany RPC may carry at most this many calls.
 MAX_QUERIES = 1024
 
 REQUEST_ID_HEADER = "x-request-id"

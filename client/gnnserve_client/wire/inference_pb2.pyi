@@ -176,14 +176,16 @@ class Query(_message.Message):
     def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., links: _Optional[_Union[ScoreLinksRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("nodes", "failure", "links")
+    __slots__ = ("nodes", "failure", "links", "update")
     NODES_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
     nodes: PredictResponse
     failure: Failure
     links: ScoreLinksResponse
-    def __init__(self, nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., links: _Optional[_Union[ScoreLinksResponse, _Mapping]] = ...) -> None: ...
+    update: UpdateResponse
+    def __init__(self, nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., links: _Optional[_Union[ScoreLinksResponse, _Mapping]] = ..., update: _Optional[_Union[UpdateResponse, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message", "reason", "details")
@@ -239,7 +241,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits", "link_types", "writable", "exactness")
+    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits", "link_types", "writable", "exactness", "compiled")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -254,6 +256,7 @@ class DescribeResponse(_message.Message):
     LINK_TYPES_FIELD_NUMBER: _ClassVar[int]
     WRITABLE_FIELD_NUMBER: _ClassVar[int]
     EXACTNESS_FIELD_NUMBER: _ClassVar[int]
+    COMPILED_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     model_version: str
     graph_version: int
@@ -268,7 +271,8 @@ class DescribeResponse(_message.Message):
     link_types: _containers.RepeatedCompositeFieldContainer[LinkTypeSpec]
     writable: bool
     exactness: str
-    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., link_types: _Optional[_Iterable[_Union[LinkTypeSpec, _Mapping]]] = ..., writable: bool = ..., exactness: _Optional[str] = ...) -> None: ...
+    compiled: bool
+    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., link_types: _Optional[_Iterable[_Union[LinkTypeSpec, _Mapping]]] = ..., writable: bool = ..., exactness: _Optional[str] = ..., compiled: bool = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
     __slots__ = ("change", "request_id")
@@ -287,6 +291,28 @@ class UpdateResponse(_message.Message):
     replicated: bool
     repeated: bool
     def __init__(self, graph_version: _Optional[int] = ..., replicated: bool = ..., repeated: bool = ...) -> None: ...
+
+class UpdateManyRequest(_message.Message):
+    __slots__ = ("calls",)
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[UpdateCall]
+    def __init__(self, calls: _Optional[_Iterable[_Union[UpdateCall, _Mapping]]] = ...) -> None: ...
+
+class UpdateManyResponse(_message.Message):
+    __slots__ = ("outcomes",)
+    OUTCOMES_FIELD_NUMBER: _ClassVar[int]
+    outcomes: _containers.RepeatedCompositeFieldContainer[Outcome]
+    def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ...) -> None: ...
+
+class UpdateCall(_message.Message):
+    __slots__ = ("update", "timeout_seconds", "request_id")
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    update: UpdateRequest
+    timeout_seconds: float
+    request_id: str
+    def __init__(self, update: _Optional[_Union[UpdateRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ()

@@ -144,7 +144,7 @@ def _table_size(operation: Operation, index: Value) -> int | None:
     table: Value | None = arguments.get("weight") or arguments.get("self")
     if operation.name == "embedding":
         return table.shape[0] if table else None
-    if not table or not (table.is_external or operation.function == "one_hot"):
+    if not table or not (table.external is not None or operation.function == "one_hot"):
         return None
     if operation.name == "index":
         axis: int | None = arguments["indices"].index(index)

@@ -19,6 +19,7 @@ from gnnserve.model.divergence import Diverged
 from gnnserve.model.layerwise import LayerwiseModel, find_layer_outputs
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.model.trace import LayerCall, Propagation, Trace
+from gnnserve.plans.hooked_layers import advance, kept_outputs
 from gnnserve.plans.layer_state import LayerState
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.sampler import Sampler
@@ -108,15 +109,16 @@ def _deviation(
     orders = {name: _last_row_first(nodes.count, rng) for name, nodes in graph.nodes.items()}
     subgraphs = [sampler.extract(block) for block in _blocks(orders)]
     tensors = _nan_tensors(judge, layerwise, graph, device)
-    state = LayerState(layerwise, [Column(tensor) for tensor in tensors])
+    state = LayerState(kept_outputs(layerwise), [Column(tensor) for tensor in tensors])
     for depth in range(1, layerwise.depth):
         for subgraph in subgraphs:
-            state.advance(judge.cast(gather(features, subgraph)), depth)
+            advance(layerwise, state, judge.cast(gather(features, subgraph)), depth)
 
     # A run for the last depth goes through every layer, and gives the model's outputs.
     block_outputs = []
     for subgraph in subgraphs:
-        run = partial(state.advance, judge.cast(gather(features, subgraph)), layerwise.depth)
+        batch = judge.cast(gather(features, subgraph))
+        run = partial(advance, layerwise, state, batch, layerwise.depth)
         block_outputs.append(target_rows(judge.watch(run), subgraph))
     actual = {}
     for name, expected in reference.items():
@@ -155,8 +157,7 @@ def _nan_tensors(
     If a row is read before it has been computed, the NaN reaches the outputs and fails the trial.
     """
     tensors = []
-    for layer_output in layerwise.kept:
-        rows = layer_output.rows
-        shape = (graph.nodes[rows.node_type].count, *rows.shape)
-        tensors.append(torch.full(shape, torch.nan, dtype=judge.dtype(rows.dtype), device=device))
+    for _, stage, row_shape, dtype in kept_outputs(layerwise):
+        shape = (graph.nodes[stage.node_type].count, *row_shape)
+        tensors.append(torch.full(shape, torch.nan, dtype=judge.dtype(dtype), device=device))
     return tensors

@@ -15,12 +15,15 @@ from typing import NamedTuple
 
 import torch
 
+from gnnserve.analysis.compilation import Compilation
 from gnnserve.analysis.layerwise_trial import Case, find_layerwise_models, from_first_exact
 from gnnserve.analysis.proof.verdict import Proof, prove
 from gnnserve.analysis.receptive_field import allowed_fields, exact_trials, find_receptive_field
 from gnnserve.analysis.search import allowed_by, find_optimisations, with_fallback
 from gnnserve.analysis.spot_check import real_trials
-from gnnserve.analysis.trial import AllOutputs, Extractor, Judge, Trial, extractor, target_rows
+from gnnserve.analysis.trial import AllOutputs, Judge, Trial, target_rows
+from gnnserve.compiler.rewrites import Keeps
+from gnnserve.compiler.stages import CompiledModel
 from gnnserve.device import CPU, require_working
 from gnnserve.errors import ModelError, ModelRaised, Unsuitable, summary
 from gnnserve.graph.features import Features
@@ -34,7 +37,7 @@ from gnnserve.plans.footprint import FootprintMeter
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.probe_graph import ProbeGraph, make_probe_graph
 from gnnserve.sampling.sampler import ReceptiveField, Sampler, Sampling
-from gnnserve.sampling.subgraph import as_graph, whole
+from gnnserve.sampling.subgraph import Subgraph, as_graph, whole
 from gnnserve.sizes import GIB
 
 _SPOT_CHECK_BYTES = 2 * GIB
@@ -135,6 +138,32 @@ class Probe:
             return f"the proof found only {proven}, which the probe did not confirm"
         return None
 
+    def plain(self, receptive_field: ReceptiveField | None) -> TrimmedModel:
+        """Return the model without optimisations, for subgraphs or else for the whole graph."""
+        field = receptive_field or ReceptiveField(max(self._trace.depth, 1))
+        plain = TrimmedModel(self._model, self._trace, field, Optimisations())
+        return plain if receptive_field else plain.for_whole_graph()
+
+    def compile(
+        self, receptive_field: ReceptiveField, device: torch.device, keeps: Keeps
+    ) -> CompiledModel[str]:
+        """Return the model, compiled for the serving device, once that has matched the plain one.
+
+        Raises:
+            Unsuitable: The model cannot be compiled, or its compiled form is not exact.
+            ModelError: A plain pass of the model fails on the device.
+        """
+        if self.why_unproven(receptive_field):
+            raise Unsuitable("its exactness is only tested")
+        self._model.to(CPU)
+        compilation = Compilation(self._model, self.proof, receptive_field, keeps)
+        judge = Judge(self._model, self._trace, float64=False)
+        compiled = compilation.try_on_cpu(judge, self._probe_graphs, self._graph, self._real_trials)
+        if device == CPU:
+            return compiled
+        _, reference = self._serving_judge(device)
+        return compilation.try_on_device(self._probe_graphs[0], reference)
+
     def find_optimisations(
         self, receptive_field: ReceptiveField | None, sampling: Sampling | None
     ) -> TrimmedModel:
@@ -142,7 +171,7 @@ class Probe:
 
         If `receptive_field` is None, the optimisations are for a pass over the whole graph.
         """
-        plain = self._plain(receptive_field)
+        plain = self.plain(receptive_field)
         allowed = allowed_by(self.proof, plain, is_whole_graph=receptive_field is None)
         if allowed is None:
             return plain
@@ -210,7 +239,7 @@ class Probe:
 
     def _check_on_real_graph(self, receptive_field: ReceptiveField) -> None:
         """Raise Unsuitable unless a receptive field is exact at some nodes of the real graph."""
-        plain = self._plain(receptive_field)
+        plain = self.plain(receptive_field)
         with self._judge() as judge:
             try:
                 trials = real_trials(
@@ -267,12 +296,6 @@ class Probe:
             advice = "" if device == CPU else ". It runs on the CPU, so --device cpu would serve it"
             raise ModelError(f"the model fails on {device}: {summary(error)}{advice}") from error
 
-    def _plain(self, receptive_field: ReceptiveField | None) -> TrimmedModel:
-        """Return the model without optimisations, for subgraphs or else for the whole graph."""
-        field = receptive_field or ReceptiveField(max(self._trace.depth, 1))
-        plain = TrimmedModel(self._model, self._trace, field, Optimisations())
-        return plain if receptive_field else plain.for_whole_graph()
-
     def _probe_tolerance(self, judge: Judge) -> float:
         """Return the largest deviation to allow on a probe graph.
 
@@ -299,7 +322,7 @@ class Probe:
         for probe_graph, reference in zip(self._probe_graphs, self._references, strict=True):
             cases.append((probe_graph.graph, reference, self._probe_tolerance(judge)))
         for trial in self._real_trials:
-            graph = as_graph(trial.extract(leaves=False), self._graph)
+            graph = as_graph(trial.subgraph, self._graph)
             cases.append((graph, trial.reference, self._real_tolerance(judge)))
         return cases
 
@@ -321,30 +344,26 @@ class Probe:
         trials = []
         for probe_graph in self._probe_graphs:
             features = Features(probe_graph.graph, device)
-            for extract in self._extractors(probe_graph, receptive_field, sampling):
-                subgraph = extract(leaves=False)
+            for subgraph in self._subgraphs(probe_graph, receptive_field, sampling):
                 try:
                     reference = target_rows(judge.plain(features, subgraph), subgraph)
                 except Exception as error:
                     require_working(device)
                     raise ModelRaised(error, f"on a subgraph, on {device}") from None
-                trials.append(Trial(features, extract, reference))
+                trials.append(Trial(features, subgraph, reference))
         return trials
 
-    def _extractors(
+    def _subgraphs(
         self,
         probe_graph: ProbeGraph,
         receptive_field: ReceptiveField | None,
         sampling: Sampling | None,
-    ) -> list[Extractor]:
-        """Return, for each batch of test targets, a function that extracts the batch's subgraph.
-
-        If `receptive_field` is None, return a single extractor, which gives the whole graph.
-        """
+    ) -> list[Subgraph]:
+        """Return the subgraph of each batch of test targets, or else just the whole graph."""
         if receptive_field is None:
-            return [lambda *, leaves: whole(probe_graph.graph)]
+            return [whole(probe_graph.graph)]
         sampler = Sampler(probe_graph.graph, receptive_field, sampling)
-        return [extractor(sampler, targets) for targets in probe_graph.batches(self._output_types)]
+        return [sampler.extract(targets) for targets in probe_graph.batches(self._output_types)]
 
 
 def _first_exact(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gnnserve.analysis.indices import uses_degree_as_index
 from gnnserve.analysis.proof.verdict import Proof
-from gnnserve.analysis.trial import AllOutputs, Judge, Trial, extractor, final_outputs, rows_of
+from gnnserve.analysis.trial import AllOutputs, Judge, Trial, final_outputs, rows_of
 from gnnserve.errors import ModelRaised, Unsuitable
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Direction
@@ -79,7 +79,7 @@ def find_receptive_field(
             try:
                 yield judge.deviation(plain, trial)
             except Exception as error:
-                subgraph = trial.extract(leaves=False)
+                subgraph = trial.subgraph
                 size = f"{subgraph.num_nodes} nodes and {subgraph.num_edges} edges"
                 raise ModelRaised(error, f"on a subgraph of {size}") from None
 
@@ -107,7 +107,7 @@ def exact_trials(
         features = Features(probe_graph.graph)
         sampler = Sampler(probe_graph.graph, field)
         for targets in probe_graph.batches(final_outputs(reference)):
-            yield Trial(features, extractor(sampler, targets), rows_of(reference, targets))
+            yield Trial(features, sampler.extract(targets), rows_of(reference, targets))
 
 
 def _is_mostly_not_finite(outputs: Outputs) -> bool:

@@ -112,8 +112,6 @@ def _add_in_turn(
 
     if allowed.drop_rows and trace.layer_calls:
         best = first_exact([replace(best, shrink=True)])
-        if _may_read_in_place(trace, plain.receptive_field):
-            best = first_exact([replace(best, read_in_place=True)])
     if for_gpu and best.messages:
         best = first_exact([replace(best, unfiltered=True)])
     return best
@@ -141,22 +139,7 @@ def _message_modes(trace: Trace, layer_class: type, trim: bool) -> list[Messages
     return modes
 
 
-def _may_read_in_place(trace: Trace, receptive_field: ReceptiveField) -> bool:
-    """Return whether the first propagation might read the outermost features from the store.
-
-    The first propagation must be a sparse aggregation, because nothing else can read from the
-    store. The model must also make all of its hops through `propagate`, follow only in-edges, and
-    need no degrees.
-    """
-    if receptive_field != ReceptiveField(trace.depth) or not trace.propagations:
-        return False
-    return trace.propagations[0].aggregation is not None
-
-
 def with_fallback(optimisations: Optimisations) -> list[Optimisations]:
     """Return the given optimisations, followed by a safer set that has no sparse aggregation."""
     messages = dict.fromkeys(optimisations.messages, Messages.NEEDED)
-    return [
-        optimisations,
-        replace(optimisations, messages=messages, read_in_place=False, unfiltered=False),
-    ]
+    return [optimisations, replace(optimisations, messages=messages, unfiltered=False)]

@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from gnnserve.analysis.trial import Judge, Trial, extractor, rows_of, target_rows
+from gnnserve.analysis.trial import Judge, Trial, rows_of, target_rows
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.features import Features
 from gnnserve.graph.store import Graph
@@ -74,7 +74,7 @@ def real_trials(
                 reference = target_rows(judge.plain(features, subgraph), subgraph)
             else:
                 reference = rows_of(whole_outputs, targets)
-            yield Trial(features, extractor(Sampler(graph, receptive_field), targets), reference)
+            yield Trial(features, Sampler(graph, receptive_field).extract(targets), reference)
 
     rng = np.random.default_rng(0)
     one_hop = Sampler(graph, ReceptiveField(1))

@@ -7,9 +7,8 @@ error. For example, a label from `argmax` is often right even though the scores 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -21,14 +20,7 @@ from gnnserve.model.optimisations import TrimmedModel
 from gnnserve.model.runner import Model
 from gnnserve.model.trace import LayerCall, Trace
 from gnnserve.sampling.batch import Batch, gather
-from gnnserve.sampling.sampler import Sampler
 from gnnserve.sampling.subgraph import Subgraph, Targets
-
-
-class Extractor(Protocol):
-    """An `Extractor` returns the subgraph of a trial. `Sampler` explains `leaves`."""
-
-    def __call__(self, *, leaves: bool) -> Subgraph: ...
 
 
 class OutputName(NamedTuple):
@@ -53,13 +45,8 @@ class Trial:
     """A `Trial` is a subgraph to run the model on, and the `reference` outputs of its targets."""
 
     features: Features
-    extract: Extractor
+    subgraph: Subgraph
     reference: AllOutputs
-
-
-def extractor(sampler: Sampler, targets: Targets) -> Extractor:
-    """Return a function that extracts the targets' subgraph, and caches it for later calls."""
-    return cache(lambda leaves: replace(sampler, leaves=leaves).extract(targets))
 
 
 def rows_of(outputs: AllOutputs, targets: Targets) -> AllOutputs:
@@ -136,9 +123,8 @@ class Judge:
 
     def deviation(self, trimmed: TrimmedModel, trial: Trial) -> float:
         """Return a model's deviation from a trial's reference. The model's errors pass through."""
-        subgraph = trial.extract(leaves=trimmed.optimisations.read_in_place)
-        batch = self.cast(trimmed.gather(trial.features, subgraph))
-        outputs = target_rows(self.watch(lambda: trimmed.run(batch)), subgraph)
+        batch = self.cast(gather(trial.features, trial.subgraph))
+        outputs = target_rows(self.watch(lambda: trimmed.run(batch)), trial.subgraph)
         return deviation_from(trial.reference, outputs)
 
     def passes(self, trimmed: TrimmedModel, trials: Iterable[Trial], tolerance: float) -> bool:

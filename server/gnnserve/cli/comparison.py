@@ -64,6 +64,7 @@ def private_server(bundle: Path, config: Config) -> Iterator[Client]:
             slow_request_seconds=_TIMEOUT_SECONDS,
             device=config.device,
             plan=config.plan,
+            compile=config.compile,
             answer_cache=config.answer_cache,
             cached_loader=config.cached_loader,
             memory=config.memory,

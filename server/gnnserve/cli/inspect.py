@@ -14,6 +14,7 @@ from gnnserve.config import Config
 @with_config(
     "device",
     "plan",
+    "compile",
     "answer_cache",
     "cached_loader",
     "cache_size",

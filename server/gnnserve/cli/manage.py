@@ -65,6 +65,7 @@ def _lines(description: Description) -> list[tuple[str, str]]:
         ("model", description.model_version),
         ("plan", f"{description.plan} on {description.device}: {description.plan_reason}"),
         ("exact", description.exactness or "unknown"),
+        ("compiled", "yes" if description.compiled else "no"),
         ("graph", f"version {description.graph_version}, which {changes}"),
     ]
     for name, nodes in description.node_types.items():

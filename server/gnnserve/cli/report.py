@@ -15,7 +15,8 @@ from gnnserve.model.labelling import Labelling
 from gnnserve.model.loader_fields import DESCRIPTIONS
 from gnnserve.model.servable import Servable
 from gnnserve.model.signature import DATA, Signature
-from gnnserve.plans.layered_plan import LayeredPlan
+from gnnserve.plans.compiled_plans import CompiledSubgraphPlan, limits_for
+from gnnserve.plans.hooked_layers import HookedLayeredPlan
 from gnnserve.plans.plan import Plan
 from gnnserve.sizes import format_size
 from gnnserve.storage.bundle import load_bundle
@@ -68,7 +69,10 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
         "reach": [str(plan.receptive_field or "the whole graph")],
         "plan": [f"{plan.name} on {device}: {plan.reason}"],
         "exactness": [plan.exactness],
-        "shortcuts": str(plan.forward.trimmed.optimisations).split("; "),
+        "compiled": ["yes" if plan.is_compiled else f"no, because {plan.why_not_compiled}"],
+        "shortcuts": []
+        if plan.is_compiled
+        else str(plan.forward.trimmed.optimisations).split("; "),
         "memory": [
             f"{format_size(size):>10}  {use}"
             for use, size in _memory(servable, plan, config).items()
@@ -122,10 +126,12 @@ def _memory(servable: Servable, plan: Plan, config: Config) -> dict[str, float]:
     }
     for name, share in forward.placement.shares.items():
         sizes[f"{name}, {share.tier}"] = share.nbytes
-    if plan.divisible:
+    if isinstance(plan, CompiledSubgraphPlan) and not config.fanout:
         sizes["cached loader, at most"] = config.cache_size if config.cached_loader else 0
     largest = f"largest pass, estimated (--batch-memory is {format_size(forward.memory_bytes)})"
     sizes[largest] = forward.footprint.of(*_largest_pass(graph, plan))
+    if plan.is_compiled:  # A compiled model cuts a large pass into blocks.
+        sizes[largest] = min(sizes[largest], limits_for(forward).block_bytes)
     budget = format_size(forward.placement.budget_bytes)
     return sizes | {f"in all, besides Python and torch (--memory is {budget})": sum(sizes.values())}
 
@@ -142,6 +148,6 @@ def _largest_pass(graph: Graph, plan: Plan) -> tuple[float, float]:
         for name, nodes in graph.nodes.items()
     )
     stretched_edges = plan.batch_edges * max(plan.max_stretch, 1)
-    batch_edges = plan.block_edges if isinstance(plan, LayeredPlan) else stretched_edges
+    batch_edges = plan.block_edges if isinstance(plan, HookedLayeredPlan) else stretched_edges
     num_edges = min(float(graph.num_edges), max(batch_edges, hub_edges))
     return min(float(graph.num_nodes), num_edges + 1), num_edges

@@ -11,7 +11,16 @@ from gnnserve.cli.serve import Bundle
 from gnnserve.config import Config
 
 
-@with_config("device", "plan", "answer_cache", "cached_loader", "memory", "batch_memory", "threads")
+@with_config(
+    "device",
+    "plan",
+    "compile",
+    "answer_cache",
+    "cached_loader",
+    "memory",
+    "batch_memory",
+    "threads",
+)
 def verify(
     bundle: Bundle,
     config: Config,

@@ -112,17 +112,18 @@ class Executor:
         If the model fails on a row, this raises the model's error, and later calls pass over that
         row. A caller may therefore go on until it gets False.
         """
+        has_found_some = False
         try:
-            if self.plan.refresh(view, timings):
-                return True
+            has_found_some = self.plan.refresh(view, timings)
         except Diverged as error:
             self.move_to(_plan_after(error, self.plan, view))
+        # Outputs get a slice even if the plan has stale rows left, as it may never be without any.
         for name, cache in self._caches.items():
-            rows = self.plan.first_slice(view, name, cache.is_due.array, True)
+            rows = self.plan.next_slice(view, name, name, cache.is_due.array, True)
             if len(rows):
                 self._refresh_rows(view, {name: rows}, timings)
-                return True
-        return False
+                has_found_some = True
+        return has_found_some
 
     def move_to(self, plan: Plan) -> None:
         """Replace the plan with a safer one, and distrust every output that has been cached."""

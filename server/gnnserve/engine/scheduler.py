@@ -77,6 +77,10 @@ class Part(NamedTuple, Generic[T]):
     start: int
     stop: int
 
+    @property
+    def size(self) -> float:
+        return self.job.cumulative_sizes[self.stop] - self.job.cumulative_sizes[self.start]
+
 
 class _Pace:
     """`_Pace` estimates how long a batch takes.

@@ -27,7 +27,7 @@ _LINES_A_SECOND = 10
 
 @dataclass(slots=True)
 class RequestContext:
-    """A `RequestContext` belongs to one RPC, or to one query of a PredictMany.
+    """A `RequestContext` belongs to one RPC, or to one call within a PredictMany or UpdateMany.
 
     Attributes:
         read_headers: This returns the call's headers, as pairs of a name and a value.
@@ -44,6 +44,15 @@ class RequestContext:
     timings: Timings = field(default_factory=Timings)
     nodes: int = 0
     request_bytes: int = 0
+
+    def for_one_call(self, method: str, timeout_seconds: float, given_id: str) -> "RequestContext":
+        """Return the context of one of the calls that this RPC carries. A timeout of 0 is none."""
+        deadline = self.deadline
+        if timeout_seconds > 0:
+            deadline = min(deadline, time.monotonic() + timeout_seconds)
+        context = RequestContext(method, self.read_headers, deadline, given_id)
+        context.timings.started = self.timings.started
+        return context
 
     @property
     def request_id(self) -> str:

@@ -4,7 +4,6 @@ Each query succeeds or fails by itself, and counts as a call of its own in the m
 """
 
 import asyncio
-import time
 
 from gnnserve.errors import RequestError
 from gnnserve.frontend.context import Reporter, RequestContext
@@ -35,8 +34,7 @@ class ManyQueries:
         self.request = request
         self.context = context
         self._reporter = reporter
-        arrived_at = time.monotonic()
-        self._queries = [_query_of(message, context, arrived_at) for message in request.queries]
+        self._queries = [_query_of(message, context) for message in request.queries]
         self._start_errors: dict[Query, Exception] = {}
 
     @property
@@ -79,7 +77,7 @@ class ManyQueries:
         for query in self._queries:
             outcome = response.outcomes.add()
             if error := self._start_errors.pop(query, None):
-                self._fail(query, error, outcome)
+                fail(self._reporter, query.context, error, outcome)
             elif query.needs_engine:
                 waiting.append(self._finish_one(query, outcome))
             else:
@@ -104,27 +102,23 @@ class ManyQueries:
             self._reporter.cancelled(query.context)
             raise
         except Exception as error:
-            self._fail(query, error, outcome)
+            fail(self._reporter, query.context, error, outcome)
         else:
             self._reporter.succeeded(query.context)
 
-    def _fail(self, query: Query, error: Exception, outcome: pb.Outcome) -> None:
-        code, told = self._reporter.failed(query.context, error)
-        number, _ = code.value
-        failure = pb.Failure(
-            code=number, message=str(told), reason=told.reason, details=told.trailers
-        )
-        outcome.failure.CopyFrom(failure)
+
+def fail(reporter: Reporter, context: RequestContext, error: Exception, into: pb.Outcome) -> None:
+    """Report that one of an RPC's calls has failed, and give its caller the error."""
+    code, told = reporter.failed(context, error)
+    number, _ = code.value
+    failure = pb.Failure(code=number, message=str(told), reason=told.reason, details=told.trailers)
+    into.failure.CopyFrom(failure)
 
 
-def _query_of(message: pb.Query, rpc: RequestContext, arrived_at: float) -> Query:
-    deadline = rpc.deadline
-    if message.timeout_seconds > 0:
-        deadline = min(deadline, arrived_at + message.timeout_seconds)
+def _query_of(message: pb.Query, rpc: RequestContext) -> Query:
     is_links = message.HasField("links")
     method = "ScoreLinks" if is_links else "Predict"
-    context = RequestContext(method, rpc.read_headers, deadline, message.request_id)
-    context.timings.started = rpc.timings.started
+    context = rpc.for_one_call(method, message.timeout_seconds, message.request_id)
     return LinksQuery(message.links, context) if is_links else NodesQuery(message.nodes, context)
 
 

@@ -79,6 +79,7 @@ class ModelMetadata:
             plan=plan.name,
             plan_reason=plan.reason,
             exactness=plan.exactness,
+            compiled=plan.is_compiled,
             hops=plan.receptive_field.hops if plan.receptive_field else None,
             fanout=config.fanout,
             node_types=[self._node_type(name, nodes) for name, nodes in structure.nodes.items()],

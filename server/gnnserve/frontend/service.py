@@ -3,7 +3,6 @@
 Each handler takes a request message and returns a response message, or raises RequestError.
 """
 
-import hashlib
 from typing import TypeVar
 
 from google.protobuf.message import Message
@@ -21,20 +20,17 @@ from gnnserve.frontend.queries import (
     decoded_steps,
     require_version,
 )
-from gnnserve.graph.naming import invalid
+from gnnserve.frontend.updates import UpdateCall, update_many
 from gnnserve.graph.view import GraphView
 from gnnserve.live.background import BackgroundTasks
-from gnnserve.live.writer import Update
 from gnnserve.sizes import MIB
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
-from gnnserve_client.wire.changes import Step
 from gnnserve_client.wire.ids import encode_ids
 
 Response = TypeVar("Response", bound=Message)
 
 _PAGE_NODES = 8192
 _PAGE_BYTES = 2 * MIB
-_MAX_REQUEST_ID = 256
 
 
 class Service:
@@ -119,17 +115,16 @@ class Service:
             return self.metadata.describe(view)
 
     async def update(self, request: pb.UpdateRequest, context: RequestContext) -> pb.UpdateResponse:
-        """Hand a change to the writer. `Writer._write_group` shows the rest of its path."""
-        if len(request.request_id) > _MAX_REQUEST_ID:
-            raise invalid(f"request_id may have at most {_MAX_REQUEST_ID} characters")
-        steps = decoded_steps(request.change)
-        update = Update(
-            steps, request.request_id, _digest(steps), context.request_bytes, context.deadline
-        )
-        version, repeated = await self._tasks.update(update)
-        return pb.UpdateResponse(
-            graph_version=version, replicated=self._tasks.is_replica, repeated=repeated
-        )
+        call = UpdateCall(request, context)
+        call.start(self._tasks)
+        response = pb.UpdateResponse()
+        await call.finish(response)
+        return response
+
+    async def update_many(
+        self, request: pb.UpdateManyRequest, context: RequestContext
+    ) -> pb.UpdateManyResponse:
+        return await update_many(request, context, self._tasks, self._reporter)
 
     async def snapshot(
         self, request: pb.SnapshotRequest, context: RequestContext
@@ -183,21 +178,3 @@ async def _what_if(model: ServedModel, view: GraphView, query: Query | ManyQueri
     context.timings.lap("decode")
     read = Read(view, context.deadline, context.timings)
     return await model.what_if(read, steps, query.count_targets())
-
-
-def _digest(steps: list[Step]) -> bytes:
-    """Hash a change's steps, and not its protobuf bytes, which can vary for the same change."""
-    digest = hashlib.sha256()
-    for kind, store_key, id_lists, attributes, *flags in steps:
-        names = sorted(attributes)
-        # Each step is hashed as a text header, followed by its arrays. Text ids are part of the
-        # header. For integer ids the header has only a count, and the ids follow as bytes.
-        texts = [ids if isinstance(ids, list) else len(ids) for ids in id_lists]
-        shapes = [(attributes[name].dtype.str, attributes[name].shape) for name in names]
-        digest.update(ascii((kind.value, store_key, texts, names, shapes, flags)).encode())
-        for ids in id_lists:
-            if not isinstance(ids, list):
-                digest.update(ids.tobytes())
-        for name in names:
-            digest.update(attributes[name].tobytes())
-    return digest.digest()[:16]

@@ -15,7 +15,7 @@ from gnnserve.device import CPU
 from gnnserve.graph.columns import AnyColumn, Column, Shadow
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import Edit, Overlay
-from gnnserve.graph.store import EdgeType, Graph, StoreKey
+from gnnserve.graph.store import Graph, StoreKey
 
 
 class Features:
@@ -51,16 +51,6 @@ class Features:
             name: torch.from_numpy(value).to(device) if isinstance(value, np.ndarray) else value
             for name, value in graph.constants.items()
         }
-
-    @property
-    def can_be_read_in_place(self) -> bool:
-        """Return whether each node attribute is one whole tensor on the model's device."""
-        return all(
-            isinstance(column, Column) and column.tensor.device == self.device
-            for store_key, columns in self.columns.items()
-            if not isinstance(store_key, EdgeType)
-            for column in columns.values()
-        )
 
     def own_columns(self) -> list[tuple[StoreKey, Column]]:
         """List the columns that have to grow and shrink with the graph.

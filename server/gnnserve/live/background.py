@@ -29,7 +29,10 @@ log = logging.getLogger("gnnserve")
 T = TypeVar("T")
 
 # The server counts as idle once no read or change has needed the engine thread for this long.
-_IDLE_SECONDS = 0.02
+_IDLE_SECONDS = 0.005
+
+# While the server is not idle, background refresh gets about this share of the time.
+_BUSY_REFRESH_SHARE = 0.05
 
 _MAX_OVERLAY_BYTES = 256 * MIB
 _COMPACTION_RETRY_SECONDS = 30
@@ -68,7 +71,7 @@ class BackgroundTasks:
             self._spawn(self._stop_server_if_failed(self._follower.run))
         if self.runtime.state_store:
             self.runtime.may_need_compaction.set()
-        for duty in (self._writer.run, self._compact_when_due, self._refresh_when_idle):
+        for duty in (self._writer.run, self._compact_when_due, self._refresh_stale_rows):
             self._spawn(self._stop_server_if_failed(duty))
         config = self.runtime.config
         # With --fanout or --tf32, the user has chosen answers that are not exact.
@@ -88,12 +91,13 @@ class BackgroundTasks:
         if self._follower:
             await self._follower.wait_for_version(version, deadline)
 
-    async def update(self, update: Update) -> Written:
-        """Write a change. Raise RequestError if it is refused, or cannot be stored."""
+    def submit(self, update: Update) -> None:
+        """Queue a change for the writer. Raise RequestError if the server cannot take it."""
         self.runtime.require_state_store()
-        if not update.steps:
-            return Written(self.runtime.graph.version)
-        return await self._writer.write(update)
+        if update.steps:
+            self._writer.submit(update)
+        else:
+            update.done.set_result(Written(self.runtime.graph.version))
 
     async def snapshot(self) -> tuple[Path, Versions]:
         return await self._maintain(snapshot)
@@ -154,24 +158,32 @@ class BackgroundTasks:
         has_many_changes = num_changes >= self.runtime.config.compact_after
         return has_many_changes or structure.nbytes > _MAX_OVERLAY_BYTES
 
-    async def _refresh_when_idle(self) -> None:
-        """Compute stale rows a slice at a time, whenever the engine thread is idle."""
+    async def _refresh_stale_rows(self) -> None:
+        """Compute stale rows a slice at a time."""
         runtime = self.runtime
-        worker = runtime.worker
         slice_seconds = 0.0
         while await runtime.may_have_stale_rows.wait():
-            # A change that arrives during a slice of refresh must wait for the slice to end. Under
-            # the `whole` plan, that means a pass over the whole graph. To make such waits rare, a
-            # slice starts only after the server has been idle for as long as the last slice took.
-            started = time.monotonic()
-            idle_from = worker.last_asked_at + max(_IDLE_SECONDS, slice_seconds)
-            if worker.scheduler.queue_nodes or started < idle_from:
-                await asyncio.sleep(_IDLE_SECONDS)
-                continue
+            await self._wait_for_turn_to_refresh(slice_seconds)
             runtime.may_have_stale_rows.clear()
+            started = time.monotonic()
             if await self._refresh_a_slice():
                 slice_seconds = time.monotonic() - started
                 runtime.may_have_stale_rows.set()
+
+    async def _wait_for_turn_to_refresh(self, slice_seconds: float) -> None:
+        """Wait until the server is idle, or refresh is owed its share of a busy one's time."""
+        worker = self.runtime.worker
+        # A change that arrives during a slice of refresh must wait for the slice to end. Under the
+        # `whole` plan, that means a pass over the whole graph. To make such waits rare, the server
+        # must have been idle for as long as the last slice took.
+        idle_seconds = max(_IDLE_SECONDS, slice_seconds)
+        owed_at = time.monotonic() + max(slice_seconds / _BUSY_REFRESH_SHARE, idle_seconds)
+        while (now := time.monotonic()) < owed_at:
+            is_busy = worker.is_busy or self.runtime.write_lock.locked()
+            asked_at = now if is_busy else worker.last_asked_at
+            if now >= asked_at + idle_seconds:
+                return
+            await asyncio.sleep(min(asked_at + idle_seconds, owed_at) - now)
 
     async def _refresh_a_slice(self) -> bool:
         """Compute one slice of stale rows, and return whether there may be more."""
@@ -180,7 +192,8 @@ class BackgroundTasks:
             # Refresh needs no version lock. A write first waits for the engine thread to finish its
             # running batch, so the graph cannot change during this slice.
             return await runtime.worker.perform(
-                lambda: runtime.model.executor.refresh(runtime.graph.view, Timings())
+                lambda: runtime.model.executor.refresh(runtime.graph.view, Timings()),
+                size=0 if runtime.model.plan.divisible else 1,
             )
         except Exception as error:
             if time.monotonic() >= self._next_refresh_log_at:

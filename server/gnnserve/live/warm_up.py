@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gnnserve.analysis.accepted_changes import find_constraints
-from gnnserve.analysis.choose import choose_plan
+from gnnserve.analysis.choose import COMPILED, choose_plan
 from gnnserve.config import Config
 from gnnserve.device import allow_tf32, is_out_of_memory, make_current, require_working
 from gnnserve.engine.served_model import ServedModel
@@ -33,7 +33,6 @@ from gnnserve.model.servable import Servable
 from gnnserve.plans.placement import MemoryBudget, MemoryTier
 from gnnserve.plans.plan import Plan
 from gnnserve.progress import phase
-from gnnserve.resources import usable_cores
 
 log = logging.getLogger("gnnserve")
 
@@ -77,7 +76,7 @@ class Warmer:
         """
         config = self.config
         make_current(self.budget.device)
-        torch.set_num_threads(config.threads or min(torch.get_num_threads(), usable_cores()))
+        torch.set_num_threads(self.worker.max_threads)
         constraints = find_constraints(servable, allow_nan=config.allow_nan)
         packed_graph: Graph | None = servable.bound.graph
         if base.nodes is servable.bound.graph.nodes:
@@ -97,8 +96,9 @@ class Warmer:
             try:
                 return self._warm_with(plan, servable, constraints, shared)
             except Unsuitable as obstacle:
-                log.warning("Plan %s will not do after all, because %s", plan.name, obstacle)
-                ruled_out[plan.name] = str(obstacle)
+                what = "The compiled model" if plan.is_compiled else f"Plan {plan.name}"
+                log.warning("%s will not do after all, because %s", what, obstacle)
+                ruled_out[COMPILED if plan.is_compiled else plan.name] = str(obstacle)
                 if isinstance(obstacle.__cause__, UnexpectedLayer):
                     ruled_out["subgraph"] = str(obstacle)
 
@@ -129,6 +129,10 @@ class Warmer:
         placement = plan.forward.placement
         log.info("Plan %s on %s: %s", plan.name, device, plan.reason)
         log.info("Exactness: %s", plan.exactness)
+        if plan.is_compiled:
+            log.info("The model is compiled")
+        else:
+            log.info("The model is not compiled, because %s", plan.why_not_compiled)
         log.info("Memory: %s", placement)
 
         def hold(array: Array) -> AnyColumn:

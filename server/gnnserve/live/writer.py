@@ -10,7 +10,7 @@ import logging
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gnnserve.engine.jobs import resolve
@@ -61,6 +61,7 @@ class Update:
         request_id: This is the caller's name for the update, which makes a retry safe. It may be
             empty.
         digest: This is a hash of the steps, which shows whether a retry has the same change.
+        done: This gets the outcome once the change is in service, or has failed.
     """
 
     steps: list[Step]
@@ -68,7 +69,7 @@ class Update:
     digest: bytes
     nbytes: int
     deadline: float
-    done: asyncio.Future[Written] = field(default_factory=asyncio.Future)
+    done: asyncio.Future[Written]
 
 
 Outcomes = dict[Update, Written | Exception]
@@ -91,15 +92,14 @@ class Writer:
     def stop(self) -> None:
         self._thread.shutdown()
 
-    async def write(self, update: Update) -> Written:
-        """Queue an update, and wait until it is in service. Raise RequestError if it fails."""
+    def submit(self, update: Update) -> None:
+        """Queue an update. Raise RequestError if too many are waiting."""
         if len(self._waiting) == _MAX_WAITING_UPDATES or update.nbytes > self._room_bytes:
             message = f"{len(self._waiting):,} changes are waiting. Retry after a pause"
             raise RequestError(message, Reason.OVERLOADED)
         self._waiting.append(update)
         self._room_bytes -= update.nbytes
         self._has_waiting.set()
-        return await update.done
 
     async def run(self) -> None:
         while await self._has_waiting.wait():

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 from torch_geometric.index import index2ptr
 from torch_geometric.nn import MessagePassing, aggr
 
@@ -25,6 +24,10 @@ _SCALING_OPERATIONS = _PRODUCTS | {"view", "reshape", "unsqueeze", "__getitem__"
 _SHAPE_OPERATIONS = {"size", "dim", "__get__", "__len__"}
 
 _EDGES_PER_SPARE_ROW = 32
+
+# `torch.embedding_bag` takes these numbers for its modes.
+_SUM = 0
+_MAX = 2
 
 
 @dataclass(frozen=True)
@@ -50,23 +53,30 @@ class SparseAggregation:
         """
         if not len(sources):
             return x.new_zeros(num_rows, x.size(1))
-        starts = index2ptr(targets, num_rows)
-        if weights is not None:
-            weights = weights.reshape(-1).to(x.dtype)
-        # A mean is taken as a sum and a division, because `embedding_bag`'s own mean is slower.
-        mode = "max" if self.reduction == "max" else "sum"
-        reduced = embedding_bag(
-            sources, x, starts, mode=mode, per_sample_weights=weights, include_last_offset=True
-        )
-        if self.reduction == "mean":
-            degrees = starts.diff().clamp_(min=1)
-            return reduced.div_(degrees[:, None])
+        bounds = index2ptr(targets, num_rows)
         if self.reduction == "max":
-            # PyG's maximum is NaN if any value is, but `embedding_bag` passes over most NaNs. A sum
-            # shows where they are. A sum is also NaN for opposite infinities, which are left alone.
-            sums = embedding_bag(sources, x, starts, mode="sum", include_last_offset=True)
-            return reduced.masked_fill_(sums.isnan() & (reduced != torch.inf), torch.nan)
-        return reduced
+            return reduce_rows(x, sources, bounds, "amax")
+        sums = reduce_rows(x, sources, bounds, "sum", None if weights is None else weights.to(x))
+        # A mean is taken as a sum and a division, because `embedding_bag`'s own mean is slower.
+        return sums.div_(bounds.diff().clamp_(min=1)[:, None]) if self.reduction == "mean" else sums
+
+
+def reduce_rows(
+    table: Tensor, rows: Tensor, bounds: Tensor, reduction: str, weights: Tensor | None = None
+) -> Tensor:
+    """Return the "sum" or the "amax" of each group of a table's rows, or zeros for an empty group.
+
+    Group i is `table[rows[bounds[i] : bounds[i + 1]]]`. A sum may have a weight for each of `rows`.
+    """
+    if weights is not None:
+        weights = weights.reshape(-1)
+    sums, *_ = torch.embedding_bag(table, rows, bounds, False, _SUM, False, weights, True)
+    if reduction == "sum":
+        return sums
+    maxima, *_ = torch.embedding_bag(table, rows, bounds, False, _MAX, False, None, True)
+    # PyG's maximum is NaN if any value is, but `embedding_bag` passes over most NaNs. The sums show
+    # where they are. A sum is also NaN for opposite infinities, which are left alone.
+    return maxima.masked_fill_(sums.isnan() & (maxima != torch.inf), torch.nan)
 
 
 def as_sparse_aggregation(

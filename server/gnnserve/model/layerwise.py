@@ -12,7 +12,6 @@ and the second layer reads the first layer's kept outputs. The code between the 
 norms, residuals and jumping knowledge, runs as written.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -41,10 +40,6 @@ class LayerOutput:
     key: Any
     depth: int
     rows: Rows
-
-    @property
-    def row_bytes(self) -> int:
-        return math.prod(self.rows.shape) * self.rows.dtype.itemsize
 
 
 def find_layer_outputs(trace: Trace, *, prefer_layers: bool) -> list[LayerOutput] | None:
@@ -95,7 +90,7 @@ class LayerwiseModel:
     def __init__(self, trimmed: TrimmedModel, layer_outputs: list[LayerOutput]) -> None:
         """Wrap `trimmed`, which must have the receptive field of the whole model."""
         one_hop = replace(trimmed.receptive_field, hops=min(trimmed.receptive_field.hops, 1))
-        optimisations = replace(trimmed.optimisations, shrink=False, read_in_place=False)
+        optimisations = replace(trimmed.optimisations, shrink=False)
         self.trimmed = TrimmedModel(trimmed.model, trimmed.trace, one_hop, optimisations)
         self.layer_outputs: dict[LayerCall | Propagation, list[LayerOutput]] = {}
         for output in layer_outputs:

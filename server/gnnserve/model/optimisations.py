@@ -19,7 +19,6 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
 from gnnserve.graph.convert import ADJ_T
-from gnnserve.graph.features import Features
 from gnnserve.graph.store import Direction, EdgeType
 from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
@@ -28,7 +27,7 @@ from gnnserve.model.divergence import Diverged, refusing_unused_layers
 from gnnserve.model.hooks import Arguments, Hooks, PropagateArguments
 from gnnserve.model.runner import Feed, Model
 from gnnserve.model.trace import LayerCall, Propagation, Trace
-from gnnserve.sampling.batch import Batch, gather
+from gnnserve.sampling.batch import Batch
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import Subgraph
 
@@ -73,9 +72,6 @@ class Optimisations:
         messages: For each class of layer, this says how its `propagate` is run.
         shrink: If this is True, a layer's output keeps only the rows that are still needed.
             Otherwise the output is padded back to full size, which residual connections require.
-        read_in_place: If this is True, the features of the outermost nodes are never copied into
-            the batch. The first layer's sparse aggregation reads them straight from the graph's
-            feature store. That saves much copying, as most nodes of a subgraph are outermost.
         unfiltered: This matters if a layer builds its own `edge_index`, for example by adding
             self-loops, so that the needed edges may no longer come first. If this is True, a small
             propagation then keeps the unneeded edges. Filtering them out on a GPU would make the
@@ -85,7 +81,6 @@ class Optimisations:
     inputs: Mapping[type, Inputs] = field(default_factory=dict)
     messages: Mapping[type, Messages] = field(default_factory=dict)
     shrink: bool = False
-    read_in_place: bool = False
     unfiltered: bool = False
 
     def __bool__(self) -> bool:
@@ -99,8 +94,6 @@ class Optimisations:
             parts.append(f"{layer_class.__name__}: {described}")
         if self.shrink:
             parts.append("outputs shrink")
-        if self.read_in_place:
-            parts.append("outermost features are read in place")
         if self.unfiltered:
             parts.append("the device is not waited for")
         return "; ".join(parts) or "none"
@@ -129,24 +122,6 @@ class TrimmedModel:
         """Return the same model, allowed to call any layer. No layer can look beyond the graph."""
         trace = replace(self.trace, unused_layers=())
         return TrimmedModel(self.model, trace, self.receptive_field, self.optimisations)
-
-    def without_in_place_reads(self) -> "TrimmedModel":
-        """Return the same model, set to gather every node's features instead of reading in place.
-
-        Features cannot be read in place if, for example, they are stored on another device.
-        """
-        if not self.optimisations.read_in_place:
-            return self
-        return self.using(replace(self.optimisations, read_in_place=False))
-
-    def rows_to_gather(self, subgraph: Subgraph) -> int:
-        """Return the number of nodes whose features `gather` will copy for a subgraph."""
-        level = -2 if self.optimisations.read_in_place else -1
-        return sum(block.cum_sampled_nodes[level] for block in subgraph.nodes.values())
-
-    def gather(self, features: Features, subgraph: Subgraph) -> Batch:
-        """Return a subgraph as a batch, without the features that the model will read in place."""
-        return gather(features, subgraph, outermost=not self.optimisations.read_in_place)
 
     def run(self, batch: Batch) -> Outputs:
         """Return the outputs of the batch's targets. The model's own exceptions pass through.
@@ -304,12 +279,6 @@ class OptimisedPass(Hooks):
         num_rows = needed if mode is Messages.NARROW else x_target.size(0)
         if num_rows < needed:
             raise Diverged
-        if stored := self._batch.stored(x):
-            # `x` lacks the rows of the outermost nodes, which were never copied into the batch. So
-            # the aggregation reads the graph's feature store instead, and each source's index in
-            # the subgraph is replaced by its row in that store.
-            x = stored.table
-            sources = stored.rows.index_select(0, sources)
         weights = kwargs[aggregation.weight] if aggregation.weight else None
         if spare_rows:
             with_spares = aggregation(x, sources, targets, weights, needed + spare_rows)
@@ -375,12 +344,9 @@ class OptimisedPass(Hooks):
             is_target_side = paired and argument.key == 1
             level = target_level if is_target_side else source_level
             num_rows = self._nodes_to(argument.store_key, level)
-            if x.size(0) >= num_rows:
-                x = resized(x, num_rows + _stand_in_rows(mode))
-            elif not self._batch.stored(x):
-                # `x` has fewer rows than the layer reads. That is allowed only if `x` holds input
-                # features, whose missing rows a sparse aggregation can read from the store.
+            if x.size(0) < num_rows:
                 raise Diverged
+            x = resized(x, num_rows + _stand_in_rows(mode))
             if paired and position == 0 and argument.key is None:
                 x_target = resized(x, self._nodes_to(argument.store_key, target_level))
                 argument.put(trimmed, (x, x_target))

@@ -15,6 +15,7 @@ from gnnserve.graph.features import Features
 from gnnserve.graph.store import Edges, Graph
 from gnnserve.model.optimisations import TrimmedModel
 from gnnserve.model.trace import storage_of, tensors_in
+from gnnserve.sampling.batch import gather
 from gnnserve.sampling.sampler import Sampler
 from gnnserve.sizes import format_size
 
@@ -115,7 +116,7 @@ def _peak_bytes(trimmed: TrimmedModel, graph: Graph, device: torch.device) -> in
     features = Features(graph, device)
     meter = _Meter()
     with meter:
-        trimmed.run(trimmed.gather(features, subgraph))
+        trimmed.run(gather(features, subgraph))
     # The meter misses the gathered attributes if NumPy made them, so their size is added.
     return meter.peak_bytes + graph.attribute_bytes
 

@@ -14,6 +14,7 @@ from gnnserve.model.divergence import Diverged
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.placement import Placement
+from gnnserve.sampling.batch import gather
 from gnnserve.sampling.subgraph import Subgraph
 
 HostOutputs: TypeAlias = dict[str, Array]  # These are outputs in NumPy arrays, by node type.
@@ -62,14 +63,10 @@ class Forward:
             TooLargeError: The pass would need too much memory, so the model was not run.
             UnexpectedLayer: The model has called a layer that may look beyond the subgraph.
         """
-        trimmed = (
-            self.trimmed if features.can_be_read_in_place else self.trimmed.without_in_place_reads()
-        )
         try:
-            return self._run(trimmed, features, subgraph, timings)
+            return self._run(features, subgraph, timings)
         except Diverged:
-            plain = self.without_optimisations()
-            return plain._run(plain.trimmed, features, subgraph, timings)
+            return self.without_optimisations()._run(features, subgraph, timings)
 
     def to_host(self, outputs: Outputs) -> HostOutputs:
         return {
@@ -77,13 +74,10 @@ class Forward:
             for name, output in outputs.items()
         }
 
-    def _run(
-        self, trimmed: TrimmedModel, features: Features, subgraph: Subgraph, timings: Timings
-    ) -> HostOutputs:
-        num_rows = trimmed.rows_to_gather(subgraph)
-        self.footprint.require(num_rows, subgraph.num_edges, self.memory_bytes)
-        batch = trimmed.gather(features, subgraph)
+    def _run(self, features: Features, subgraph: Subgraph, timings: Timings) -> HostOutputs:
+        self.footprint.require(subgraph.num_nodes, subgraph.num_edges, self.memory_bytes)
+        batch = gather(features, subgraph)
         timings.lap("gather")
-        outputs = self.to_host(trimmed.run(batch))
+        outputs = self.to_host(self.trimmed.run(batch))
         timings.lap("forward")
         return outputs

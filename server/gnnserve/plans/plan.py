@@ -1,7 +1,7 @@
 """A plan is a way to compute outputs. This module says what the engine needs from every plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from gnnserve.device import require_working
 from gnnserve.errors import TooLargeError
 from gnnserve.graph.columns import Column
-from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.kernels import NOTHING, Array, Indices
 from gnnserve.graph.overlay import AnyGraph, Edit
 from gnnserve.graph.store import StoreKey
 from gnnserve.graph.view import GraphView
@@ -17,7 +17,6 @@ from gnnserve.metrics import Timings
 from gnnserve.model.divergence import Diverged
 from gnnserve.plans.forward import Forward, HostOutputs
 from gnnserve.sampling.affected import Affected, Differences, affected_nodes, every_node
-from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Targets
 from gnnserve.sizes import MIB
@@ -46,10 +45,13 @@ class Grounds(NamedTuple):
         exactness: This is "proven" if the model's operations show that the plan is exact, and
             "tested" if only trials do. It is "sampled" if --fanout has given exactness up.
         reason: This says why the plan was chosen, in words for the user.
+        why_not_compiled: If the plan runs the model itself, this completes a sentence that begins
+            with "The model is not compiled, because". Otherwise it is None.
     """
 
     exactness: Literal["proven", "tested", "sampled"]
     reason: str
+    why_not_compiled: str | None
 
 
 class Plan(ABC):
@@ -66,7 +68,7 @@ class Plan(ABC):
             the budget each row takes.
         receptive_field: This is what an output depends on, or None if that may be the whole
             graph.
-        exactness, reason: `Grounds` describes these.
+        exactness, reason, why_not_compiled: `Grounds` describes these.
     """
 
     name: ClassVar[str]
@@ -81,6 +83,12 @@ class Plan(ABC):
         self.receptive_field = receptive_field
         self.exactness = grounds.exactness
         self.reason = grounds.reason
+        self.why_not_compiled = grounds.why_not_compiled
+        self._slice_ends: dict[Hashable, int] = {}
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.why_not_compiled is None
 
     @property
     def max_stretch(self) -> float:
@@ -134,13 +142,26 @@ class Plan(ABC):
         """Compute a slice of the plan's own stale rows. Return False if there were none."""
         return False
 
-    def first_slice(self, view: GraphView, node_type: str, flags: Array, wanted: bool) -> Indices:
-        """Return the first rows whose flag equals `wanted`, enough for one slice of refresh."""
-        start = int(flags.argmax() if wanted else flags.argmin())
+    def next_slice(
+        self, view: GraphView, owner: Hashable, node_type: str, flags: Array, wanted: bool
+    ) -> Indices:
+        """Return enough rows whose flag equals `wanted` for one slice of refresh.
+
+        Each slice for the same `owner` starts where the last one ended, and the search goes round.
+        Otherwise a steady stream of writes could keep the later rows stale for ever.
+        """
+        find_first = np.argmax if wanted else np.argmin
+        start = self._slice_ends.get(owner, 0)
+        if start < len(flags):
+            start += int(find_first(flags[start:]))
+        if start >= len(flags) or flags[start] != wanted:
+            start = int(find_first(flags))
         window = flags[start : start + _SLICE_WINDOW_ROWS]
         rows = (window == wanted).nonzero()[0][:_SLICE_EDGES] + start
         spent = (self.costs(view.structure, node_type, rows) + 1).cumsum()
-        return cast(Indices, rows[: spent.searchsorted(_SLICE_EDGES) + 1])
+        rows = rows[: spent.searchsorted(_SLICE_EDGES) + 1]
+        self._slice_ends[owner] = int(rows[-1]) + 1 if len(rows) else 0
+        return cast(Indices, rows)
 
     def differences_of(self, view: GraphView) -> Differences:
         """Return the record of the nodes whose results differ between `view` and the current view.
@@ -185,36 +206,31 @@ class Plan(ABC):
 
 
 class LocalPlan(Plan):
-    """A `LocalPlan` runs the model on neighbourhoods, which it gets from a loader."""
+    """A `LocalPlan` computes an output from the target's neighbourhood alone."""
 
     divisible = True
     receptive_field: ReceptiveField
 
     def __init__(
-        self,
-        forward: Forward,
-        loader: CachedLoader,
-        receptive_field: ReceptiveField,
-        grounds: Grounds,
+        self, forward: Forward, sampler: Sampler, receptive_field: ReceptiveField, grounds: Grounds
     ) -> None:
+        """`sampler` must be a sampler of the base, which is the graph beneath any edits."""
         super().__init__(forward, receptive_field, grounds)
-        self._loader = loader
-
-    @property
-    def cache_bytes(self) -> int:
-        return self._loader.nbytes
+        self._base_sampler = sampler
 
     def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
         return affected_nodes(graph, self.receptive_field, edits)
 
-    def on_edits(self, view: GraphView, edits: Sequence[Edit], affected: Affected) -> None:
-        self._loader.on_edits(view, edits)
-
     def on_rebase(self, view: GraphView) -> None:
-        self._loader.on_rebase(view)
+        old = self._base_sampler
+        sampler = Sampler(view.structure.base, old.receptive_field, old.sampling)
+        # The first call of `costs` estimates the size of every node's subgraph. That call is made
+        # here, so that no request has to wait for it.
+        sampler.costs(self.forward.node_types[0], NOTHING)
+        self._base_sampler = sampler
 
     def _sampler(self, graph: AnyGraph) -> Sampler:
-        return self._loader.base_sampler.on(graph)
+        return self._base_sampler.on(graph)
 
     def _exercise(self, view: GraphView) -> None:
         """Run a few real batches, because torch's first runs are slow and would delay a caller."""
@@ -223,8 +239,6 @@ class LocalPlan(Plan):
             rows = np.unique(rng.integers(view.structure.nodes[name].count, size=_EXERCISE_NODES))
             by_cost = rows[self.costs(view.structure, name, rows).argsort()]
             cheap = by_cost[: len(rows) // 2 + 1]
-            # Each batch repeats the rows of the one before it, which also exercises the loader's
-            # cache of subgraphs.
             for count in (1, 2, len(cheap)):
                 try:
                     self.compute(view, {name: cheap[:count]}, Timings())
@@ -233,7 +247,6 @@ class LocalPlan(Plan):
                     is_tolerated = isinstance(error, TooLargeError) or may_have_bad_rows(view)
                     if isinstance(error, Diverged) or not is_tolerated:
                         raise
-        self._loader.clear(view.structure)
 
 
 def may_have_bad_rows(view: GraphView) -> bool:

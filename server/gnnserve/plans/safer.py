@@ -1,6 +1,7 @@
 """This module makes a safer plan, for a running server whose plan has turned out to be wrong.
 
-A safer plan assumes less about the model. It uses no optimisation, and keeps nothing but outputs.
+A safer plan assumes less about the model. It runs the model itself, with no optimisation, and keeps
+nothing but outputs.
 """
 
 from gnnserve.graph.overlay import AnyGraph
@@ -10,7 +11,6 @@ from gnnserve.plans.forward import HostOutputs
 from gnnserve.plans.plan import Grounds, LocalPlan, Plan
 from gnnserve.plans.subgraph_plan import SubgraphPlan
 from gnnserve.plans.whole_plan import WholePlan
-from gnnserve.sampling.loader import CachedLoader
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
 from gnnserve.sampling.subgraph import Targets
 
@@ -22,15 +22,14 @@ def safer_plan(plan: Plan, graph: AnyGraph, reason: str, *, is_field_right: bool
     the result is the whole plan. Should the graph be too large for that, reads then fail with an
     error, which is better than a wrong answer.
     """
-    is_plain_subgraph_plan = (
-        isinstance(plan, SubgraphPlan) and not plan.forward.trimmed.optimisations
-    )
+    is_plain = not plan.is_compiled and not plan.forward.trimmed.optimisations
+    is_plain_subgraph_plan = isinstance(plan, SubgraphPlan) and is_plain
     if not is_field_right or is_plain_subgraph_plan or not isinstance(plan, LocalPlan):
         return plain_whole_plan(plan, reason)
     field = plan.receptive_field
-    loader = CachedLoader(Sampler(graph.base, field), capacity_bytes=0)
     forward = plan.forward.without_optimisations()
-    return SubgraphPlan(forward, loader, field, Grounds("tested", reason))
+    grounds = Grounds("tested", reason, "the server has moved to a safer plan")
+    return SubgraphPlan(forward, Sampler(graph.base, field), grounds)
 
 
 def compute_plainly(

@@ -32,7 +32,7 @@ class WholePlan(Plan):
         self, forward: Forward, receptive_field: ReceptiveField | None, reason: str
     ) -> None:
         forward = replace(forward, trimmed=forward.trimmed.for_whole_graph())
-        super().__init__(forward, receptive_field, Grounds("proven", reason))
+        super().__init__(forward, receptive_field, Grounds("proven", reason, "the plan is whole"))
 
     def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
         return np.zeros(len(rows))

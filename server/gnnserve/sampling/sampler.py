@@ -72,10 +72,6 @@ class Sampler:
     """A `Sampler` extracts subgraphs from one graph. Making a sampler copies none of the graph.
 
     Attributes:
-        leaves: If this is true, each edge of the last hop gets its own copy of the neighbour that
-            it reaches, even if the subgraph already has that node. This saves finding the distinct
-            nodes. It suits a model that reads their features straight from the store, because the
-            repeats are then never copied.
         base_costs: For each node type, this holds the estimated number of edges in each node's
             subgraph. It covers the immutable graph beneath any edits, and is empty until the first
             call of `costs`.
@@ -84,15 +80,14 @@ class Sampler:
     graph: AnyGraph
     receptive_field: ReceptiveField
     sampling: Sampling | None = None
-    leaves: bool = False
     base_costs: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
 
-    def on(self, graph: AnyGraph, *, leaves: bool = False) -> "Sampler":
+    def on(self, graph: AnyGraph) -> "Sampler":
         """Return a sampler for `graph`, which must have the same immutable base as this sampler's.
 
         The two samplers share their estimates of subgraph sizes.
         """
-        return Sampler(graph, self.receptive_field, self.sampling, leaves, self.base_costs)
+        return Sampler(graph, self.receptive_field, self.sampling, self.base_costs)
 
     def extract(self, targets: Targets, max_edges: float = math.inf) -> Subgraph:
         """Return one subgraph for all the targets.
@@ -310,12 +305,7 @@ class _Walk:
             draw = keys, 0, 0
         owners, slots, far_keys = pick_edges(first_slots, degrees, keys, counts, *draw)
         adjacency.neighbours_at(slots, far_keys)
-        known = self._keys[far]
-        if self._sampler.leaves and level == self._sampler.receptive_field.hops - 1:
-            far_indices = np.arange(len(known), len(known) + len(far_keys))
-            self._keys[far] = np.concatenate([known, far_keys])
-        else:
-            far_indices, self._keys[far] = relabel(known, far_keys, grow)
+        far_indices, self._keys[far] = relabel(self._keys[far], far_keys, grow)
         near_indices = owners + begin
         if direction is Direction.IN:
             edge_index = np.array((far_indices, near_indices))

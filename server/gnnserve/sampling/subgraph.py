@@ -8,7 +8,7 @@ levels than the layer before, and the last layer gives outputs only for the targ
 edges that a later layer needs are therefore always a prefix of those that an earlier layer needs.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gnnserve.graph.ids import RowIds
-from gnnserve.graph.kernels import NOTHING, Indices, interleave, move_edges
+from gnnserve.graph.kernels import NOTHING, Indices
 from gnnserve.graph.overlay import AnyGraph, alive
 from gnnserve.graph.store import Edges, EdgeType, Graph, Nodes
 
@@ -72,14 +72,6 @@ class Subgraph:
     @cached_property
     def num_edges(self) -> int:
         return sum(block.cum_sampled_edges[-1] for block in self.edges.values())
-
-    @property
-    def nbytes(self) -> int:
-        node_bytes = sum(block.n_id.nbytes for block in self.nodes.values())
-        edge_bytes = sum(
-            block.edge_index.nbytes + block.e_id.nbytes for block in self.edges.values()
-        )
-        return node_bytes + edge_bytes
 
 
 def halves(targets: Targets) -> list[Targets]:
@@ -141,45 +133,3 @@ def as_graph(subgraph: Subgraph, graph: Graph) -> Graph:
         shape = nodes[edge_type.source].count, nodes[edge_type.target].count
         edges[edge_type] = Edges.build(edge_block.edge_index, shape, attributes)
     return Graph(nodes, edges, graph.constants)
-
-
-def join(parts: Sequence[Subgraph]) -> Subgraph:
-    """Return the disjoint union of subgraphs from one sampler.
-
-    The union's targets are the first part's targets, then the second part's, and so on.
-    """
-    if len(parts) == 1:
-        return parts[0]
-
-    # `firsts[name][p]` is where part p's nodes begin if all the parts' nodes are concatenated.
-    # `node_places[name]` maps each position in that concatenation to an index in the union. So node
-    # i of part p gets the index `node_places[name][firsts[name][p] + i]`.
-    node_places = {}
-    firsts = {}
-    nodes = {}
-    for name in parts[0].nodes:
-        cum_nodes = np.array([part.nodes[name].cum_sampled_nodes for part in parts])
-        sizes = cum_nodes[:, -1]
-        firsts[name] = np.cumsum(sizes) - sizes
-        node_places[name] = interleave(cum_nodes)
-        n_id = np.empty_like(node_places[name])
-        n_id[node_places[name]] = np.concatenate([part.nodes[name].n_id for part in parts])
-        nodes[name] = NodeBlock(n_id, cum_nodes.sum(axis=0).tolist())
-
-    edges = {}
-    for edge_type in parts[0].edges:
-        blocks = [part.edges[edge_type] for part in parts]
-        cum_edges = np.array([block.cum_sampled_edges for block in blocks])
-        sizes = cum_edges[:, -1].copy()
-        edge_places = interleave(cum_edges)
-        stacked = np.concatenate([block.edge_index for block in blocks], axis=1)
-        edge_index = np.empty_like(stacked)
-        for end, name in enumerate((edge_type.source, edge_type.target)):
-            move_edges(
-                stacked[end], edge_places, sizes, node_places[name], firsts[name], edge_index[end]
-            )
-        e_id = np.concatenate([block.e_id for block in blocks])
-        if len(e_id):
-            e_id[edge_places] = e_id.copy()
-        edges[edge_type] = EdgeBlock(edge_index, e_id, cum_edges.sum(axis=0).tolist())
-    return Subgraph(nodes, edges)

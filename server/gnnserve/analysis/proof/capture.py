@@ -16,6 +16,7 @@ from gnnserve.analysis.proof.program import (
     CallArgument,
     CallId,
     CallResult,
+    Invocation,
     Operation,
     Program,
     PythonRead,
@@ -99,7 +100,8 @@ class _Recorder:
             if known:
                 return known
             value = self._add(tensor, place)
-            value.is_external = True
+            with torch._C._DisableTorchDispatch():
+                value.external = tensor.detach()
             if tensor.layout == torch.strided and tensor.numel() <= _MAX_COPIED_ELEMENTS:
                 value.contents = _copy_of(tensor)
             return value
@@ -126,7 +128,7 @@ class _Recorder:
             self.program.steps.append(read)
 
     def _add(self, tensor: Tensor, place: "_Place") -> Value:
-        value = Value(*place, tensor.is_floating_point(), tensor.dtype == torch.bool)
+        value = Value(*place, tensor.dtype)
         self._by_identity[id(tensor), place] = value
         self._by_place[place] = value
         self._held.append((tensor, tensor.untyped_storage() if place.strides else None))
@@ -220,6 +222,8 @@ class _OperatorMode(TorchDispatchMode):
 
         # The arguments are described first, because the operator may change them.
         arguments = {name: self._described(argument) for name, argument in given.items()}
+        keywords = {name: arguments[name] for name in kwargs}
+        invocation = Invocation(func, list(arguments.values())[: len(args)], keywords)
         written = [
             recorder.operand(tensor)
             for name in schema.written
@@ -240,6 +244,7 @@ class _OperatorMode(TorchDispatchMode):
             name=schema.name,
             function=recorder.function or schema.name,
             arguments=arguments,
+            invocation=invocation,
             results=[recorder.result(tensor) for tensor in tensors_in(result)],
             written=written,
             masks=masks,

@@ -64,6 +64,7 @@ class Interpreter:
     Attributes:
         reads: This holds each time that Python looked at a tensor.
         call_results: This holds the kind of each tensor that a layer or a propagation returned.
+        results: This holds the kinds of each operation's results.
         outputs: This holds the kind of the model's output for each node type.
         hop_outside_propagate: This is the first operation outside `propagate` that brings a node's
             features along an edge.
@@ -83,6 +84,7 @@ class Interpreter:
         """
         self.reads: list[Read] = []
         self.call_results: list[tuple[CallId, Kind]] = []
+        self.results: dict[Operation, list[Kind]] = {}
         self.outputs: dict[str, Kind] = {}
         self.hop_outside_propagate: Finding | None = None
         self.has_empty_selection = False
@@ -206,6 +208,7 @@ class Interpreter:
         kinds = outcome if isinstance(outcome, list) else [outcome] * len(operation.results)
         for value, kind in zip(operation.results, kinds, strict=True):
             self._set(value, kind if _has_shape_of(kind, value) else _unknown(operation))
+        self.results[operation] = [self[value] for value in operation.results]
         self._note_data_length(operation)
         self._note_sparse_views(operation)
         for value in operation.written:

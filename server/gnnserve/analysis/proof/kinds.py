@@ -142,6 +142,10 @@ class RowTensor:
         return sum(segment.size for segment in self.segments)
 
     @property
+    def is_merged(self) -> bool:
+        return self.merged != (1, 1)
+
+    @property
     def is_index(self) -> bool:
         return any(segment.ends for segment in self.segments)
 
@@ -167,7 +171,7 @@ class RowTensor:
 
     def unmerged_segments(self) -> tuple[Segment, ...]:
         """Return the segments. Raise NoRule if other axes have been folded into the row axis."""
-        if self.merged != (1, 1):
+        if self.is_merged:
             raise NoRule
         return self.segments
 

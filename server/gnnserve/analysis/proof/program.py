@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from gnnserve.analysis.proof.source_lines import CallSite
@@ -24,7 +25,7 @@ class Value:
         storage: This identifies the tensor's memory, which its views share.
         contents: This is a copy of a small tensor that no recorded operation has made, such as
             `torch.tensor([1, 0])`. For any other tensor it is None.
-        is_external: This is True if no recorded operation has made the tensor, as for a weight.
+        external: This is the tensor itself, if no recorded operation has made it, as for a weight.
         graph_axes: The lengths of these axes are different on another graph.
         varies: This is True if `contents` are different on another graph.
     """
@@ -33,10 +34,9 @@ class Value:
     strides: tuple[int, ...]
     offset: int
     storage: int
-    is_float: bool
-    is_mask: bool
+    dtype: torch.dtype
     contents: Tensor | None = None
-    is_external: bool = False
+    external: Tensor | None = None
     graph_axes: frozenset[int] = frozenset()
     varies: bool = False
 
@@ -45,8 +45,24 @@ class Value:
         return len(self.shape)
 
     @property
+    def is_float(self) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
+    def is_mask(self) -> bool:
+        return self.dtype == torch.bool
+
+    @property
     def is_integer(self) -> bool:
         return not self.is_float and not self.is_mask
+
+
+class Invocation(NamedTuple):
+    """An `Invocation` holds an operator with its arguments, as torch passed them."""
+
+    operator: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -58,6 +74,7 @@ class Operation:
             operator from an extension has its library in front, as in "torch_sparse::spmm_sum".
         function: The model called this torch function, which may run several operators.
         arguments: These are all arguments by name, with a `Value` in place of each tensor.
+        invocation: With this, the call can be made again. It too has a `Value` for each tensor.
         written: The operator writes to these arguments in place.
         masks: These are copies of the boolean arguments that select rows.
         non_integer_arguments: These arguments cannot be sizes or axes.
@@ -67,6 +84,7 @@ class Operation:
     name: str
     function: str
     arguments: dict[str, Any]
+    invocation: Invocation
     results: list[Value]
     written: list[Value]
     masks: dict[Value, Tensor]

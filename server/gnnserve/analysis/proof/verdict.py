@@ -1,7 +1,7 @@
 """This module says what follows from the kinds of a program's tensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
 
@@ -17,7 +17,7 @@ from gnnserve.analysis.proof.kinds import (
     RowTensor,
     Unknown,
 )
-from gnnserve.analysis.proof.program import CallId, Program
+from gnnserve.analysis.proof.program import CallId, Operation, Program
 from gnnserve.errors import summary
 from gnnserve.graph.store import Direction, Graph
 from gnnserve.model.runner import Model
@@ -38,6 +38,7 @@ class Proof:
             is one.
         has_empty_selection: This is True if a mask picked no row in the recorded run.
         call_results: This holds the kind of each tensor that a layer or a propagation returned.
+        results: This holds the kinds of each operation's results.
     """
 
     program: Program
@@ -48,6 +49,7 @@ class Proof:
     hop_outside_propagate: Finding | None = None
     has_empty_selection: bool = False
     call_results: Sequence[tuple[CallId, Kind]] = ()
+    results: Mapping[Operation, list[Kind]] = field(default_factory=dict)
 
     @property
     def holds(self) -> bool:
@@ -146,6 +148,7 @@ def _verdict_on(program: Program) -> Proof:
         hop_outside_propagate=interpreter.hop_outside_propagate,
         has_empty_selection=interpreter.has_empty_selection,
         call_results=interpreter.call_results,
+        results=interpreter.results,
     )
 
 

@@ -53,6 +53,9 @@ _RPCS = {
     f"/{SERVICE}/PredictAll": Rpc(pb.PredictAllRequest, Service.predict_all),
     f"/{SERVICE}/Describe": Rpc(pb.DescribeRequest, Service.describe),
     f"/{SERVICE}/Update": Rpc(pb.UpdateRequest, Service.update, needs_write_token=True),
+    f"/{SERVICE}/UpdateMany": Rpc(
+        pb.UpdateManyRequest, Service.update_many, needs_write_token=True
+    ),
     f"/{SERVICE}/Snapshot": Rpc(pb.SnapshotRequest, Service.snapshot, needs_write_token=True),
     f"/{SERVICE}/Reload": Rpc(pb.ReloadRequest, Service.reload, needs_write_token=True),
     f"/{KSERVE}/ServerMetadata": Rpc(oip.ServerMetadataRequest, adapter.server_metadata),
@@ -107,9 +110,9 @@ class Dispatcher(grpc.GenericRpcHandler):
 
     def _handler(self, path: str, rpc: Rpc) -> GrpcHandler:
         method = path.rpartition("/")[2]
-        # The metrics and the log count each query of a PredictMany as a call of its own. The RPC
+        # The metrics and the log count each call within a PredictMany or an UpdateMany. The RPC
         # itself is reported only if it fails as a whole, for example because it cannot be parsed.
-        reports_itself = method != "PredictMany"
+        reports_itself = method not in ("PredictMany", "UpdateMany")
 
         async def answer(payload: bytes, call: Any) -> bytes:
             remaining = call.time_remaining()
