@@ -1,8 +1,11 @@
 """Batching, overload and faults, on a real server whose model the test can hold still."""
 
 import asyncio
+from functools import partial
 
 import pytest
+import torch
+from torch_geometric.data import Data
 
 from gnnserve_client import (
     AsyncClient,
@@ -12,6 +15,7 @@ from gnnserve_client import (
     OverloadedError,
 )
 from tests.gate import BROKEN, GREEDY, HELD, GatedServer
+from tests.servers import Served
 from tests.waiting import PATIENCE_SECONDS, wait_until
 
 
@@ -127,3 +131,19 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
         ids = list(range(GREEDY, GREEDY + 8))
         assert (served.predict(ids).flatten() / 2).tolist() == ids
         assert [len(batch) for batch in served.gate.batches] == [8, 4, 2, 2, 4]
+
+
+def test_only_a_large_batch_runs_on_several_threads(request):
+    class CountsThreads(torch.nn.Module):
+        def forward(self, x):
+            seen.append(torch.get_num_threads())
+            return x
+
+    seen = []
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    options = {"plan": "subgraph", "compile": False, "threads": 2}
+    with Served(CountsThreads(), Data(x=torch.zeros(8000, 1)), **options) as served:
+        seen.clear()
+        for ids in ([0], range(1, 7000), [7001]):
+            served.predict(ids)
+        assert seen == [1, 2, 1]

@@ -21,9 +21,15 @@ from gnnserve.errors import RequestError
 from gnnserve.graph.kernels import NOTHING, Array, relabel
 from gnnserve.halving import run_in_halves
 from gnnserve.metrics import Metrics, Timings
+from gnnserve.resources import usable_cores
 from gnnserve_client.wire.reasons import Reason
 
 T = TypeVar("T")
+
+# torch's threads spin while they wait for each other. If another process holds the core of one of
+# them, every operation then takes a whole turn of the operating system's scheduler. So a batch
+# below this share of a full one runs on one thread.
+_MIN_PARALLEL_SIZE = 1 / 2
 
 Outcome: TypeAlias = tuple[Waiter, Any]  # This pairs a caller with its result or its exception.
 
@@ -36,6 +42,7 @@ class Worker:
             cannot start a batch while another thread holds this lock. Everything that is queued
             during one hold of the lock can therefore share a batch.
         last_asked_at: This says when a call or a change last needed the engine thread.
+        max_threads: Warm-up and large batches use this many of torch's threads.
     """
 
     def __init__(
@@ -48,6 +55,7 @@ class Worker:
         self.queue_lock = threading.Condition()
         self.scheduler = Scheduler[Any](config.max_queue_nodes, config.max_queue_seconds, 1)
         self.last_asked_at = 0.0
+        self.max_threads = config.threads or min(torch.get_num_threads(), usable_cores())
         self._metrics = metrics
         self._device = device
         self._on_fatal = on_fatal
@@ -59,6 +67,10 @@ class Worker:
         self._batch_ended: asyncio.Future[None] | None = None
         self._work_in_pause: Job[Task] | None = None
         metrics.queue_nodes.set_function(lambda: self.scheduler.queue_nodes)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._is_in_batch or self.scheduler.queue_nodes > 0
 
     def start(self, prepare: Callable[[], T]) -> T:
         """Run `prepare` on the engine thread, and return its result. The thread then takes work."""
@@ -88,26 +100,27 @@ class Worker:
             RequestError: The server is overloaded.
         """
         job = Job(waiter, sizes, deadline)
-        self.last_asked_at = waiter.queued_at
         with self.queue_lock:
             if refusal := self.scheduler.admit(job, waiter.queued_at):
                 raise RequestError(f"{refusal}. Retry after a pause", Reason.OVERLOADED)
             self.queue_lock.notify()
 
-        def withdraw_if_cancelled(done: asyncio.Future[Any]) -> None:
+        def on_done(done: asyncio.Future[Any]) -> None:
+            self.last_asked_at = time.monotonic()
             if done.cancelled():
                 self._withdraw(job)
 
-        waiter.done.add_done_callback(withdraw_if_cancelled)
+        waiter.done.add_done_callback(on_done)
 
-    async def perform(self, work: Callable[[], T]) -> T:
+    async def perform(self, work: Callable[[], T], size: float = 0) -> T:
         """Run the server's own work on the engine thread, and return its result.
 
         Unlike a caller's work, it is never refused. It still runs if this coroutine is cancelled.
+        `size` is the share of a batch that the work takes.
         """
         task = Task(in_one_slice(work), Timings())
         with self.queue_lock:
-            self.scheduler.insist(Job(task, np.zeros(1)))
+            self.scheduler.insist(Job(task, np.full(1, size, np.float64)))
             self.queue_lock.notify()
         return cast(T, await task.result())
 
@@ -149,6 +162,9 @@ class Worker:
                 pass
         except BaseException as error:
             self._on_fatal(error)
+        finally:
+            # torch also gives the last number that was set to any thread that starts later.
+            self._use_threads(is_parallel=True)
 
     def _has_work(self) -> bool:
         has_batch = self.scheduler.queue_nodes > 0 and not self._is_paused
@@ -198,7 +214,9 @@ class Worker:
             owner = part.job.owner
             if isinstance(owner, StaleRows):
                 groups[owner.executor, owner.view].append(part)
-        for group in groups.values():
+        for (executor, _), group in groups.items():
+            is_large = sum(part.size for part in group) >= _MIN_PARALLEL_SIZE
+            self._use_threads(is_parallel=is_large or not executor.plan.divisible)
             # If a pass fails, its callers are split into two groups, and each group is run again.
             # In the end, the error reaches only the caller who caused it.
             for some_parts, outcome in run_in_halves(self._compute, group, self._device):
@@ -210,7 +228,13 @@ class Worker:
                     _wake(outcome)
         for part in parts:
             if isinstance(part.job.owner, Task):
+                self._use_threads(is_parallel=part.size >= _MIN_PARALLEL_SIZE)
                 _wake(self._run_slice(part.job))
+
+    def _use_threads(self, *, is_parallel: bool) -> None:
+        count = self.max_threads if is_parallel else 1
+        if torch.get_num_threads() != count:  # In some builds, setting it starts a new thread pool.
+            torch.set_num_threads(count)
 
     def _compute(self, parts: list[Part[StaleRows]]) -> list[Outcome]:
         """Compute the rows in `parts`, and return the callers whose outputs are now complete.
