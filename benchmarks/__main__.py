@@ -6,13 +6,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import changing, overloading, reading, release, replicating, scaling, warm_up
+from benchmarks import (
+    changing,
+    overloading,
+    reading,
+    release,
+    release_rounds,
+    replicating,
+    scaling,
+    warm_up,
+)
 from benchmarks.contest import Contest, Entrant
 from gnnserve.cli.load import Load
 from gnnserve.cli.load_results import plot
 
 BATCHES, SINGLES, LONE = Load(32, 4), Load(1, 32), Load(1, 1)
 COMPUTE = "--plan subgraph --no-answer-cache"
+AFRESH = f"{COMPUTE} --no-cached-loader"
 OURS, STOCK, NOOP = Entrant("gnnserve"), Entrant("stock PyG", "stock"), Entrant("no-op", "noop")
 PICTURE = Path("docs/latency.png")
 
@@ -52,8 +62,8 @@ def peers(contest: Contest) -> Iterator[Ratio]:
 
 def subgraph(contest: Contest) -> Iterator[Ratio]:
     ours, unmerged = (
-        Entrant("subgraph", arguments=COMPUTE),
-        Entrant("subgraph, merge=False", arguments=COMPUTE, merge=False),
+        Entrant("subgraph", arguments=AFRESH),
+        Entrant("subgraph, merge=False", arguments=AFRESH, merge=False),
     )
     for load in (BATCHES, SINGLES):
         [scores] = contest.run([load], [ours, unmerged, STOCK])
@@ -79,7 +89,7 @@ def fanout(contest: Contest) -> Iterator[Ratio]:
 
 
 def typed(contest: Contest) -> Iterator[Ratio]:
-    ours = Entrant("subgraph, two types", arguments=COMPUTE, model="shop")
+    ours = Entrant("subgraph, two types", arguments=AFRESH, model="shop")
     peer = Entrant("stock PyG, two types", "stock", "-1,-1 shop", model="shop")
     for load in (BATCHES, SINGLES):
         [scores] = contest.run([load], [ours, Entrant("gnnserve, two types", model="shop"), peer])
@@ -93,24 +103,30 @@ def loader(contest: Contest) -> Iterator[Ratio]:
             Entrant(
                 f"{name}, {switch}", arguments=f"{COMPUTE} {flags} {switch}", sampled=bool(flags)
             )
-            for switch in ("--cached-loader", "--no-cached-loader")
+            for switch in ("--cache-size 16MiB", "--no-cached-loader")
         )
-        [scores] = contest.run([Load(32, 4, skewed=True)], [on, off])
-        yield Ratio(
-            f"skewed ids, {name}: cached loader on over off",
-            scores[on.name].nodes_per_second / scores[off.name].nodes_per_second,
-        )
+        for load in (BATCHES, Load(32, 4, skewed=True)):
+            [scores] = contest.run([load], [on, off], rounds=16)
+            yield Ratio(
+                f"{load.calls}, {name}: cached loader on over off",
+                scores[on.name].nodes_per_second / scores[off.name].nodes_per_second,
+            )
 
 
 def warm(contest: Contest) -> Iterator[Ratio]:
     seconds = warm_up.compare(contest)
-    peer = seconds["BasicGNN.inference"]
-    yield Ratio("warm-up: speed over BasicGNN.inference", peer / seconds["warm-up"])
-    yield Ratio("the same with --no-cached-loader", peer / seconds["warm-up, --no-cached-loader"])
+    ours = seconds["warm-up"]
+    yield Ratio("warm-up: speed over BasicGNN.inference", seconds["BasicGNN.inference"] / ours)
+    yield Ratio("its time on ten times the graph", seconds["warm-up, ten times the graph"] / ours)
+
+
+def kept(contest: Contest) -> Iterator[Ratio]:
+    warm_up.print_memory(contest)
+    yield from ()
 
 
 def live(contest: Contest) -> Iterator[Ratio]:
-    name, play = "gnnserve, with a write before each call", changing.Changing.write_and_read
+    name, play = "gnnserve, with a write before each call", changing.Changing.feature_and_read
     ours, peer = changing.against(contest, STOCK, BATCHES, name, play)
     ratio = ours.nodes_per_second / peer.nodes_per_second
     yield Ratio(f"{BATCHES}, each after a durable write: rate over stock PyG", ratio)
@@ -124,12 +140,20 @@ def what_if(contest: Contest) -> Iterator[Ratio]:
 
 
 def edges(contest: Contest) -> Iterator[Ratio]:
-    changing.edge_rates(contest)
+    loads = [Load(1, 1), Load(1, 32), Load(1000, 1), Load(1000, 4)]
+    changing.write_rates(contest, "edges added", changing.Changing.add_edges, loads)
+    yield from ()
+
+
+def fresh(contest: Contest) -> Iterator[Ratio]:
+    loads = [Load(1, 1), Load(100, 1), Load(1000, 1)]
+    heading = "features set, with every answer kept fresh"
+    changing.write_rates(contest, heading, changing.Changing.keep_fresh, loads)
     yield from ()
 
 
 def overload(contest: Contest) -> Iterator[Ratio]:
-    for name, outcome in overloading.compare(contest, Entrant("subgraph", arguments=COMPUTE)):
+    for name, outcome in overloading.compare(contest, Entrant("subgraph", arguments=AFRESH)):
         yield Ratio(f"5x capacity, {name}: good answers over the peak", outcome.goodput)
         yield Ratio("percent of admitted calls that timed out", 100 * outcome.timed_out)
         yield Ratio("good answers over the rate of 8 callers", outcome.over_moderate)
@@ -164,7 +188,14 @@ def replicas(contest: Contest) -> Iterator[Ratio]:
 
 
 def last_release(contest: Contest) -> Iterator[Ratio]:
-    release.compare(contest, release.LAST_RELEASE, ["cached", "computed", "changing"])
+    set_ups = [name for name in release_rounds.SET_UPS if name != "starting"]
+    release.compare(contest, release.LAST_RELEASE, set_ups)
+    yield from ()
+
+
+def crowded(contest: Contest) -> Iterator[Ratio]:
+    with release.busy_cores():
+        release.compare(contest, release.LAST_RELEASE, ["computed"])
     yield from ()
 
 
@@ -174,7 +205,7 @@ def start(contest: Contest) -> Iterator[Ratio]:
 
 
 def curves(contest: Contest) -> Iterator[Ratio]:
-    afresh = Entrant("gnnserve, computing every answer afresh", arguments=COMPUTE)
+    afresh = Entrant("gnnserve, computing every answer afresh", arguments=AFRESH)
     entrants = [OURS, afresh, STOCK, Entrant("stock PyG inside Triton", "triton")]
     tables = contest.run([Load(32, 2**power) for power in range(5)], entrants, rounds=2)
     by_name = {each.name: [table[each.name] for table in tables] for each in entrants}
@@ -183,8 +214,8 @@ def curves(contest: Contest) -> Iterator[Ratio]:
 
 
 def main() -> None:
-    every = transport, peers, subgraph, fanout, typed, loader, warm
-    every += live, what_if, edges, overload, tables, scale, replicas, last_release, start, curves
+    every = transport, peers, subgraph, fanout, typed, loader, warm, kept, live, what_if, edges
+    every += fresh, overload, tables, scale, replicas, last_release, crowded, start, curves
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))

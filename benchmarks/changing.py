@@ -1,4 +1,4 @@
-"""This module measures a changing graph: reads between writes, what-ifs, and added edges."""
+"""This module measures a changing graph: reads between writes, what-ifs, and streams of changes."""
 
 import gc
 import itertools
@@ -10,129 +10,183 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+import psutil
 import uvloop
-from torch_geometric.utils import k_hop_subgraph
 
 from benchmarks import workload
 from benchmarks.contest import Contest, Entrant, Running
+from benchmarks.oracle import Oracle
 from gnnserve.cli.load import Load, Result, draw, drive
 from gnnserve.cli.load_results import as_table
 from gnnserve_client import AsyncClient, Change, Timing
 
 _ROUNDS = 4
-# The load first runs untimed for this long, so that the share of stale answers levels off.
+# A load first runs untimed for this long, so that the share of stale answers levels off.
 _LEAD_IN_SECONDS = 8
 # About this many calls are checked in a round, because each needs its own run of plain PyG.
-_CHECKED_CALLS = 25
-_NEW_NODE, _NEW_EDGES = workload.NODES, 10
+_CHECKED_CALLS = 5
+_NEW_EDGES = 10
 
 Step = Callable[[AsyncClient, np.ndarray], Awaitable[None]]
+# A `Write` is a change for the server, and a function that makes the same change to the oracle.
+Write = tuple[Change, Callable[[], None]]
 
 
 class Changing:
     """A `Changing` sends changes to one server, and checks its answers against plain PyG.
 
-    It makes each change to its own copy of the graph too, which is the graph that PyG runs on.
+    The server's process is suspended between rounds. So it takes no core from another server's
+    round, and it cannot use the pause to refresh its stale rows.
     """
 
-    def __init__(self, server: Running, scale: float = 1) -> None:
-        self._server = server
-        self._data, self._model = workload.make_graph(scale=scale), workload.make_model("sage")
-        self._rng = np.random.default_rng(1)
-        self._features = itertools.cycle(self._rng.standard_normal((4096, 1, 128), np.float32))
-        self._seeds = itertools.count(1)
-
-    def write_and_read(
-        self, result: Result, seconds: float, lead_in: float = _LEAD_IN_SECONDS
+    def __init__(
+        self, server: Running, scale: float = 1, lead_in: float = _LEAD_IN_SECONDS
     ) -> None:
-        writes, reads = {}, []
+        self._server = server
+        self._process = psutil.Process(server.pid)
+        self._oracle = Oracle(server.entrant.model, scale)
+        self._lead_in = lead_in
+        self._warm_loads: set[Callable[[int], Write]] = set()
+        self._rng = np.random.default_rng(1)
+        self._features = self._rng.standard_normal((4096, workload.FEATURES), np.float32)
+        num_nodes = self._oracle.count(self._oracle.node_type)
+        self._random_nodes = itertools.cycle(self._rng.permutation(num_nodes))
+        self._seeds = itertools.count(1)
+        self._stale_nodes = 0.0
 
-        async def step(client: AsyncClient, ids: np.ndarray) -> None:
-            node, x = self._rng.integers(self._data.num_nodes, size=1), next(self._features)
-            version = await client.update(Change().set_features(node, x))
-            writes[version] = node, x
-            reads.append(await client.predict(ids, min_version=version))
+    def feature_and_read(self, result: Result, seconds: float) -> None:
+        self._write_and_read(self._new_features, result, seconds)
 
-        self._play(step, result, seconds, lead_in)
-        stale = self._server.metric("gnnserve_stale_nodes") / self._data.num_nodes
-        _note("Stale answers", f"{stale:.0%}")
-        checked = {read.graph_version: read for read in _some(reads[-len(result.latencies) :])}
-        for version, (node, x) in sorted(writes.items()):
-            self._data.x[node] = torch.from_numpy(x)
-            if read := checked.get(version):
-                self._check(read, self._data.x, self._data.edge_index)
+    def edge_and_read(self, result: Result, seconds: float) -> None:
+        self._write_and_read(self._new_edges, result, seconds)
 
     def what_if(self, result: Result, seconds: float) -> None:
         asked = []
+        new_node = self._oracle.count(self._oracle.node_type)
 
         async def step(client: AsyncClient, _: np.ndarray) -> None:
-            friends, x = (
-                self._rng.integers(self._data.num_nodes, size=_NEW_EDGES),
-                next(self._features),
-            )
-            change = Change().add_nodes([_NEW_NODE], x)
-            change.add_edges([_NEW_NODE] * _NEW_EDGES, friends, undirected=True)
-            asked.append((friends, x, await client.predict([_NEW_NODE], assuming=change)))
+            friends = self._rng.integers(new_node, size=_NEW_EDGES)
+            x = self._features[len(asked) % len(self._features), None]
+            change = Change().add_nodes([new_node], x)
+            change.add_edges([new_node] * _NEW_EDGES, friends, undirected=True)
+            asked.append((friends, x, await client.predict([new_node], assuming=change)))
 
+        with self._running():
+            self._wait_until_fresh()
         self._play(step, result, seconds)
         _note("Median ms", _profile([answer.timing for *_, answer in asked]))
         for friends, x, answer in _some(asked):
-            edges = torch.tensor([[_NEW_NODE] * _NEW_EDGES, friends.tolist()])
-            edges = torch.cat([self._data.edge_index, edges, edges.flip(0)], dim=1)
-            self._check(answer, torch.cat([self._data.x, torch.from_numpy(x)]), edges)
+            self._oracle.with_new_node(x, friends).check(answer)
 
     def add_edges(self, result: Result, seconds: float) -> None:
-        added, answers = [], []
+        """Add edges without a pause. The load's ids a call are the edges in each change."""
+        self._write(self._new_edges, result, seconds, keeps_fresh=False)
 
-        async def step(client: AsyncClient, targets: np.ndarray) -> None:
-            sources = self._rng.integers(self._data.num_nodes, size=len(targets))
-            await client.update(Change().add_edges(sources, targets))
-            added.append(torch.from_numpy(np.stack([sources, targets])))
+    def keep_fresh(self, result: Result, seconds: float) -> None:
+        """Set features, and wait after each change until no answer is stale."""
+        self._write(self._new_features, result, seconds, keeps_fresh=True)
 
-        async def read(client: AsyncClient, _: np.ndarray) -> None:
-            answers.append(await client.predict(added[-1][1, :32]))
+    def resume(self) -> None:
+        """Let the server run until the next round ends."""
+        self._process.resume()
+
+    def _write_and_read(self, make: Callable[[int], Write], result: Result, seconds: float) -> None:
+        writes, reads = {}, []
+
+        async def step(client: AsyncClient, ids: np.ndarray) -> None:
+            change, on_oracle = make(1)
+            version = await client.update(change)
+            writes[version] = on_oracle
+            reads.append(await client.predict(ids, min_version=version))
+
+        if make not in self._warm_loads:
+            self._warm_loads.add(make)
+            self._play(step, Result(result.load), self._lead_in)
+            reads.clear()
+        self._play(step, result, seconds)
+        stale_share = self._stale_nodes / self._oracle.count(self._oracle.node_type)
+        _note("Stale answers", f"{stale_share:.0%}")
+        checked = {read.graph_version: read for read in _some(reads)}
+        for version, on_oracle in sorted(writes.items()):
+            on_oracle()
+            if read := checked.get(version):
+                self._oracle.check(read)
+
+    def _write(
+        self, make: Callable[[int], Write], result: Result, seconds: float, keeps_fresh: bool
+    ) -> None:
+        writes, answers = {}, []
+
+        async def step(client: AsyncClient, ids: np.ndarray) -> None:
+            change, on_oracle = make(len(ids))
+            writes[await client.update(change)] = on_oracle
+            if keeps_fresh:
+                self._wait_until_fresh()
+
+        async def read(client: AsyncClient, ids: np.ndarray) -> None:
+            answers.append(await client.predict(ids))
 
         self._play(step, result, seconds)
-        self._play(read, Result(Load(1, 1)), 0)
-        self._data.edge_index = torch.cat([self._data.edge_index, *added], dim=1)
-        self._check(answers[0], self._data.x, self._data.edge_index)
+        self._play(read, Result(Load(32, 1)), 0)
+        for _, on_oracle in sorted(writes.items()):
+            on_oracle()
+        self._oracle.check(answers[0])
 
-    def wait_until_idle(self) -> None:
-        """Wait until no node is stale, so that refreshing takes no core from the next timing."""
+    def _new_features(self, count: int) -> Write:
+        node_type = self._oracle.node_type
+        nodes = np.fromiter(self._random_nodes, np.int64, count)
+        x = self._features[self._rng.integers(len(self._features), size=count)]
+        change = Change().set_features(nodes, x, node_type=node_type)
+        return change, lambda: self._oracle.set_features(nodes, x)
+
+    def _new_edges(self, count: int) -> Write:
+        edge_type = self._oracle.edge_type
+        source_type, _, target_type = edge_type
+        sources = self._rng.integers(self._oracle.count(source_type), size=count)
+        targets = self._rng.integers(self._oracle.count(target_type), size=count)
+        change = Change().add_edges(sources, targets, undirected=False, edge_type=edge_type)
+        return change, lambda: self._oracle.add_edges(sources, targets)
+
+    def _wait_until_fresh(self) -> None:
+        # A scrape takes the server's time too, so a long wait has few of them.
+        started = time.perf_counter()
         while self._server.metric("gnnserve_stale_nodes"):
-            time.sleep(0.2)
+            time.sleep(0.002 + (time.perf_counter() - started) / 10)
 
-    def _play(self, step: Step, result: Result, seconds: float, lead_in: float = 0) -> None:
-        calls = draw(np.arange(self._data.num_nodes), result.load, next(self._seeds))
+    def _play(self, step: Step, result: Result, seconds: float) -> None:
+        ids = np.arange(self._oracle.count(self._oracle.node_type))
+        calls = draw(ids, result.load, next(self._seeds))
 
         async def main() -> None:
             async with AsyncClient(self._server.address, retries=0) as client:
-                await drive(lambda ids: step(client, ids), calls, lead_in, Result(result.load))
+                await client.describe()  # This opens the connection.
                 await drive(lambda ids: step(client, ids), calls, seconds, result)
 
         gc.freeze()
-        uvloop.run(main())
+        with self._running():
+            uvloop.run(main())
+            self._stale_nodes = self._server.metric("gnnserve_stale_nodes")
         if result.failures:
             raise SystemExit(f"error: {result.failures}")
 
-    @torch.no_grad()
-    def _check(self, answer: Any, x: torch.Tensor, edge_index: torch.Tensor) -> None:
-        """Compare an answer with plain PyG on its 2-hop subgraph, which is all the model sees."""
-        nodes, edges, places, _ = k_hop_subgraph(answer.ids, 2, edge_index, True, len(x))
-        workload.check(answer.outputs, self._model(x[nodes], edges)[places].numpy())
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        self.resume()
+        yield
+        self._process.suspend()
 
 
 @contextmanager
-def changing(contest: Contest, flags: str = "", scale: float = 1) -> Iterator[Changing]:
-    """Start a writable server, and yield a `Changing` that drives it."""
+def changing(
+    contest: Contest, model: str = "sage", flags: str = "", **options: float
+) -> Iterator[Changing]:
+    """Start a writable server, and yield a `Changing` that drives it, made with `options`."""
     # The state folder avoids the system's temp folder, which may be in memory, where fsync is free.
     Path(".tools").mkdir(exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=".tools") as state,
-        contest.serving(Entrant("gnnserve", arguments=f"--state-dir {state} {flags}")) as server,
-    ):
-        yield Changing(server, scale)
+    with tempfile.TemporaryDirectory(dir=".tools") as state:
+        entrant = Entrant("gnnserve", arguments=f"--state-dir {state} {flags}", model=model)
+        with contest.serving(entrant) as server:
+            yield Changing(server, **options)
 
 
 def against(
@@ -143,17 +197,19 @@ def against(
     with changing(contest) as server, contest.serving(peer) as other:
         for turn in range(_ROUNDS):
             play(server, ours, seconds)
-            server.wait_until_idle()
             contest.play(other, theirs, seconds, turn + 1)
     print(f"\n{as_table(str(load), [(name, ours), (peer.name, theirs)])}", flush=True)
     return ours, theirs
 
 
-def edge_rates(contest: Contest) -> None:
-    print("\n| adding edges | edges/s | p50 ms | p99 ms |\n| --- | --: | --: | --: |")
+def write_rates(
+    contest: Contest, heading: str, play: Callable[..., None], loads: list[Load]
+) -> None:
+    """Print how many nodes or edges a second `play`, a method of `Changing`, can change."""
+    print(f"\n| {heading} | a second | p50 ms | p99 ms |\n| --- | --: | --: | --: |")
     with changing(contest) as server:
-        for load in (Load(1, 1), Load(1, 32), Load(1000, 1), Load(1000, 4)):
-            server.add_edges(result := Result(load), contest.seconds / 2)
+        for load in loads:
+            play(server, result := Result(load), contest.seconds / 2)
             p50, p99 = (result.milliseconds(percentile) for percentile in (50, 99))
             name = f"{load.ids_per_call:,} a change, {load.pressure}"
             print(

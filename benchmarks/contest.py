@@ -5,6 +5,7 @@ The servers take turns in short rounds, so that drift in the machine's speed aff
 
 import gc
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -69,7 +70,10 @@ class Running:
     def metric(self, name: str, **labels: str) -> float:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self.metrics_address}/metrics", timeout=5) as response:
-            families = text_string_to_metric_families(response.read().decode())
+            lines = response.read().decode().splitlines()
+        # Parsing every line would take longer than the scrape itself.
+        wanted = "\n".join(line for line in lines if line.startswith(name))
+        families = text_string_to_metric_families(wanted)
         samples = (sample for family in families for sample in family.samples)
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
@@ -105,7 +109,7 @@ class Contest:
                         self.play(server, result, self.seconds / rounds, seed)
                         if result.failures:
                             raise SystemExit(f"error: {server.entrant.name}: {result.failures}")
-                names = [s.entrant.name + (_hits(s) if load.skewed else "") for s in servers]
+                names = [s.entrant.name + _hits(s) for s in servers]
                 print(
                     f"\n{as_table(str(load), list(zip(names, results.values(), strict=True)))}",
                     flush=True,
@@ -176,6 +180,7 @@ class Contest:
                 raise
             finally:
                 server.terminate()
+                server.send_signal(signal.SIGCONT)  # A suspended process would never end.
 
 
 def _python_dash_m() -> list[str]:
@@ -185,6 +190,8 @@ def _python_dash_m() -> list[str]:
 
 
 def _hits(server: Running) -> str:
+    if server.entrant.kind != "gnnserve":
+        return ""
     hits, misses = (
         server.metric("gnnserve_cache_lookups_total", cache="subgraph", result=result)
         for result in ("hit", "miss")

@@ -13,7 +13,7 @@ from gnnserve_client import Change
 _FRIENDS = 5
 _KEPT_VISITORS = 1000
 # A server needs this much memory for a node and for an edge, as docs/capacity.md counts it.
-_NODE_BYTES, _EDGE_BYTES = 1744, 24
+_NODE_BYTES, _EDGE_BYTES = 1040, 24
 
 
 class Step(NamedTuple):

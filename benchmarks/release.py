@@ -1,6 +1,7 @@
-"""Runs a release beside the working tree, in alternating rounds.
+"""This module runs a release beside the working tree, in alternating rounds.
 
-Each tree packs the model, serves it and calls it with its own code, in this same environment.
+Each tree packs the model, serves it and calls it with its own code, in this same environment. Both
+are driven by the working tree's benchmarks and its load generator.
 """
 
 import io
@@ -13,15 +14,17 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks import release_rounds
 from benchmarks.contest import Contest
+from gnnserve.resources import usable_cores
 
 LAST_RELEASE = "f6f6275"
 
 _ROOT = Path(__file__).parents[1]
+_LOAD_GENERATOR = "server/gnnserve/cli/load.py", "server/gnnserve/cli/load_results.py"
 _ROUNDS = 8
 
 
@@ -41,6 +44,16 @@ def compare(contest: Contest, revision: str, set_ups: list[str]) -> None:
                         for play in reversed(rates) if number % 2 else rates:
                             rates[play].append(play(case))
                     print(_row(f"{set_up}: {case}", *rates.values()), flush=True)
+
+
+@contextmanager
+def busy_cores() -> Iterator[None]:
+    """Keep each core busy with a process of its own during the block."""
+    with ExitStack() as stack:
+        for _ in range(usable_cores()):
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: 0"]))
+            stack.callback(spinner.kill)
+        yield
 
 
 def _row(name: str, theirs: list[float], ours: list[float]) -> str:
@@ -63,8 +76,9 @@ def _checked_out(revision: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=_ROOT / ".tools") as folder:
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
             tar.extractall(folder, filter="data")
-        shutil.copy(release_rounds.__file__, Path(folder, "benchmarks"))
-        Path(folder, ".tools").mkdir()  # Its benchmarks keep their state folders there.
+        shutil.copytree(_ROOT / "benchmarks", Path(folder, "benchmarks"), dirs_exist_ok=True)
+        for path in _LOAD_GENERATOR:
+            shutil.copy(_ROOT / path, Path(folder, path))
         yield Path(folder)
 
 

@@ -1,7 +1,7 @@
-"""Plays rounds of load for `release.py`, with the server and the SDK of the tree that it runs in.
+"""This program plays rounds of load for `release.py`, on the server of the tree that it runs in.
 
-It runs in a release's tree as well, so it may use only what that tree's benchmarks have too. It
-reads a case's name from each line of its input, and prints that round's rate.
+It runs in a release's tree as well, so it may use only what that release has too. It reads a case's
+name from each line of its input, and prints that round's rate.
 """
 
 import sys
@@ -12,23 +12,37 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.changing import Changing, changing
-from benchmarks.contest import Contest, Entrant, Load, Result
+from benchmarks.contest import Contest, Entrant, Load, Result, Running
+from benchmarks.warm_up import Starter
 
 READS = {
     "32 nodes a call, 4 callers": Load(32, 4),
     "1 node a call, 32 callers": Load(1, 32),
     "1 node a call, 1 caller": Load(1, 1),
 }
-CHANGES = {
-    "a write before each read, 4 callers": (Changing.write_and_read, Load(32, 4)),
-    "a what-if for a new node, 1 caller": (Changing.what_if, Load(1, 1)),
+WRITES_AND_READS = {
+    "new features before each read": (Changing.feature_and_read, Load(32, 4)),
+    "a new edge before each read": (Changing.edge_and_read, Load(32, 4)),
+}
+WHAT_IF = "a what-if for a new node, at its p50"
+OTHER_CHANGES = {
+    WHAT_IF: (Changing.what_if, Load(1, 1)),
     "1 edge a change, 1 caller": (Changing.add_edges, Load(1, 1)),
     "1 edge a change, 32 callers": (Changing.add_edges, Load(1, 32)),
     "1,000 edges a change, 1 caller": (Changing.add_edges, Load(1000, 1)),
 }
-FLAGS = {"cached": "", "computed": "--plan subgraph --no-answer-cache"}
+FLAGS = {"cached": "", "computed": "--plan subgraph --no-answer-cache --no-cached-loader"}
+MODELS = {"GraphSAGE": "sage", "GCN": "gcn", "two types": "shop", "GAT": "gat"}
 STARTS = {"GraphSAGE, starts an hour": "sage", "GCN, starts an hour": "gcn"}
-SET_UPS = {"cached": READS, "computed": READS, "changing": CHANGES, "starting": STARTS}
+
+# A set-up is one server. This maps each set-up to the names of its cases.
+SET_UPS = {
+    **dict.fromkeys(FLAGS, READS),
+    **dict.fromkeys(MODELS, WRITES_AND_READS),
+    "changing": OTHER_CHANGES,
+    "warming": ["warm-ups an hour"],
+    "starting": STARTS,
+}
 ANSWER = "Rate: "
 
 
@@ -38,7 +52,7 @@ def answer_each_line(play: Callable[[str, int], float]) -> None:
         print(f"{ANSWER}{play(line.strip(), number + 1)}", flush=True)
 
 
-def play_reads(contest: Contest, server: object, case: str, seed: int) -> float:
+def play_reads(contest: Contest, server: Running, case: str, seed: int) -> float:
     result = Result(READS[case])
     contest.play(server, result, contest.seconds, seed)
     if result.failures:
@@ -47,11 +61,10 @@ def play_reads(contest: Contest, server: object, case: str, seed: int) -> float:
 
 
 def play_changes(contest: Contest, server: Changing, case: str, seed: int) -> float:
-    play, load = CHANGES[case]
+    play, load = (WRITES_AND_READS | OTHER_CHANGES)[case]
     result = Result(load)
     play(server, result, contest.seconds)
-    server.wait_until_idle()
-    return result.nodes_per_second
+    return 1000 / result.milliseconds(50) if case == WHAT_IF else result.nodes_per_second
 
 
 def play_start(contest: Contest, case: str, seed: int) -> float:
@@ -68,12 +81,16 @@ def main(set_up: str, device: str, seconds: str) -> None:
             for case in STARTS:  # These first starts also pack the models, so they do not count.
                 play_start(contest, case, 0)
             answer_each_line(partial(play_start, contest))
-        elif set_up == "changing":
-            with changing(contest) as server:
-                answer_each_line(partial(play_changes, contest, server))
-        else:
+        elif set_up == "warming":
+            starter = Starter("sage", device)
+            starter.start()  # The first start also loads numba's kernels, so it does not count.
+            answer_each_line(lambda case, seed: 3600 / starter.start().warm_up_seconds)
+        elif set_up in FLAGS:
             with contest.serving(Entrant("gnnserve", arguments=FLAGS[set_up])) as server:
                 answer_each_line(partial(play_reads, contest, server))
+        else:
+            with changing(contest, MODELS.get(set_up, "sage")) as server:
+                answer_each_line(partial(play_changes, contest, server))
 
 
 if __name__ == "__main__":

@@ -35,11 +35,11 @@ def compare(contest: Contest) -> Iterator[tuple[str, float]]:
                 for _ in range(_ROUNDS):
                     for name, server in servers.items():
                         server.add_edges(results[name], contest.seconds / _ROUNDS)
-                        server.wait_until_idle()
                 title = f"1 edge a change, {load.pressure}"
                 print(f"\n{as_table(title, list(results.items()))}", flush=True)
                 sqlite, shared = (each.calls_per_second for each in results.values())
                 yield title, shared / sqlite
+            servers["PostgreSQL"].resume()
             with contest.serving(replica) as second:
                 _follow(first, second)
 

@@ -109,7 +109,8 @@ def _pack_here(scale: int, bundle: Path) -> None:
     cost = time.perf_counter() - started, memory.peak() - before
 
     # The size of the arrays that a server keeps follows the formula in docs/capacity.md.
-    widths = model.in_channels + model.hidden_channels + model.out_channels
+    layer_state_width = 2 * model.out_channels
+    widths = model.in_channels + layer_state_width + model.out_channels
     kept = nodes * (4 * widths + 48) + sum(map(len, ids)) + 24 * edges
     bundle.with_suffix(".json").write_text(json.dumps([*cost, kept]))
     # The reference uses a sparse matrix, because a message for each edge would take 24 GB. torch

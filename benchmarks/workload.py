@@ -1,19 +1,25 @@
 """This module makes the graphs, the models and the outputs that timed calls are checked against."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.nn import GCN, GraphSAGE, HeteroConv, SAGEConv
+from torch_geometric.nn import GAT, GCN, GraphSAGE, HeteroConv, SAGEConv
 from torch_geometric.utils import coalesce, to_undirected, trim_to_layer
 
 import gnnserve
 
 NODES, FEATURES, CLASSES = 170_000, 128, 40
 DRAWN_EDGES = 1_170_000
-MODELS = {"sage": (GraphSAGE, 2), "sage-3": (GraphSAGE, 3), "gcn": (GCN, 2)}
+MODELS = {
+    "sage": (GraphSAGE, 2),
+    "sage-3": (GraphSAGE, 3),
+    "gcn": (GCN, 2),
+    "gat": (partial(GAT, heads=4), 2),
+}
 
 # The model "shop" has a graph with as many nodes, which are users and items. Calls ask about users.
 USERS, PURCHASES = 100_000, 800_000

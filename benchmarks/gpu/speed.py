@@ -14,12 +14,8 @@ from torch_geometric.utils import k_hop_subgraph, to_torch_csr_tensor
 from benchmarks import workload
 from benchmarks.changing import changing
 from benchmarks.contest import Contest, Entrant
-from benchmarks.planning import plan_and_view
+from benchmarks.warm_up import Starter
 from gnnserve.cli.load import Load, Result, draw
-from gnnserve.config import Config
-from gnnserve.device import CPU, require_working
-from gnnserve.metrics import Timings
-from gnnserve.storage.bundle import load_bundle
 
 _LOADS = [Load(32, 4), Load(1024, 4)]
 _WARM_UPS = 3
@@ -32,11 +28,12 @@ _HEADING = (
 def measure(contest: Contest, gpu: torch.device, scale: float) -> str:
     """Time a warm-up, computed reads and reads between writes, and return a Markdown table."""
     peer = _PlainPyG(contest, gpu, scale)
-    rows = {"Warm-up": (_warm_up(contest, gpu), peer.every_node(), _warm_up(contest, CPU))}
+    on_gpu, on_cpu = (_warm_up(contest, name, scale) for name in ("cuda", "cpu"))
+    rows = {"Warm-up": (on_gpu, peer.every_node(), on_cpu)}
 
     peers_rates = [peer.best_rate(load, writing=False) for load in _LOADS]
     for plan in ("layered", "subgraph"):
-        flags = f"--plan {plan} --no-answer-cache --device"
+        flags = f"--plan {plan} --no-answer-cache --no-cached-loader --device"
         entrants = [Entrant(f"{plan}, {it}", arguments=f"{flags} {it}") for it in ("cuda", "cpu")]
         tables = contest.run(_LOADS, entrants, rounds=2)
         for load, peers, results in zip(_LOADS, peers_rates, tables, strict=True):
@@ -56,24 +53,17 @@ def measure(contest: Contest, gpu: torch.device, scale: float) -> str:
     return "\n".join([_HEADING, *lines])
 
 
-def _warm_up(contest: Contest, device: torch.device) -> float:
+def _warm_up(contest: Contest, device: str, scale: float) -> float:
     """Return the nodes a second of a warm-up. Loading and probing the model are not timed."""
-    reference, seconds = contest.reference("sage"), []
-    for _ in range(_WARM_UPS):
-        plan, view = plan_and_view(load_bundle(contest.bundle("sage")), Config(), device)
-        answers = np.zeros_like(reference)
-        # The check of the device also waits until the features have been copied to it.
-        require_working(device)
-        start = time.perf_counter()
-        plan.warm_up(view, {"node": answers}, Timings())
-        seconds.append(time.perf_counter() - start)
-        workload.check(answers, reference)
-    return len(reference) / statistics.median(seconds)
+    starter = Starter("sage", device, scale)
+    seconds = statistics.median(starter.start().warm_up_seconds for _ in range(_WARM_UPS))
+    return len(contest.reference("sage")) / seconds
 
 
 def _under_writes(contest: Contest, load: Load, device: str, scale: float) -> float:
-    with changing(contest, f"--device {device}", scale) as server:
-        server.write_and_read(result := Result(load), contest.seconds, 2 * contest.seconds)
+    flags = f"--device {device}"
+    with changing(contest, flags=flags, scale=scale, lead_in=2 * contest.seconds) as server:
+        server.feature_and_read(result := Result(load), contest.seconds)
     return result.nodes_per_second
 
 
