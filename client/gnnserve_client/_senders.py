@@ -207,6 +207,9 @@ class TaskSender(_Sender):
         self._background: asyncio.Task[None] | None = None
         # This is False while calls come one at a time, so that they do not wait for others in vain.
         self._expects_others = True
+        # The server answers a look-up in less time than the client takes to make it. So the first
+        # of several look-ups is sent at once, and the server works while the client makes the rest.
+        self._last_was_lookup = False
 
     async def run(self, flow: Flow[T]) -> T:
         """Perform each step that a flow yields, and return its result, like `ThreadSender.run`."""
@@ -255,18 +258,12 @@ class TaskSender(_Sender):
             return await self._call(rpc)
         self._mergeable_calls += 1
         try:
-            is_first = self._mergeable_calls == 1
-            if is_first:
-                if self._expects_others:
-                    await asyncio.sleep(0)  # This lets the tasks that are ready add their RPCs.
-                if not self._waiters:
-                    self._expects_others = False
-                    return await self._call(rpc)
-            self._expects_others = True
-            outcome = await self._wait_for_merge(rpc, is_first)
-            return await self._call(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
+            outcome = await self._merge_with_others(rpc)
+            response = await self._call(rpc) if outcome is SEND_ALONE else _unwrap(outcome)
         finally:
             self._mergeable_calls -= 1
+        self._last_was_lookup = rpc.method != "Update" and not response.timing.forward_seconds
+        return response
 
     async def _call(self, rpc: Rpc) -> Any:
         """Make an RPC without merging it, and return its response."""
@@ -279,8 +276,16 @@ class TaskSender(_Sender):
             # Nobody cancelled this task, so gRPC cancelled the RPC because its channel was closed.
             raise _closed() from None
 
-    async def _wait_for_merge(self, rpc: Rpc, is_first: bool) -> object:
-        """Add an RPC to the waiters, and return its response, a `Failure` or `SEND_ALONE`."""
+    async def _merge_with_others(self, rpc: Rpc) -> object:
+        """Return an RPC's response or `Failure`, or `SEND_ALONE` if no other RPC is waiting."""
+        is_first = self._mergeable_calls == 1
+        if is_first:
+            if self._expects_others and not self._last_was_lookup:
+                await asyncio.sleep(0)  # This lets the tasks that are ready add their RPCs.
+            if not self._waiters:
+                self._expects_others = False
+                return SEND_ALONE
+        self._expects_others = True
         loop = asyncio.get_running_loop()
         if not self._waiters:
             # `call_soon` runs `_flush` after all the tasks that are ready now. Those tasks can
@@ -323,7 +328,7 @@ def _closed() -> Failure:
     return Failure(grpc.StatusCode.CANCELLED, "the connection was closed")
 
 
-def _unwrap(outcome: object) -> object:
+def _unwrap(outcome: object) -> Any:
     if isinstance(outcome, grpc.RpcError):
         raise outcome
     return outcome
