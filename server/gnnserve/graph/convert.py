@@ -205,7 +205,10 @@ def index_ids(ids: Any, counts: dict[str, int]) -> dict[str, Ids]:
             raise DataError(f"ids must be a dict by node type: {preview(list(counts))}")
         return {name: make_ids(ids, count) for name, count in counts.items()}
     if unknown := [name for name in ids if name not in counts]:
-        raise DataError(f"ids has {preview(unknown)}, but the node types are {list(counts)}")
+        raise DataError(
+            f"ids has {preview(unknown)}, but the node types are {list(counts)}. A mapping is taken"
+            " to be by node type. If its keys are the ids, give list(ids)"
+        )
     indexed = {}
     for name, count in counts.items():
         try:

@@ -132,6 +132,11 @@ def _require_full_match(
     listed = "".join(f"\n  {fault}: {_preview(keys)}" for fault, keys in faults.items() if keys)
     if unexpected and not missing and not misshapen:
         listed += "\nIf the model is one part of these weights, name that part as weights_key"
+    if unexpected and missing:
+        listed += (
+            "\nIf another version of PyG saved them, its layers may name their weights differently."
+            " Rename the keys in the checkpoint, or pack with that version"
+        )
     raise ModelError(f"the weights do not fit the model that build and args make:{listed}")
 
 
