@@ -114,7 +114,8 @@ def read_graph(
         graph: Give a saved `Data` or `HeteroData`, a .npz file, or a .toml file that lists tables.
         nodes: Give a table of nodes, as Parquet or text. Without this table, the graph has a node
             for each id that appears in the table of edges.
-        edges: Give a table of edges, as Parquet or text.
+        edges: Give a table of edges, as Parquet or text, or a sparse matrix. A table may also be a
+            folder of parts.
         quiet: Pass True to hide the progress, and the summary on standard error of how the files
             were understood.
         **options: Give any flag that `gnnserve pack --help` lists for nodes, edges or tables as a

@@ -217,9 +217,65 @@ def test_a_label_is_read_as_other_numbers_are(read):
         read("id,y\na,1.5\nb,2.5x\nc,3\n", label="y")
 
 
-def test_a_folder_of_parquet_parts_is_one_table(tmp_path):
-    for part in range(3):
-        table = pa.table({"src": [part], "dst": [part + 1]})
-        pa.parquet.write_table(table, tmp_path / f"part-{part}.parquet")
-    (tmp_path / "_SUCCESS").touch()
-    assert ends(*gnnserve.read_graph(edges=tmp_path)) == [(0, 1), (1, 2), (2, 3)]
+@pytest.mark.parametrize(
+    ("nodes", "x"),
+    [
+        ('id,v\n1,"0.5, -0.25, 1"\n2,"2, 0.75, 3"\n', [[0.5, -0.25, 1], [2, 0.75, 3]]),
+        ("id\tv\n1\t0,1,0\n2\t1,0,0\n", [[0, 1, 0], [1, 0, 0]]),
+        ('id,v\n1,"0.5,2"\n2,"1,5"\n', [[0.5, 2], [1, 5]]),
+    ],
+)
+def test_lists_may_be_written_with_commas(read, nodes, x):
+    assert read(nodes)[0].x.tolist() == x
+
+
+def test_two_integers_with_a_comma_are_a_number_or_a_list(read):
+    one_hot = 'id,v\n1,"1,0"\n2,"0,1"\n'
+    with refusal('could be a number with a decimal comma, or a list of two...nodes_lists="v"'):
+        read(one_hot)
+    assert read(one_hot, nodes_lists="v")[0].x.tolist() == [[1, 0], [0, 1]]
+    with pytest.warns(UserWarning, match="or a list of two"):
+        assert read('id,v\n1,"1,5"\n2,"3,25"\n')[0].x.tolist() == [[1.5], [3.25]]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "attribute"),
+    [
+        ("id,t\n1,1500000001\n", {}, "x"),
+        ('id,t\n1,"[1500000001]"\n', {}, "x"),
+        ("id,t\n1,1500000001.5\n", {"label": "t"}, "y"),
+        ("id\n1\n", {"feature_matrix": "times.npy"}, "x"),
+        ("id\n1\n", {"feature_entries": "times.csv"}, "x"),
+    ],
+)
+def test_a_time_is_never_rounded_in_silence(read, capsys, tmp_path, nodes, options, attribute):
+    np.save("times.npy", [1500000001.0])
+    (tmp_path / "times.csv").write_text("1,0,1500000001\n")
+    with pytest.warns(UserWarning, match=r'float32 rounds 1500000001.*dtype="float64"'):
+        read(nodes, **options)
+    assert "float32 rounds" in capsys.readouterr().err
+    assert int(read(nodes, dtype="float64", **options)[0][attribute].item()) == 1500000001
+
+
+def test_a_last_row_of_sums_is_warned_of(read):
+    with pytest.warns(UserWarning, match="line 5, column 'id': 'Summe' looks like a row of totals"):
+        read("id,a,b\nx,1,0.5\ny,2,4\nz,4,1\nSumme,7,5.5\n")
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "message"),
+    [
+        (["1,0", "0,1"], {"label": "a"}, "could be a number with a decimal comma, or a list"),
+        (["1,0,0", "0,1,0"], {"label": "a"}, "a label must be one name or number"),
+        (["1,20,000", "2,50,500"], {}, "cannot be read as a number"),
+        ([str(2**53 + 1), "1"], {"dtype": "int64"}, "cannot hold"),
+    ],
+)
+def test_a_cell_is_never_read_as_another_number(read, cells, options, message):
+    with refusal(message):
+        read("id\ta\n" + "".join(f"{row}\t{cell}\n" for row, cell in enumerate(cells)), **options)
+
+
+def test_lists_of_one_or_two_integers_are_warned_of(read):
+    with pytest.warns(UserWarning, match="or a list of two"):
+        assert read("id\ta\n0\t12,5\n1\t7\n")[0].x.tolist() == [[12.5], [7]]

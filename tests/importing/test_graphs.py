@@ -150,8 +150,9 @@ def shop(tmp_path):
     return read
 
 
-def test_a_toml_file_describes_a_typed_graph(shop):
+def test_a_toml_file_describes_a_typed_graph(shop, capsys):
     data, ids = shop(SHOP)
+    assert "user, buys, item: 2 edges" in capsys.readouterr().err
     assert ids == {"user": [2, 1], "item": [1, 9]}
     assert (data["user"].x.tolist(), data["item"].num_nodes) == ([[30], [40]], 2)
     assert [(k, v.tolist()) for k, v in data.edge_index_dict.items()] == [

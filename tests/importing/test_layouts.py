@@ -81,14 +81,19 @@ def test_ids_tell_a_header_from_a_row_of_text(read):
         ("who,what,0\na,b,2\nc,d,1\n", "could be a header", {"header": True}, ["ab", "cd"]),
         ("0,1,2\na,b,0.5\nb,c,0.7\n", "could be a header", {"header": True}, ["ab", "bc"]),
         ("Made,2024\na,b\n1,2\n2,3\n", "line 2: this looks", {"skip_lines": 1}, [(1, 2), (2, 3)]),
-        ("n,a,b\n0,5,6\n", "does not say which", {"source": "a", "target": "b"}, [(5, 6)]),
+        (
+            "n,a,b\n0,x,y\n1,y,x\n",
+            "does not say which",
+            {"source": "a", "target": "b"},
+            ["xy", "yx"],
+        ),
         (
             "1 0 3 2\n0 2 1 3\n",
             "an edge in each column",
             {"source": 1, "target": 2},
             [(1, 0), (0, 2)],
         ),
-        ("a -> b\nb -> c\n", "'->' does not look like an id", {"target": 3}, ["ab", "bc"]),
+        ("a -> b\nb -> c\n", "source=1 and target=3", {"target": 3}, ["ab", "bc"]),
         (
             "1.00e+00 1e+05\n",
             "is not spelled as an integer",
@@ -136,10 +141,10 @@ def test_ids_tell_a_header_from_a_row_of_text(read):
             ["cd"],
         ),
         (
-            "from,to\nЛюди,b\n".encode("cp1251"),
+            "from,to\nЃ,b\n".encode("cp1251"),
             "line 2: it is not UTF-8...edges_encoding=NAME",
             {"encoding": "cp1251"},
-            [("Люди", "b")],
+            [("Ѓ", "b")],
         ),
     ],
 )
@@ -181,7 +186,7 @@ def test_an_empty_row_keeps_its_number_when_rows_are_ids(read):
         ("id,a\n1,2\n,4\n", "nodes.csv, line 3, column 'id': the id is empty"),
         ("\ufeffid,a\n1,2\n\ufeffid,a\n3,4\n", "nodes.csv, line 3: it repeats the header"),
         ("id,a\n,kg\n1,2\n2,3\n", "nodes.csv, line 2, column 'id'"),
-        ("id\né\n".encode() + "ü\n".encode("cp1252"), "nodes.csv, line 3: it is not UTF-8"),
+        ("id\nÁ\n".encode() + "ü\n".encode("cp1252"), "nodes.csv, line 3: it is not UTF-8"),
         ("id\nx\n".encode("utf-16")[:-1], "nodes.csv...is not UTF-16"),
         (gzip.compress(b"id\n" + b"1\n" * 99, mtime=0)[:-12], "cannot read nodes.csv"),
         (b"PK\x03\x04 a workbook", "nodes.csv is a zip archive"),
@@ -233,6 +238,8 @@ def test_the_account_lists_what_was_used_and_left_out(read, capsys):
         "  ends         from column 1 to column 2",
         "  left out     column 3",
         "  mirrored     1 reverse edge added",
+        "Warning: nodes.csv is not Unicode, and was read as Windows-1252. If 'Zoë' is misspelled,"
+        " give nodes_encoding=NAME, such as cp1250 or cp1251",
     ]
     read(nodes, quiet=True)
     assert not capsys.readouterr().err

@@ -1,10 +1,13 @@
 """Graphs that torch.save and numpy.savez wrote."""
 
 import os
+from collections import defaultdict
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
 import torch
+import torch_geometric.transforms as T
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
@@ -39,6 +42,29 @@ def test_a_saved_graph_is_read_as_it_was(save):
     data, ids = gnnserve.read_graph("graph.npz")
     assert ids == list(range(400))
     assert {k: v.tolist() for k, v in data} == {k: v.tolist() for k, v in saved}
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        T.ToUndirected(),
+        T.AddSelfLoops(),
+        T.RandomNodeSplit(num_val=5, num_test=5),
+        lambda data: T.RandomLinkSplit()(data)[0],
+        lambda data: data.sort(),
+        lambda data: data.subgraph(torch.arange(50)),
+        lambda data: data.update({"edge_index": EdgeIndex(data.edge_index).sort_by("col")[0]}),
+        lambda data: data.update({"made": datetime.now(UTC), "by": torch.__version__}),
+        lambda data: data.update({"notes": defaultdict(list, loss=[0.5]), "tags": {"a"}}),
+    ],
+)
+def test_a_graph_may_be_saved_after_a_transform(transform):
+    saved = transform(directed_graph())
+    torch.save(saved, "graph.pt")
+    data, _ = gnnserve.read_graph("graph.pt")
+    assert data.edge_index.tolist() == saved.edge_index.tolist()
+    assert set(data.keys()) == set(saved.keys())
+    assert data.is_node_attr("x")
 
 
 def test_types_keep_their_order_and_bring_their_ids():
@@ -103,3 +129,15 @@ def test_the_allow_list_is_left_as_it_was():
         before = set(torch.serialization.get_safe_globals())
         gnnserve.read_graph("graph.pt")
         assert set(torch.serialization.get_safe_globals()) == before
+
+
+def test_ids_past_int64_are_text(tmp_path):
+    ids = np.array([1, 2**63 + 5], np.uint64)
+    np.savez(tmp_path / "graph.npz", edge_index=np.array([[0], [1]]), ids=ids)
+    assert gnnserve.read_graph(tmp_path / "graph.npz")[1] == ["1", str(2**63 + 5)]
+
+
+def test_a_graph_is_found_within_a_dict(tmp_path):
+    data = Data(torch.ones(2, 1), torch.tensor([[0], [1]]))
+    torch.save({"data": data, "epoch": 3}, tmp_path / "graph.pt")
+    assert gnnserve.read_graph(tmp_path / "graph.pt")[0].edge_index.equal(data.edge_index)

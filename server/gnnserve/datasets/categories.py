@@ -9,7 +9,9 @@ import pyarrow.compute as pc
 
 from gnnserve.datasets.interner import Codes, Interner
 from gnnserve.datasets.tables.cells import is_fraction, is_missing, is_numeric, mostly_numeric
+from gnnserve.datasets.tables.doubts import loses_digits, warn_if_rounded
 from gnnserve.datasets.tables.headings import Column
+from gnnserve.datasets.tables.lists import check_not_pairs
 from gnnserve.datasets.tables.numbers import NumberReader
 from gnnserve.datasets.tables.table import Batch, Table, line_of
 from gnnserve.errors import DataError
@@ -67,7 +69,8 @@ class Categories:
         """Return each row's label, and the names of the classes if the labels are text.
 
         If all the labels are whole numbers, they keep their values as int64, with -1 for a missing
-        label. Other numeric labels become float32, with NaN for a missing label. Text labels are
+        label. Other numeric labels become float32, with NaN for a missing label. Large ones,
+        such as times, stay float64 if the option `dtype` asks for that. Text labels are
         replaced by class numbers, which the method `numbered` assigns.
 
         Raises:
@@ -75,6 +78,9 @@ class Categories:
         """
         texts = self._interner.texts().to_pylist()
         distinct = ["" if is_missing(text) else text for text in texts]
+        if self.column.holds == "lists":
+            why = "a label must be one name or number, and not a list"
+            raise self._table.error(self._lines[0][0], self.column, why)
         are_measurements = mostly_numeric(distinct) and any(map(is_fraction, distinct))
         if not are_measurements and not all(map(is_numeric, filter(None, distinct))):
             return self.numbered()
@@ -83,10 +89,14 @@ class Categories:
             first_row = int((np.concatenate(self._codes) == code).argmax())
             return self._table.error(line_of(self._lines, first_row), self.column, why)
 
+        check_not_pairs(self._table, self.column)
         numbers = reader.read(pa.array(distinct), "float64", refuse)
         are_whole = (np.nan_to_num(numbers) % 1 == 0).all()
-        if are_whole and not (abs(numbers) > 2**53).any():
+        if are_whole and not (abs(numbers) >= 2**53).any():
             return self._by_row(np.nan_to_num(numbers, nan=-1), np.int64), None
+        if self._table.options.dtype == "float64" and loses_digits(numbers):
+            return self._by_row(numbers, np.float64), None
+        warn_if_rounded(numbers, f"{self._table.path}, column {self.column}", self._table.say)
         return self._by_row(numbers, np.float32), None
 
     def _by_row(self, by_code: Any, dtype: type) -> Array:

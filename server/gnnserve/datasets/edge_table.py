@@ -3,14 +3,16 @@
 import numpy as np
 
 from gnnserve.datasets.categories import Categories
-from gnnserve.datasets.ends import ROLES, end_columns
+from gnnserve.datasets.ends import ROLES, find_ends
 from gnnserve.datasets.graph_options import EdgeOptions
+from gnnserve.datasets.id_spaces import check_id_spaces
 from gnnserve.datasets.interner import Codes
 from gnnserve.datasets.nodes import Nodes
 from gnnserve.datasets.tables.cells import quoted
 from gnnserve.datasets.tables.id_columns import id_texts
 from gnnserve.datasets.tables.matrix import Matrix
 from gnnserve.datasets.tables.numbers import NumberReader
+from gnnserve.datasets.tables.sparse import SparseTable
 from gnnserve.datasets.tables.table import Batch, Expected, Table
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
@@ -57,11 +59,13 @@ class EdgeTable:
         self._ends = ends
         self.numbers = NumberReader(table)
         weight = table.select_one("weight", options.weight)
+        if isinstance(table, SparseTable):
+            _match_matrix(table, ends)
+            weight = weight or (table.columns[2] if table.has_weights else None)
         features = table.select("edge_features", options.edge_features or ())
         types = table.select_one("edge_type_column", options.edge_type_column)
         if weight and weight.holds == "lists":
             raise DataError(f"{options.say('weight')} is a column of lists, not of numbers")
-        self.types = Categories(table, types, required=True) if types else None
         self.matrices: dict[str, Matrix] = {}
         if weight:
             dtype = "float64" if options.dtype == "float64" else "float32"
@@ -70,7 +74,13 @@ class EdgeTable:
             dtype = options.dtype or "float32"
             self.matrices["edge_attr"] = Matrix(table, self.numbers, features, dtype)
         others = [*filter(None, [weight, types]), *features]
-        self.columns = end_columns(table, options, others, [nodes.name for nodes in ends])
+        source, target, relation = find_ends(table, options, others, ends)
+        self.columns = [source, target]
+        check_id_spaces(table, self.columns, ends)
+        if relation:
+            others.append(relation)
+        types = types or relation
+        self.types = Categories(table, types, required=True) if types else None
 
         self.count = 0
         self._chunks: list[Codes] = []  # Each chunk has the shape [2, _CHUNK_EDGES].
@@ -123,6 +133,8 @@ class EdgeTable:
         Raises:
             DataError: An end is empty or unknown, and `unknown_endpoints` is not "skip".
         """
+        if isinstance(self.table, SparseTable):
+            return [batch.cells[column.position].to_numpy() for column in self.columns]
         policy = self._options.unknown_endpoints
         sides = []
         for nodes, column in zip(self._ends, self.columns, strict=True):
@@ -130,6 +142,8 @@ class EdgeTable:
                 sides.append(nodes.index.add(self.table, batch, column))
             else:
                 sides.append(nodes.index.find(self.table, batch, column))
+            if nodes.may_count_from_1 and (sides[-1] == 0).any():
+                nodes.is_first_row_named = True
         if policy != "skip" and min(codes.min() for codes in sides) < 0:
             is_unknown = np.stack(sides, axis=1) < 0  # [edges, 2]
             row, side = divmod(int(is_unknown.argmax()), 2)
@@ -145,6 +159,11 @@ class EdgeTable:
         cell = id_texts(self.table, batch, column)[row].as_py()
         if not cell:
             why = f"the {ROLES[side]} is empty. Give {skip} to pass over such edges"
+        elif nodes.may_count_from_1 and cell == str(nodes.index.listed):
+            why = (
+                f"{quoted(cell)} is past {nodes.origin}, which count from 0. If the edges count"
+                f" from 1, give {nodes.options.say('first_id', 1)}"
+            )
         else:
             where = nodes.origin
             why = f"{quoted(cell)} is not an id in {where}"
@@ -156,6 +175,21 @@ class EdgeTable:
                 f". Give {say('unknown_endpoints', 'add')} to add such nodes, or {skip} to pass"
                 " over their edges"
             )
+            if len(self.table.plain_columns()) > 2 and not column.role:
+                why += f". If another column holds the {ROLES[side]}, give"
+                why += f" {say(ROLES[side], 'COLUMN')}"
         if batch.lines[row] == 1 and not self.table.typed:
             why += f". If this is the header, give {say('header', True)}"
         return self.table.error(batch.lines[row], column, why)
+
+
+def _match_matrix(table: SparseTable, ends: tuple[Nodes, Nodes]) -> None:
+    """Make the nodes at the two ends the rows and the columns of an adjacency matrix."""
+    rows, columns = table.shape
+    if ends[0] is ends[1] and rows != columns:
+        raise DataError(
+            f"{table.path} is {table.form()}, so its rows and its columns are different nodes. Name"
+            f" their types in a TOML file, and give that as {table.say('graph')}"
+        )
+    for nodes, count in zip(ends, table.shape, strict=True):
+        nodes.match_matrix(table, count)

@@ -1,61 +1,69 @@
 """This module decides which two columns of a table of edges hold the sources and the targets."""
 
-import re
 from collections.abc import Sequence
+from itertools import permutations
 
+from gnnserve.datasets.end_check import Ends, check_default, give_ends
 from gnnserve.datasets.graph_options import EdgeOptions
-from gnnserve.datasets.tables.headings import Column, listed, plain_name
+from gnnserve.datasets.nodes import Nodes
+from gnnserve.datasets.other_shapes import refuse_lists_of_targets, refuse_other_shapes
+from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.doubts import warn
+from gnnserve.datasets.tables.formats import NEIGHBOUR_LISTS
+from gnnserve.datasets.tables.headings import Column, are_source_and_target, listed, plain_name
 from gnnserve.datasets.tables.id_columns import with_role
 from gnnserve.datasets.tables.table import Table
 from gnnserve.errors import DataError
 
 ROLES = "source", "target"
 
-# A column with one of these names is assumed to hold an attribute of the edges, such as a weight,
-# and not their sources or targets.
-_ATTRIBUTE = re.compile(
-    r"w|.*(weight|rating|count|score|value|amount|dist(ance)?|length|cost|sign|stars)s?"
-    r"|.*(time(stamp)?|date|year|since|label|type|kind|relation)|(f|feat(ure)?)_?\d+"
-)
 
-
-def end_columns(
-    table: Table, options: EdgeOptions, others: Sequence[Column], node_types: Sequence[str]
-) -> list[Column]:
+def find_ends(
+    table: Table, options: EdgeOptions, others: Sequence[Column], nodes: tuple[Nodes, Nodes]
+) -> Ends:
     """Return the column of sources and the column of targets.
 
     A column that the option `source` or `target` names is always used. Failing that, a column is
     chosen by its heading, such as "src" or "dst". Failing that too, the first unused column is
-    taken, provided that no other named column could hold the sources or the targets.
+    taken, and that default is checked against the cells.
 
     `others` are the columns that already have another use, such as the weights.
 
     Raises:
-        DataError: The choice is unclear.
+        DataError: The choice is unclear, or the cells contradict the default.
     """
     chosen = {role: table.select_one(role, getattr(options, role)) for role in ROLES}
     taken = [*others, *chosen.values()]
     free = [column for column in table.plain_columns() if column not in taken]
     undecided = [role for role in ROLES if not chosen[role]]
-    chosen |= _choose_by_heading(table, undecided, free, node_types)
+    chosen |= _choose_by_heading(table, undecided, free, [each.name for each in nodes])
+    if not any(chosen.values()):
+        chosen |= _choose_paired_headings(free)
 
-    guessed = [role for role in ROLES if not chosen[role]]
-    spare = [column for column in free if column not in chosen.values()]
-    for role in guessed:
-        if spare:
+    certain = list(filter(None, chosen.values()))
+    spare = [column for column in free if column not in certain]
+    for role in ROLES:
+        if not chosen[role] and spare:
             chosen[role] = spare.pop(0)
 
     source = chosen["source"]
     target = chosen["target"]
     if not source or not target or source == target:
-        raise _unclear(table, "needs one column of sources and another of targets")
-    if guessed and any(column.name and _may_be_an_end(column) for column in spare):
-        raise _unclear(table, "does not say which columns hold the ends")
-    # A table with no header, only two rows and four or more unused columns is probably an
-    # `edge_index` that was saved as [2, edges]. It is refused, because each edge needs a row.
-    if len(guessed) == 2 and len(spare) > 1 and len(source.sample) == 2 and not source.heading:
-        raise _unclear(table, "may hold an edge in each column, where a row is needed for each")
-    return [source, target]
+        raise _too_few_columns(table)
+    default = Ends(source, target)
+    if options.target is None:
+        refuse_lists_of_targets(table, source, target)
+    if len(certain) == 2:
+        return default
+    if not certain:
+        refuse_other_shapes(table, free)
+    for key in table.folder_keys:
+        if any(column.heading == key for column in free):
+            warn(
+                f"{table.path} is split into folders by {quoted(key)}, which thus counts as a last"
+                f" column. Confirm the ends with {give_ends(table, source, target)}, or name others"
+            )
+    return check_default(table, default, certain, spare, nodes, options) if spare else default
 
 
 def _choose_by_heading(
@@ -103,16 +111,26 @@ def _named_for(columns: Sequence[Column], node_type: str, end_types: Sequence[st
     return [column for column in columns if column.name in names]
 
 
-def _may_be_an_end(column: Column) -> bool:
-    if column.holds == "lists" or column.has_fractions or column.name.isdecimal():
-        return False
-    return not _ATTRIBUTE.fullmatch(column.name)
+def _choose_paired_headings(free: Sequence[Column]) -> dict[str, Column]:
+    """Choose a pair of headings such as "from_account" and "to_account", if the table has one.
+
+    One of the two must be among the first two columns. A pair further to the right, such as
+    "from_year" and "to_year", may describe the edges instead.
+    """
+    for leading in free[:2]:
+        for other in free:
+            for source, target in permutations([leading, other]):
+                if are_source_and_target(source, target):
+                    return {"source": source, "target": target}
+    return {}
 
 
-def _unclear(table: Table, fault: str) -> DataError:
-    say = table.say
-    return DataError(
-        f"{table.path} {fault}. It was read as {table.form()}, with the columns"
-        f" {listed(table.columns)}. Give {say('source', 'COLUMN')} and {say('target', 'COLUMN')},"
-        f" or {say('delimiter', 'CHAR')}"
+def _too_few_columns(table: Table) -> DataError:
+    message = (
+        f"{table.path} needs one column of sources and another of targets. It was read as"
+        f" {table.form()}, with the columns {listed(table.columns)}. Give {give_ends(table)}, or"
+        f" {table.say('delimiter', 'CHAR')}"
     )
+    if len(table.columns) == 1 and not table.typed:
+        message += f". {NEIGHBOUR_LISTS}"
+    return DataError(message)

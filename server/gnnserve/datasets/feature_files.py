@@ -1,6 +1,6 @@
 """This module reads node features that are in a file of their own, outside the table of nodes.
 
-The file is either a dense .npy matrix, or a table that lists the entries of a sparse matrix.
+The file is a .npy matrix, a sparse matrix, or a table that lists the entries of a sparse matrix.
 """
 
 import math
@@ -13,11 +13,13 @@ from gnnserve.datasets.graph_options import NodeOptions
 from gnnserve.datasets.index import NodeIndex
 from gnnserve.datasets.interner import Codes
 from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.doubts import warn_if_rounded
 from gnnserve.datasets.tables.headings import Column
 from gnnserve.datasets.tables.id_columns import id_texts
 from gnnserve.datasets.tables.matrix import Matrix
 from gnnserve.datasets.tables.numbers import NumberReader
-from gnnserve.datasets.tables.opening import open_table
+from gnnserve.datasets.tables.opening import open_bytes, open_table
+from gnnserve.datasets.tables.sparse import read_sparse
 from gnnserve.datasets.tables.table import Batch, Expected, Table, line_of
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
@@ -45,19 +47,25 @@ def read_npy(path: Path) -> Array:
 
 
 def read_matrix(path: Path, options: NodeOptions) -> Array:
-    """Read a .npy file as a matrix with one row of features for each node.
+    """Read a .npy file or a sparse matrix as a dense matrix with one row of features for each node.
 
-    Integers become int64 and floats become float32, unless the options ask for something else.
+    The integers of a .npy file become int64, as they may be categories. Everything else becomes
+    float32, unless the options ask for another dtype.
 
     Raises:
         DataError: The file is not such a matrix, or a value is not finite in the chosen dtype.
     """
-    given = read_npy(path)
+    with open_bytes(path) as file:
+        sparse = read_sparse(path, file)
+    if sparse:
+        entries, _ = sparse
+        _require_memory(path, entries.shape, "float64")
+    given = entries.toarray() if sparse else read_npy(path)
     if given.ndim not in (1, 2):
         raise DataError(f"{path} must have a row for each node, not the shape {list(given.shape)}")
     if given.ndim == 1:
         given = given[:, None]
-    are_integers = given.dtype.kind in "iu" and (options.fill or 0.0).is_integer()
+    are_integers = not sparse and given.dtype.kind in "iu" and (options.fill or 0.0).is_integer()
     dtype = options.dtype or ("int64" if are_integers else "float32")
     with np.errstate(all="ignore"):
         matrix = np.array(given, dtype, order="C")
@@ -74,7 +82,19 @@ def read_matrix(path: Path, options: NodeOptions) -> Array:
             f"{path}, row {row}, column {column} (from 0): {value} is not a finite {dtype}."
             f" Give {options.say(*option)}"
         )
+    if dtype == "float32" and given.dtype != np.float32:
+        warn_if_rounded(given, path, options.say)
     return matrix
+
+
+def _require_memory(path: Path, shape: tuple[int, int], dtype: str) -> None:
+    """Raise DataError if a dense matrix would take over half of the free memory."""
+    needed_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if needed_bytes > free_host_bytes() // 2:
+        raise DataError(
+            f"{path} makes features of shape {list(shape)}, which need"
+            f" {format_size(needed_bytes)}: over half of the memory that is free"
+        )
 
 
 class Entries:
@@ -127,17 +147,14 @@ class Entries:
         """
         feature_count = int(self._features.max(initial=-1)) + 1
         size = node_count, feature_count
-        needed_bytes = node_count * feature_count * np.dtype(dtype).itemsize
-        if needed_bytes > free_host_bytes() // 2:
-            raise DataError(
-                f"{self.table.path} makes features of shape {list(size)}, which need"
-                f" {format_size(needed_bytes)}: over half of the memory that is free"
-            )
+        _require_memory(self.table.path, size, dtype)
         matrix = np.zeros(size, dtype)
         with np.errstate(all="ignore"):
             values = self._values.astype(dtype)
         if not np.allclose(values, self._values, rtol=1e-6, atol=1e-30):
             raise DataError(f"{self.table.path} has values that {dtype} cannot hold")
+        if dtype == "float32":
+            warn_if_rounded(self._values, self.table.path, self.table.say)
         rows = self._codes if row_of_code is None else row_of_code[self._codes]
         np.add.at(matrix, (rows, self._features), values)
         return matrix

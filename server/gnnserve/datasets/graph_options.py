@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gnnserve.datasets.tables.options import Selector, TableOptions, selector, selectors
-from gnnserve.settings import one_of, path, setting, switch
+from gnnserve.settings import integer, one_of, path, setting, switch
 
 
 def _column(help: str) -> Selector | None:
@@ -26,7 +26,10 @@ class NodeOptions(TableOptions):
     # there is no feature matrix either, the ids are those that the edges name.
     file: Path | None = None
     id: Selector | None = _column("The ids. Default: as its heading says, or the first.")
-    row_ids: bool = setting(False, switch, "", "No column has ids: they are row numbers, from 0.")
+    row_ids: bool = setting(False, switch, "", "No column has ids: they are row numbers.")
+    first_id: int | None = setting(
+        None, integer(0), "N", "The id of the first row, where ids are row numbers. Default: 0."
+    )
     id_kind: str | None = setting(
         None,
         one_of("integer", "text"),
@@ -42,7 +45,10 @@ class NodeOptions(TableOptions):
     ignore: tuple[Selector, ...] | None = _columns("Are not features.")
     label: Selector | None = _column("Makes y, to train on. It is not a feature.")
     feature_matrix: Path | None = setting(
-        None, path, "FILE", "A .npy file that adds to x, with a row for each row of the table."
+        None,
+        path,
+        "FILE",
+        "A .npy or sparse file that adds to x, with a row for each row of the table.",
     )
     feature_entries: Path | None = setting(
         None, path, "FILE", "A table of id, feature number and value, which adds to x."

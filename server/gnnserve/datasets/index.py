@@ -1,6 +1,5 @@
 """This module collects the ids of one type of node from the tables, and gives each id a row."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,8 @@ _IDS_JUDGED = 1000
 
 # This pattern matches the cells that result when a line is split wrongly. For example, `(1, 2)`
 # gives the cells `(1` and `2)`, each with an unmatched bracket, and `a -> b` gives the cell `->`.
-_DEBRIS = r"^[(\[][^)\]]*$|^[^(\[]*[)\]]$|^[-<>=:]{2,}$"
+# A cell may also have taken in a comment, as in `2 # first`, or whole rows after a stray quote.
+_DEBRIS = r"^[(\[][^)\]]*$|^[^(\[]*[)\]]$|^[-<>=:]{2,}$|^\d+ +# |\t.*\n.*\t"
 
 
 class NodeIndex:
@@ -53,12 +53,19 @@ class NodeIndex:
     def __contains__(self, cell: str) -> bool:
         return bool(self._find(pa.array([cell]))[0] >= 0)
 
-    def list_rows(self, count: int) -> None:
+    def share_known(self, cells: list[str]) -> float:
+        """Return the share of `cells` that are known ids."""
+        return float((self._find(pa.array(cells)) >= 0).mean())
+
+    def list_rows(self, count: int, first_id: int = 0) -> None:
         """Add `count` nodes whose ids are their row numbers.
 
-        For example, if the index holds 5 nodes, a `count` of 2 adds the ids 5 and 6.
+        For example, if the index holds 5 nodes, a `count` of 2 adds the ids 5 and 6. The first row
+        has the number `first_id`, unless the option of that name gives another.
         """
-        row_numbers = np.arange(count) + len(self)
+        if self._options.first_id is not None:
+            first_id = self._options.first_id
+        row_numbers = first_id + len(self) + np.arange(count)
         self._interner.add(pa.array(row_numbers).cast(pa.string()))
 
     def find(self, table: Table, batch: Batch, column: Column) -> Codes:
@@ -92,6 +99,12 @@ class NodeIndex:
         if not self._options.id_kind and not self.listed:
             self._is_text |= column.is_text
         return codes
+
+    def is_shuffled_range(self, first_id: int) -> bool:
+        """Return whether the ids are `first_id`, the next integer and so on, in another order."""
+        numbers = pa.array(first_id + np.arange(len(self))).cast(pa.string())
+        codes = self._interner.find(numbers)
+        return bool((codes >= 0).all() and (codes != np.arange(len(self))).any())
 
     def id_of(self, code: int) -> str:
         return str(self._interner.texts()[code].as_py())
@@ -226,8 +239,3 @@ class NodeIndex:
         if self._options.id_kind != "integer":
             return cells
         return as_integers(pc.replace_substring_regex(cells, r"^(?:\+|(-))?0*(\d)", r"\1\2"))
-
-
-def is_a_total(cell: str) -> bool:
-    """Return whether a cell is a label that spreadsheets give to a final row of totals."""
-    return bool(re.fullmatch(r"(grand |sub)?totals?:?|sum|summe|gesamt", cell, re.IGNORECASE))

@@ -26,7 +26,7 @@ def mirror_and_merge(
 
     With both options set, the result is the same as that of PyG's `ToUndirected`. If the sources
     and the targets are of different node types, the reverse edges form a new edge type, such as
-    ("item", "rev_buys", "user"). The returned count then includes the new type's edges.
+    ("item", "rev_buys", "user"). The returned count does not include that type's edges.
 
     Raises:
         DataError: One of the options is set, but the edge type has no `edge_index`.
@@ -62,8 +62,7 @@ def mirror_and_merge(
         reverse = _missing_reverse(data, edge_type)
         if reverse:
             data[tuple(reverse)].update({EDGE_INDEX: index.flip(0), **values})
-            account.add("mirrored", f"as {', '.join(map(quoted, reverse))}")
-            return 2 * int(index.size(1))
+            account.add("mirrored", f"as {', '.join(map(quoted, reverse))}, with as many edges")
     return int(index.size(1))
 
 

@@ -1,14 +1,16 @@
 """This module reads a table of nodes, with their ids, features, labels and types."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from gnnserve.datasets.categories import Categories
 from gnnserve.datasets.graph_options import NodeOptions
-from gnnserve.datasets.index import NodeIndex, is_a_total
+from gnnserve.datasets.index import NodeIndex
 from gnnserve.datasets.interner import Codes
-from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.cells import is_numeric, quoted
+from gnnserve.datasets.tables.doubts import warn
 from gnnserve.datasets.tables.headings import Column
 from gnnserve.datasets.tables.id_columns import id_column
 from gnnserve.datasets.tables.matrix import Matrix
@@ -68,7 +70,7 @@ class NodeTable:
         self.count = len(codes)
         index.listed = len(index)
         self.rows = self._rows_taken(codes)
-        self._refuse_a_total(int(codes[-1]))
+        self._check_for_a_total(int(codes[-1]))
 
     def _id_column(self, taken: set[Column]) -> Column | None:
         """Return the column of ids, or None if the ids are row numbers.
@@ -121,7 +123,7 @@ class NodeTable:
             self._index.list_rows(count)
             codes = codes_if_all_new
         if (codes < 0).any():
-            raise self.table.error(batch.lines[int(codes.argmin())], self.id, "the id is empty")
+            raise self._empty_id(batch.lines[int(codes.argmin())])
         if self._options.repeated_ids == "fail" and (codes != codes_if_all_new).any():
             row = int((codes != codes_if_all_new).argmax())
             raise self._repeated(batch.lines[row], int(codes[row]))
@@ -142,30 +144,43 @@ class NodeTable:
         _, rows_from_end = np.unique(codes[::-1], return_index=True)
         return len(codes) - 1 - rows_from_end
 
+    def _empty_id(self, line: int) -> DataError:
+        why = "the id is empty"
+        if {"source", "target"} <= {column.role for column in self.table.columns}:
+            why += (
+                ". The file seems to hold the edges too, as an export from Neo4j's APOC does. Put"
+                " the rows that have an id in one file, and the other rows in another"
+            )
+        return self.table.error(line, self.id, why)
+
     def _repeated(self, line: int, code: int) -> DataError:
         say = self._options.say
+        first_place = self.table.place(line_of(self._lines, code))
+        first_place = first_place.removeprefix(f"{self.table.path}, ")
         return self.table.error(
             line,
             self.id,
-            f"the id {quoted(self._index.id_of(code))} is also on {self.table.unit}"
-            f" {line_of(self._lines, code)}. Give {say('repeated_ids', 'first')} or"
+            f"the id {quoted(self._index.id_of(code))} is also on {first_place}."
+            f" Give {say('repeated_ids', 'first')} or"
             f" {say('repeated_ids', 'last')} to keep one, or {say('id', 'COLUMN')} for other ids."
             f" It was read as {self.table.form()}",
         )
 
-    def _refuse_a_total(self, code: int) -> None:
-        """Raise DataError if the table's last row looks like a spreadsheet's row of totals.
+    def _check_for_a_total(self, code: int) -> None:
+        """Refuse a last row whose id is "Total", and warn of one that sums the rows above it.
 
-        For example, that row's id may be "Total". `code` is the number that `NodeIndex` gave to the
-        id.
+        `code` is the number that `NodeIndex` gave to that row's id.
         """
-        if self._options.id_kind:
-            return
         last_id = self._index.id_of(code)
-        if is_a_total(last_id):
-            raise self.table.error(
-                self._lines[-1][-1],
-                self.id,
-                f"{quoted(last_id)} looks like a row of totals. Remove it, or if it is a node, give"
-                f" {self._options.say('id_kind', 'text')}",
-            )
+        if self._options.id_kind or is_numeric(last_id):
+            return
+        error = self.table.error(
+            self._lines[-1][-1],
+            self.id,
+            f"{quoted(last_id)} looks like a row of totals. Remove it, or if it is a node, give"
+            f" {self._options.say('id_kind', 'text')}",
+        )
+        if re.fullmatch(r"(grand |sub)?totals?:?", last_id, re.IGNORECASE):
+            raise error
+        if self.features.ends_with_sums():
+            warn(str(error))

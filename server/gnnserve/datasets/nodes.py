@@ -13,10 +13,16 @@ from gnnserve.datasets.graph_options import NodeOptions
 from gnnserve.datasets.index import NodeIndex
 from gnnserve.datasets.node_table import NodeTable, expected_of
 from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.doubts import warn, warn_if_rounded
 from gnnserve.datasets.tables.headings import Column
 from gnnserve.datasets.tables.opening import open_table
+from gnnserve.datasets.tables.sparse import SparseTable
 from gnnserve.errors import DataError
 from gnnserve.graph.kernels import Array
+from gnnserve.resources import free_host_bytes
+
+# An id takes about this much memory while it is read, and as a Python object afterwards.
+_BYTES_A_NODE = 100
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Nodes:
         row_of_code: `index` gives each id a provisional number, its *code*, when it first sees the
             id. After `finish`, `row_of_code[code]` is that node's row in the graph. This attribute
             is None if every node's row equals its code.
+        id_space: This is the Neo4j id space of these nodes, or "" if no heading has named one.
+        is_first_row_named: This is true once an edge has named the first listed node.
     """
 
     def __init__(self, name: str, options: NodeOptions, advance: Callable[[int], None]) -> None:
@@ -51,6 +59,7 @@ class Nodes:
         self.index = NodeIndex(options)
         self.account = Account()
         self.row_of_code: Array | None = None
+        self.is_first_row_named = False
         self._table: NodeTable | None = None
         self._used_columns: list[Column | None] = []
         if options.file:
@@ -58,7 +67,12 @@ class Nodes:
                 self._table = NodeTable(table, options, self.index)
         else:
             self._refuse_options_of_a_table()
+        id_column = self._table.id if self._table else None
+        self.id_space = id_column.id_space if id_column else ""
         self._matrix = self._read_matrix()
+        self._are_row_numbers = bool(self.index.listed and not id_column)
+        if options.first_id is not None and id_column:
+            raise DataError(f"{options.say('first_id')} needs {options.say('row_ids', True)}")
         path = options.feature_entries
         self._entries = Entries(path, options, self.index, advance) if path else None
 
@@ -68,6 +82,35 @@ class Nodes:
         if self._table and self._table.id:
             return f"{self.options.file}, column {self._table.id}"
         return f"the row numbers of {self.options.file or self.options.feature_matrix}"
+
+    @property
+    def may_count_from_1(self) -> bool:
+        """Return whether the ids are row numbers from 0, although no edge has named a node 0."""
+        is_default = self._are_row_numbers and self.options.first_id is None
+        return is_default and not self.is_first_row_named
+
+    def match_matrix(self, table: SparseTable, count: int) -> None:
+        """Make these nodes the `count` rows, or the `count` columns, of an adjacency matrix.
+
+        Raises:
+            DataError: The number of nodes is not `count`.
+        """
+        self.is_first_row_named = True
+        if not len(self.index):
+            if count * _BYTES_A_NODE > free_host_bytes():
+                raise DataError(f"{table.path} has {count:,} nodes, which would not fit in memory")
+            self.index.list_rows(count, table.first_id)
+            self.index.listed = count
+        elif self.index.listed != count:
+            raise DataError(
+                f"{table.path} is {table.form()}, but {self.index.listed or 0:,} nodes are listed."
+                " Give a table of nodes or a feature matrix with one row for each of its nodes"
+            )
+        elif self.index.is_shuffled_range(table.first_id):
+            warn(
+                f"the rows of {table.path} were matched in order to those of {self.options.file}."
+                " If the matrix is numbered by id, sort that table by id"
+            )
 
     def finish(self) -> dict[str, NodeStore]:
         """Give every node its row, and return the ids and attributes of each node type.
@@ -80,6 +123,12 @@ class Nodes:
             raise DataError(f"there are no nodes{self.options.say.where}: no edge names any")
         self.account.headline = f"{counted(len(ids), 'node')} with {self.index.kind()} ids"
         self._account_for_ids()
+        if self.may_count_from_1:
+            say = self.options.say
+            warn(
+                f"no edge names node 0, the first of {self.origin}. If the edges count from 1, give"
+                f" {say('first_id', 1)}, and otherwise {say('first_id', 0)}"
+            )
         labels = self._labels()
         stores = {}
         for name, rows in self._rows_by_type().items():
@@ -115,7 +164,7 @@ class Nodes:
                 )
 
     def _read_matrix(self) -> Array | None:
-        """Read the .npy matrix of features, or return None if the options name no such file.
+        """Read the matrix of features, or return None if the options name no such file.
 
         If there is no table of nodes, the matrix's row numbers become the nodes' ids.
 
@@ -219,6 +268,8 @@ class Nodes:
             self.account.add(topic, "no features")
             return {}
         arrays = list(parts.values())
+        if len(arrays) > 1 and dtype == "float32" and self._matrix is not None:
+            warn_if_rounded(self._matrix, options.feature_matrix, options.say)
         x = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=dtype)
         self.account.add(topic, f"{shape(x)}, from {' and '.join(parts)}")
         return {"x": torch.from_numpy(x)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,17 @@ from torch_geometric.data import Data, HeteroData
 from gnnserve.datasets.account import Account, counted
 from gnnserve.datasets.edge_table import EdgeTable, expected_of
 from gnnserve.datasets.edges import EdgeName, edge_fields
+from gnnserve.datasets.graph_options import EdgeOptions
+from gnnserve.datasets.id_spaces import distinct_id_spaces
 from gnnserve.datasets.mirroring import mirror_and_merge
 from gnnserve.datasets.nodes import Nodes, NodeStore
 from gnnserve.datasets.saved import read_saved
 from gnnserve.datasets.sources import UNTYPED_EDGE, UNTYPED_NODE, Sources
-from gnnserve.datasets.tables.opening import open_table
+from gnnserve.datasets.tables.doubts import collecting
+from gnnserve.datasets.tables.opening import open_bytes, open_table
+from gnnserve.datasets.tables.parts import parts_of
+from gnnserve.datasets.tables.sparse import sparse_format
+from gnnserve.errors import DataError
 from gnnserve.graph.convert import AnyData
 from gnnserve.graph.store import EdgeType
 from gnnserve.progress import phase
@@ -43,8 +49,13 @@ def read(sources: Sources, *, show_progress: bool) -> Reading:
     Raises:
         DataError: A file cannot be read, or can be read in more than one way.
     """
+    if sources.saved and _is_sparse_matrix(sources.saved, sources.edges[UNTYPED_EDGE]):
+        sources = replace(sources, saved=None)  # It is then read as the table of edges.
     total_bytes = 0 if sources.saved else sum(map(_size, sources.files))
-    with phase("Reading the graph", total_bytes or None, always=show_progress) as advance:
+    with (
+        phase("Reading the graph", total_bytes or None, always=show_progress) as advance,
+        collecting() as doubts,
+    ):
         if sources.saved:
             node_options = sources.nodes[UNTYPED_NODE]
             edge_options = sources.edges[UNTYPED_EDGE]
@@ -52,7 +63,14 @@ def read(sources: Sources, *, show_progress: bool) -> Reading:
         else:
             data, ids, accounts = _read_tables(sources, advance)
     pa.default_memory_pool().release_unused()
-    return Reading(data, ids, "\n".join(map(str, accounts)))
+    paragraphs = [*map(str, accounts), *(f"Warning: {doubt}" for doubt in doubts)]
+    return Reading(data, ids, "\n".join(paragraphs))
+
+
+def _is_sparse_matrix(path: Path, options: EdgeOptions) -> bool:
+    """Return whether a file is a sparse matrix, unless the options name arrays within it."""
+    with open_bytes(path) as file:
+        return options.source is None and sparse_format(path, file.peek()) is not None
 
 
 def _read_tables(
@@ -60,7 +78,19 @@ def _read_tables(
 ) -> tuple[AnyData, Any, list[Account]]:
     """Return the graph that the tables make, its node ids, and a summary of each table."""
     nodes = {name: Nodes(name, options, advance) for name, options in sources.nodes.items()}
-    edge_tables = _read_edge_tables(sources, nodes, advance)
+    edge_tables = {}
+    for edge_type, options in list(sources.edges.items()):
+        assert options.file
+        ends = _ends(edge_type, nodes)
+        with open_table(options.file, options, expected_of(options, ends), advance) as table:
+            # If the table of edges is all that there is, its headings may name the node types.
+            is_alone = not sources.typed and not len(ends[0].index)
+            if is_alone and (types := distinct_id_spaces(table, options)):
+                node_options = dict.fromkeys(types, sources.nodes[UNTYPED_NODE])
+                nodes = {name: Nodes(name, node_options[name], advance) for name in types}
+                edge_type = types[0], "to", types[1]
+                sources = Sources(node_options, {edge_type: options}, typed=True)
+            edge_tables[edge_type] = EdgeTable(table, options, _ends(edge_type, nodes))
 
     # `Nodes.finish` gives every node its final row. It runs only after the edges have been read,
     # because an edge that names a new id may add a node.
@@ -81,17 +111,9 @@ def _read_tables(
     return data, ids if is_hetero else ids[UNTYPED_NODE], accounts
 
 
-def _read_edge_tables(
-    sources: Sources, nodes: dict[str, Nodes], advance: Callable[[int], None]
-) -> dict[EdgeName, EdgeTable]:
-    edge_tables = {}
-    for name, options in sources.edges.items():
-        assert options.file
-        source, _, target = name
-        ends = nodes[source], nodes[target]
-        with open_table(options.file, options, expected_of(options, ends), advance) as table:
-            edge_tables[name] = EdgeTable(table, options, ends)
-    return edge_tables
+def _ends(edge_type: EdgeName, nodes: dict[str, Nodes]) -> tuple[Nodes, Nodes]:
+    source, _, target = edge_type
+    return nodes[source], nodes[target]
 
 
 def _add_edges(
@@ -131,7 +153,7 @@ def _size(path: Path) -> int:
 
     Errors are ignored here, because opening the table will report them.
     """
-    with suppress(OSError):
-        files = path.rglob("*.parquet") if path.is_dir() else [path]
+    with suppress(OSError, DataError):
+        files = parts_of(path) if path.is_dir() else [path]
         return sum(file.stat().st_size for file in files)
     return 0

@@ -11,13 +11,17 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.data import Data, HeteroData, storage
 from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.data.feature_store import TensorAttr
-from torch_geometric.data.graph_store import EdgeAttr
+from torch_geometric.data.graph_store import EdgeAttr, EdgeLayout
+from torch_geometric.edge_index import SortOrder
 
 from gnnserve.datasets.account import Account, counted, names, shape
 from gnnserve.datasets.feature_files import read_matrix
 from gnnserve.datasets.graph_options import EdgeOptions, NodeOptions
 from gnnserve.datasets.mirroring import mirror_and_merge
 from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.doubts import FLOAT32_WHOLE_NUMBERS
+from gnnserve.datasets.tables.formats import refuse_other_formats
+from gnnserve.datasets.tables.opening import open_bytes
 from gnnserve.datasets.unpickling import UnpicklingError, load_saved
 from gnnserve.errors import DataError, summary
 from gnnserve.graph.convert import (
@@ -34,14 +38,11 @@ from gnnserve_client.wire.ids import as_list, as_node_ids
 
 _PYG_CLASSES = [Data, HeteroData, DataEdgeAttr, DataTensorAttr, EdgeAttr, TensorAttr]
 _PYG_CLASSES += [storage.BaseStorage, storage.GlobalStorage, storage.NodeStorage]
-_PYG_CLASSES += [storage.EdgeStorage, EdgeIndex, Index]
+_PYG_CLASSES += [storage.EdgeStorage, EdgeIndex, Index, storage.AttrType, EdgeLayout, SortOrder]
 
 # These options normally name columns of a table. If the file holds named arrays, as a .npz file
 # does, they name arrays in the file instead.
 _ARRAY_OPTIONS = "features", "source", "target", "weight"
-
-# float32 holds every whole number up to this value exactly, but rounds some larger ones.
-_FLOAT32_WHOLE_NUMBERS = 2**24
 
 _ID_NAMES = "ids", "node_ids"
 _OTHER_NAMES = {"x": ("features", "node_features"), EDGE_INDEX: ("edges",)}
@@ -75,6 +76,10 @@ def _read(
         data = _from_arrays(path, dict(data), nodes, edges, account)
     else:
         _refuse_array_options(path, nodes, edges)
+        for store in data.stores:
+            # PyG caches which attributes belong to nodes or edges in a `defaultdict`, which has
+            # been loaded as a plain dict. PyG builds the cache anew when it is missing.
+            vars(store).pop("_cached_attr", None)
     if nodes.feature_matrix:
         _add_feature_matrix(path, data, nodes.feature_matrix, nodes)
     ids = _take_ids(path, data, nodes, account)
@@ -133,7 +138,12 @@ def _load(path: Path) -> Any:
     try:
         saved = load_saved(path, _PYG_CLASSES)
     except UnpicklingError as error:
+        if not zipfile.is_zipfile(path):
+            with open_bytes(path) as file:
+                refuse_other_formats(path, file.peek())
         advice = "Save a Data or a HeteroData with torch.save, or give tables as nodes and edges"
+        if "ObjectDType" in str(error):
+            advice = "Turn each NumPy array of objects into a list with tolist() before you save it"
         raise DataError(f"cannot read the graph in {path}: {error}. {advice}") from None
     match saved:
         case [Data() | HeteroData() as graph] | [Data() | HeteroData() as graph, None]:
@@ -141,10 +151,18 @@ def _load(path: Path) -> Any:
         case [dict(stores), None, kind] if kind is Data or kind is HeteroData:
             # PyG's `InMemoryDataset` saves its processed graph in this form.
             return kind.from_dict(stores)
+        case {} if len(graphs := [each for each in saved.values() if _is_graph(each)]) == 1:
+            return graphs[0]
+        case {} if any(isinstance(key, tuple) for key in saved):
+            raise DataError(f"{path} has edge types as keys. Save HeteroData.from_dict(it) instead")
         case Data() | HeteroData() | {}:
             return saved
     found = "several graphs, or none" if isinstance(saved, list | tuple) else type(saved).__name__
     raise DataError(f"{path} must hold one Data or HeteroData, and holds {found}")
+
+
+def _is_graph(value: Any) -> bool:
+    return isinstance(value, Data | HeteroData)
 
 
 def _load_npz(path: Path) -> dict[str, Any] | None:
@@ -210,6 +228,11 @@ def _from_arrays(
         made[name] = tensor.T if name == EDGE_INDEX and _has_edges_as_rows(key, tensor) else tensor
 
     index = made.get(EDGE_INDEX)
+    if index is None and any(str(key).endswith("indptr") for key in arrays):
+        raise DataError(
+            f"{path} holds the parts of a sparse matrix in CSR form. {contents}. Join them with"
+            " scipy.sparse.csr_array((data, indices, indptr), shape), and save that with save_npz"
+        )
     if index is None or index.dim() != 2 or len(index) != 2:
         raise DataError(
             f"{path} has no edge_index of shape [2, edges]. {contents}. Give"
@@ -238,6 +261,8 @@ def _attribute(path: Path, key: Any, value: Any) -> Any:
         return value
     if value.dtype.kind in "US" or not value.ndim:
         return value.tolist()
+    if value.dtype == np.uint64 and (value >= 2**63).any():  # Hashed ids are often this large.
+        return value.astype(str).tolist()
     return _tensor(path, key, value)
 
 
@@ -250,7 +275,7 @@ def _tensor(path: Path, key: Any, value: Any) -> Any:
         return value
     if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf":
         raise DataError(f"{quoted(key)} in {path} must be an array of numbers")
-    if value.dtype == np.float64 and (np.abs(value) > _FLOAT32_WHOLE_NUMBERS).any():
+    if value.dtype == np.float64 and (np.abs(value) > FLOAT32_WHOLE_NUMBERS).any():
         return torch.from_numpy(value)  # For example, float32 would round Unix times to minutes.
     dtype_by_kind = {"b": np.bool_, "f": np.float32}
     dtype = dtype_by_kind.get(value.dtype.kind, np.int64)

@@ -5,6 +5,9 @@ The readers apply these tests to a table's first rows, to find out what its colu
 
 import re
 import reprlib
+from typing import Literal, TypeAlias
+
+Holds: TypeAlias = Literal["numbers", "lists", "text", "nothing"]
 
 NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*|,[0-9]+)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?"
 
@@ -21,6 +24,13 @@ _NUMERIC = re.compile(
     re.IGNORECASE,
 )
 _MISSING = re.compile(r"|n/?a|nan|null|none|[-+]?inf(inity)?|[-?]|\\n|#.*[!?]|#n/a", re.IGNORECASE)
+
+# A cell such as 0.5,0.25,1 is a list. Cells such as 1,5 and 1,234.5 and 1.234,5 match that pattern
+# too, but each of them can also be one number. So can 1,20,000, as India groups its digits.
+_ITEM = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_LIST = re.compile(rf"{_ITEM}(?:, *{_ITEM})*")
+_THOUSANDS = r"[1-9]\d{0,2}(?:[.,]\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}"
+_ONE_NUMBER = re.compile(rf"{NUMBER}|[-+]?(?:{_THOUSANDS})(?:[.,]\d+)?")
 
 _short = reprlib.Repr()
 _short.maxstring = 60
@@ -56,6 +66,18 @@ def mostly_numeric(cells: list[str]) -> bool:
     """
     present = [cell for cell in cells if not is_missing(cell)]
     return 2 * sum(map(is_numeric, present)) >= len(present) > 0
+
+
+def holds_of(cells: list[str]) -> Holds:
+    """Judge what kind of values a column holds from a sample of its cells."""
+    present = [cell for cell in cells if not is_missing(cell)]
+    if not present:
+        return "numbers" if any(cells) else "nothing"
+    if all(map(_LIST.fullmatch, present)) and not all(map(_ONE_NUMBER.fullmatch, present)):
+        return "lists"
+    if not mostly_numeric(cells):
+        return "text"
+    return "lists" if any(cell.startswith("[") for cell in cells) else "numbers"
 
 
 def quoted(cell: object) -> str:

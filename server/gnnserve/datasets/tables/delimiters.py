@@ -7,10 +7,12 @@ from typing import TypeVar
 from gnnserve.datasets.tables.cells import is_number, mostly_numeric
 from gnnserve.datasets.tables.headings import Column
 from gnnserve.datasets.tables.options import DELIMITERS, NO_DELIMITER, WHITESPACE
-from gnnserve.datasets.tables.records import Record
+from gnnserve.datasets.tables.parsing import Record
 from gnnserve.datasets.tables.table import Expected
 
 T = TypeVar("T")
+
+_COLONS = "::"
 
 
 def lower_half(rows: list[T]) -> list[T]:
@@ -75,11 +77,26 @@ def find_delimiters(sample: Callable[[str], list[Record]], expected: Expected) -
     ):
         del candidates[","]
 
+    best_score = max((split.score for split in candidates.values()), default=0)
+    if _is_parted_by_colons(sample(_COLONS), best_score, expected):
+        return [_COLONS]
     if not candidates:
         return [NO_DELIMITER]
-    best_score = max(split.score for split in candidates.values())
     best = [delimiter for delimiter, split in candidates.items() if split.score == best_score]
     return ["\t"] if "\t" in best else best
+
+
+def _is_parted_by_colons(rows: list[Record], rival_score: int, expected: Expected) -> bool:
+    """Return whether `::` is the delimiter, as in the MovieLens files.
+
+    Ids such as `Gene::7` have it too. So it must split the rows better than any other delimiter,
+    and a table of nodes must then start with a column of numbers.
+    """
+    if not rows:
+        return False
+    split = Split(rows)
+    is_best = split.width > 1 and split.share == 1 and split.score > rival_score
+    return is_best and (split.numeric_columns()[0] or (expected.id_columns > 1 and not rival_score))
 
 
 def _plausible_splits(sample: Callable[[str], list[Record]]) -> dict[str, Split]:

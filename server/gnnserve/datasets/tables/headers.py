@@ -4,8 +4,9 @@ from itertools import takewhile
 
 from gnnserve.datasets.tables.cells import is_missing, is_numeric, mostly_numeric, quoted
 from gnnserve.datasets.tables.delimiters import lower_half
+from gnnserve.datasets.tables.doubts import warn
 from gnnserve.datasets.tables.headings import Column, plain_name
-from gnnserve.datasets.tables.records import Record
+from gnnserve.datasets.tables.parsing import Record
 from gnnserve.datasets.tables.table import Expected, Table
 from gnnserve.errors import DataError
 
@@ -58,6 +59,9 @@ class HeaderSearch:
         if options.header is False:
             return None
         top = self._rows[: _MAX_TITLE_ROWS if options.skip_lines is None else 1]
+        for row in top:
+            if sorted(row.cells) == sorted(self._expected.headings or ()):
+                return row
         above_data = list(takewhile(lambda row: not self._looks_like_data(row), top))
         # The first row that looks like data is a candidate too, as headings can be numbers.
         candidates = top[: len(above_data) + 1]
@@ -81,8 +85,14 @@ class HeaderSearch:
         last = candidates[-1]
         if options.header:
             return last
+        if self._expected.headings is not None:
+            return None
         self._refuse_a_late_header(last, top[len(candidates) :])
-        return last if self._is_a_header_after_all(last) else None
+        if self._is_a_header_after_all(last):
+            return last
+        if len(first.cells) > 1 and _counts_from_0(first.cells):
+            warn(f"{self._table.place(first.line)} was read as a row, but {self._either(first)}")
+        return None
 
     def has_familiar_names(self, row: Record) -> bool:
         """Return whether a row has enough common column names, such as "id", to be the header."""
@@ -213,13 +223,14 @@ class HeaderSearch:
 
     def _ambiguous(self, row: Record) -> DataError:
         """Return the error that asks the user whether a row is the header."""
+        return self._table.error(row.line, None, self._either(row))
+
+    def _either(self, row: Record) -> str:
         say = self._table.say
         shown = ", ".join(map(quoted, row.cells[:4]))
-        return self._table.error(
-            row.line,
-            None,
+        return (
             f"{shown} could be a header or a row. Give {say('header', True)} or"
-            f" {say('header', False)}",
+            f" {say('header', False)}"
         )
 
 

@@ -5,12 +5,11 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal, Self, TypeAlias
+from itertools import zip_longest
+from typing import Self
 
-from gnnserve.datasets.tables.cells import is_fraction, mostly_numeric, quoted
+from gnnserve.datasets.tables.cells import Holds, is_fraction, mostly_numeric, quoted
 from gnnserve.datasets.tables.options import Selector
-
-Holds: TypeAlias = Literal["numbers", "lists", "text", "nothing"]
 
 _LONGEST_RUN_SHOWN = 12
 
@@ -37,6 +36,9 @@ _NAMED_ROLES = {
 }
 _APOC_ROLES = {"_start": "source", "_end": "target"}
 _OTHER_HEADINGS = r"name|label|class|type|weight|relation|id[ _]?[12]|.+[ _]id"
+
+# This pattern finds the words of a heading, in "from_user" as well as in "fromUser".
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W_]")
 
 # pandas gives these headings to an index that has no name.
 _UNNAMED = r"|unnamed: \d+|__index_level_\d+__"
@@ -100,6 +102,17 @@ class Column:
         """Return whether the first cells are mostly numbers, of which some are not whole."""
         return any(map(is_fraction, self.sample)) and mostly_numeric(list(self.sample))
 
+    @property
+    def selector(self) -> Selector:
+        """Return the value with which an option selects this column."""
+        return self.heading or self.position + 1
+
+    @property
+    def id_space(self) -> str:
+        """Return the Neo4j id space that the heading names, such as "Person" in `:ID(Person)`."""
+        match = re.search(r"id\((.+?)\)", self.heading, re.IGNORECASE) if self.declared else None
+        return match[1] if match else ""
+
     def __str__(self) -> str:
         return quoted(self.heading) if self.heading else str(self.position + 1)
 
@@ -119,6 +132,27 @@ def _role_of(name: str) -> str:
         if re.fullmatch(pattern, letters):
             return role
     return _APOC_ROLES.get(name, "")
+
+
+def are_source_and_target(source: Column, target: Column) -> bool:
+    """Return whether two headings differ only in their roles, as "from_user" and "to_user" do."""
+    ours, theirs = (_WORD.findall(column.heading) for column in (source, target))
+    differing = [pair for pair in zip_longest(ours, theirs, fillvalue="") if pair[0] != pair[1]]
+    roles = [_role_of(word.lower()) for pair in differing for word in pair]
+    return roles == ["source", "target"]
+
+
+def are_alike(first: Column, second: Column) -> bool:
+    """Return whether two headings name things of one kind.
+
+    They do if they end in the same word, as "customer_id" and "product_id" do, or if they differ
+    only in a final letter or digit, as "user_a" and "user_b" do.
+    """
+    ours, theirs = (_WORD.findall(column.heading) for column in (first, second))
+    if min(len(ours), len(theirs)) < 2:
+        return False
+    are_numbered = ours[:-1] == theirs[:-1] and len(ours[-1]) == len(theirs[-1]) == 1
+    return are_numbered or ours[-1] == theirs[-1]
 
 
 def select(columns: Sequence[Column], selector: Selector) -> list[Column]:

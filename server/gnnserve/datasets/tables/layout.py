@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile
 
-from gnnserve.datasets.tables.cells import is_missing, is_numeric, mostly_numeric
+from gnnserve.datasets.tables.cells import holds_of, is_numeric
 from gnnserve.datasets.tables.delimiters import Split, find_delimiters
 from gnnserve.datasets.tables.headers import HeaderSearch
-from gnnserve.datasets.tables.headings import Column, Holds
+from gnnserve.datasets.tables.headings import Column
 from gnnserve.datasets.tables.options import DELIMITERS, WHITESPACE, TableOptions
-from gnnserve.datasets.tables.records import Record, records
+from gnnserve.datasets.tables.parsing import Record, records, split
 from gnnserve.datasets.tables.table import Expected, Table
 from gnnserve.datasets.tables.text_blocks import Block
 from gnnserve.errors import DataError
 
-_SAMPLE_ROWS = 200
+SAMPLE_ROWS = 200
 
 # This pattern matches a first line such as `sep=;`, which tells Excel the file's delimiter.
 _SEP_LINE = re.compile(r'"?sep=([\t -~])"?[,;\t]*\n', re.IGNORECASE)
@@ -100,7 +100,7 @@ def _sample(head: Block, options: TableOptions, delimiter: str) -> list[Record]:
     """Split the first rows at a delimiter. Leave out blank rows, and lines known to be comments."""
     rows = records(head, delimiter, options)
     with_content = (row for row in rows if any(row.cells) and not row.is_comment)
-    return list(islice(with_content, _SAMPLE_ROWS))
+    return list(islice(with_content, SAMPLE_ROWS))
 
 
 def _detect_delimiter(table: Table, head: Block, expected: Expected) -> str:
@@ -137,7 +137,8 @@ def _commented_header(
     comments = [row for row in rows_above if row.is_comment]
     if not comments:
         return None
-    last = comments[-1]
+    [cells] = split(comments[-1].cells[0], delimiter, quotes=False)
+    last = comments[-1]._replace(cells=[cell.strip() for cell in cells])
     if search.has_familiar_names(last) and not any(map(is_numeric, last.cells)):
         return last
     return None
@@ -152,15 +153,6 @@ def _columns(header: Record | None, rows: list[list[str]], width: int) -> list[C
     columns = []
     for position, (heading, sample) in enumerate(zip(headings, samples, strict=True)):
         column = Column.from_heading(position, heading)
-        holds = column.holds or _holds(list(sample))
+        holds = column.holds or holds_of(list(sample))
         columns.append(replace(column, holds=holds, sample=sample))
     return columns
-
-
-def _holds(cells: list[str]) -> Holds:
-    """Judge what kind of values a column holds from a sample of its cells."""
-    if all(map(is_missing, cells)):
-        return "numbers" if any(cells) else "nothing"
-    if not mostly_numeric(cells):
-        return "text"
-    return "lists" if any(cell.startswith("[") for cell in cells) else "numbers"

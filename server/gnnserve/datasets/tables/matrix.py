@@ -9,10 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gnnserve.datasets.tables.doubts import FLOAT32_WHOLE_NUMBERS, loses_digits, warn_if_rounded
 from gnnserve.datasets.tables.headings import Column
+from gnnserve.datasets.tables.lists import check_not_pairs, split_lists
 from gnnserve.datasets.tables.numbers import NumberReader
 from gnnserve.datasets.tables.parquet import is_list
-from gnnserve.datasets.tables.table import Batch, Cells, Table, line_of
+from gnnserve.datasets.tables.table import Batch, Table, line_of
 from gnnserve.errors import DataError
 
 Array = NDArray[Any]
@@ -45,6 +47,10 @@ class Matrix:
         self._parts: list[list[Array]] = []
         self._lines: list[Sequence[int]] = []
         self._whole: Array | None = None
+        self._rounded_columns: set[Column] = set()
+        for column in columns:
+            if column.holds == "numbers":
+                check_not_pairs(table, column)
 
     def add(self, batch: Batch) -> None:
         """Read a batch's numbers, and raise DataError if a cell cannot be read."""
@@ -54,6 +60,8 @@ class Matrix:
                 parts.append(self._read_lists(batch, group_index))
             else:
                 parts.append(self._read_scalars(batch, group))
+            if self._dtype == "float32":
+                self._check_rounding(parts[-1], group)
         self._parts.append([part.astype(self._kept_as) for part in parts])
         self._lines.append(batch.lines)
 
@@ -84,6 +92,23 @@ class Matrix:
             values[empty] = fill
             self._reader.filled += int(empty.sum())
         return np.ascontiguousarray(values, self._dtype), list(dict.fromkeys(origins))
+
+    def ends_with_sums(self) -> bool:
+        """Return whether the last row sums three or more rows above it, and is not all zeros."""
+        values = self._joined()
+        if len(values) < 4 or not values[-1].any():
+            return False
+        return bool(np.allclose(values[:-1].sum(axis=0, dtype=np.float64), values[-1], rtol=1e-4))
+
+    def _check_rounding(self, values: Array, group: list[Column]) -> None:
+        """Warn once of each column in which float32 rounds a large integer or a time."""
+        has_large = (np.abs(values) > FLOAT32_WHOLE_NUMBERS).any(axis=0)
+        for index in np.flatnonzero(has_large):
+            column = group[0 if _holds_lists(group) else index]
+            if column not in self._rounded_columns and loses_digits(values[:, index]):
+                self._rounded_columns.add(column)
+                place = f"{self._table.path}, column {column}"
+                warn_if_rounded(values[:, index], place, self._table.say)
 
     def _origins(self) -> list[Column]:
         """Return the table's column that each column of the matrix comes from."""
@@ -134,7 +159,7 @@ class Matrix:
         """
         [column] = self._groups[group_index]
         cells = batch.cells[column.position]
-        lists = cells if is_list(cells.type) else _split_lists(cells)
+        lists = cells if is_list(cells.type) else split_lists(cells.cast(pa.string()))
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         present = np.flatnonzero(lengths)
         if not len(present):
@@ -180,13 +205,3 @@ def _groups(columns: Sequence[Column]) -> Iterator[list[Column]]:
 
 def _holds_lists(group: list[Column]) -> bool:
     return group[0].holds == "lists"
-
-
-def _split_lists(cells: Cells) -> Any:
-    """Split text cells into lists of strings.
-
-    Neptune and Neo4j write a list as 1;2;3, and pandas writes it as [1, 2, 3] or [1 2 3].
-    """
-    bare = pc.utf8_trim(cells, "[] \n")
-    null_if_empty = pc.if_else(pc.equal(bare, ""), None, bare)
-    return pc.split_pattern_regex(null_if_empty, r"\s*[,;]\s*|\s+")

@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 # A `Refuse` function makes the error for a bad cell, given the cell's index and the reason.
 Refuse = Callable[[int, str], DataError]
 
-_LARGEST = {"float32": float(np.finfo(np.float32).max), "int64": 2.0**53}
+_LARGEST = {"float32": float(np.finfo(np.float32).max), "int64": 2.0**53 - 1}
 _MAY_BE_THOUSANDS = r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _MARKS_JUDGED = 10_000
 
@@ -89,9 +89,7 @@ class NumberReader:
                 )
             # A cell with digits in it was probably meant as a number, so it is never filled.
             if re.search(r"\d", str(cell)) and not is_missing(str(cell)):
-                advice = "Write it with digits, a sign and a decimal mark, or leave the column out"
-                if not self._options.decimal and re.fullmatch(rf"[-+0-9.,{GROUPING}]+", str(cell)):
-                    advice += f", or give {say('decimal', '.')} or {say('decimal', ',')}"
+                advice = self._advice_for(str(cell))
                 raise refuse(index, f"{quoted(cell)} cannot be read as a number. {advice}")
             if fill is None:
                 raise refuse(
@@ -101,6 +99,21 @@ class NumberReader:
                 )
         values[indices] = fill
         self.filled += len(indices)
+
+    def _advice_for(self, cell: str) -> str:
+        """Say what to do about a cell that has digits, but is not a number."""
+        say = self._table.say
+        if cell.startswith("{"):
+            return (
+                "It is a dict of attributes, as NetworkX writes them. Write the numbers alone, as"
+                " nx.write_edgelist(G, path, data=['weight']) does"
+            )
+        advice = "Write it with digits, a sign and a decimal mark, or leave the column out"
+        if not self._options.decimal and re.fullmatch(rf"[-+0-9.,{GROUPING}]+", cell):
+            advice += f", or give {say('decimal', '.')} or {say('decimal', ',')}"
+        if re.search(r"\d[,; ]+[-+.\d]", cell):
+            advice += f". If it is a list of numbers, give {say('lists', 'COLUMN')}"
+        return advice
 
     def _parse(self, cells: Cells, refuse: Refuse) -> Any:
         """Parse text as a pyarrow array of float64, with a null for each cell that is no number."""

@@ -4,49 +4,106 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
+from gnnserve.datasets.tables.formats import refuse_other_formats
+from gnnserve.datasets.tables.lists import mark_lists
 from gnnserve.datasets.tables.options import TableOptions
 from gnnserve.datasets.tables.parquet import ParquetTable
+from gnnserve.datasets.tables.parts import TextParts, parts_of
+from gnnserve.datasets.tables.sparse import SparseTable, read_sparse, skips_the_size_line
 from gnnserve.datasets.tables.table import Expected, Table
 from gnnserve.datasets.tables.text import TextTable
 from gnnserve.errors import DataError
 
 _CODECS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
-_UNSUPPORTED_FORMATS = {
-    b"PK\x03\x04": "a zip archive, as a workbook, a .npz and a .pt file are",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x93NUMPY": "a NumPy array",
-    b"\xfd7zXZ": "compressed with xz",
-    b"ARROW1": "an Arrow file",
-    b"SQLite format": "a database",
-    b"%%MatrixMarket": "a Matrix Market file",
-    b"<?xml": "XML",
-    b'{"': "JSON",
-    b"[{": "JSON",
-}
+_PARQUET = b"PAR1\x15"
 
 
 @contextmanager
 def open_table(
     path: Path, options: TableOptions, expected: Expected, advance: Callable[[int], None]
 ) -> Iterator[Table]:
-    """Open a Parquet file, a folder of Parquet files, or a text file that may be compressed.
+    """Open a table as Parquet, text or a sparse matrix, or as a folder of Parquet or text parts.
 
     After each read, `advance` is called with the number of bytes read, to drive a progress bar.
 
     Raises:
         DataError: The table cannot be opened, or cannot be read within the `with` block.
     """
+    with _naming(path), ExitStack() as stack:
+        table: Table
+        if path.is_dir():
+            table = _folder(path, options, expected, advance)
+        else:
+            file = stack.enter_context(open_bytes(path, advance))
+            table = _file(path, options, expected, advance, file)
+        mark_lists(table)
+        yield table
+
+
+@contextmanager
+def open_bytes(
+    path: Path, advance: Callable[[int], None] = lambda size: None
+) -> Iterator[io.BufferedReader]:
+    """Open a file for reading, and decompress it if it is compressed.
+
+    Raises:
+        DataError: The file cannot be opened, or cannot be read within the `with` block.
+    """
+    with _naming(path), _CountingReader(path, advance) as opened:
+        file: io.BufferedReader = opened
+        for magic, codec in _CODECS.items():
+            if file.peek().startswith(magic):
+                file = io.BufferedReader(pa.CompressedInputStream(file, codec))
+        yield file
+
+
+def _file(
+    path: Path,
+    options: TableOptions,
+    expected: Expected,
+    advance: Callable[[int], None],
+    file: io.BufferedReader,
+) -> Table:
+    if file.peek().startswith(_PARQUET):
+        return ParquetTable(path, [path], options, advance)
+    is_text = skips_the_size_line(file.peek(), options.skip_lines)
+    if not is_text and (sparse := read_sparse(path, file)):
+        if expected.id_columns != 2:
+            raise DataError(
+                f"{path} is a sparse matrix. Give it as the edges or the feature matrix"
+            )
+        return SparseTable(path, options, *sparse)
+    refuse_other_formats(path, file.peek())
+    return TextTable(path, options, expected, file)
+
+
+def _folder(
+    path: Path, options: TableOptions, expected: Expected, advance: Callable[[int], None]
+) -> Table:
+    @contextmanager
+    def open_part(part: Path, options: TableOptions, expected: Expected) -> Iterator[Table]:
+        with open_bytes(part, advance) as file:
+            if file.peek().startswith(_PARQUET):
+                raise DataError(f"{path} mixes text files with Parquet files, such as {part}")
+            refuse_other_formats(part, file.peek())
+            yield TextTable(part, options, expected, file)
+
+    parts = parts_of(path)
+    with open_bytes(parts[0]) as file:
+        is_parquet = file.peek().startswith(_PARQUET)
+    if is_parquet:
+        return ParquetTable(path, parts, options, advance)
+    return TextParts(path, parts, options, expected, open_part)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Turn an error of the operating system or of pyarrow into a DataError that names `path`."""
     try:
-        with ExitStack() as stack:
-            file = None if path.is_dir() else stack.enter_context(_CountingReader(path, advance))
-            if file is None or file.peek().startswith(b"PAR1\x15"):
-                yield ParquetTable(path, options, advance)
-            else:
-                yield TextTable(path, options, expected, _decompressed(path, file))
+        yield
     except (OSError, pa.ArrowException) as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
         raise DataError(f"cannot read {path}: {cause}") from None
@@ -68,18 +125,3 @@ class _CountingReader(io.BufferedReader):
         data = super().read1(size)
         self._advance(len(data))
         return data
-
-
-def _decompressed(path: Path, file: Any) -> io.BufferedReader:
-    """Return a reader of the file's uncompressed bytes.
-
-    Raises:
-        DataError: The contents are in a known format that is not a text table, such as JSON.
-    """
-    for magic, codec in _CODECS.items():
-        if file.peek().startswith(magic):
-            file = io.BufferedReader(pa.CompressedInputStream(file, codec))
-    for magic, kind in _UNSUPPORTED_FORMATS.items():
-        if file.peek().startswith(magic):
-            raise DataError(f"{path} is {kind}. A table must be Parquet, or text such as CSV")
-    return file  # type: ignore[no-any-return]

@@ -101,8 +101,10 @@ def selectors(value: Any) -> tuple[Selector, ...]:
 def _delimiter(value: Any) -> str:
     by_name = {**DELIMITERS, r"\t": "\t"}
     found = by_name.get(str(value), str(value))
-    if not re.fullmatch(r"[\t\x1f !#-~\x01]", found):
-        raise ValueError(f"one character, or one of {', '.join(DELIMITERS)}")
+    if not re.fullmatch(r"[\t\x1f !#-~\x01]|[!#-/:-@^`|~]{2,4}", found):
+        raise ValueError(
+            f"one character, a few marks such as ::, or one of {', '.join(DELIMITERS)}"
+        )
     return found
 
 
@@ -128,7 +130,7 @@ class TableOptions:
 
     say: Wording
     delimiter: str | None = setting(
-        None, _delimiter, "CHAR", "What parts the cells: a character, tab, space or none."
+        None, _delimiter, "CHAR", "What parts the cells: a character, ::, tab, space or none."
     )
     header: bool | None = setting(None, switch, "", "Whether the first row names the columns.")
     skip_lines: int | None = setting(None, integer(0), "N", "The lines above the table.")
@@ -144,6 +146,9 @@ class TableOptions:
         matching("[.,]", '"." or ","'),
         "MARK",
         "The decimal mark, . or , which lets the other group thousands.",
+    )
+    lists: tuple[Selector, ...] | None = setting(
+        None, selectors, "COLUMNS", "Have a list of numbers in each cell, such as 1,0."
     )
     fill: float | None = setting(
         None, _number, "NUMBER", "Stands in for a feature or weight that is empty or has no number."

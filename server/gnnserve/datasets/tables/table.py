@@ -43,12 +43,14 @@ class Expected:
         is_id: This function returns whether a cell is known to be a node's id.
         knows_every_id: This is true if all the nodes' ids are already known. A cell for which
             `is_id` returns False is then certainly not an id.
+        headings: If the file continues a table, these are that table's headings.
     """
 
     id_columns: int
     names: Sequence[Selector | None] = ()
     is_id: Callable[[str], bool] = lambda cell: False
     knows_every_id: bool = False
+    headings: Sequence[str] | None = None
 
 
 class Table(ABC):
@@ -59,11 +61,13 @@ class Table(ABC):
         typed: This is true if the file stores a type for each column, as Parquet does.
         say: This function writes an option for a message as the user would type it, for example as
             `--fill 0` on the command line or as `fill=0` in Python.
+        folder_keys: These name the last columns, which come from folders such as `year=2024`.
     """
 
     unit = "line"
     typed = False
     delimiter: str | None = None
+    folder_keys: Sequence[str] = ()
     columns: list[Column]
 
     def __init__(self, path: Path, options: TableOptions) -> None:
@@ -80,6 +84,10 @@ class Table(ABC):
         Raises:
             DataError: A row is malformed.
         """
+
+    @abstractmethod
+    def first_rows(self, wanted: Sequence[Column]) -> Batch:
+        """Return the first few thousand rows. Call this before `batches`, which yields them too."""
 
     @abstractmethod
     def form(self) -> str:

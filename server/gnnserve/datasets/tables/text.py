@@ -1,9 +1,4 @@
-"""This module reads a text table, such as a CSV file, in blocks that are parsed in parallel.
-
-A block is a run of whole lines. If every line in a block is one ordinary row, pyarrow parses the
-block. Any other block, such as one with a comment or a blank line, is parsed in Python by the
-slower function `records`.
-"""
+"""This module reads a text table, such as a CSV file, in blocks that are parsed in parallel."""
 
 import io
 from collections import deque
@@ -12,15 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.formats import NEIGHBOUR_LISTS
 from gnnserve.datasets.tables.headings import Column
-from gnnserve.datasets.tables.layout import find_layout, name_of
-from gnnserve.datasets.tables.options import NO_DELIMITER, WHITESPACE, TableOptions
-from gnnserve.datasets.tables.records import MAY_BE_COMMENT, Record, records
-from gnnserve.datasets.tables.table import Batch, Cells, Expected, Table
+from gnnserve.datasets.tables.layout import SAMPLE_ROWS, find_layout, name_of
+from gnnserve.datasets.tables.options import NO_DELIMITER, TableOptions
+from gnnserve.datasets.tables.parsing import MAY_BE_COMMENT, Record, parse_regular, records
+from gnnserve.datasets.tables.table import Batch, Expected, Table
 from gnnserve.datasets.tables.text_blocks import Block, Blocks
 from gnnserve.errors import DataError
 from gnnserve.resources import usable_cores
@@ -33,9 +27,6 @@ BLOCK_SIZE = MIB
 BLOCK_SIZE_A_COLUMN = 8 * KIB
 _MAX_BLOCK_SIZE = 32 * MIB
 _MAX_THREADS = 4
-
-# These are all the ASCII characters that `str.strip` removes, apart from line endings.
-_SPACES = " \t\x0b\x0c\x1c\x1d\x1e\x1f"
 
 
 class TextTable(Table):
@@ -50,8 +41,9 @@ class TextTable(Table):
         self, path: Path, options: TableOptions, expected: Expected, file: io.BufferedReader
     ) -> None:
         super().__init__(path, options)
+        self._expected = expected
         self._blocks = Blocks(path, options, file)
-        self._comment_lines: list[int] = []
+        self._comment_lines: set[int] = set()
         head = self._read_head()
         self._layout = find_layout(self, head, expected)
         self.columns = self._layout.columns
@@ -94,79 +86,37 @@ class TextTable(Table):
                 if batch.lines:
                     yield batch
 
+    def first_rows(self, wanted: Sequence[Column]) -> Batch:
+        if block := self._blocks.read(BLOCK_SIZE):
+            self._head = self._head.joined(block)
+        return self._parse(self._head, [column.position for column in wanted], keep_blank=False)
+
     def _read_head(self) -> Block:
         """Read the block of lines from which the delimiter and the header will be worked out.
 
-        The block starts below any lines that the option `skip_lines` skips. It has at least three
-        lines, unless the file ends first.
+        The block starts below any lines that the option `skip_lines` skips. It has enough rows for
+        a sample, or at least three if they are very long.
         """
         first = (self.options.skip_lines or 0) + 1
         head = Block("", first, 0)
-        while head.line_count < 3 and (block := self._blocks.read(BLOCK_SIZE)):
+        rows = 0
+        while rows < (SAMPLE_ROWS if len(head.text) < BLOCK_SIZE else 3):
+            block = self._blocks.read(min(BLOCK_SIZE, 8 * KIB))
+            if not block:
+                break
             block = block.since(first)
-            head = Block(head.text + block.text, first, head.line_count + block.line_count)
+            head = head.joined(block)
+            lines = block.text.split("\n")
+            rows += sum(1 for line in lines if line and not MAY_BE_COMMENT.match(line))
         return head
 
     def _parse(self, block: Block, positions: list[int], keep_blank: bool) -> Batch:
-        return self._parse_plain(block, positions) or self._parse_any(block, positions, keep_blank)
-
-    def _parse_plain(self, block: Block, positions: list[int]) -> Batch | None:
-        """Parse a block quickly with pyarrow, which is safe only if each line is one complete row.
-
-        Return None if the block may hold anything else, such as a comment or a blank line. The
-        caller then parses the block in Python.
-        """
-        text = _squeezed(block.text) if self.delimiter == WHITESPACE else block.text
-        if not text or self._has_odd_lines(text):
-            return None
-        names = [str(position) for position in range(len(self.columns))]
-        wanted_names = [names[position] for position in positions]
-        utf8 = text.encode()
-        try:
-            parsed = pa.csv.read_csv(
-                pa.py_buffer(utf8),
-                pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(utf8) + 1),
-                pa.csv.ParseOptions(
-                    delimiter=self.delimiter, quote_char='"' if self.options.quotes else False
-                ),
-                pa.csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(wanted_names, pa.string()),
-                    include_columns=wanted_names,
-                ),
-            )
-        except pa.ArrowInvalid:
-            return None
-        cells: list[Cells] = [column.combine_chunks() for column in parsed.columns]
-        spaces = _SPACES.replace(self.delimiter, "")
-        if not text.isascii() or any(space in text for space in spaces):
-            cells = [pc.utf8_trim_whitespace(column) for column in cells]
-        if len(parsed) != block.line_count:
-            return None
-        # If a cell in the first wanted column is empty, its whole row may be blank. Only
-        # `_parse_any` can skip blank rows, so the block is left to that method.
-        if not pc.min(pc.binary_length(cells[0])).as_py():
-            return None
+        repeats_header = self._header_line and self._header_line in block.text
+        cells = parse_regular(block, self.delimiter, self.options, len(self.columns), positions)
+        if cells is None or repeats_header:
+            return self._parse_any(block, positions, keep_blank)
         lines = range(block.first_line, block.first_line + block.line_count)
         return Batch(dict(zip(positions, cells, strict=True)), lines)
-
-    def _has_odd_lines(self, text: str) -> bool:
-        """Return whether text may hold a comment, a repeated header or an irregular quote."""
-        has_mark = self.options.comments is not False and ("#" in text or "%" in text)
-        if has_mark and MAY_BE_COMMENT.search(text):
-            return True
-        if self._header_line and self._header_line in text:
-            return True
-        if not self.options.quotes or '"' not in text:
-            return False
-        # When a quote is misplaced, pyarrow may silently merge several lines into one cell, or drop
-        # the quote from its cell. pyarrow is therefore used only if every cell either has no quote,
-        # or is wholly enclosed in quotes on a single line.
-        delimiter = f"\\x{ord(self.delimiter):02x}"
-        cell = rf'(?:"(?:[^"\n]|"")*"|[^"\n{delimiter}]*)'
-        regular_lines = rf"\A(?:{cell}(?:{delimiter}{cell})*\n)*\z"
-        whole = pa.array([text.encode()], pa.large_binary())
-        return not pc.match_substring_regex(whole, regular_lines)[0].as_py()
 
     def _parse_any(self, block: Block, positions: list[int], keep_blank: bool) -> Batch:
         """Parse a block row by row, and raise DataError at the first row that is malformed."""
@@ -175,7 +125,7 @@ class TextTable(Table):
         lines = []
         for row in records(block, self.delimiter, self.options):
             if row.is_comment or (row.may_be_comment and self._is_really_a_comment(row)):
-                self._comment_lines.append(row.line)
+                self._comment_lines.add(row.line)
             elif keep_blank or any(row.cells) or row.has_bad_quote:
                 self._check(row)
                 rows.append(row.cells + [""] * (width - len(row.cells)))
@@ -232,24 +182,11 @@ class TextTable(Table):
         advice = f"If that is wrong, give {self.say('delimiter', 'CHAR')}"
         if not self._layout.header and row.line < 100:
             advice += f", or if it lies above the table, {self.say('skip_lines', row.line)}"
+        if not self._layout.header and self._expected.id_columns == 2:
+            advice += f". {NEIGHBOUR_LISTS}"
         return self.error(
             row.line,
             None,
             f"{shown} has {count} {noun}, but the table has {len(self.columns)}."
             f" It was read as {self.form()}. {advice}",
         )
-
-
-def _squeezed(text: str) -> str:
-    """Return whitespace-separated text with exactly one space between its cells.
-
-    The result is "" if the text has a quote, or a dict of attributes as NetworkX writes one. A
-    space within quotes or within a dict does not separate cells, so such text must be parsed by the
-    slower function `records`.
-    """
-    if '"' in text or "{'" in text:
-        return ""
-    text = text.replace("\t", " ")
-    while "  " in text:
-        text = text.replace("  ", " ")
-    return text.replace(" \n", "\n").replace("\n ", "\n").lstrip(" ")

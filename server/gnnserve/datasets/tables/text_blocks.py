@@ -1,11 +1,15 @@
 """This module decodes a file's bytes into blocks of text, each of which ends with a whole row."""
 
-import codecs
 import io
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
 
+from charset_normalizer import from_bytes
+
+from gnnserve.datasets.tables.cells import quoted
+from gnnserve.datasets.tables.doubts import warn
 from gnnserve.datasets.tables.options import TableOptions
 from gnnserve.errors import DataError
 from gnnserve.sizes import MIB, format_size
@@ -16,23 +20,8 @@ MAX_LINE = 64 * MIB
 # of the closing quote. If none is found, the opening quote is assumed to be a stray one.
 _MAX_OPEN_QUOTE = MIB
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NAMES = {"cp1252": "Windows-1252"}
-
-# Python's "surrogateescape" error handler turns each byte that it cannot decode into a character
-# from U+DC80 to U+DCFF. This pattern finds those characters.
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED_NON_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
-
-# This pattern finds four bytes in a row that could not be decoded. Western European text rarely has
-# four non-ASCII letters in a row, but text in other alphabets, such as Cyrillic, often does. A
-# match therefore suggests that the file is not in Windows-1252.
-_NOT_WESTERN = re.compile("[\udc80-\udcff]{4}")
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_NARROW_ENCODINGS = ["utf_8", "cp1252"]
 
 
 class Block(NamedTuple):
@@ -48,27 +37,32 @@ class Block(NamedTuple):
         text = self.text.split("\n", skipped)[-1]
         return Block(text, self.first_line + skipped, self.line_count - skipped)
 
+    def joined(self, below: "Block") -> "Block":
+        return Block(self.text + below.text, self.first_line, self.line_count + below.line_count)
+
 
 class Blocks:
     """`Blocks` reads a text file one block at a time.
 
-    The encoding comes from the options or from the file's first bytes. If neither gives one, the
-    file is read as UTF-8, or as Windows-1252 if none of its non-ASCII text is valid UTF-8.
+    Unless the options name an encoding, charset-normalizer chooses it. UTF-8 and Windows-1252 agree
+    on ASCII, so the choice between those two waits for the first block that has other text.
     """
 
     def __init__(self, path: Path, options: TableOptions, file: io.BufferedReader) -> None:
         self._path = path
         self._options = options
         self._line = 1
-        stated = options.encoding or _encoding_from_first_bytes(file.peek())
-        self._encoding = stated or "utf-8"
-        self._may_be_western = not stated
-        self._text = io.TextIOWrapper(file, self._encoding, "surrogateescape")
+        encoding = options.encoding or _encoding_of(file.peek())
+        # Latin-1 gives one character for each byte, so `_decoded` can get the bytes back from it.
+        self._is_undecoded = not options.encoding and encoding not in _WIDE_ENCODINGS
+        self._encoding = None if self._is_undecoded else encoding
+        self._text = io.TextIOWrapper(file, self._encoding or "latin-1")
 
     @property
     def encoding(self) -> str:
         """Return the encoding's name as messages show it."""
-        return _NAMES.get(self._encoding, self._encoding.upper())
+        name = (self._encoding or "utf_8").upper().replace("_", "-")
+        return name.replace("CP1252", "Windows-1252")
 
     def read(self, size: int) -> Block | None:
         """Return the next block, of about `size` characters, or None at the end of the file.
@@ -85,11 +79,11 @@ class Blocks:
             raise self._misencoded(f"{self._path}: it is not {self.encoding}") from None
         if not text:
             return None
+        if self._is_undecoded and not text.isascii():
+            text = self._decoded(text.encode("latin-1"))
         if not text.isascii():
-            # Remove a byte-order mark from the start of every line, and not only the first. Where
-            # files have been concatenated, each of them may have brought its own mark.
+            # Where files have been joined, each of them may have brought a byte-order mark.
             text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
-            text = self._decoded(text)
         if not text.endswith("\n"):
             text += "\n"
         block = Block(text, self._line, text.count("\n"))
@@ -119,24 +113,24 @@ class Blocks:
                 break
         return "".join(lines)
 
-    def _decoded(self, text: str) -> str:
-        """Check the decoding of a block that has non-ASCII text, and return the corrected text.
-
-        A file whose encoding is unknown is first decoded as UTF-8. If none of its non-ASCII text
-        has been valid UTF-8, and the text looks Western European, it is decoded again as
-        Windows-1252.
-
-        Raises:
-            DataError: Some bytes cannot be decoded.
-        """
-        if self._encoding == "utf-8" and self._may_be_western and _DECODED_NON_ASCII.search(text):
-            self._may_be_western = False
-        if self._may_be_western and not _NOT_WESTERN.search(text):
-            self._encoding = "cp1252"
-            text = text.encode("utf-8", "surrogateescape").decode("cp1252", "surrogateescape")
-        if bad := _UNDECODED.search(text):
-            line = self._line + text.count("\n", 0, bad.start())
-            raise self._misencoded(f"{self._path}, line {line}: it is not {self.encoding}")
+    def _decoded(self, data: bytes) -> str:
+        """Decode a block that is not all ASCII, and warn if the file is not Unicode."""
+        is_first = self._encoding is None
+        self._encoding = self._encoding or _encoding_of(data)
+        try:
+            text = data.decode(self._encoding)
+        except UnicodeDecodeError as error:
+            line = self._line + data.count(b"\n", 0, error.start)
+            raise self._misencoded(
+                f"{self._path}, line {line}: it is not {self.encoding}"
+            ) from None
+        if is_first and self._encoding == "cp1252":
+            sample = [word for word in re.findall(r"[^\s,;|]+", text) if not word.isascii()][:3]
+            warn(
+                f"{self._path} is not Unicode, and was read as Windows-1252. If"
+                f" {', '.join(map(quoted, sample))} is misspelled, give"
+                f" {self._options.say('encoding', 'NAME')}, such as cp1250 or cp1251"
+            )
         return text
 
     def _misencoded(self, message: str) -> DataError:
@@ -144,15 +138,11 @@ class Blocks:
         return DataError(f"{message}. Save it as UTF-8, or give {option}, such as cp1251")
 
 
-def _encoding_from_first_bytes(head: bytes) -> str | None:
-    """Return the encoding that a file's first bytes reveal, or None if they reveal none.
-
-    A byte-order mark gives the encoding directly. Without one, many zero bytes indicate UTF-16, in
-    which one of the two bytes of each ASCII character is zero.
-    """
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if 4 * head.count(0) > len(head):
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    return None
+def _encoding_of(data: bytes) -> str:
+    """Return the encoding of some text, or UTF-8 or UTF-16 if no encoding fits."""
+    # Almost any bytes are valid UTF-16, so it needs a byte-order mark or some zero bytes.
+    candidates = _WIDE_ENCODINGS if data[:64].count(0) > 1 else [*_NARROW_ENCODINGS, "utf_16"]
+    # A table is not prose, so no candidate is rejected for looking like noise.
+    matches = from_bytes(data, cp_isolation=candidates, threshold=math.inf)
+    fitting = [name for match in matches for name in match.could_be_from_charset]
+    return candidates[0] if candidates[0] in fitting or not fitting else fitting[0]
