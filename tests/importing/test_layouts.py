@@ -259,3 +259,8 @@ def test_the_account_lists_what_was_used_and_left_out(read, capsys):
 def test_a_bad_option_is_refused(read, options, message):
     with pytest.raises(ConfigError, match=message):
         read("id\n1\n", **options)
+
+
+def test_quoted_cells_do_not_hide_the_delimiter(read):
+    assert ends(*read(None, '"a,\nb";"a,\nb";0,5\n')) == [("a,\nb", "a,\nb")]
+    assert ends(*read(None, '7,"a\tb",0.5\n')) == [("7", "a\tb")]

@@ -31,8 +31,9 @@ class Split:
             is most common in all of `rows`.
         share: This is the fraction of the rows in that second half that have `width` cells.
         full_rows: These are the cells of every row that has `width` cells.
-        score: This rates the delimiter, and higher is better. It is the number of `full_rows`,
-            minus the number of rows that have a malformed quote.
+        score: This rates the delimiter, and higher is better. It is the number of lines that
+            `full_rows` take up, minus the number of rows that have a malformed quote. Counting rows
+            instead would favour a wrong delimiter, which cuts up the cells of several lines.
     """
 
     def __init__(self, sample: list[Record]) -> None:
@@ -45,12 +46,17 @@ class Split:
         )
         self.share = lower_counts[self.width] / lower_counts.total()
         self.full_rows = [row.cells for row in self.rows if len(row.cells) == self.width]
-        self.score = len(self.full_rows) - sum(row.has_bad_quote for row in self.rows)
+        full_lines = sum(1 + "".join(cells).count("\n") for cells in self.full_rows)
+        self.score = full_lines - sum(row.has_bad_quote for row in self.rows)
 
     def numeric_columns(self) -> list[bool]:
         """Return for each column whether it is mostly numeric in the second half of the rows."""
         columns = zip(*lower_half(self.full_rows), strict=True)
         return [mostly_numeric(list(cells)) for cells in columns]
+
+    def cuts_quotes(self) -> bool:
+        """Return whether a cell has an unpaired quote, as half of a quoted cell does."""
+        return any(cell.count('"') % 2 for row in self.full_rows for cell in row)
 
     def has_commas_only_in_numbers(self) -> bool:
         return all(is_number(cell) for row in self.full_rows for cell in row if "," in cell)
@@ -83,6 +89,7 @@ def find_delimiters(sample: Callable[[str], list[Record]], expected: Expected) -
     if not candidates:
         return [NO_DELIMITER]
     best = [delimiter for delimiter, split in candidates.items() if split.score == best_score]
+    best = [delimiter for delimiter in best if not candidates[delimiter].cuts_quotes()] or best
     return ["\t"] if "\t" in best else best
 
 

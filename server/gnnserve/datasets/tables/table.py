@@ -100,10 +100,13 @@ class Table(ABC):
             try:
                 found += select(self.columns, selector)
             except LookupError as why:
-                raise DataError(
+                message = (
                     f"{self.say(option)} asks for column {quoted(selector)} of {self.path},"
                     f" but {why}. It was read as {self.form()}"
-                ) from None
+                )
+                if not self.typed:
+                    message += f". If that is wrong, give {self.say('delimiter', 'CHAR')}"
+                raise DataError(message) from None
         return found
 
     def select_one(self, option: str, selector: Selector | None) -> Column | None:
