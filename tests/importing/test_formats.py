@@ -263,3 +263,10 @@ def test_short_and_odd_text_keeps_its_spelling(read, encoding):
 
 def test_a_stray_zero_byte_does_not_make_a_file_utf_16(read):
     assert read("id,note\n1,a\0b\n2,cd\n")[1] == [1, 2]
+
+
+def test_many_comment_lines_may_stand_above_a_table_or_above_gml(read):
+    comments = "# A note\r\n" * 100
+    assert ends(*read(None, f"{comments}1 2\r\n".encode())) == [(1, 2)]
+    with refusal("is GML"):
+        read(None, f'{comments}Creator "igraph"\r\nVersion 1\r\ngraph\r\n[\r\n]\r\n'.encode())

@@ -31,7 +31,7 @@ _NOT_READ = {
     " table with to_parquet or a graph with torch.save",
     rb"(<\?xml.{0,999})?<graphml": f"GraphML. Read it with nx.read_graphml, {_AS_EDGE_LIST}",
     rb"<\?xml": "XML. Export the nodes and the edges as CSV",
-    rb"((Creator|Version|#)[^\n]*\s+)*graph\s+\[\s": "GML. Read it with nx.read_gml,"
+    rb"((Creator|Version|#)[^\n]*\n\s*)*graph\s+\[\s": "GML. Read it with nx.read_gml,"
     f" {_AS_EDGE_LIST}",
     rb"\*[Vv]ertices +\d": f"a Pajek file. Read it with nx.read_pajek, {_AS_EDGE_LIST}",
     rb'\{\s*"|\[\s*[\[{]': "JSON. Put its list of nodes or of edges in a pandas DataFrame, and"
