@@ -51,7 +51,7 @@ def find_ends(
     if not source or not target or source == target:
         raise _too_few_columns(table)
     default = Ends(source, target)
-    if options.target is None and not any(cell in nodes[1].index for cell in target.sample):
+    if options.target is None and target.sample and not nodes[1].index.share_known(target.sample):
         refuse_lists_of_targets(table, source, target)
     if len(certain) == 2:
         return default

@@ -1,6 +1,6 @@
 """This module collects the ids of one type of node from the tables, and gives each id a row."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class NodeIndex:
     def __contains__(self, cell: str) -> bool:
         return bool(self._find(pa.array([cell]))[0] >= 0)
 
-    def share_known(self, cells: list[str]) -> float:
+    def share_known(self, cells: Sequence[str]) -> float:
         """Return the share of `cells` that are known ids."""
         return float((self._find(pa.array(cells)) >= 0).mean())
 

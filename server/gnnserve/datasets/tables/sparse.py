@@ -57,9 +57,8 @@ def read_sparse(path: Path, file: io.BufferedReader) -> tuple[Any, str] | None:
             matrix = scipy.sparse.load_npz(path)
             if hasattr(matrix, "check_format"):
                 matrix.check_format()  # SciPy's kernels would otherwise trust damaged indices.
-            if (
-                matrix.format == "bsr"
-            ):  # This format pads its blocks with zeros, which are no edges.
+            if matrix.format == "bsr":
+                # This format pads its blocks with zeros, which are not edges.
                 matrix = matrix.tocoo()
                 matrix.eliminate_zeros()
         else:
