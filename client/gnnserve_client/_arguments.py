@@ -1,12 +1,31 @@
 """This module checks callers' arguments. A bad one raises InvalidRequestError before any RPC."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
 
 from gnnserve_client._errors import InvalidRequestError
 from gnnserve_client.wire.ids import NodeIds, as_node_ids
 
 EdgeTypeName: TypeAlias = Sequence[str] | str | None
+
+
+class EventOffsets(NamedTuple):
+    """These arguments of `Client.update` say which events of a queue a change holds."""
+
+    source: str | None
+    offset: int | None
+    first_offset: int | None
+
+    def check(self) -> None:
+        source, offset, first_offset = self
+        if source is None and offset is None and first_offset is None:
+            return
+        if not (source and isinstance(source, str)):
+            raise InvalidRequestError(f"an offset needs a source that is text, not {source!r}")
+        for value in [offset] if first_offset is None else [offset, first_offset]:
+            if not (isinstance(value, Integral) and 0 <= value < 2**63):
+                raise InvalidRequestError(f"a source needs an offset of 0 or more, not {value!r}")
 
 
 def checked_ids(ids: Any) -> NodeIds:

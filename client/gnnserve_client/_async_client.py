@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, Literal, Self
 
-from gnnserve_client._arguments import EdgeTypeName
+from gnnserve_client._arguments import EdgeTypeName, EventOffsets
 from gnnserve_client._change import Change
 from gnnserve_client._client import LONG_SECONDS, BaseClient
 from gnnserve_client._core import Cursor
@@ -17,6 +17,7 @@ from gnnserve_client._prediction import Prediction
 from gnnserve_client._queries import Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._senders import TaskSender
+from gnnserve_client._streams import Stream
 
 
 class AsyncClient(BaseClient):
@@ -107,13 +108,48 @@ class AsyncClient(BaseClient):
         return await self._sender.run(self._core.ids(node_type, timeout))
 
     async def update(
-        self, change: Change, request_id: str | None = None, *, timeout: float | None = None
+        self,
+        change: Change,
+        request_id: str | None = None,
+        *,
+        source: str | None = None,
+        offset: int | None = None,
+        first_offset: int | None = None,
+        timeout: float | None = None,
     ) -> int:
         """This is the asyncio form of `Client.update`.
 
         The change may be applied even if the task is cancelled.
         """
-        return await self._sender.run(self._core.update(change, request_id, timeout))
+        offsets = EventOffsets(source, offset, first_offset)
+        return await self._sender.run(self._core.update(change, request_id, offsets, timeout))
+
+    async def offsets(self, *, timeout: float | None = None) -> dict[str, int]:
+        """This is the asyncio form of `Client.offsets`."""
+        return await self._sender.run(self._core.offsets(timeout))
+
+    def changes(
+        self, since: int = 0, *, follow: bool = True, timeout: float | None = None
+    ) -> AsyncIterator[tuple[int, Change]]:
+        """This is the asyncio form of `Client.changes`. Use it with `async for`."""
+        return self._iterate(self._core.changes(since, follow, timeout))
+
+    def watch(
+        self,
+        above: float,
+        column: int = 0,
+        node_type: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> AsyncIterator[Prediction]:
+        """This is the asyncio form of `Client.watch`. Use it with `async for`."""
+        return self._iterate(self._core.watch(above, column, node_type, timeout))
+
+    async def erase(
+        self, ids: Iterable[Any], node_type: str | None = None, *, timeout: float = LONG_SECONDS
+    ) -> list[str]:
+        """This is the asyncio form of `Client.erase`."""
+        return await self._sender.run(self._core.erase(ids, node_type, timeout))
 
     async def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
         """This is the asyncio form of `Client.snapshot`."""
@@ -140,6 +176,11 @@ class AsyncClient(BaseClient):
     async def close(self) -> None:
         """This is the asyncio form of `Client.close`."""
         await self._sender.close()
+
+    async def _iterate(self, stream: Stream) -> AsyncIterator[Any]:
+        while not stream.has_ended:
+            for item in await self._sender.run(stream.poll()):
+                yield item
 
     async def __aenter__(self) -> Self:
         return self

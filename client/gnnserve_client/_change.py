@@ -12,10 +12,10 @@ from gnnserve_client._arguments import (
     checked_ids,
     checked_node_type,
 )
-from gnnserve_client._errors import InvalidRequestError
+from gnnserve_client._errors import GnnServeError, InvalidRequestError
 from gnnserve_client.wire import pb
-from gnnserve_client.wire.changes import Kind, Step, encode_steps
-from gnnserve_client.wire.ids import pick_across
+from gnnserve_client.wire.changes import ID_FIELDS, Kind, Step, decode_steps, encode_steps
+from gnnserve_client.wire.ids import NodeIds, as_node_ids, pick_across
 from gnnserve_client.wire.tensors import sendable
 
 
@@ -45,8 +45,8 @@ class Change:
         return len(self._steps)
 
     def __repr__(self) -> str:
-        steps = ", ".join(f"{step.kind} x{len(step.ids[0]):,}" for step in self._steps)
-        return f"<Change: {steps}>"
+        steps = [f"{step.kind} x{step.size:,}" if step.ids else step.kind for step in self._steps]
+        return f"<Change: {', '.join(steps)}>"
 
     def add_nodes(
         self,
@@ -71,6 +71,16 @@ class Change:
         node_type = checked_node_type(_name_or_attribute("node_type", node_type, attrs))
         return self._add(Kind.SET_FEATURES, node_type, [ids], {"x": x, **attrs})
 
+    def add_to_features(
+        self, ids: Iterable[Any], x: Any = None, node_type: Any = None, **attrs: Any
+    ) -> Self:
+        """Add numbers to `x`, or to other attributes, of nodes that exist, such as to counters.
+
+        An id that repeats gets the sum of its rows.
+        """
+        node_type = checked_node_type(_name_or_attribute("node_type", node_type, attrs))
+        return self._add(Kind.ADD_TO_FEATURES, node_type, [ids], {"x": x, **attrs})
+
     def remove_nodes(self, ids: Iterable[Any], *, node_type: str | None = None) -> Self:
         """Remove nodes, and every edge that touches them."""
         return self._add(Kind.REMOVE_NODES, checked_node_type(node_type), [ids], {})
@@ -82,6 +92,7 @@ class Change:
         undirected: bool | None = None,
         *,
         edge_type: Any = None,
+        keys: Iterable[Any] | None = None,
         **attrs: Any,
     ) -> Self:
         """Add an edge from each `src[i]` to `dst[i]`.
@@ -92,9 +103,12 @@ class Change:
         goes into the reverse edge type if there is one, such as "rev_buys" for "buys", and
         otherwise into the same type. For a type that has a reverse, `undirected` must be given
         as True or False.
+
+        `keys` gives each edge an integer or a text, by which later steps can name it. The opposite
+        edge shares the key. No other edge of the type may have it.
         """
         edge_type = checked_edge_type(_name_or_attribute("edge_type", edge_type, attrs))
-        return self._add(Kind.ADD_EDGES, edge_type, [src, dst], attrs, undirected)
+        return self._add(Kind.ADD_EDGES, edge_type, [src, dst], attrs, undirected, keys=keys)
 
     def remove_edges(
         self,
@@ -112,6 +126,60 @@ class Change:
         edge_type = checked_edge_type(edge_type)
         return self._add(Kind.REMOVE_EDGES, edge_type, [src, dst], {}, undirected, missing_ok)
 
+    def remove_edges_by_key(
+        self,
+        keys: Iterable[Any],
+        edge_type: EdgeTypeName = None,
+        missing_ok: bool = False,
+        *,
+        undirected: bool | None = None,
+    ) -> Self:
+        """Remove the edges that have these keys. With `missing_ok`, an unknown key is skipped.
+
+        `edge_type` may be left out if only one type, with its reverse, has keys. The step applies
+        to the reverse type too, unless `undirected` is False.
+        """
+        edge_type = checked_edge_type(edge_type)
+        return self._add(Kind.REMOVE_EDGES_BY_KEY, edge_type, [keys], {}, undirected, missing_ok)
+
+    def set_edge_features(
+        self,
+        keys: Iterable[Any],
+        edge_type: Any = None,
+        *,
+        missing_ok: bool = False,
+        undirected: bool | None = None,
+        **attrs: Any,
+    ) -> Self:
+        """Replace attributes of the edges that have these keys, as `remove_edges_by_key` finds."""
+        edge_type = checked_edge_type(_name_or_attribute("edge_type", edge_type, attrs))
+        return self._add(Kind.SET_EDGE_FEATURES, edge_type, [keys], attrs, undirected, missing_ok)
+
+    def remove_edges_before(
+        self,
+        attribute: str,
+        threshold: Any,
+        edge_type: EdgeTypeName = None,
+        *,
+        undirected: bool | None = None,
+    ) -> Self:
+        """Remove the edges whose `attribute`, such as "time", is below the number `threshold`.
+
+        By default, the step applies to every edge type that has the attribute. For a named type, it
+        applies to the reverse type too, unless `undirected` is False.
+        """
+        if not isinstance(attribute, str) or threshold is None:
+            raise InvalidRequestError("remove_edges_before takes an attribute's name and a number")
+        edge_type = checked_edge_type(edge_type)
+        attrs = {attribute: threshold}
+        return self._add(Kind.REMOVE_EDGES_BEFORE, edge_type, [], attrs, undirected)
+
+    def set_graph(self, **values: Any) -> Self:
+        """Replace values that belong to the whole graph, such as `now`. `describe` lists them."""
+        if unset := [name for name, value in values.items() if value is None]:
+            raise InvalidRequestError(f"{unset[0]} must be a number or an array, not None")
+        return self._add(Kind.SET_GRAPH, None, [], values)
+
     def _add(
         self,
         kind: Kind,
@@ -120,6 +188,7 @@ class Change:
         attrs: dict[str, Any],
         undirected: bool | None = None,
         lenient: bool = False,
+        keys: Iterable[Any] | None = None,
     ) -> Self:
         """Check and copy the arguments of one step, and append the step to this change.
 
@@ -131,14 +200,31 @@ class Change:
                     f"{kind} takes True or False after its ids, not a {type(flag).__name__}."
                     " Give attributes and types by name"
                 )
-        ids = tuple(map(checked_ids, id_lists))
+        is_by_key = ID_FIELDS[kind] == ("keys",)
+        ids = tuple(map(_checked_keys if is_by_key else checked_ids, id_lists))
         attributes = {}
         for name, values in attrs.items():
             if values is not None:
-                attributes[name] = _attribute_array(name, values, len(ids[0]))
+                array = _attribute_array(name, values)
+                is_for_all_rows = ids and not array.ndim
+                attributes[name] = array.repeat(len(ids[0])) if is_for_all_rows else array
         both_ways = None if undirected is None else bool(undirected)
-        self._steps.append(Step(kind, store_key, ids, attributes, both_ways, bool(lenient)))
+        new_keys = None if keys is None else _checked_keys(keys)
+        if new_keys is not None and len(new_keys) != len(ids[0]):
+            raise InvalidRequestError(f"there are {len(new_keys):,} keys for {len(ids[0]):,} edges")
+        step = Step(kind, store_key, ids, attributes, both_ways, bool(lenient), new_keys)
+        self._steps.append(step)
         return self
+
+
+def decode_change(message: pb.Change) -> Change:
+    """Return a change that a server has sent. Raise GnnServeError if it cannot be read."""
+    change = Change()
+    try:
+        change._steps = decode_steps(message)
+    except ValueError as error:
+        raise GnnServeError(f"this SDK cannot read a change, and may be too old: {error}") from None
+    return change
 
 
 def encode_change(change: Change, into: pb.Change) -> None:
@@ -170,13 +256,19 @@ def _name_or_attribute(argument: str, value: Any, attrs: dict[str, Any]) -> Any:
     return None
 
 
-def _attribute_array(name: str, values: Any, count: int) -> NDArray[Any]:
-    """Copy an attribute into an array that can be sent. A scalar is repeated `count` times."""
+def _checked_keys(keys: Iterable[Any]) -> NodeIds:
+    try:
+        return as_node_ids(keys, "key")
+    except ValueError as error:
+        raise InvalidRequestError(str(error)) from None
+
+
+def _attribute_array(name: str, values: Any) -> NDArray[Any]:
+    """Copy an attribute into an array that can be sent."""
     try:
         array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidRequestError(f"{name} must be a dense array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
         raise InvalidRequestError(f"{name} must hold numbers, not {array.dtype}")
-    array = sendable(array)
-    return array if array.ndim else array.repeat(count)
+    return sendable(array)

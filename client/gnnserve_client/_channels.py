@@ -23,6 +23,10 @@ _METHODS: dict[str, tuple[str, Any]] = {
     "Describe": (SERVICE, pb.DescribeResponse),
     "Update": (SERVICE, pb.UpdateResponse),
     "UpdateMany": (SERVICE, pb.UpdateManyResponse),
+    "Offsets": (SERVICE, pb.OffsetsResponse),
+    "Changes": (SERVICE, pb.ChangesResponse),
+    "Watch": (SERVICE, pb.WatchResponse),
+    "Erase": (SERVICE, pb.EraseResponse),
     "Snapshot": (SERVICE, pb.SnapshotResponse),
     "Reload": (SERVICE, pb.ReloadResponse),
     # The response to a health check holds only an enum, in field 1. An Int32Value is encoded in the

@@ -7,7 +7,7 @@ that the method needs. A `ThreadSender` then makes those RPCs.
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from gnnserve_client._arguments import EdgeTypeName
+from gnnserve_client._arguments import EdgeTypeName, EventOffsets
 from gnnserve_client._change import Change
 from gnnserve_client._core import Core, Cursor
 from gnnserve_client._description import Description
@@ -17,13 +17,14 @@ from gnnserve_client._queries import Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._security import Security, Tls
 from gnnserve_client._senders import ThreadSender
+from gnnserve_client._streams import Stream
 from gnnserve_client._timing import Latency
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-# This is the default timeout of `snapshot` and `reload`. It is long because both take more time on
-# a larger graph.
+# This is the default timeout of `erase`, `snapshot` and `reload`. It is long because they take more
+# time on a larger graph.
 LONG_SECONDS = 600
 
 
@@ -224,7 +225,14 @@ class Client(BaseClient):
         return self._sender.run(self._core.ids(node_type, timeout))
 
     def update(
-        self, change: Change, request_id: str | None = None, *, timeout: float | None = None
+        self,
+        change: Change,
+        request_id: str | None = None,
+        *,
+        source: str | None = None,
+        offset: int | None = None,
+        first_offset: int | None = None,
+        timeout: float | None = None,
     ) -> int:
         """Apply a change atomically, and return the new graph version once the change is on disk.
 
@@ -232,6 +240,14 @@ class Client(BaseClient):
             request_id: This text names the change. If a change is sent again under the same id
                 within 24 hours, the server does not apply it twice. By default the client makes up
                 an id, so that its own retries within this call are safe.
+            source: This text names the ordered stream that the change's events come from, such as
+                one partition of a queue. Send one update at a time for each source.
+            offset: This is the place of the change's last event in `source`. It is stored with the
+                change, even an empty one. A change whose offset is at or below the stored one is a
+                repeat, and is not applied.
+            first_offset: Give the place of the first event too, if the change holds several. The
+                change is then refused, with the reason "OFFSET_OVERLAP", if only some of its events
+                have been applied before.
 
         Raises:
             InvalidRequestError, UnknownNodeError: The change was refused, and nothing changed.
@@ -240,7 +256,80 @@ class Client(BaseClient):
                 been applied. It is safe to send the change again with the same id, which you can
                 read from the error's `request_id` attribute.
         """
-        return self._sender.run(self._core.update(change, request_id, timeout))
+        offsets = EventOffsets(source, offset, first_offset)
+        return self._sender.run(self._core.update(change, request_id, offsets, timeout))
+
+    def offsets(self, *, timeout: float | None = None) -> dict[str, int]:
+        """Get the newest `offset` that `update` has stored for each `source`.
+
+        Raises:
+            InvalidRequestError: The server is read-only.
+            UnavailableError, DeadlineExceededError: No answer came in time.
+        """
+        return self._sender.run(self._core.offsets(timeout))
+
+    def changes(
+        self, since: int = 0, *, follow: bool = True, timeout: float | None = None
+    ) -> Iterator[tuple[int, Change]]:
+        """Yield each change after the version `since`, with the version that it made.
+
+        Another server that has the same graph can take each change as it is.
+
+        Args:
+            follow: If true, the iteration waits for new changes, and never ends. If false, it ends
+                with the log.
+            timeout: The iteration fails if no server answers for this many seconds.
+
+        Raises:
+            InvalidRequestError: The log has been trimmed past `since`. The message names the oldest
+                version that it can be followed from.
+            AuthError: The server needs its write token, unless it has --share-graph.
+            UnavailableError, DeadlineExceededError: No server answered in time.
+        """
+        return self._iterate(self._core.changes(since, follow, timeout))
+
+    def watch(
+        self,
+        above: float,
+        column: int = 0,
+        node_type: str | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> Iterator[Prediction]:
+        """Yield the nodes whose raw output is above a threshold, and then those that cross it.
+
+        The first prediction has the nodes that are above the threshold now, and may be empty. Each
+        later one has the nodes that have crossed it since, in either direction, and is exact for
+        its `graph_version`. A node that has been removed has a row of NaN, and False in `.found`.
+
+        A slow reader skips versions, and misses no net crossing. The iteration goes on through a
+        reload, a restart or a move to another replica, and never ends.
+
+        Args:
+            column: This is the place of the watched output in a node's row.
+            timeout: The iteration fails if no server answers for this many seconds.
+
+        Raises:
+            GnnServeError: The iteration fails in the same ways as `predict`.
+        """
+        return self._iterate(self._core.watch(above, column, node_type, timeout))
+
+    def erase(
+        self, ids: Iterable[Any], node_type: str | None = None, *, timeout: float = LONG_SECONDS
+    ) -> list[str]:
+        """Remove nodes, and then every copy of their ids and features that the server can rewrite.
+
+        An id need not be in the graph. So a node that was removed earlier can be erased, and a call
+        that has failed can be made again.
+
+        Returns:
+            These paths on the server may still hold the nodes, such as its bundle and its older
+            snapshots.
+
+        Raises:
+            GnnServeError: The call fails in the same ways as `update`.
+        """
+        return self._sender.run(self._core.erase(ids, node_type, timeout))
 
     def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
         """Write the current graph and model as a bundle, and return its path on the server.
@@ -299,6 +388,10 @@ class Client(BaseClient):
     def close(self) -> None:
         """Close the connections. Later calls raise UnavailableError."""
         self._sender.close()
+
+    def _iterate(self, stream: Stream) -> Iterator[Any]:
+        while not stream.has_ended:
+            yield from self._sender.run(stream.poll())
 
     def __enter__(self) -> Self:
         return self

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.empty_pb2 import Empty
 
-from gnnserve_client._arguments import checked_node_type
+from gnnserve_client._arguments import EventOffsets, checked_ids, checked_node_type
 from gnnserve_client._change import Change, encode_change, ids_at
 from gnnserve_client._description import Description
 from gnnserve_client._errors import (
@@ -29,9 +29,10 @@ from gnnserve_client._prediction import OutputSpec, Prediction
 from gnnserve_client._queries import Links, Nodes, Query, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._steps import SERVING, Flow
+from gnnserve_client._streams import LogStream, WatchStream
 from gnnserve_client._timing import Latency, summarise
 from gnnserve_client.wire import REQUEST_ID, pb
-from gnnserve_client.wire.ids import as_list, decode_ids
+from gnnserve_client.wire.ids import as_list, decode_ids, encode_ids
 from gnnserve_client.wire.reasons import Reason
 
 _READY_POLL_SECONDS = 0.1
@@ -67,6 +68,7 @@ class Core:
     """
 
     def __init__(self, caller: Caller) -> None:
+        self._caller = caller
         self._call = caller.call
         self._rpc = caller.rpc
         self._router = caller.router
@@ -135,10 +137,29 @@ class Core:
             raise InvalidRequestError("predict_many takes a list of Nodes and Links")
         return self._call("predict_many", timeout, self._fetcher.fetch, listed, options)
 
-    def update(self, change: Change, request_id: str | None, timeout: float | None) -> Flow[int]:
+    def update(
+        self, change: Change, request_id: str | None, offsets: EventOffsets, timeout: float | None
+    ) -> Flow[int]:
         if request_id is not None and not (request_id and isinstance(request_id, str)):
             raise InvalidRequestError(f"request_id must be some text, not {request_id!r}")
-        return self._call("update", timeout, self._update, change, request_id)
+        offsets.check()
+        return self._call("update", timeout, self._update, change, request_id, offsets)
+
+    def offsets(self, timeout: float | None) -> Flow[dict[str, int]]:
+        return self._call("offsets", timeout, self._offsets)
+
+    def changes(self, since: int, follow: bool, timeout: float | None) -> LogStream:
+        return LogStream(self._caller, since, follow, timeout)
+
+    def watch(
+        self, above: float, column: int, node_type: str | None, timeout: float | None
+    ) -> WatchStream:
+        return WatchStream(self._caller, above, column, node_type, self._written_version, timeout)
+
+    def erase(self, ids: Iterable[Any], node_type: str | None, timeout: float) -> Flow[list[str]]:
+        request = pb.EraseRequest(node_type=checked_node_type(node_type))
+        encode_ids(checked_ids(ids), request.ids)
+        return self._call("erase", timeout, self._erase, request)
 
     def snapshot(self, timeout: float) -> Flow[str]:
         return self._call("snapshot", timeout, self._admin_rpc, "Snapshot", "path")
@@ -206,8 +227,12 @@ class Core:
         self._round_trips.append(prediction._seconds)
         return prediction
 
-    def _update(self, call: Call, change: Change, request_id: str | None) -> Flow[int]:
+    def _update(
+        self, call: Call, change: Change, request_id: str | None, offsets: EventOffsets
+    ) -> Flow[int]:
         request = pb.UpdateRequest(request_id=request_id or call.request_id)
+        if offsets.source:
+            request.MergeFrom(pb.UpdateRequest(**offsets._asdict()))
         encode_change(change, request.change)
         # Use the change's request id as the call's id too, so that it appears in the server's log.
         # The call's id travels in a header, so this works only for an id that a header allows.
@@ -230,6 +255,18 @@ class Core:
             is_new = bool(request.change.steps) and not response.repeated
             self._remember_write(response.graph_version, version_before, is_new)
         return int(response.graph_version)
+
+    def _offsets(self, call: Call) -> Flow[dict[str, int]]:
+        response = yield from self._rpc(call, "Offsets", Empty())
+        return dict(sorted(response.offsets.items()))
+
+    def _erase(self, call: Call, request: pb.EraseRequest) -> Flow[list[str]]:
+        request.request_id = call.request_id
+        version_before = self._written_version
+        response = yield from self._rpc(call, "Erase", request)
+        if response.replicated:
+            self._remember_write(response.graph_version, version_before, is_new=False)
+        return list(response.paths)
 
     def _remember_write(self, version: int, version_before: int, is_new: bool) -> None:
         """Record the graph version of an update, so that later reads ask for no older version.

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from gnnserve_client._prediction import OutputSpec
 from gnnserve_client.wire import pb
 
+_ID_KINDS = {pb.ID_KIND_INTEGER: "integer", pb.ID_KIND_TEXT: "text"}
+
 
 @dataclass(frozen=True)
 class Attribute:
@@ -53,12 +55,14 @@ class EdgeType:
         accepts: These are the names of the methods of `Change` that are allowed for this type.
         reverse: This names another edge type, which holds the same edges in the opposite direction,
             such as "rev_buys" for "buys". It is None if the graph has no such type.
+        key_kind: The edges' keys are "integer" or "text". It is None until an edge has had a key.
     """
 
     num_edges: int
     attributes: dict[str, Attribute]
     accepts: tuple[str, ...] = field(default=(), compare=False)
     reverse: tuple[str, str, str] | None = field(default=None, compare=False)
+    key_kind: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,8 @@ class Description:
             say.
         compiled: This is true if outputs are computed from the model's recorded operations, on just
             the rows that need them. It is false if the server calls the model itself.
+        graph_attributes: These values belong to the whole graph, and `Change.set_graph` can replace
+            them. Each shape is that of the whole value.
     """
 
     server_version: str
@@ -124,6 +130,7 @@ class Description:
     writable: bool = field(default=False, compare=False)
     exactness: str = field(default="", compare=False)
     compiled: bool = field(default=False, compare=False)
+    graph_attributes: dict[str, Attribute] = field(default_factory=dict, compare=False)
 
 
 def decode_description(message: pb.DescribeResponse) -> Description:
@@ -147,13 +154,14 @@ def decode_description(message: pb.DescribeResponse) -> Description:
         writable=message.writable,
         exactness=message.exactness,
         compiled=message.compiled,
+        graph_attributes=_attributes(message.graph_attributes),
     )
 
 
 def _node_type(spec: pb.NodeTypeSpec) -> NodeType:
     return NodeType(
         num_nodes=spec.num_nodes,
-        id_kind="text" if spec.id_kind == pb.ID_KIND_TEXT else "integer",
+        id_kind=_ID_KINDS.get(spec.id_kind, "integer"),
         attributes=_attributes(spec.attributes),
         output=OutputSpec._of(spec.output) if spec.HasField("output") else None,
         accepts=tuple(spec.accepts),
@@ -167,6 +175,7 @@ def _edge_type(spec: pb.EdgeTypeSpec) -> EdgeType:
         attributes=_attributes(spec.attributes),
         accepts=tuple(spec.accepts),
         reverse=_triple(spec.reverse) if spec.HasField("reverse") else None,
+        key_kind=_ID_KINDS.get(spec.key_kind),
     )
 
 

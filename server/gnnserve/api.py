@@ -42,6 +42,8 @@ def pack(
     transform: CallableOrName | Mapping[str, CallableOrName] | None = None,
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None,
     weights_key: str | None = None,
+    edge_keys: Any = None,
+    keep: Sequence[str] = (),
 ) -> Path:
     """Write a model and its graph as a bundle for `gnnserve serve`, and return its path.
 
@@ -85,6 +87,11 @@ def pack(
         reverse: This maps an edge type to its reverse, for changes that set `undirected=True`.
             Types that are named `rev_*` need not be given.
         weights_key: If a checkpoint has several sets of weights, this dotted path chooses one.
+        edge_keys: Give an integer or a text for each edge, by which a change can name it, or None
+            for an edge that has no key. For a `HeteroData`, give a dict by edge type. By default,
+            the keys are those that `read_graph` or `load_graph` has left in `data.edge_keys`.
+        keep: These attributes of `data` are stored even if the model does not read them, such as
+            a time by which edges expire.
 
     For a `HeteroData`, `ids`, `expect`, `classes`, `activation`, `probabilities` and `transform`
     may each be a dict by node type.
@@ -144,9 +151,10 @@ def load_graph(path: StrPath) -> tuple[Data | HeteroData, Any]:
     """Read the graph of a bundle, such as a snapshot, to train on. The bundle's code is not run.
 
     Returns:
-        The result is the data, with the attributes that the model reads, and the ids. The ids are a
-        list in row order, or a dict of such lists by node type. If you pack a new bundle with this
-        data and these ids unchanged, it belongs to the same update log as the bundle at `path`.
+        The result is the data, with the stored attributes and any `edge_keys`, and the ids. The ids
+        are a list in row order, or a dict of such lists by node type. If you pack a new bundle with
+        this data and these ids unchanged, and the same `keep`, it belongs to the same update log as
+        the bundle at `path`.
 
     Raises:
         BundleError: `path` is not a bundle, or is damaged.

@@ -219,6 +219,9 @@ class Config:
     allow_anonymous_writes: bool = setting(
         False, switch, "", "With no write token, let all who may read write too, on any address."
     )
+    share_graph: bool = setting(
+        False, switch, "", "Let all who may read also see features, edges and the log of changes."
+    )
     log_format: str = setting(
         "text", one_of("text", "json"), "NAME", "The log's form: text or json."
     )

@@ -15,7 +15,7 @@ from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
 
 STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "score", "encode")
 CHANGE_STAGES = ("commit", "apply")
-MAINTENANCE_TASKS = ("compact", "snapshot", "reload")
+MAINTENANCE_TASKS = ("compact", "erase", "snapshot", "reload")
 AUDIT_RESULTS = ("match", "mismatch", "skipped")
 CACHES = ("answer", "subgraph")
 
@@ -157,7 +157,7 @@ class Metrics:
         )
         maintenance = Counter(
             "gnnserve_chores",
-            "Compactions, snapshots and reloads that have ended.",
+            "Compactions, erasures, snapshots and reloads that have ended.",
             ["chore", "result"],
             registry=registry,
         )

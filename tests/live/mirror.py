@@ -11,16 +11,22 @@ from tests.graphs import assert_exact
 
 NODE, EDGE = "node", ("node", "to", "node")
 KINDS = ("add_nodes", "set_features", "remove_nodes", "add_edges", "remove_edges")
+STREAM_KINDS = ("add_keyed_edges", "add_keyed_edges", "remove_edges_by_key", "set_edge_features")
+STREAM_KINDS += ("remove_edges_before", "add_to_features", "set_graph")
 
 
 def _rows(store, count):
     tensors = {k: v for k, v in store.items() if k in ("x", "node_id") or k.startswith("edge_")}
-    tensors = {k: v for k, v in tensors.items() if "index" not in k and len(v) == count}
+    tensors = {k: v for k, v in tensors.items() if "index" not in k and k != "edge_keys"}
+    tensors = {k: v for k, v in tensors.items() if len(v) == count}
     return [{k: v[at] for k, v in tensors.items()} for at in range(count)]
 
 
 class Mirror:
-    """`nodes[type][id]` is a dict of attributes, and `edges[type]` a list of (src, dst, dict)."""
+    """`nodes[type][id]` is a dict of attributes, and `edges[type]` a list of (src, dst, dict).
+
+    An edge's dict has its key, if it has one, as "key".
+    """
 
     def __init__(self, data, ids=None):
         self.typed = isinstance(data, HeteroData)
@@ -48,6 +54,11 @@ class Mirror:
         # What new attributes are drawn from, so that a category stays one that exists.
         self._examples = {name: list(nodes.values()) for name, nodes in self.nodes.items()}
         self._examples |= {of: [row for *_, row in edges] for of, edges in self.edges.items()}
+        for of, store in (dict(data.edge_items()) if self.typed else {EDGE: data}).items():
+            for at, key in enumerate(store["edge_keys"].tolist() if "edge_keys" in store else ()):
+                source, target, row = self.edges[of][at]
+                self.edges[of][at] = source, target, row | {"key": key}
+        self.now = getattr(data, "now", None)
         self._gone, self._serial = {name: [] for name in self.nodes}, 10_000
 
     def copy(self):
@@ -77,6 +88,8 @@ class Mirror:
                 store.adj_t = matrix.coalesce().to_sparse_csr()
             else:
                 store.update(values | {"edge_index": index.contiguous()})
+        if self.now is not None:
+            data.now = self.now
         return data
 
     def packed_rows(self, name=NODE):
@@ -96,7 +109,7 @@ class Mirror:
         """Makes a step of each kind here, and returns them. `accepted` is by `describe`."""
         change = Change()
         for kind in kinds:
-            types = self.edges if kind.endswith("edges") else self.nodes
+            types = self.edges if "edge" in kind else self.nodes
             types = [of for of in types if not accepted or kind in accepted[of].accepts]
             if types:
                 getattr(self, f"_{kind}")(change, types[rng.integers(len(types))], rng)
@@ -154,7 +167,7 @@ class Mirror:
         back = of if source == target else (target, other, source)
         return back if back in self.edges and rng.random() < 0.5 else None
 
-    def _add_edges(self, change, of, rng):
+    def _add_edges(self, change, of, rng, keys=None):
         pairs = list(zip(*(self._some(name, rng, 4) for name in of[::2]), strict=True))
         back = self._way_back(of, rng)
         if self.as_matrix:  # which would merge repeated edges
@@ -162,7 +175,10 @@ class Mirror:
             if not (pairs := [pair for pair in dict.fromkeys(pairs) if pair not in taken]):
                 return
         rows, attributes = self._draw(of, rng, len(pairs))
-        change.add_edges(*zip(*pairs, strict=True), bool(back), **{"edge_type": of} | attributes)
+        named = {"edge_type": of, "keys": keys} | attributes
+        change.add_edges(*zip(*pairs, strict=True), bool(back), **named)
+        if keys:
+            rows = [row | {"key": key} for row, key in zip(rows, keys, strict=True)]
         added = [(*pair, row) for pair, row in zip(pairs, rows, strict=True)]
         self.edges[of] += added
         if back:
@@ -177,6 +193,60 @@ class Mirror:
         self.edges[of] = [edge for edge in edges if edge[:2] not in pairs]
         if back:
             self.edges[back] = [edge for edge in self.edges[back] if edge[1::-1] not in pairs]
+
+    def _add_keyed_edges(self, change, of, rng):
+        self._serial += 4
+        spell = type(next(iter(self.packed_ids.values()))[0])
+        self._add_edges(change, of, rng, [spell(self._serial + at) for at in range(4)])
+
+    def _with_reverse(self, of):
+        source, relation, target = of
+        other = relation.removeprefix("rev_") if relation.startswith("rev_") else f"rev_{relation}"
+        return [each for each in (of, (target, other, source)) if each in self.edges]
+
+    def _some_keys(self, of, rng):
+        keys = [row["key"] for *_, row in self.edges[of] if "key" in row]
+        return list({keys[at]: 0 for at in (-1, *rng.integers(len(keys), size=2))} if keys else ())
+
+    def _remove_edges_by_key(self, change, of, rng):
+        keys = self._some_keys(of, rng)
+        change.remove_edges_by_key(keys, of)
+        for each in self._with_reverse(of):
+            self.edges[each] = [edge for edge in self.edges[each] if edge[2].get("key") not in keys]
+
+    def _set_edge_features(self, change, of, rng):
+        keys = self._some_keys(of, rng)
+        if not keys or not self._examples[of][0]:
+            change.set_edge_features([], of)
+            return
+        rows, attributes = self._draw(of, rng, len(keys))
+        change.set_edge_features(keys, of, **attributes)
+        new = dict(zip(keys, rows, strict=True))
+        for each in self._with_reverse(of):
+            edges = self.edges[each]
+            self.edges[each] = [(a, b, row | new.get(row.get("key"), {})) for a, b, row in edges]
+
+    def _remove_edges_before(self, change, of, rng):
+        name = min({"edge_time", "edge_weight"} & set(self._examples[of][0]), default=None)
+        if not name or len(self.edges[of]) < 20:
+            change.remove_edges_by_key([], of)
+            return
+        threshold = sorted(float(row[name]) for *_, row in self.edges[of])[rng.integers(8)]
+        change.remove_edges_before(name, threshold, of)
+        for each in self._with_reverse(of):
+            self.edges[each] = [edge for edge in self.edges[each] if edge[2][name] >= threshold]
+
+    def _add_to_features(self, change, name, rng):
+        ids = self._some(name, rng, 4)
+        _, attributes = self._draw(name, rng, len(ids))
+        change.add_to_features(ids, attributes["x"], name)
+        for id, term in zip(ids, attributes["x"], strict=True):
+            self.nodes[name][id] = self.nodes[name][id] | {"x": self.nodes[name][id]["x"] + term}
+
+    def _set_graph(self, change, name, rng):
+        if self.now is not None:
+            self.now = self.now + float(rng.uniform(1, 10))
+        change.set_graph(**{} if self.now is None else {"now": self.now})
 
 
 def accepted_by(client):

@@ -106,9 +106,9 @@ def test_a_damaged_change_is_refused_and_a_snapshot_gets_past_it(bundle, log, ha
 def test_a_log_of_a_newer_format_is_refused(bundle, log):
     ServedBundle(bundle, **log.flags).close()
     log.execute(
-        "UPDATE {log} SET format_version = 2" if log.database else "PRAGMA user_version = 2"
+        "UPDATE {log} SET format_version = 99" if log.database else "PRAGMA user_version = 99"
     )
-    with pytest.raises(gnnserve.StateError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(gnnserve.StateError, match=r"format version 99.*Upgrade"):
         ServedBundle(bundle, **log.flags)
 
 

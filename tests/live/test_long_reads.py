@@ -14,10 +14,11 @@ import torch
 from gnnserve.engine import served_model
 from gnnserve.frontend.many import ManyQueries
 from gnnserve.graph.adjacency import Rewired
-from gnnserve.graph.changes import _Editor
+from gnnserve.graph.changes import _MAKERS
 from gnnserve.graph.view import GraphView
 from gnnserve.plans.whole_plan import WholePlan
 from gnnserve_client import Change, Client, DeadlineExceededError, GnnServeError, Links, Nodes
+from gnnserve_client.wire.changes import Kind
 from tests.gate import BROKEN, HELD, GatedServer
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import compacted
@@ -154,7 +155,7 @@ def test_look_ups_pass_an_update_that_waits_for_a_cancelled_batch(tmp_path, pool
 
 @pytest.mark.parametrize("call", ["what-if", "update"])
 def test_a_change_of_many_steps_stops_at_its_deadline(sage, tmp_path, monkeypatch, call):
-    made, caller_has_gone, add_edges = [], threading.Event(), _Editor.add_edges
+    made, caller_has_gone, add_edges = [], threading.Event(), _MAKERS[Kind.ADD_EDGES]
 
     def slow_step(editor, step):
         made.append(step)
@@ -166,7 +167,7 @@ def test_a_change_of_many_steps_stops_at_its_deadline(sage, tmp_path, monkeypatc
     for _ in range(1000):
         change.add_edges([1], [2])
     with Served(*sage[:2], state_dir=tmp_path, client={"retries": 0}) as served:
-        monkeypatch.setattr(_Editor, "add_edges", slow_step)
+        monkeypatch.setitem(_MAKERS, Kind.ADD_EDGES, slow_step)
         with pytest.raises(DeadlineExceededError):
             if call == "update":
                 served.client.update(change, timeout=1)

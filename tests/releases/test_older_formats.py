@@ -1,4 +1,4 @@
-"""Bundles and a state folder from before 0.1.0."""
+"""Bundles and a state folder in the formats that no recorded release has."""
 
 import shutil
 from pathlib import Path
@@ -36,3 +36,10 @@ def test_a_state_folder_of_version_1_still_opens(tmp_path):
         assert_exact(served.predict(["cy"], node_type="user"), np.array([[0.489137, 0.385661]]))
 
 
+
+
+def test_a_bundle_of_version_4_still_serves_and_takes_keys(tmp_path):
+    with ServedBundle(OLDER / "bundle-4", state_dir=tmp_path) as served:
+        served.client.update(Change().add_edges(["a", "a"], ["d", "d"], keys=[1, 2]))
+        served.client.update(Change().remove_edges_by_key([1]))
+        assert_exact(served.predict(["d"]), np.array([[-0.0322, -0.0935]]))

@@ -32,6 +32,11 @@ def assert_answers(served, release, which):
 def assert_goes_on(served, release):
     assert_answers(served, release, "changed")
     assert served.client.update(Change().add_nodes(["new"], [[1, 2]], node_type="user")) == 7
+    # The log has been migrated, so it can store an offset and can be rewritten.
+    assert served.client.update(Change(), source="queue", offset=5) == 8
+    assert served.client.offsets() == {"queue": 5}
+    served.client.erase(["new"], "user")
+    assert_answers(served, release, "changed")
 
 
 def test_this_version_has_been_recorded():

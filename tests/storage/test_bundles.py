@@ -173,8 +173,8 @@ def test_damage_to_any_file_is_refused_by_name(sage, tmp_path, damage):
 
 def test_a_newer_format_is_refused(sage_bundle, tmp_path):
     manifest = shutil.copytree(sage_bundle, tmp_path / "bundle") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 5}))
-    with pytest.raises(gnnserve.BundleError, match=r"manifest.json has format version 5.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 9}))
+    with pytest.raises(gnnserve.BundleError, match=r"manifest.json has format version 9.*Upgrade"):
         ServedBundle(manifest.parent)
 
 

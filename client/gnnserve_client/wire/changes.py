@@ -21,14 +21,52 @@ class Kind(StrEnum):
     REMOVE_NODES = "remove_nodes"
     ADD_EDGES = "add_edges"
     REMOVE_EDGES = "remove_edges"
+    REMOVE_EDGES_BY_KEY = "remove_edges_by_key"
+    SET_EDGE_FEATURES = "set_edge_features"
+    REMOVE_EDGES_BEFORE = "remove_edges_before"
+    ADD_TO_FEATURES = "add_to_features"
+    SET_GRAPH = "set_graph"
+    ERASE_NODES = "erase_nodes"
 
 
-NODE_KINDS = (Kind.ADD_NODES, Kind.SET_FEATURES, Kind.REMOVE_NODES)
-EDGE_KINDS = (Kind.ADD_EDGES, Kind.REMOVE_EDGES)
+NODE_KINDS = (
+    Kind.ADD_NODES,
+    Kind.SET_FEATURES,
+    Kind.REMOVE_NODES,
+    Kind.ADD_TO_FEATURES,
+    Kind.ERASE_NODES,
+)
+EDGE_KINDS = (
+    Kind.ADD_EDGES,
+    Kind.REMOVE_EDGES,
+    Kind.REMOVE_EDGES_BY_KEY,
+    Kind.SET_EDGE_FEATURES,
+    Kind.REMOVE_EDGES_BEFORE,
+)
+
+# For each kind of step, these fields of its message hold the lists in `Step.ids`.
+ID_FIELDS = {
+    Kind.ADD_NODES: ("ids",),
+    Kind.SET_FEATURES: ("ids",),
+    Kind.REMOVE_NODES: ("ids",),
+    Kind.ADD_TO_FEATURES: ("ids",),
+    Kind.ERASE_NODES: ("digests",),
+    Kind.ADD_EDGES: ("sources", "targets"),
+    Kind.REMOVE_EDGES: ("sources", "targets"),
+    Kind.REMOVE_EDGES_BY_KEY: ("keys",),
+    Kind.SET_EDGE_FEATURES: ("keys",),
+    Kind.REMOVE_EDGES_BEFORE: (),
+    Kind.SET_GRAPH: (),
+}
 
 # A *lenient* step skips an item that would otherwise be an error, such as a new node that already
 # exists. For each kind of step that can be lenient, this dict names the flag in its message.
-_LENIENCE = {Kind.ADD_NODES: "exist_ok", Kind.REMOVE_EDGES: "missing_ok"}
+_LENIENCE = {
+    Kind.ADD_NODES: "exist_ok",
+    Kind.REMOVE_EDGES: "missing_ok",
+    Kind.REMOVE_EDGES_BY_KEY: "missing_ok",
+    Kind.SET_EDGE_FEATURES: "missing_ok",
+}
 
 
 class Step(NamedTuple):
@@ -36,11 +74,15 @@ class Step(NamedTuple):
 
     Attributes:
         store_key: This is a node type, or an edge type as (source, relation, target). The server
-            infers any name that is left empty.
-        ids: A step on nodes has one list of ids. A step on edges has the sources and the targets.
+            infers any name that is left empty. It is None for a step on the whole graph.
+        ids: These lists say which nodes or edges the step is about. `ID_FIELDS` names them.
+        attributes: These are the step's values by name. For `remove_edges_before`, the one value is
+            the threshold.
         undirected: If true, the step also applies to each edge in the opposite direction. It is
             None if the caller did not say.
-        lenient: This stands for `exist_ok` when adding nodes, and `missing_ok` when removing edges.
+        lenient: This stands for `exist_ok` when adding nodes, and otherwise for `missing_ok`.
+        keys: These are the keys of the edges that the step adds, if they have any.
+        transformed: If true, `x` has been through its node type's transform already.
     """
 
     kind: Kind
@@ -49,6 +91,13 @@ class Step(NamedTuple):
     attributes: dict[str, NDArray[Any]]
     undirected: bool | None = None
     lenient: bool = False
+    keys: NodeIds | None = None
+    transformed: bool = False
+
+    @property
+    def size(self) -> int:
+        """Return the number of nodes or edges that the step lists."""
+        return len(self.ids[0]) if self.ids else 0
 
 
 def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
@@ -57,18 +106,21 @@ def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
         message.SetInParent()
         if step.kind in NODE_KINDS:
             message.node_type = step.store_key
-            encode_ids(step.ids[0], message.ids)
-        else:
+        elif step.kind in EDGE_KINDS:
             name = message.edge_type
             name.source, name.relation, name.target = step.store_key
-            encode_ids(step.ids[0], message.sources)
-            encode_ids(step.ids[1], message.targets)
+        for field, ids in zip(ID_FIELDS[step.kind], step.ids, strict=True):
+            encode_ids(ids, getattr(message, field))
         for key, values in step.attributes.items():
             encode_tensor(values, message.attributes[key], raw=True)
         if step.undirected is not None:
             message.undirected = step.undirected
         if step.lenient:
             setattr(message, _LENIENCE[step.kind], True)
+        if step.keys is not None:
+            encode_ids(step.keys, message.keys)
+        if step.transformed:
+            message.transformed = True
 
 
 def decode_steps(change: pb.Change) -> list[Step]:
@@ -91,11 +143,14 @@ def _decoded(step: pb.Step) -> Step:
     tensors = getattr(message, "attributes", {})
     attributes = {name: decode_tensor(tensor) for name, tensor in tensors.items()}
     lenient = kind in _LENIENCE and getattr(message, _LENIENCE[kind])
-    if kind in NODE_KINDS:
-        return Step(kind, message.node_type, (decode_ids(message.ids),), attributes, None, lenient)
+    ids = tuple([decode_ids(getattr(message, field)) for field in ID_FIELDS[kind]])
+    if kind not in EDGE_KINDS:
+        node_type = getattr(message, "node_type", None)
+        transformed = getattr(message, "transformed", False)
+        return Step(kind, node_type, ids, attributes, lenient=lenient, transformed=transformed)
     type_name = message.edge_type
     edge_type = (type_name.source, type_name.relation, type_name.target)
-    sources = decode_ids(message.sources)
-    targets = decode_ids(message.targets)
     undirected = message.undirected if message.HasField("undirected") else None
-    return Step(kind, edge_type, (sources, targets), attributes, undirected, lenient)
+    has_keys = kind is Kind.ADD_EDGES and message.HasField("keys")
+    keys = decode_ids(message.keys) if has_keys else None
+    return Step(kind, edge_type, ids, attributes, undirected, lenient, keys)

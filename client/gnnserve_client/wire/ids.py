@@ -1,6 +1,7 @@
 """This module checks node ids, and converts them to and from the NodeIds message.
 
 Both the SDK and the server hold integer ids as an int64 array, and text ids as a list of strings.
+Edge keys take the same forms.
 """
 
 import reprlib
@@ -17,8 +18,8 @@ NodeIds: TypeAlias = NDArray[np.int64] | list[str]
 _IDS_SHOWN = 5
 
 
-def as_node_ids(ids: Any) -> NodeIds:
-    """Copy a list, an array or a tensor of ids into `NodeIds`.
+def as_node_ids(ids: Any, noun: str = "id") -> NodeIds:
+    """Copy a list, an array or a tensor of ids into `NodeIds`. Messages call each one a `noun`.
 
     Raises:
         ValueError: The ids are not a flat list, or are neither all 64-bit integers nor all valid
@@ -30,33 +31,33 @@ def as_node_ids(ids: Any) -> NodeIds:
         ids = ids.detach().cpu().numpy()
     if isinstance(ids, np.ndarray):
         if ids.ndim != 1:
-            raise ValueError(f"ids must be a flat list, but have shape {ids.shape}")
+            raise ValueError(f"{noun}s must be a flat list, but have shape {ids.shape}")
         if ids.dtype.kind == "i":
             return ids.astype(np.int64)
         ids = ids.tolist()
     if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Iterable):
-        raise ValueError(f"ids must be a list, such as [7] or ['a'], not {reprlib.repr(ids)}")
+        raise ValueError(f"{noun}s must be a list, such as [7] or ['a'], not {reprlib.repr(ids)}")
 
     items = list(ids)
     kinds = set(map(type, items))
     if not kinds <= {int} and kinds != {str}:
-        items = [_as_id(item) for item in items]
+        items = [_as_id(item, noun) for item in items]
         if len(set(map(type, items))) > 1:
             other = next(item for item in items if type(item) is not type(items[0]))
-            raise ValueError(f"ids mix integers and text: {preview([items[0], other])}")
+            raise ValueError(f"{noun}s mix integers and text: {preview([items[0], other])}")
     if items and isinstance(items[0], str):
         try:
             "".join(items).encode()
         except UnicodeEncodeError as error:
-            raise ValueError(f"an id is not valid Unicode: {error.reason}") from None
+            raise ValueError(f"one {noun} is not valid Unicode: {error.reason}") from None
         return items
     try:
         return np.array(items, dtype=np.int64)
     except OverflowError:
-        raise ValueError(f"id {max(items, key=abs)} does not fit in 64 signed bits") from None
+        raise ValueError(f"{noun} {max(items, key=abs)} does not fit in 64 signed bits") from None
 
 
-def _as_id(item: Any) -> int | str:
+def _as_id(item: Any, noun: str) -> int | str:
     """Return one id as a plain int or str. The id may be given as a NumPy or torch scalar."""
     if getattr(item, "ndim", None) == 0:
         item = item.item()
@@ -64,7 +65,8 @@ def _as_id(item: Any) -> int | str:
         return str(item)
     if isinstance(item, int) and not isinstance(item, bool):
         return int(item)
-    raise ValueError(f"id {reprlib.repr(item)} is a {type(item).__name__}, not an integer or text")
+    kind = type(item).__name__
+    raise ValueError(f"{noun} {reprlib.repr(item)} is a {kind}, not an integer or text")
 
 
 def as_list(ids: NodeIds) -> list[Any]:

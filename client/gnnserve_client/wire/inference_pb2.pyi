@@ -241,7 +241,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, min_version: _Optional[int] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits", "link_types", "writable", "exactness", "compiled")
+    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits", "link_types", "writable", "exactness", "compiled", "graph_attributes")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +257,7 @@ class DescribeResponse(_message.Message):
     WRITABLE_FIELD_NUMBER: _ClassVar[int]
     EXACTNESS_FIELD_NUMBER: _ClassVar[int]
     COMPILED_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     model_version: str
     graph_version: int
@@ -272,15 +273,22 @@ class DescribeResponse(_message.Message):
     writable: bool
     exactness: str
     compiled: bool
-    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., link_types: _Optional[_Iterable[_Union[LinkTypeSpec, _Mapping]]] = ..., writable: bool = ..., exactness: _Optional[str] = ..., compiled: bool = ...) -> None: ...
+    graph_attributes: _containers.RepeatedCompositeFieldContainer[AttributeSpec]
+    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., link_types: _Optional[_Iterable[_Union[LinkTypeSpec, _Mapping]]] = ..., writable: bool = ..., exactness: _Optional[str] = ..., compiled: bool = ..., graph_attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
-    __slots__ = ("change", "request_id")
+    __slots__ = ("change", "request_id", "source", "offset", "first_offset")
     CHANGE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    FIRST_OFFSET_FIELD_NUMBER: _ClassVar[int]
     change: Change
     request_id: str
-    def __init__(self, change: _Optional[_Union[Change, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+    source: str
+    offset: int
+    first_offset: int
+    def __init__(self, change: _Optional[_Union[Change, _Mapping]] = ..., request_id: _Optional[str] = ..., source: _Optional[str] = ..., offset: _Optional[int] = ..., first_offset: _Optional[int] = ...) -> None: ...
 
 class UpdateResponse(_message.Message):
     __slots__ = ("graph_version", "replicated", "repeated")
@@ -313,6 +321,89 @@ class UpdateCall(_message.Message):
     timeout_seconds: float
     request_id: str
     def __init__(self, update: _Optional[_Union[UpdateRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class OffsetsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class OffsetsResponse(_message.Message):
+    __slots__ = ("offsets",)
+    class OffsetsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    offsets: _containers.ScalarMap[str, int]
+    def __init__(self, offsets: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ChangesRequest(_message.Message):
+    __slots__ = ("since", "wait_seconds")
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    since: int
+    wait_seconds: float
+    def __init__(self, since: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+
+class ChangesResponse(_message.Message):
+    __slots__ = ("changes",)
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedCompositeFieldContainer[Change]
+    def __init__(self, changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ("node_type", "above", "column", "token", "known_above", "wait_seconds", "min_version", "raw_outputs")
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ABOVE_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_ABOVE_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    node_type: str
+    above: float
+    column: int
+    token: str
+    known_above: NodeIds
+    wait_seconds: float
+    min_version: int
+    raw_outputs: bool
+    def __init__(self, node_type: _Optional[str] = ..., above: _Optional[float] = ..., column: _Optional[int] = ..., token: _Optional[str] = ..., known_above: _Optional[_Union[NodeIds, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., min_version: _Optional[int] = ..., raw_outputs: bool = ...) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("ids", "nodes", "token", "has_more")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    ids: NodeIds
+    nodes: PredictResponse
+    token: str
+    has_more: bool
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., token: _Optional[str] = ..., has_more: bool = ...) -> None: ...
+
+class EraseRequest(_message.Message):
+    __slots__ = ("node_type", "ids", "request_id")
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    node_type: str
+    ids: NodeIds
+    request_id: str
+    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class EraseResponse(_message.Message):
+    __slots__ = ("paths", "graph_version", "replicated")
+    PATHS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    REPLICATED_FIELD_NUMBER: _ClassVar[int]
+    paths: _containers.RepeatedScalarFieldContainer[str]
+    graph_version: int
+    replicated: bool
+    def __init__(self, paths: _Optional[_Iterable[str]] = ..., graph_version: _Optional[int] = ..., replicated: bool = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
     __slots__ = ()
@@ -347,21 +438,33 @@ class Change(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("add_nodes", "set_features", "remove_nodes", "add_edges", "remove_edges")
+    __slots__ = ("add_nodes", "set_features", "remove_nodes", "add_edges", "remove_edges", "remove_edges_by_key", "set_edge_features", "remove_edges_before", "add_to_features", "set_graph", "erase_nodes")
     ADD_NODES_FIELD_NUMBER: _ClassVar[int]
     SET_FEATURES_FIELD_NUMBER: _ClassVar[int]
     REMOVE_NODES_FIELD_NUMBER: _ClassVar[int]
     ADD_EDGES_FIELD_NUMBER: _ClassVar[int]
     REMOVE_EDGES_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_EDGES_BY_KEY_FIELD_NUMBER: _ClassVar[int]
+    SET_EDGE_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_EDGES_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    ADD_TO_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    SET_GRAPH_FIELD_NUMBER: _ClassVar[int]
+    ERASE_NODES_FIELD_NUMBER: _ClassVar[int]
     add_nodes: AddNodes
     set_features: SetFeatures
     remove_nodes: RemoveNodes
     add_edges: AddEdges
     remove_edges: RemoveEdges
-    def __init__(self, add_nodes: _Optional[_Union[AddNodes, _Mapping]] = ..., set_features: _Optional[_Union[SetFeatures, _Mapping]] = ..., remove_nodes: _Optional[_Union[RemoveNodes, _Mapping]] = ..., add_edges: _Optional[_Union[AddEdges, _Mapping]] = ..., remove_edges: _Optional[_Union[RemoveEdges, _Mapping]] = ...) -> None: ...
+    remove_edges_by_key: RemoveEdgesByKey
+    set_edge_features: SetEdgeFeatures
+    remove_edges_before: RemoveEdgesBefore
+    add_to_features: AddToFeatures
+    set_graph: SetGraph
+    erase_nodes: EraseNodes
+    def __init__(self, add_nodes: _Optional[_Union[AddNodes, _Mapping]] = ..., set_features: _Optional[_Union[SetFeatures, _Mapping]] = ..., remove_nodes: _Optional[_Union[RemoveNodes, _Mapping]] = ..., add_edges: _Optional[_Union[AddEdges, _Mapping]] = ..., remove_edges: _Optional[_Union[RemoveEdges, _Mapping]] = ..., remove_edges_by_key: _Optional[_Union[RemoveEdgesByKey, _Mapping]] = ..., set_edge_features: _Optional[_Union[SetEdgeFeatures, _Mapping]] = ..., remove_edges_before: _Optional[_Union[RemoveEdgesBefore, _Mapping]] = ..., add_to_features: _Optional[_Union[AddToFeatures, _Mapping]] = ..., set_graph: _Optional[_Union[SetGraph, _Mapping]] = ..., erase_nodes: _Optional[_Union[EraseNodes, _Mapping]] = ...) -> None: ...
 
 class AddNodes(_message.Message):
-    __slots__ = ("node_type", "ids", "attributes", "exist_ok")
+    __slots__ = ("node_type", "ids", "attributes", "exist_ok", "transformed")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -373,13 +476,34 @@ class AddNodes(_message.Message):
     IDS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     EXIST_OK_FIELD_NUMBER: _ClassVar[int]
+    TRANSFORMED_FIELD_NUMBER: _ClassVar[int]
     node_type: str
     ids: NodeIds
     attributes: _containers.MessageMap[str, Tensor]
     exist_ok: bool
-    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., exist_ok: bool = ...) -> None: ...
+    transformed: bool
+    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., exist_ok: bool = ..., transformed: bool = ...) -> None: ...
 
 class SetFeatures(_message.Message):
+    __slots__ = ("node_type", "ids", "attributes", "transformed")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    TRANSFORMED_FIELD_NUMBER: _ClassVar[int]
+    node_type: str
+    ids: NodeIds
+    attributes: _containers.MessageMap[str, Tensor]
+    transformed: bool
+    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., transformed: bool = ...) -> None: ...
+
+class AddToFeatures(_message.Message):
     __slots__ = ("node_type", "ids", "attributes")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -404,8 +528,16 @@ class RemoveNodes(_message.Message):
     ids: NodeIds
     def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ...) -> None: ...
 
+class EraseNodes(_message.Message):
+    __slots__ = ("node_type", "digests")
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    node_type: str
+    digests: NodeIds
+    def __init__(self, node_type: _Optional[str] = ..., digests: _Optional[_Union[NodeIds, _Mapping]] = ...) -> None: ...
+
 class AddEdges(_message.Message):
-    __slots__ = ("edge_type", "sources", "targets", "attributes", "undirected")
+    __slots__ = ("edge_type", "sources", "targets", "attributes", "undirected", "keys")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -418,12 +550,14 @@ class AddEdges(_message.Message):
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     UNDIRECTED_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     edge_type: EdgeTypeName
     sources: NodeIds
     targets: NodeIds
     attributes: _containers.MessageMap[str, Tensor]
     undirected: bool
-    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., undirected: bool = ...) -> None: ...
+    keys: NodeIds
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., undirected: bool = ..., keys: _Optional[_Union[NodeIds, _Mapping]] = ...) -> None: ...
 
 class RemoveEdges(_message.Message):
     __slots__ = ("edge_type", "sources", "targets", "undirected", "missing_ok")
@@ -438,6 +572,69 @@ class RemoveEdges(_message.Message):
     undirected: bool
     missing_ok: bool
     def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., undirected: bool = ..., missing_ok: bool = ...) -> None: ...
+
+class RemoveEdgesByKey(_message.Message):
+    __slots__ = ("edge_type", "keys", "missing_ok", "undirected")
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_OK_FIELD_NUMBER: _ClassVar[int]
+    UNDIRECTED_FIELD_NUMBER: _ClassVar[int]
+    edge_type: EdgeTypeName
+    keys: NodeIds
+    missing_ok: bool
+    undirected: bool
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., keys: _Optional[_Union[NodeIds, _Mapping]] = ..., missing_ok: bool = ..., undirected: bool = ...) -> None: ...
+
+class SetEdgeFeatures(_message.Message):
+    __slots__ = ("edge_type", "keys", "attributes", "missing_ok", "undirected")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_OK_FIELD_NUMBER: _ClassVar[int]
+    UNDIRECTED_FIELD_NUMBER: _ClassVar[int]
+    edge_type: EdgeTypeName
+    keys: NodeIds
+    attributes: _containers.MessageMap[str, Tensor]
+    missing_ok: bool
+    undirected: bool
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., keys: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., missing_ok: bool = ..., undirected: bool = ...) -> None: ...
+
+class RemoveEdgesBefore(_message.Message):
+    __slots__ = ("edge_type", "attributes", "undirected")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    UNDIRECTED_FIELD_NUMBER: _ClassVar[int]
+    edge_type: EdgeTypeName
+    attributes: _containers.MessageMap[str, Tensor]
+    undirected: bool
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., undirected: bool = ...) -> None: ...
+
+class SetGraph(_message.Message):
+    __slots__ = ("attributes",)
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    attributes: _containers.MessageMap[str, Tensor]
+    def __init__(self, attributes: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class NodeIds(_message.Message):
     __slots__ = ("integers", "texts", "raw_integers")
@@ -512,7 +709,7 @@ class NodeTypeSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., num_nodes: _Optional[int] = ..., id_kind: _Optional[_Union[IdKind, str]] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., output: _Optional[_Union[OutputSpec, _Mapping]] = ..., accepts: _Optional[_Iterable[str]] = ..., transformed: bool = ...) -> None: ...
 
 class EdgeTypeSpec(_message.Message):
-    __slots__ = ("source", "relation", "target", "num_edges", "attributes", "accepts", "reverse")
+    __slots__ = ("source", "relation", "target", "num_edges", "attributes", "accepts", "reverse", "key_kind")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     RELATION_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -520,6 +717,7 @@ class EdgeTypeSpec(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_FIELD_NUMBER: _ClassVar[int]
     REVERSE_FIELD_NUMBER: _ClassVar[int]
+    KEY_KIND_FIELD_NUMBER: _ClassVar[int]
     source: str
     relation: str
     target: str
@@ -527,7 +725,8 @@ class EdgeTypeSpec(_message.Message):
     attributes: _containers.RepeatedCompositeFieldContainer[AttributeSpec]
     accepts: _containers.RepeatedScalarFieldContainer[str]
     reverse: EdgeTypeName
-    def __init__(self, source: _Optional[str] = ..., relation: _Optional[str] = ..., target: _Optional[str] = ..., num_edges: _Optional[int] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., accepts: _Optional[_Iterable[str]] = ..., reverse: _Optional[_Union[EdgeTypeName, _Mapping]] = ...) -> None: ...
+    key_kind: IdKind
+    def __init__(self, source: _Optional[str] = ..., relation: _Optional[str] = ..., target: _Optional[str] = ..., num_edges: _Optional[int] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., accepts: _Optional[_Iterable[str]] = ..., reverse: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., key_kind: _Optional[_Union[IdKind, str]] = ...) -> None: ...
 
 class LinkTypeSpec(_message.Message):
     __slots__ = ("edge_type", "decoder", "shape")

@@ -48,7 +48,7 @@ def _refusals(bound: BoundModel) -> dict[tuple[Kind, StoreKey], str]:
     graph = bound.graph
     if reason := why_tied_to_graph(bound.model, bound.golden_graph):
         refused: list[tuple[Kind, StoreKey]] = []
-        for kind in EDGE_KINDS:
+        for kind in set(EDGE_KINDS) - {Kind.SET_EDGE_FEATURES}:
             refused += [(kind, edge_type) for edge_type in graph.edges]
         for kind in (Kind.ADD_NODES, Kind.REMOVE_NODES):
             refused += [(kind, node_type) for node_type in graph.nodes]
@@ -81,7 +81,7 @@ def _ranges(bound: BoundModel) -> dict[tuple[StoreKey, str], list[Range]]:
         if name == TABLE_ROW:
             continue
         arrays = [
-            graph.stores[store_key].attributes[name] for graph in (bound.golden_graph, bound.graph)
+            graph.attributes_of(store_key)[name] for graph in (bound.golden_graph, bound.graph)
         ]
         if found := _range(use, arrays):
             ranges[use.attribute].append(found)

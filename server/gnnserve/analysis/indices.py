@@ -10,13 +10,14 @@ their indices, and could crash.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from gnnserve.analysis.proof.program import Operation, Program, Value
-from gnnserve.graph.store import StoreKey
+from gnnserve.graph.store import GRAPH, StoreKey
 
 # An argument with one of these names is an index, as in `x.index_select(0, index)`.
 _INDEX_ARGUMENTS = {"index", "indices", "repeats"}
@@ -46,14 +47,14 @@ _ARITHMETIC |= {"clamp", "clamp_min", "clamp_max"}
 _COUNTING = {"scatter_add", "index_add", "bincount"}
 # This name stands for a node's degree, which is followed through a program as if it were an
 # attribute.
-_DEGREE = ("", "degree")
+_DEGREE = ("", "")
 
 
 class AttributeUse(NamedTuple):
     """An `AttributeUse` records that the model uses an attribute as an index or as a category.
 
     Attributes:
-        attribute: This is the attribute's node type or edge type, and its name.
+        attribute: This is the attribute's node type, edge type or `GRAPH`, and its name.
         columns: These positions within a flattened row of the attribute are used.
         is_unchanged: This is True if the index is the attribute's own value, and not computed from
             it.
@@ -88,9 +89,14 @@ class _OriginTracker:
 
     def __init__(self, program: Program) -> None:
         self._program = program
+        # A graph-level value counts as an attribute that has a single row.
+        attributes = program.attributes | {
+            (GRAPH, name): replace(value, shape=(1, *value.shape))
+            for name, value in program.graph_values.items()
+        }
         self._attributes = {
             value.storage: (name, value)
-            for name, value in program.attributes.items()
+            for name, value in attributes.items()
             if math.prod(value.shape)
         }
         self._derived: dict[int, set[AttributeUse]] = {}  # The key is a tensor's storage.

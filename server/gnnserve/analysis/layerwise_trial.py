@@ -50,7 +50,7 @@ def find_layerwise_models(
         layer_outputs = find_layer_outputs(trimmed.trace, prefer_layers=prefer_layers)
         if layer_outputs is None:
             continue
-        depths = {_id_of(output.call, trimmed.trace): output.depth for output in layer_outputs}
+        depths = {call_id_of(output.call, trimmed.trace): output.depth for output in layer_outputs}
         if proof.rules_out_keeping(depths, trimmed.receptive_field):
             obstacle = Unsuitable(too_many_hops)
             continue
@@ -65,7 +65,7 @@ def find_layerwise_models(
     raise obstacle
 
 
-def _id_of(call: LayerCall | Propagation, trace: Trace) -> CallId:
+def call_id_of(call: LayerCall | Propagation, trace: Trace) -> CallId:
     if isinstance(call, LayerCall):
         return CallId(is_layer=True, number=trace.layer_calls.index(call))
     return CallId(is_layer=False, number=trace.propagations.index(call))

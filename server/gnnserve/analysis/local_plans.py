@@ -4,10 +4,13 @@ It compiles the model if it can. Otherwise the plan runs the model itself, with 
 that the probe finds exact.
 """
 
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from gnnserve.analysis.layerwise_trial import call_id_of
 from gnnserve.analysis.probe import Probe
 from gnnserve.compiler.rewrites import Keeps
 from gnnserve.compiler.stages import CompiledModel
@@ -65,7 +68,7 @@ class LocalPlanMaker:
         trimmed = probe.confirm(self._optimised, self._field, sampling, outfitter.device)
         footprint = probe.meter.measure(trimmed, outfitter.device)
         forward = outfitter.forward(trimmed, footprint, probe.meter.plain, outfitter.place())
-        return SubgraphPlan(forward, self._sampler, self._grounds(reason))
+        return SubgraphPlan(self._with_values(forward, []), self._sampler, self._grounds(reason))
 
     def _compile(self, keeps: Keeps) -> CompiledModel[str] | None:
         """Return the compiled model, or else note why there is none."""
@@ -86,7 +89,21 @@ class LocalPlanMaker:
             edge_bytes=max(stage.steps.edge_bytes for stage in stages),
         )
         plain = self._probe.plain(self._field)
-        return self._outfitter.forward(plain, footprint, self._probe.meter.plain, placement)
+        forward = self._outfitter.forward(plain, footprint, self._probe.meter.plain, placement)
+        kept = [(stage.node_type, stage.depth, stage.graph_values) for stage in compiled.kept]
+        return self._with_values(forward, kept)
+
+    def _with_values(
+        self, forward: Forward, kept: Iterable[tuple[str, int, Iterable[str]]]
+    ) -> Forward:
+        """Tell a `Forward` what depends on each graph-level value.
+
+        `kept` holds the node type, the depth and the graph-level values of each kept result.
+        """
+        uses = self._probe.value_uses
+        outputs = [(name, self._field.hops, names) for name, names in uses.by_output.items()]
+        depths = uses.depths([*kept, *outputs])
+        return replace(forward, value_depths=depths, check_values=self._probe.program_guard())
 
     @cached_property
     def _optimised(self) -> TrimmedModel:
@@ -110,6 +127,15 @@ class LocalPlanMaker:
             for kept in sorted(layerwise.kept, key=lambda kept: kept.depth)
         ]
         forward = outfitter.forward(layerwise.trimmed, footprint, probe.meter.plain, placement)
+        by_call = probe.value_uses.by_call
+        trace = trimmed.trace
+        forward = self._with_values(
+            forward,
+            [
+                (kept.rows.node_type, kept.depth, by_call[call_id_of(kept.call, trace)])
+                for kept in layerwise.kept
+            ],
+        )
         saved = outfitter.saved_layers(layout)
         return HookedLayeredPlan(forward, layerwise, self._sampler, self._grounds(reason), saved)
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from gnnserve.analysis.compilation import Compilation
+from gnnserve.analysis.graph_values import ProgramGuard, find_value_uses
 from gnnserve.analysis.layerwise_trial import Case, find_layerwise_models, from_first_exact
 from gnnserve.analysis.proof.verdict import Proof, prove
 from gnnserve.analysis.receptive_field import allowed_fields, exact_trials, find_receptive_field
@@ -101,6 +102,7 @@ class Probe:
     ) -> None:
         self.proof = findings.proof
         self.meter = findings.meter
+        self.value_uses = find_value_uses(findings.proof, model, graph)
         self._model = model
         self._graph = graph
         self._trace = findings.trace
@@ -138,6 +140,11 @@ class Probe:
             return f"the proof found only {proven}, which the probe did not confirm"
         return None
 
+    def program_guard(self) -> ProgramGuard | None:
+        """Return a check for new graph-level values, unless the program shows all their uses."""
+        opaque = self.value_uses.opaque
+        return ProgramGuard(self._model, self._probe_graphs[0].graph, opaque) if opaque else None
+
     def plain(self, receptive_field: ReceptiveField | None) -> TrimmedModel:
         """Return the model without optimisations, for subgraphs or else for the whole graph."""
         field = receptive_field or ReceptiveField(max(self._trace.depth, 1))
@@ -155,6 +162,11 @@ class Probe:
         """
         if self.why_unproven(receptive_field):
             raise Unsuitable("its exactness is only tested")
+        if opaque := self.value_uses.opaque:
+            raise Unsuitable(
+                f"Python code holds the graph-level value {min(opaque)}, which a change may"
+                " replace. Keep that value in a tensor"
+            )
         self._model.to(CPU)
         compilation = Compilation(self._model, self.proof, receptive_field, keeps)
         judge = Judge(self._model, self._trace, float64=False)

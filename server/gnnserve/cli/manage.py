@@ -73,8 +73,11 @@ def _lines(description: Description) -> list[tuple[str, str]]:
         output = f"; outputs {list(nodes.output.shape)}" if nodes.output else ""
         lines.append(("nodes", f"{name}: {facts}{output}"))
     for triple, edges in description.edge_types.items():
-        facts = f"{edges.num_edges:,}{_attributes(edges.attributes)}"
+        keys = f" with {edges.key_kind} keys" if edges.key_kind else ""
+        facts = f"{edges.num_edges:,}{keys}{_attributes(edges.attributes)}"
         lines.append(("edges", f"{', '.join(triple)}: {facts}"))
+    if description.graph_attributes:
+        lines.append(("values", _attributes(description.graph_attributes).removeprefix("; ")))
     for triple, links in description.link_types.items():
         lines.append(("links", f"{', '.join(triple)}: {links.decoder}"))
     facts = f"{limits.max_ids_per_call:,} ids and {format_size(limits.max_message_bytes)} an RPC"

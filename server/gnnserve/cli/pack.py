@@ -91,6 +91,14 @@ def pack(
         Path | None, _graph("A table of nodes. Default: those the edges name.")
     ] = None,
     edges: Annotated[Path | None, _graph("A table of edges.")] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="An attribute to store although the model does not read it. Repeatable.",
+            metavar="NAME",
+            rich_help_panel="Graph",
+        ),
+    ] = None,
 ) -> None:
     """Make a bundle from a checkpoint and a graph's files: tables, such as CSV, or a saved one."""
     sources = describe({"graph": graph, "nodes": nodes, "edges": edges, **tables}, Wording("flag"))
@@ -126,6 +134,7 @@ def pack(
                 expect=read_npy(expect).copy() if expect else None,
                 links=links,
                 weights_key=weights_key,
+                keep=keep or (),
                 **options,
             ),
         )

@@ -100,7 +100,7 @@ class Evaluation:
             blocks = [walks[walk] if walk else nodes for walk in source_walks]
             self._supply(source, blocks, timings)
         timings.lap("gather")
-        values = stage.steps.run(nodes, walks)
+        values = stage.steps.run(nodes, walks, self._features.constants)
         timings.lap("forward")
         return values
 

@@ -67,14 +67,35 @@ class Expression:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Constant(Expression):
-    """A `Constant` is a weight, or an argument that is no tensor, such as an axis."""
+class Uniform(Expression):
+    """This base class is for a value that depends on no node and no edge."""
 
     form: Form = field(default=Form())
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Constant(Uniform):
+    """A `Constant` is a weight, or an argument that is no tensor, such as an axis."""
+
     value: Any
 
 
 ABSENT = Constant(value=None)  # This stands for an optional input that is not given.
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GraphValue(Uniform):
+    """A `GraphValue` is a graph-level value, such as `data.now`, which a change may replace."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class UniformApply(Uniform):
+    """A `UniformApply` calls a torch function on graph-level values and constants."""
+
+    function: Callable[..., Any]
+    options: tuple[tuple[str, Any], ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -86,7 +107,7 @@ class Attribute(Expression):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fill(Expression):
-    """A `Fill` gives every node or edge the same row, which is its constant input."""
+    """A `Fill` gives every node or edge the same row, which is its uniform input."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -180,7 +201,7 @@ def with_inputs(expression: Expression, inputs: Iterable[Expression]) -> Express
 def near_and_far(expression: Expression) -> tuple[list[Expression], list[Expression]]:
     """Return the values that a node's expression reads at the node itself, and at neighbours."""
     if not isinstance(expression, OverEdges):
-        return [each for each in expression.inputs if not isinstance(each, Constant)], []
+        return [each for each in expression.inputs if not isinstance(each, Uniform)], []
     near: list[Expression] = []
     far: list[Expression] = []
     if isinstance(expression, FusedAggregate):

@@ -10,6 +10,7 @@ adds those up.
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -64,6 +65,12 @@ class Stage:
     def kept_bytes(self) -> int:
         """Return the size of one node's values."""
         return _bytes(self.values)
+
+    @cached_property
+    def graph_values(self) -> set[str]:
+        """Return the names of the graph-level values that the stage's values depend on."""
+        earlier = [source for source, _ in self.inputs if isinstance(source, Stage)]
+        return self.steps.graph_values.union(*(stage.graph_values for stage in earlier))
 
     def degrees(self, graph: AnyGraph, rows: Indices) -> Indices:
         """Count the edges that this stage walks from each row."""

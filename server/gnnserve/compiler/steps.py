@@ -19,16 +19,19 @@ from gnnserve.compiler.expressions import (
     Fill,
     FusedAggregate,
     Gather,
+    GraphValue,
     IsSelfLoop,
     OverEdges,
+    Uniform,
+    UniformApply,
     Walk,
 )
 
 # A walk's own index arrays take about this many bytes for each edge.
 _WALK_BYTES = 64
 
-# `Steps.run` puts its two arguments in these slots.
-_NODES, _WALKS = range(2)
+# `Steps.run` puts its three arguments in these slots.
+_NODES, _WALKS, _GRAPH_VALUES = range(3)
 
 
 class _Edges(NamedTuple):
@@ -45,6 +48,7 @@ class Steps:
         walks: The steps need the edges of these walks.
         reads: The steps read each of these stored values, at the far ends of a walk or else at the
             nodes themselves.
+        graph_values: The steps read the graph-level values that have these names.
         listing: This has a line of text for each value that the steps compute or read.
         node_bytes: The steps' results take at most this much memory for each node.
         edge_bytes: They take at most this much more for each edge.
@@ -59,20 +63,24 @@ class Steps:
         """Lay out the calls that compute `results`. A value in `kept` is read and not computed."""
         self.walks: list[Walk] = []
         self.reads: list[tuple[Expression, Walk | None]] = []
+        self.graph_values: set[str] = set()
         self.listing: list[str] = []
         self.node_bytes = _WALK_BYTES
         self.edge_bytes = _WALK_BYTES
         self._kept = kept
         self._to_device = to_device
-        self._initial_slots: list[Any] = [None, None]
+        self._initial_slots: list[Any] = [None, None, None]
         self._calls: list[tuple[Callable[..., Any], tuple[int, ...], int]] = []
         self._slot_of: dict[Hashable, int] = {}
         self._result_slots = [self._slot(result, None) for result in results]
 
-    def run(self, nodes: NodeBlock, walks: dict[Walk, EdgeBlock]) -> list[Tensor]:
+    def run(
+        self, nodes: NodeBlock, walks: dict[Walk, EdgeBlock], graph_values: dict[str, Any]
+    ) -> list[Tensor]:
         slots = self._initial_slots.copy()
         slots[_NODES] = nodes
         slots[_WALKS] = walks
+        slots[_GRAPH_VALUES] = graph_values
         read = slots.__getitem__
         for function, arguments, result in self._calls:
             slots[result] = function(*map(read, arguments))
@@ -83,6 +91,8 @@ class Steps:
         if isinstance(value, Constant):
             is_tensor = isinstance(value.value, Tensor)
             return self._constant(self._to_device(value.value) if is_tensor else value.value)
+        if isinstance(value, Uniform):
+            edges = None
         if (value, edges) not in self._slot_of:
             if edges:
                 self._slot_of[value, edges] = self._on_edges(value, edges)
@@ -95,6 +105,9 @@ class Steps:
         return self._slot_of[value, edges]
 
     def _on_nodes(self, value: Expression) -> int:
+        if isinstance(value, GraphValue):
+            self.graph_values.add(value.name)
+            return self._call(itemgetter(value.name), _GRAPH_VALUES)
         if value in self._kept or isinstance(value, Attribute):
             self.reads.append((value, None))
             return self._call(NodeBlock.read, _NODES, self._constant(value))
@@ -131,7 +144,7 @@ class Steps:
         inputs = [self._slot(each, edges) for each in value.inputs]
         if isinstance(value, Fill):
             return self._call(partial(_fill, value.form.shape), block, *inputs)
-        assert isinstance(value, Apply)
+        assert isinstance(value, Apply | UniformApply)
         function = (
             partial(value.function, **dict(value.options)) if value.options else value.function
         )

@@ -7,6 +7,7 @@ from gnnserve.datasets.ends import ROLES, find_ends
 from gnnserve.datasets.graph_options import EdgeOptions
 from gnnserve.datasets.id_spaces import check_id_spaces
 from gnnserve.datasets.interner import Codes
+from gnnserve.datasets.named_columns import KeyColumn, NamedColumns
 from gnnserve.datasets.nodes import Nodes
 from gnnserve.datasets.tables.cells import quoted
 from gnnserve.datasets.tables.id_columns import id_texts
@@ -32,7 +33,12 @@ def expected_of(options: EdgeOptions, ends: tuple[Nodes, Nodes]) -> Expected:
     all_listed = all(nodes.index.listed for nodes in ends)
     return Expected(
         id_columns=2,
-        names=[*names, *(options.edge_features or ())],
+        names=[
+            *names,
+            options.edge_key,
+            *(options.edge_features or ()),
+            *(options.edge_attributes or ()),
+        ],
         is_id=lambda cell: any(cell in nodes.index for nodes in ends),
         knows_every_id=all_listed and options.unknown_endpoints == "fail",
     )
@@ -73,7 +79,12 @@ class EdgeTable:
         if features:
             dtype = options.dtype or "float32"
             self.matrices["edge_attr"] = Matrix(table, self.numbers, features, dtype)
-        others = [*filter(None, [weight, types]), *features]
+        self.named = NamedColumns(
+            table, "edge_attributes", options.edge_attributes or (), self.numbers
+        )
+        key = table.select_one("edge_key", options.edge_key)
+        self.keys = KeyColumn(table, key, options.key_kind) if key else None
+        others = [*filter(None, [weight, types, key]), *features, *self.named.columns]
         source, target, relation = find_ends(table, options, others, ends)
         self.columns = [source, target]
         check_id_spaces(table, self.columns, ends)
@@ -86,10 +97,9 @@ class EdgeTable:
         self._chunks: list[Codes] = []  # Each chunk has the shape [2, _CHUNK_EDGES].
         for batch in table.batches([*self.columns, *others]):
             self._append(np.stack(self._codes(batch)))
-            for matrix in self.matrices.values():
-                matrix.add(batch)
-            if self.types:
-                self.types.add(batch)
+            for collector in (*self.matrices.values(), self.named, self.types, self.keys):
+                if collector:
+                    collector.add(batch)
 
     def take_index(self) -> Array:
         """Return the table's `edge_index`, of shape [2, edges], with -1 for an end that is no node.

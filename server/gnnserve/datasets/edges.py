@@ -11,6 +11,7 @@ from gnnserve.datasets.edge_table import EdgeTable
 from gnnserve.datasets.nodes import NodeStore
 from gnnserve.datasets.tables.cells import quoted
 from gnnserve.datasets.tables.headings import Column
+from gnnserve.graph.convert import EDGE_KEYS
 from gnnserve.graph.kernels import Array
 
 EdgeName: TypeAlias = tuple[str, str, str]
@@ -41,13 +42,21 @@ def edge_fields(
         used.append(edges.types.column)
         account.add("relations", f"{columns([edges.types.column])}: {names(relations)}")
 
+    used += edges.named.columns
+    keys = None
+    if edges.keys:
+        keys = edges.keys.keys()
+        used.append(edges.keys.column)
+        kind = "text" if keys.dtype == object else "integer"
+        account.add("keys", f"{kind}, from {columns([edges.keys.column])}")
+
     def attributes(index: Array, table_rows: Array | None, *, optional: bool) -> dict[str, Any]:
         """Return the PyG attributes of some edges: `edge_index`, and any weights and features.
 
         `table_rows` gives the rows of the table that hold these edges, and None means all rows. If
         `optional` is true, a column that is empty in all of those rows is left out.
         """
-        found = {"edge_index": torch.from_numpy(np.ascontiguousarray(index))}
+        found: dict[str, Any] = {"edge_index": torch.from_numpy(np.ascontiguousarray(index))}
         for attribute, matrix in edges.matrices.items():
             values, origins = matrix.take(table_rows, optional=optional)
             if not origins:
@@ -57,7 +66,9 @@ def edge_fields(
                 values = values[:, 0]
             found[attribute] = torch.from_numpy(values)
             account.add(attribute, f"{values.dtype}, from {columns(origins)}")
-        return found
+        if keys is not None:
+            found[EDGE_KEYS] = keys if table_rows is None else keys[table_rows]
+        return found | edges.named.take(table_rows, account, optional=optional)
 
     stores = {}
     if any(store.rows is not None for store in nodes.values()):

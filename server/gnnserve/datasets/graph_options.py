@@ -42,6 +42,9 @@ class NodeOptions(TableOptions):
     features: tuple[Selector, ...] | None = _columns(
         "Make x, such as age,f_*,5..9. Default: the other columns of numbers."
     )
+    node_attributes: tuple[Selector, ...] | None = _columns(
+        "Each makes an attribute that its heading names. They are not part of x."
+    )
     ignore: tuple[Selector, ...] | None = _columns("Are not features.")
     label: Selector | None = _column("Makes y, to train on. It is not a feature.")
     feature_matrix: Path | None = setting(
@@ -65,6 +68,16 @@ class EdgeOptions(TableOptions):
     target: Selector | None = _column("Where edges end. Default: by heading, or the next.")
     weight: Selector | None = _column("Makes edge_weight.")
     edge_features: tuple[Selector, ...] | None = _columns("Make edge_attr.")
+    edge_attributes: tuple[Selector, ...] | None = _columns(
+        "Each makes an attribute that its heading names, such as time."
+    )
+    edge_key: Selector | None = _column("Each edge's key, by which a change can name it.")
+    key_kind: str | None = setting(
+        None,
+        one_of("integer", "text"),
+        "NAME",
+        "integer or text. Default: integer if every key is spelled as one.",
+    )
     edge_type_column: Selector | None = _column("Each edge's relation.")
     undirected: bool = setting(False, switch, "", "Add the reverse of each edge that lacks one.")
     merge_edges: bool = setting(

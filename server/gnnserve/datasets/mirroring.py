@@ -10,7 +10,7 @@ from gnnserve.datasets.account import Account, counted
 from gnnserve.datasets.graph_options import EdgeOptions
 from gnnserve.datasets.tables.cells import quoted
 from gnnserve.errors import DataError
-from gnnserve.graph.convert import EDGE_INDEX, AnyData, edge_stores, fields_of, has_rows
+from gnnserve.graph.convert import EDGE_INDEX, EDGE_KEYS, AnyData, edge_stores, fields_of, has_rows
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType
 
@@ -37,8 +37,13 @@ def mirror_and_merge(
     if EDGE_INDEX not in store:
         raise DataError("only a graph with an edge_index can be mirrored or merged")
     index = store[EDGE_INDEX].long()
+    keys = store.get(EDGE_KEYS)
+    has_keys = isinstance(keys, np.ndarray)
+    if has_keys and options.merge_edges:
+        raise DataError(f"edges that have keys cannot go with {options.say('merge_edges')}")
+    # A tensor cannot hold text, so each key's position stands for the key until the end.
     values = {
-        name: torch.as_tensor(value)
+        name: torch.as_tensor(np.arange(len(keys)) if has_keys and name == EDGE_KEYS else value)
         for owner, name, value in fields_of(data)
         if owner == edge_type and name != EDGE_INDEX and has_rows(value, index.size(1))
     }
@@ -56,6 +61,8 @@ def mirror_and_merge(
         count_before = index.size(1)
         index, values = _merged(index, values)
         account.add("merged", f"{counted(count_before - index.size(1), 'repeated edge')}, summed")
+    if has_keys:
+        values[EDGE_KEYS] = keys[values[EDGE_KEYS].numpy()]
     store.update({EDGE_INDEX: index, **values})
 
     if options.undirected and is_bipartite:

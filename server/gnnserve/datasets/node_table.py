@@ -9,6 +9,7 @@ from gnnserve.datasets.categories import Categories
 from gnnserve.datasets.graph_options import NodeOptions
 from gnnserve.datasets.index import NodeIndex
 from gnnserve.datasets.interner import Codes
+from gnnserve.datasets.named_columns import NamedColumns
 from gnnserve.datasets.tables.cells import is_numeric, quoted
 from gnnserve.datasets.tables.doubts import warn
 from gnnserve.datasets.tables.headings import Column
@@ -26,9 +27,8 @@ def expected_of(options: NodeOptions) -> Expected:
     The hints include the column names that the options ask for.
     """
     names = options.id, options.label, options.node_type_column
-    return Expected(
-        id_columns=1, names=[*names, *(options.features or ()), *(options.ignore or ())]
-    )
+    lists = options.features, options.ignore, options.node_attributes
+    return Expected(id_columns=1, names=[*names, *(name for each in lists for name in each or ())])
 
 
 class NodeTable:
@@ -53,16 +53,19 @@ class NodeTable:
         self.types = Categories(table, types, required=True) if types else None
         features = table.select("features", options.features or ())
         ignored = table.select("ignore", options.ignore or ())
-        taken = {*filter(None, [label, types]), *ignored}
+        self.numbers = NumberReader(table)
+        self.named = NamedColumns(
+            table, "node_attributes", options.node_attributes or (), self.numbers
+        )
+        taken = {*filter(None, [label, types]), *ignored, *self.named.columns}
         self.id = self._id_column({*taken, *features})
         if options.features is None and not (options.feature_matrix or options.feature_entries):
             not_features = {*taken, self.id}
             features = [column for column in self._numeric_columns() if column not in not_features]
-        self.numbers = NumberReader(table)
         self.features = Matrix(table, self.numbers, features, options.dtype or "float32")
 
         self._lines: list[Sequence[int]] = []
-        wanted = [*filter(None, [self.id, label, types]), *features]
+        wanted = [*filter(None, [self.id, label, types]), *features, *self.named.columns]
         batches = table.batches(wanted, keep_blank=not self.id)
         codes = np.concatenate([np.empty(0, np.int32), *map(self._add, batches)])
         if not len(codes):
@@ -127,7 +130,7 @@ class NodeTable:
         if self._options.repeated_ids == "fail" and (codes != codes_if_all_new).any():
             row = int((codes != codes_if_all_new).argmax())
             raise self._repeated(batch.lines[row], int(codes[row]))
-        for collector in filter(None, [self.features, self.labels, self.types]):
+        for collector in filter(None, [self.features, self.named, self.labels, self.types]):
             collector.add(batch)
         return codes
 

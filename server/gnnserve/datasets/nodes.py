@@ -84,6 +84,10 @@ class Nodes:
         return f"the row numbers of {self.options.file or self.options.feature_matrix}"
 
     @property
+    def named_attributes(self) -> list[str]:
+        return [column.heading for column in self._table.named.columns] if self._table else []
+
+    @property
     def may_count_from_1(self) -> bool:
         """Return whether the ids are row numbers from 0, although no edge has named a node 0."""
         is_default = self._are_row_numbers and self.options.first_id is None
@@ -151,13 +155,27 @@ class Nodes:
             attributes = self._features(quoted(name), rows) | labels
             if labels:
                 attributes["y"] = labels["y"][rows]
+        attributes |= self._named_attributes(rows)
         if "x" not in attributes:
             attributes["num_nodes"] = len(ids)
         return NodeStore(ids.to_pylist(), attributes, rows)
 
+    def _named_attributes(self, rows: Array | None) -> dict[str, Any]:
+        """Return the attributes that the option `node_attributes` asks for, of some nodes."""
+        table = self._table
+        if not table or not table.named.columns:
+            return {}
+        if self.index.listed != len(self.index):
+            raise DataError(f"an added node would have no {self.options.say('node_attributes')}")
+        self._used_columns += table.named.columns
+        table_rows = rows
+        if table.rows is not None:
+            table_rows = table.rows if rows is None else table.rows[rows]
+        return dict(table.named.take(table_rows, self.account, optional=rows is not None))
+
     def _refuse_options_of_a_table(self) -> None:
         """Raise DataError if an option names a column although there is no table of nodes."""
-        for name in ("id", "features", "ignore", "label", "node_type_column"):
+        for name in ("id", "features", "ignore", "label", "node_type_column", "node_attributes"):
             if getattr(self.options, name) not in (None, ()):
                 raise DataError(
                     f"{self.options.say(name)} needs a table of nodes, and none is given"

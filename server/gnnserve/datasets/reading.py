@@ -23,7 +23,7 @@ from gnnserve.datasets.tables.opening import open_bytes, open_table
 from gnnserve.datasets.tables.parts import parts_of
 from gnnserve.datasets.tables.sparse import sparse_format
 from gnnserve.errors import DataError
-from gnnserve.graph.convert import AnyData
+from gnnserve.graph.convert import OWNERS, AnyData
 from gnnserve.graph.store import EdgeType
 from gnnserve.progress import phase
 
@@ -104,11 +104,22 @@ def _read_tables(
     data = HeteroData() if is_hetero else Data()
     for node_type, store in node_stores.items():
         _pyg_store(data, node_type).update(store.attributes)
+    if not is_hetero:
+        _record_owners(data, nodes[UNTYPED_NODE].named_attributes, edge_tables[UNTYPED_EDGE])
     edge_accounts = _add_edges(data, sources, edge_tables, node_stores)
 
     ids = {name: store.ids for name, store in node_stores.items()}
     accounts = [group.account for group in nodes.values()] + edge_accounts
     return data, ids if is_hetero else ids[UNTYPED_NODE], accounts
+
+
+def _record_owners(data: Data, of_nodes: list[str], edges: EdgeTable) -> None:
+    """Record whose each named attribute is. Its length cannot show that if the counts are equal."""
+    of_edges = [column.heading for column in edges.named.columns]
+    if in_both := set(of_nodes) & set(of_edges):
+        raise DataError(f"the nodes and the edges cannot both have an attribute {min(in_both)!r}")
+    if owners := dict.fromkeys(of_nodes, "node") | dict.fromkeys(of_edges, "edge"):
+        setattr(data, OWNERS, owners)
 
 
 def _ends(edge_type: EdgeName, nodes: dict[str, Nodes]) -> tuple[Nodes, Nodes]:

@@ -90,7 +90,7 @@ def _untyped(given: Given, say: Wording, folder: Path) -> Sources:
         values = {**given, **_prefixed_options(given, table)}
         if table in given:
             values["file"] = given[table]
-        return _options(kind, values, replace(say, prefix=f"{table}_"), folder)
+        return parse_options(kind, values, replace(say, prefix=f"{table}_"), folder)
 
     nodes = options(NodeOptions, "nodes")
     edges = options(EdgeOptions, "edges")
@@ -145,7 +145,7 @@ def _typed(file: Path, top: Given) -> Sources:
         if splitting := [name for name in _SPLITTING if name in section or name in top]:
             raise ConfigError(f"{file} names its types, so it cannot have {splitting[0]}")
         values = {**top, **_prefixed_options(top, table), **section}
-        return _options(kind, values, wording, file.parent)
+        return parse_options(kind, values, wording, file.parent)
 
     nodes = {
         name: options(NodeOptions, section, "nodes", f"[nodes.{name}]")
@@ -200,7 +200,7 @@ def _edge_type(value: Any, nodes: Given, where: str) -> tuple[str, str, str]:
     raise ConfigError(f'{where} needs type = ["SOURCE", "RELATION", "TARGET"]')
 
 
-def _options(kind: type[Options], given: Given, say: Wording, folder: Path) -> Options:
+def parse_options(kind: type[Options], given: Given, say: Wording, folder: Path) -> Options:
     """Build a `NodeOptions` or an `EdgeOptions`, as `kind` says, from the values in `given`.
 
     Values that are not options of that class are ignored. A relative path is taken to start at

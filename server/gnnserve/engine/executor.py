@@ -13,7 +13,7 @@ from gnnserve.graph.overlay import alive
 from gnnserve.graph.view import GraphView
 from gnnserve.halving import is_any_error, run_in_halves
 from gnnserve.metrics import Metrics, Timings
-from gnnserve.model.divergence import Diverged, UnexpectedLayer
+from gnnserve.model.divergence import Diverged, OtherProgram, UnexpectedLayer
 from gnnserve.plans.forward import HostOutputs
 from gnnserve.plans.plan import BATCH_EDGES, LocalPlan, Plan
 from gnnserve.plans.safer import compute_plainly, safer_plan
@@ -114,6 +114,7 @@ class Executor:
         """
         has_found_some = False
         try:
+            _check_values(self.plan, view)
             has_found_some = self.plan.refresh(view, timings)
         except Diverged as error:
             self.move_to(_plan_after(error, self.plan, view))
@@ -204,6 +205,7 @@ class Executor:
         plan = self.plan
         while True:
             try:
+                _check_values(plan, view)
                 return plan.compute(view, targets, timings)
             except Diverged as error:
                 plan = _plan_after(error, plan, view)
@@ -242,6 +244,11 @@ class Executor:
         return np.ones(len(rows), np.bool_)
 
 
+def _check_values(plan: Plan, view: GraphView) -> None:
+    if check := plan.forward.check_values:
+        check(view.features.constants)
+
+
 def _second_try(
     plan: Plan, view: GraphView, targets: Targets, error: Exception
 ) -> HostOutputs | None:
@@ -262,7 +269,9 @@ def _second_try(
 def _plan_after(error: Diverged, plan: Plan, view: GraphView) -> Plan:
     """Return the plan to use once a run has diverged from the trace under `plan`."""
     reason = "the layers that the model calls depend on the data"
-    is_field_right = not isinstance(error, UnexpectedLayer)
+    if isinstance(error, OtherProgram):
+        reason = f"the operations that the model runs depend on the graph-level value {error}"
+    is_field_right = not isinstance(error, UnexpectedLayer | OtherProgram)
     return safer_plan(plan, view.structure, reason, is_field_right=is_field_right)
 
 

@@ -55,7 +55,7 @@ class Pages:
         start = self._first_row(graph, node_type, token) if token else 0
         num_dead = nodes.count - nodes.num_alive
         rows = alive(nodes, start, start + count + 1 + num_dead)
-        ids = _as_many_as_fit(nodes.ids.of(rows[:count]), max_bytes)
+        ids = as_many_as_fit(nodes.ids.of(rows[:count]), max_bytes)
         if len(rows) == len(ids):
             return ids, ""
         next_row = int(rows[len(ids)])
@@ -93,7 +93,7 @@ class Pages:
         return row
 
 
-def _as_many_as_fit(ids: NodeIds, max_bytes: int) -> NodeIds:
+def as_many_as_fit(ids: NodeIds, max_bytes: int) -> NodeIds:
     """Return the first ids that a message can hold in `max_bytes`, and at least one."""
     text_bytes = [len(text.encode()) for text in ids] if isinstance(ids, list) else [0] * len(ids)
     total_bytes = np.cumsum(np.add(text_bytes, _FRAMING_BYTES))

@@ -11,11 +11,13 @@ from gnnserve.config import Config
 from gnnserve.engine.executor import Executor, RowTooLargeError
 from gnnserve.engine.jobs import Read, Slices, StaleRows, Task, Waiter, in_timed_slices
 from gnnserve.engine.output_cache import Lookup, OutputCache
+from gnnserve.engine.watches import Watches
 from gnnserve.engine.worker import Worker
 from gnnserve.errors import RequestError
 from gnnserve.graph.changes import make_change, make_steps
 from gnnserve.graph.columns import Column
 from gnnserve.graph.constraints import Constraints
+from gnnserve.graph.editor import Editor
 from gnnserve.graph.kernels import Indices
 from gnnserve.graph.naming import find_edge_type, find_node_type, invalid
 from gnnserve.graph.overlay import Edit, Overlay
@@ -42,6 +44,7 @@ _FEW_TARGETS = 32
 # change counts as `_IDS_A_STEP` extra ids.
 _MAX_LIGHT_IDS = 256
 _IDS_A_STEP = 32
+_LIGHT_KINDS = (Kind.ADD_NODES, Kind.SET_FEATURES, Kind.ADD_EDGES, Kind.SET_GRAPH)
 
 # The engine thread builds a larger what-if's change in short slices. The scheduler counts each
 # slice as this share of a batch.
@@ -77,6 +80,7 @@ class ServedModel:
         self.score_shapes: dict[Link, tuple[int, ...]] = {}
         self.executor = Executor(plan, self.caches, metrics, config.max_queue_nodes)
         self.last_affected: Affected = {}
+        self.watches = Watches()
         self._worker = worker
 
     @property
@@ -145,29 +149,39 @@ class ServedModel:
             queue_seconds = (waiter.started_at or time.monotonic()) - waiter.queued_at
             read.timings.record_wait(queue_seconds, waiter.batches)
 
-    async def run(self, read: Read, work: Callable[[Timings], Slices[T]], slice_size: float) -> T:
+    async def run(
+        self,
+        read: Read,
+        work: Callable[[Timings], Slices[T]],
+        slice_size: float,
+        *,
+        may_refuse: bool = True,
+    ) -> T:
         """Run `work` on the engine thread, one slice at a time, and return its result.
 
-        The scheduler counts each slice as the share `slice_size` of a batch.
+        The scheduler counts each slice as the share `slice_size` of a batch. Unless `may_refuse`
+        is False, an overloaded server raises RequestError.
         """
         timings = Timings()
         task = Task(work(timings), timings)
-        self._worker.submit(task, np.array([slice_size]), read.deadline)
+        self._worker.submit(task, np.array([slice_size]), read.deadline, may_refuse=may_refuse)
         return cast(T, await self.wait_for(read, task))
 
     async def what_if(self, read: Read, steps: Sequence[Step], num_targets: float) -> GraphView:
         """Return the read's view with a change on top. Raise RequestError if it is not valid."""
         draft = Overlay(read.view.structure)
+        editor = Editor(draft, self.constraints, read.view)
+        view = editor.view
+        assert view
         has_few_targets = num_targets <= _FEW_TARGETS
         if has_few_targets and not self.constraints.transforms and _is_light(steps):
             # Making so small a change here, on the event loop, is quicker than handing it to the
             # engine thread.
-            make_change(draft, steps, self.constraints)
-            return read.view.with_change(draft)
+            make_change(editor, steps)
+            return view
 
         def drafting(timings: Timings) -> Slices[GraphView]:
-            yield from in_timed_slices(make_steps(draft, steps, self.constraints))
-            view = read.view.with_change(draft)
+            yield from in_timed_slices(make_steps(editor, steps))
             if not has_few_targets:
                 # This finds and records the nodes that the change affects. The outputs of all other
                 # nodes can then come from the output cache.
@@ -203,8 +217,12 @@ class ServedModel:
         for edit in edits:
             if edit.kind is Kind.REMOVE_NODES and edit.store_key in self.caches:
                 self.caches[edit.store_key].forget(edit.rows)
+        for watch in self.watches.listed():
+            watch.on_edits(view, edits, affected)
 
-    def on_rebase(self, view: GraphView) -> None:
+    def on_rebase(self, view: GraphView, dead: dict[StoreKey, Indices]) -> None:
+        for watch in self.watches.listed():
+            watch.on_rebase(view, dead)
         # Pointing the servable at the new base graph lets the old base graph be freed.
         self.servable = self.servable.on(view.structure.base)
         self.last_affected = {}
@@ -226,8 +244,9 @@ def _empty_caches(servable: Servable, plan: Plan, config: Config) -> dict[str, O
 def _is_light(steps: Sequence[Step]) -> bool:
     """Return whether a change is sure to be quick to try out, even if it touches a hub.
 
-    A removal never counts as light, because it has to look through a node's edges.
+    A removal never counts as light, because it has to look through a node's edges. Nor does a step
+    with keys, because the index of keys may have to be built first.
     """
-    if any(step.kind in (Kind.REMOVE_NODES, Kind.REMOVE_EDGES) for step in steps):
+    if not all(step.kind in _LIGHT_KINDS and step.keys is None for step in steps):
         return False
-    return sum(_IDS_A_STEP + len(step.ids[0]) for step in steps) <= _MAX_LIGHT_IDS
+    return sum(_IDS_A_STEP + step.size for step in steps) <= _MAX_LIGHT_IDS

@@ -93,15 +93,19 @@ class Worker:
         if self._thread:
             self._thread.join()
 
-    def submit(self, waiter: Waiter, sizes: Array, deadline: float) -> None:
+    def submit(
+        self, waiter: Waiter, sizes: Array, deadline: float, *, may_refuse: bool = True
+    ) -> None:
         """Queue a caller's work. Cancelling `waiter.done` takes it out of the queue again.
 
         Raises:
-            RequestError: The server is overloaded.
+            RequestError: The server is overloaded, and `may_refuse` is True.
         """
         job = Job(waiter, sizes, deadline)
         with self.queue_lock:
-            if refusal := self.scheduler.admit(job, waiter.queued_at):
+            if not may_refuse:
+                self.scheduler.insist(job)
+            elif refusal := self.scheduler.admit(job, waiter.queued_at):
                 raise RequestError(f"{refusal}. Retry after a pause", Reason.OVERLOADED)
             self.queue_lock.notify()
 

@@ -5,6 +5,7 @@ import hmac
 import logging
 import os
 from collections.abc import Iterable
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,14 @@ from gnnserve_client.wire.security import (
 log = logging.getLogger("gnnserve")
 
 Headers = Iterable[tuple[str, str | bytes]]
+
+
+class Access(Enum):
+    """An `Access` says what a call does, and so which token it needs."""
+
+    READ = auto()  # The call gets the model's answers.
+    SEE_GRAPH = auto()  # The call gets features or edges. Only --share-graph lets a reader do so.
+    WRITE = auto()
 
 
 class _Secrets(NamedTuple):
@@ -72,12 +81,14 @@ class Auth:
         """
         self._secrets = _read_secrets(self._config, self._secrets)
 
-    def refusal(self, headers: Headers, *, writes: bool) -> RequestError | None:
+    def refusal(self, headers: Headers, access: Access) -> RequestError | None:
         """Return the error with which to refuse an RPC, or None if its token allows it.
 
         A write token also allows reading. If the server has no read token, anyone may read.
         """
         readers, writers, _ = self._secrets
+        is_private = access is Access.SEE_GRAPH and not self._config.share_graph
+        writes = access is Access.WRITE or is_private
         if not readers and not writes:
             return None
         scheme, _space, token = str(dict(headers).get(TOKEN_HEADER, "")).partition(" ")
@@ -93,6 +104,8 @@ class Auth:
         advice = "this needs the write token"
         if not writers:
             advice += ": start the server with GNNSERVE_WRITE_TOKEN, or --allow-anonymous-writes"
+        if is_private:
+            advice += ". To show the graph to readers too, start the server with --share-graph"
         return RequestError(advice, Reason.WRITE_DENIED)
 
     def warn_if_exposed(self, address: str) -> None:

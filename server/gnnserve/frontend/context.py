@@ -4,9 +4,9 @@ import logging
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from grpc import StatusCode
 
@@ -16,6 +16,11 @@ from gnnserve_client.wire import REQUEST_ID, REQUEST_ID_HEADER
 from gnnserve_client.wire.reasons import STATUS_CODES, Reason
 
 log = logging.getLogger("gnnserve")
+
+T = TypeVar("T")
+
+# A call may ask to wait this long for a change to be made.
+_MAX_WAIT_SECONDS = 60
 
 # A caller cancels its call when the deadline passes by its own clock, which may run a little ahead
 # of the server's. So a cancellation this close to the deadline counts as a missed deadline.
@@ -53,6 +58,23 @@ class RequestContext:
         context = RequestContext(method, self.read_headers, deadline, given_id)
         context.timings.started = self.timings.started
         return context
+
+    def end_of_wait(self, wait_seconds: float) -> float:
+        """Return until when a call that asks to wait for news may do so, on `time.monotonic`."""
+        if not 0 <= wait_seconds <= _MAX_WAIT_SECONDS:
+            message = f"wait_seconds is {wait_seconds:g}, and must be 0 to {_MAX_WAIT_SECONDS}"
+            raise RequestError(message, Reason.INVALID_REQUEST)
+        now = time.monotonic()
+        return now + min(wait_seconds, (self.deadline - now) / 2)
+
+    async def idle(self, waiting: Awaitable[T]) -> T:
+        """Wait for news. The metrics and the log leave that time out of the call's duration."""
+        started = time.perf_counter()
+        try:
+            return await waiting
+        finally:
+            self.timings.started += time.perf_counter() - started
+            self.timings.skip()
 
     @property
     def request_id(self) -> str:

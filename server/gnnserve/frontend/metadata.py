@@ -10,8 +10,9 @@ from gnnserve.errors import RequestError
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.overlay import ChangedEdges, ChangedNodes
-from gnnserve.graph.store import EdgeType, StoreKey
+from gnnserve.graph.store import GRAPH, EdgeType, StoreKey
 from gnnserve.graph.view import GraphView
+from gnnserve.sizes import MIB
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
 from gnnserve_client.wire.changes import EDGE_KINDS, NODE_KINDS, Kind
 from gnnserve_client.wire.reasons import Reason
@@ -23,6 +24,17 @@ _ACTIVATIONS = {"softmax": pb.ACTIVATION_SOFTMAX, "sigmoid": pb.ACTIVATION_SIGMO
 # A response lists the position of each id that was not found. One such position takes at most this
 # many bytes.
 _MISSING_POSITION_BYTES = 5
+
+_PAGE_NODES = 8192
+_PAGE_BYTES = 2 * MIB
+
+# These kinds of step are of no use to a type that has no attributes.
+_NEED_ATTRIBUTES = (
+    Kind.SET_FEATURES,
+    Kind.ADD_TO_FEATURES,
+    Kind.SET_EDGE_FEATURES,
+    Kind.REMOVE_EDGES_BEFORE,
+)
 
 
 class IdLimit(NamedTuple):
@@ -66,6 +78,17 @@ class ModelMetadata:
             message = f"the request has {count:,} {what}, and {setting} allows {limit:,} a call"
             raise RequestError(message, Reason.OVER_LIMIT)
 
+    def page_limits(self, node_type: str, *, raw: bool) -> tuple[int, int]:
+        """Return the most nodes that a page may have, and the most bytes that their ids may take.
+
+        A page must fit in one message. The outputs may use half of the limit on a call, and the
+        ids may use half of --max-message-size.
+        """
+        max_outputs = self.id_limits[raw].num_ids // 2
+        row_bytes = max(self.model.caches[node_type].row_bytes, 1)
+        count = max(1, min(max_outputs, _PAGE_NODES, _PAGE_BYTES // row_bytes))
+        return count, self.model.config.max_message_size // 2 - ENVELOPE_BYTES
+
     def describe(self, view: GraphView) -> pb.DescribeResponse:
         model = self.model
         config = model.config
@@ -90,6 +113,7 @@ class ModelMetadata:
                 )
                 for link, shape in model.score_shapes.items()
             ],
+            graph_attributes=_attribute_specs(structure.base.attributes_of(GRAPH)),
             writable=config.writable,
             limits=pb.Limits(
                 max_ids_per_call=self.id_limits[True].num_ids,
@@ -100,14 +124,14 @@ class ModelMetadata:
 
     def _node_type(self, name: str, nodes: ChangedNodes) -> pb.NodeTypeSpec:
         attributes = _attribute_specs(nodes.attributes)
-        kinds = [kind for kind in NODE_KINDS if attributes or kind is not Kind.SET_FEATURES]
+        kinds = [kind for kind in NODE_KINDS if kind is not Kind.ERASE_NODES]
         return pb.NodeTypeSpec(
             name=name,
             num_nodes=nodes.num_alive,
             id_kind=_ID_KINDS[nodes.ids.kind],
             attributes=attributes,
             output=self.output_specs.get(name),
-            accepts=self._accepted(kinds, name),
+            accepts=self._accepted(kinds, name, bool(attributes)),
             transformed=name in self.model.constraints.transforms,
         )
 
@@ -117,12 +141,16 @@ class ModelMetadata:
             **edge_type._asdict(),
             num_edges=edges.num_alive,
             attributes=_attribute_specs(edges.attributes),
-            accepts=self._accepted(EDGE_KINDS, edge_type),
+            accepts=self._accepted(EDGE_KINDS, edge_type, bool(edges.attributes)),
+            key_kind=_ID_KINDS.get(edges.key_kind or ""),
             reverse=reverse._asdict() if reverse else None,
         )
 
-    def _accepted(self, kinds: Sequence[Kind], store_key: StoreKey) -> list[str]:
+    def _accepted(
+        self, kinds: Sequence[Kind], store_key: StoreKey, has_attributes: bool
+    ) -> list[str]:
         refusals = self.model.constraints.refusals
+        kinds = [kind for kind in kinds if has_attributes or kind not in _NEED_ATTRIBUTES]
         return [kind.value for kind in kinds if (kind, store_key) not in refusals]
 
     def _id_limit(self, raw: bool) -> IdLimit:

@@ -167,7 +167,7 @@ class NodesQuery(Query):
 
     def _decode_ids(self) -> NodeIds:
         self._require_within_limit(count_ids(self.request.ids))
-        return _decoded_ids(self.request.ids)
+        return decoded_ids(self.request.ids)
 
     def _find_rows(self, ids: NodeIds) -> tuple[str, Indices]:
         view = self._read.view
@@ -236,8 +236,8 @@ class LinksQuery(_PairsQuery):
     def _decode_ids(self) -> tuple[NodeIds, NodeIds]:
         request = self.request
         self._require_within_limit(count_ids(request.sources) + count_ids(request.targets))
-        sources = _decoded_ids(request.sources)
-        targets = _decoded_ids(request.targets)
+        sources = decoded_ids(request.sources)
+        targets = decoded_ids(request.targets)
         if len(sources) != len(targets):
             counts = f"{len(sources):,} sources and {len(targets):,} targets"
             raise invalid(f"there are {counts}, which do not pair up")
@@ -259,8 +259,8 @@ class TopQuery(_PairsQuery):
     def _start(self) -> None:
         request = self.request
         self._require_within_limit(count_ids(request.sources))
-        source_ids = _decoded_ids(request.sources)
-        candidate_ids = _decoded_ids(request.candidates)
+        source_ids = decoded_ids(request.sources)
+        candidate_ids = decoded_ids(request.candidates)
         self.context.timings.lap("decode")
         link = self._find_link()
         if not request.k:
@@ -318,7 +318,7 @@ def decoded_steps(change: pb.Change) -> list[Step]:
         raise invalid(str(error)) from None
 
 
-def _decoded_ids(message: pb.NodeIds) -> NodeIds:
+def decoded_ids(message: pb.NodeIds) -> NodeIds:
     try:
         return decode_ids(message)
     except ValueError as error:

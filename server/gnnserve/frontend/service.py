@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from gnnserve.engine.jobs import Read
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.frontend.context import Reporter, RequestContext
+from gnnserve.frontend.log_reading import read_changes, read_offsets
 from gnnserve.frontend.many import ManyQueries
 from gnnserve.frontend.metadata import ModelMetadata
 from gnnserve.frontend.queries import (
@@ -20,17 +21,14 @@ from gnnserve.frontend.queries import (
     decoded_steps,
     require_version,
 )
-from gnnserve.frontend.updates import UpdateCall, update_many
+from gnnserve.frontend.updates import UpdateCall, erase, update_many
+from gnnserve.frontend.watching import WatchCall
 from gnnserve.graph.view import GraphView
 from gnnserve.live.background import BackgroundTasks
-from gnnserve.sizes import MIB
-from gnnserve_client.wire import ENVELOPE_BYTES, pb
+from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import encode_ids
 
 Response = TypeVar("Response", bound=Message)
-
-_PAGE_NODES = 8192
-_PAGE_BYTES = 2 * MIB
 
 
 class Service:
@@ -48,7 +46,7 @@ class Service:
         self._reporter = reporter
         self._graph = runtime.graph
         self._pages = runtime.pages
-        self._config = runtime.config
+        self._runtime = runtime
         runtime.on_new_model = self._use_model
 
     async def _read(self, query: Query | ManyQueries, response: Response) -> Response:
@@ -115,8 +113,8 @@ class Service:
             return self.metadata.describe(view)
 
     async def update(self, request: pb.UpdateRequest, context: RequestContext) -> pb.UpdateResponse:
-        call = UpdateCall(request, context)
-        call.start(self._tasks)
+        call = UpdateCall(request, context, self._tasks)
+        call.start()
         response = pb.UpdateResponse()
         await call.finish(response)
         return response
@@ -125,6 +123,27 @@ class Service:
         self, request: pb.UpdateManyRequest, context: RequestContext
     ) -> pb.UpdateManyResponse:
         return await update_many(request, context, self._tasks, self._reporter)
+
+    async def erase(self, request: pb.EraseRequest, context: RequestContext) -> pb.EraseResponse:
+        return await erase(request, context, self._tasks)
+
+    async def offsets(
+        self, request: pb.OffsetsRequest, context: RequestContext
+    ) -> pb.OffsetsResponse:
+        return await read_offsets(self._runtime)
+
+    async def changes(
+        self, request: pb.ChangesRequest, context: RequestContext
+    ) -> pb.ChangesResponse:
+        # A caller who will not wait takes an empty answer for the end of the log. A replica must
+        # therefore look for the next version first.
+        wanted = request.since if request.wait_seconds else request.since + 1
+        await self._wait_for_version(wanted, context)
+        return await read_changes(request, context, self._runtime)
+
+    async def watch(self, request: pb.WatchRequest, context: RequestContext) -> pb.WatchResponse:
+        await self._wait_for_version(request.min_version, context)
+        return await WatchCall(request, context, self._runtime, lambda: self.metadata).answer()
 
     async def snapshot(
         self, request: pb.SnapshotRequest, context: RequestContext
@@ -138,6 +157,10 @@ class Service:
         versions = await self._tasks.reload()
         return pb.ReloadResponse(graph_version=versions.graph, model_version=versions.model)
 
+    def stop_waiting(self) -> None:
+        """Have every call that waits for news return at once, because the server is stopping."""
+        self._runtime.write_signal.close()
+
     def _use_model(self, model: ServedModel) -> None:
         self.metadata = ModelMetadata(model)
 
@@ -150,12 +173,7 @@ class Service:
     def _page_of_ids(
         self, view: GraphView, node_type: str, request: pb.PredictAllRequest
     ) -> pb.PredictAllResponse:
-        # A page must fit in one message. The outputs may use half of the limit on a call, and the
-        # nodes' ids may use half of --max-message-size.
-        max_outputs = self.metadata.id_limits[request.raw_outputs].num_ids // 2
-        max_id_bytes = self._config.max_message_size // 2 - ENVELOPE_BYTES
-        row_bytes = max(self.metadata.model.caches[node_type].row_bytes, 1)
-        count = max(1, min(max_outputs, _PAGE_NODES, _PAGE_BYTES // row_bytes))
+        count, max_id_bytes = self.metadata.page_limits(node_type, raw=request.raw_outputs)
         ids, token = self._pages.page(
             view.structure, node_type, request.page_token, count, max_id_bytes
         )

@@ -1,6 +1,6 @@
 """This module describes which changes a model can take, and checks the values that they bring."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
 from typing import Any, NamedTuple
@@ -61,6 +61,7 @@ class Constraints:
         transforms: Each node type whose `x` is preprocessed maps to the function that does it.
         reverses: Each edge type that has a reverse maps to the type that holds the reversed edges.
         non_finite: A change may bring these NaNs and infinities. None means that it may bring any.
+        is_replay: This is True for changes from the log, which have been accepted once already.
     """
 
     refusals: Mapping[tuple[Kind, StoreKey], str] = field(default_factory=dict)
@@ -69,6 +70,7 @@ class Constraints:
     transforms: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     reverses: Mapping[EdgeType, EdgeType] = field(default_factory=dict)
     non_finite: frozenset[NonFinite] | None = frozenset()
+    is_replay: bool = False
 
     def for_replay(self) -> "Constraints":
         """Return the constraints for replaying changes from the log.
@@ -83,7 +85,9 @@ class Constraints:
             attribute: [limit for limit in limits if limit.certain]
             for attribute, limits in self.ranges.items()
         }
-        return replace(self, ranges=certain, transforms={}, reverses={}, non_finite=None)
+        return replace(
+            self, ranges=certain, transforms={}, reverses={}, non_finite=None, is_replay=True
+        )
 
     def require_accepted(self, kind: Kind, store_key: StoreKey) -> None:
         """Raise RequestError if the model cannot take this kind of step on this type."""
@@ -105,7 +109,7 @@ class Constraints:
             raise ModelError(f"the graph's nodes or edges have changed, and {reasons[0]}")
         for (store_key, name), limits in self.for_replay().ranges.items():
             for limit in limits:
-                if limit.refuses(graph.stores[store_key].attributes[name]).any():
+                if limit.refuses(graph.attributes_of(store_key)[name]).any():
                     raise ModelError(
                         f"the graph has a value of {name} that the model's table lacks"
                     )
@@ -120,11 +124,8 @@ class Constraints:
                 a refused value.
         """
         given = dict(step.attributes)
-        names = [name for name in stored if name != TABLE_ROW]
-        if unread := [name for name in given if name not in names]:
-            reads = f"only {choices(names)}" if names else "none"
-            raise invalid(f"it has the attribute {brief(unread[0])}, and the model reads {reads}")
-        if step.kind is Kind.SET_FEATURES:
+        names = require_stored(given, stored)
+        if step.kind not in (Kind.ADD_NODES, Kind.ADD_EDGES):
             if not given:
                 raise invalid("it has no attribute to set")
         else:
@@ -141,7 +142,7 @@ class Constraints:
         """Return the default rows of an omitted attribute. Raise RequestError if it has none."""
         if (store_key, name) not in self.defaults:
             raise invalid(f"it lacks {name}, which the model reads")
-        return np.full((len(step.ids[0]), *stored.shape[1:]), self.defaults[store_key, name])
+        return np.full((step.size, *stored.shape[1:]), self.defaults[store_key, name])
 
     def _checked_values(
         self, step: Step, store_key: StoreKey, name: str, values: Array, stored: Array
@@ -149,15 +150,14 @@ class Constraints:
         """Transform, check and cast one attribute's values. Raise RequestError at a fault."""
         limits = self.ranges.get((store_key, name), ())
         attribute = name
-        shape = (len(step.ids[0]), *stored.shape[1:])
+        shape = (step.size if step.ids else 1, *stored.shape[1:])
         # An `x` with the wrong number of rows is not transformed, and fails the shape check below.
-        transformable = name == "x" and values.shape[:1] == shape[:1]
+        transformable = name == "x" and not step.transformed and values.shape[:1] == shape[:1]
         if transformable and isinstance(store_key, str) and store_key in self.transforms:
             self._refuse_non_finite(step, store_key, attribute, name, values)
             values = self._transformed(store_key, values, stored)
             name = "x, once transformed,"
-        if values.shape != shape:
-            raise invalid(f"{name} has shape {brief(list(values.shape))}, and needs {list(shape)}")
+        require_shape(name, values, shape)
         self._refuse_non_finite(step, store_key, attribute, name, values)
         if values.dtype != stored.dtype:
             with np.errstate(all="ignore"):
@@ -208,6 +208,20 @@ class Constraints:
         raise invalid(f"the transform failed on x of shape {list(raw.shape)}: {failures[-1]}")
 
 
+def require_stored(given: Iterable[str], stored: Iterable[str]) -> list[str]:
+    """Return the attribute names that a caller may give. Raise RequestError at any other."""
+    names = [name for name in stored if name != TABLE_ROW]
+    if unread := [name for name in given if name not in names]:
+        reads = f"only {choices(names)}" if names else "none"
+        raise invalid(f"it has the attribute {brief(unread[0])}, and the model reads {reads}")
+    return names
+
+
+def require_shape(name: str, values: Array, shape: tuple[int, ...]) -> None:
+    if values.shape != shape:
+        raise invalid(f"{name} has shape {brief(list(values.shape))}, and needs {list(shape)}")
+
+
 def _dtypes_to_try(raw: np.dtype[Any], stored: np.dtype[Any]) -> list[np.dtype[Any]]:
     """Return the dtypes in which to give a transform its input, in order of preference.
 
@@ -228,5 +242,5 @@ def _refuse_any(refused: Array, step: Step, name: str, values: Array, fault: str
         return
     position = int(refused.argmax())
     row = position // refused[0].size
-    owner = preview([pick(ids, [row])[0] for ids in step.ids])
+    owner = preview([pick(ids, [row])[0] for ids in step.ids]) or "the graph"
     raise invalid(f"{name} has {values.flat[position]:g} for {owner}, which is {fault}")

@@ -32,6 +32,8 @@ TABLE_ROW = "_row"
 # attributes belongs to a "node", an "edge" or the "graph". The record is needed because an
 # attribute's length is ambiguous, for example in a graph with as many edges as nodes.
 OWNERS = "_gnnserve_owners"
+# A `Data` that gnnserve made holds its edges' keys, if any, in a NumPy array of this name.
+EDGE_KEYS = "edge_keys"
 CUSTOM_METHOD_ADVICE = (
     "Where no method of the model fits, write `def embed(model, data): return ...`, which gives a"
     " row for each node, and pass method=embed"

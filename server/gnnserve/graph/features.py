@@ -16,6 +16,7 @@ from gnnserve.graph.columns import AnyColumn, Column, Shadow
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.store import Graph, StoreKey
+from gnnserve_client.wire.changes import Kind
 
 
 class Features:
@@ -68,6 +69,17 @@ class Features:
         """Write the edits' values. The columns must already have room for the rows they add."""
         for (store_key, name), (rows, values) in _written(edits).items():
             self.columns[store_key][name].put(rows, torch.from_numpy(values))
+        for edit in edits:
+            if edit.kind is Kind.SET_GRAPH:
+                # The dict is replaced and not changed, because older views share it.
+                self.constants = self.constants | {
+                    name: self._as_constant(name, row) for name, row in edit.attributes.items()
+                }
+
+    def read(self, store_key: StoreKey, name: str, rows: Indices) -> Array:
+        """Copy some rows of an attribute to the host."""
+        column = self.columns[store_key][name]
+        return column.take(rows, torch.from_numpy(rows).to(column.tensor.device)).cpu().numpy()
 
     def share_columns_of(self, other: "Features") -> None:
         """Replace each column that is a `Shadow` with the same attribute's column in `other`.
@@ -79,6 +91,12 @@ class Features:
             for name, column in columns.items():
                 if isinstance(column, Shadow):
                     columns[name] = other.columns[store_key][name]
+
+    def _as_constant(self, name: str, row: Array) -> Any:
+        """Return a graph-level value, given as one row, in the form that the model takes it."""
+        if isinstance(self.constants[name], torch.Tensor):
+            return torch.from_numpy(row).to(self.device)[0]
+        return row.item()
 
 
 class ShadowedFeatures(Features):
@@ -113,6 +131,8 @@ def _written(edits: Sequence[Edit]) -> dict[tuple[StoreKey, str], tuple[Indices,
     """
     writes = defaultdict(list)
     for edit in edits:
+        if edit.kind is Kind.SET_GRAPH:
+            continue
         for name, values in edit.attributes.items():
             writes[edit.store_key, name].append((edit.rows, values))
     return {attribute: _last_of(each) for attribute, each in writes.items()}

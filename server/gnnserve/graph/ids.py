@@ -16,10 +16,13 @@ from gnnserve.graph.kernels import (
     Array,
     Indices,
     are_spans,
+    compiled_for,
     find_integers,
     find_row_ids,
     find_texts,
     hash_texts,
+    kernel,
+    mix,
 )
 from gnnserve_client.wire.ids import NodeIds, as_list, as_node_ids, pick, preview
 
@@ -120,19 +123,16 @@ class TextIds(_SortedIds):
         self._offsets = offsets
 
     def rows(self, ids: list[str]) -> Indices:
-        return find_texts(self._utf8, self._offsets, self._sorted, self._order, *_encode(ids))
+        return find_texts(self._utf8, self._offsets, self._sorted, self._order, *encode_texts(ids))
 
     def of(self, rows: Indices) -> list[str]:
-        begins = self._offsets[rows].tolist()
-        ends = self._offsets[rows + 1].tolist()
-        text = self._utf8.data
-        return [str(text[begin:end], "utf-8") for begin, end in zip(begins, ends, strict=True)]
+        return decode_texts(self._utf8, self._offsets, rows)
 
     def edited(self, kept: Indices, added: NodeIds) -> Ids:
         lengths = np.diff(self._offsets)
         is_kept = np.zeros(len(lengths), np.bool_)
         is_kept[kept] = True
-        added_utf8, added_offsets = _encode(as_list(added))
+        added_utf8, added_offsets = encode_texts(as_list(added))
         utf8 = np.concatenate([self._utf8[is_kept.repeat(lengths)], added_utf8])
         offsets = np.concatenate([[0], lengths[kept], np.diff(added_offsets)]).cumsum()
         return TextIds(utf8, offsets)
@@ -200,7 +200,7 @@ class ChangedIds(Ids):
         self._changed_rows.update(zip(id_list, rows, strict=True))
         if end > len(self._identities):
             self._identities = np.concatenate([self._identities, np.empty(end, np.int64)])
-        self._identities[start:end] = hash_texts(*_encode(ids)) if isinstance(ids, list) else ids
+        self._identities[start:end] = identities_of(ids)
 
     def remove(self, rows: Indices) -> None:
         """Remove the ids of these rows, so that looking one of those ids up gives -1.
@@ -213,6 +213,11 @@ class ChangedIds(Ids):
 def kind_of(ids: NodeIds) -> str:
     """Return whether a caller's ids are of the kind "text" or "integer"."""
     return TextIds.kind if isinstance(ids, list) else IntegerIds.kind
+
+
+def identities_of(ids: NodeIds) -> Indices:
+    """Return the integer ids themselves, or the hashes of the text ids."""
+    return hash_texts(*encode_texts(ids)) if isinstance(ids, list) else ids
 
 
 def make_ids(given: Any, num_nodes: int) -> Ids:
@@ -229,7 +234,7 @@ def make_ids(given: Any, num_nodes: int) -> Ids:
         raise DataError(str(error)) from None
     if len(values) != num_nodes:
         raise DataError(f"there are {len(values):,} ids for {num_nodes:,} nodes")
-    ids: Ids = TextIds(*_encode(values)) if isinstance(values, list) else IntegerIds(values)
+    ids: Ids = TextIds(*encode_texts(values)) if isinstance(values, list) else IntegerIds(values)
     if (ids.rows(values) != np.arange(num_nodes)).any():
         counts = Counter(values if isinstance(values, list) else values.tolist())
         repeated = [value for value, count in counts.items() if count > 1]
@@ -251,8 +256,30 @@ def restore_ids(arrays: dict[str, Array], num_nodes: int) -> Ids:
     raise ValueError(f"these are not the ids of {num_nodes} nodes")
 
 
-def _encode(texts: list[str]) -> tuple[Array, Indices]:
+def encode_texts(texts: list[str]) -> tuple[Array, Indices]:
     """Return the UTF-8 bytes of some texts end to end, and the offsets of their boundaries."""
     encoded = [text.encode() for text in texts]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
     return np.frombuffer(bytearray().join(encoded), np.uint8), offsets
+
+
+def decode_texts(utf8: Array, offsets: Indices, positions: Indices) -> list[str]:
+    """Return some of the texts that `encode_texts` has encoded."""
+    begins = offsets[positions].tolist()
+    ends = offsets[positions + 1].tolist()
+    text = utf8.data
+    return [str(text[begin:end], "utf-8") for begin, end in zip(begins, ends, strict=True)]
+
+
+@compiled_for("i8[::1]")
+@kernel
+def digests_of(identities: Indices) -> Indices:
+    """Hash each node's identity, so that the log can name an erased node without holding its id.
+
+    Logs store these digests, so the way that they are computed must never change.
+    """
+    digests = np.empty_like(identities)
+    for i, identity in enumerate(identities):
+        # `mix` alone can be undone. With the identity on both sides, only a guess can be checked.
+        digests[i] = np.int64(mix(mix(0, identity), identity))
+    return digests

@@ -11,7 +11,7 @@ import numpy as np
 
 from gnnserve.graph.columns import chunks
 from gnnserve.graph.kernels import Array
-from gnnserve.graph.store import Graph, StoreKey
+from gnnserve.graph.store import GRAPH, Graph, StoreKey
 
 # For each value that is not finite, this dict has a function that marks the value in an array.
 MASKS: dict[str, Callable[[Array], Array]] = {
@@ -22,7 +22,7 @@ MASKS: dict[str, Callable[[Array], Array]] = {
 
 
 class NonFinite(NamedTuple):
-    """A `NonFinite` names an attribute of a node type or an edge type, and a key of `MASKS`."""
+    """A `NonFinite` names an attribute, by its store key and its name, and a key of `MASKS`."""
 
     store_key: StoreKey
     attribute: str
@@ -30,21 +30,21 @@ class NonFinite(NamedTuple):
 
 
 def find_non_finite(graph: Graph) -> frozenset[NonFinite]:
-    """Return the values that are not finite in each attribute of a graph's nodes and edges."""
+    """Return the values that are not finite in each attribute of a graph."""
     found = set()
-    for store_key, store in graph.stores.items():
-        for name, array in store.attributes.items():
+    for store_key in (*graph.stores, GRAPH):
+        for name, array in graph.attributes_of(store_key).items():
             for value in _values_in(array):
                 found.add(NonFinite(store_key, name, value))
     return frozenset(found)
 
 
 def nan_everywhere(graph: Graph) -> frozenset[NonFinite]:
-    """Return an entry for NaN in every attribute of a graph's nodes and edges."""
+    """Return an entry for NaN in every attribute of a graph."""
     return frozenset(
         NonFinite(store_key, name, "nan")
-        for store_key, store in graph.stores.items()
-        for name in store.attributes
+        for store_key in (*graph.stores, GRAPH)
+        for name in graph.attributes_of(store_key)
     )
 
 

@@ -12,15 +12,18 @@ is a second overlay on top of the overlay in service, and is where a change is t
 - One thread at a time may edit an overlay. After `index_edges`, any number of threads may read it.
 """
 
+from bisect import bisect_right
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from gnnserve.graph.adjacency import Adjacency, Rewired
+from gnnserve.graph.edge_keys import EdgeKeys
 from gnnserve.graph.ids import ChangedIds, Ids
 from gnnserve.graph.kernels import NO_EDGES, NOTHING, Array, Indices
+from gnnserve.graph.sorted_runs import SortedRuns
 from gnnserve.graph.store import Direction, Edges, Graph, Nodes, Typed
-from gnnserve_client.wire.changes import EDGE_KINDS, Kind
+from gnnserve_client.wire.changes import EDGE_KINDS, NODE_KINDS, Kind
 from gnnserve_client.wire.ids import NodeIds
 
 # These estimate the bytes that Python objects take for each edit, and for each id that an edit
@@ -29,16 +32,26 @@ _EDIT_BYTES = 800
 _ID_BYTES = 150
 
 
+class Expiry(NamedTuple):
+    """An `Expiry` says that an edit removes every edge whose attribute is below a threshold."""
+
+    attribute: str
+    threshold: np.generic
+
+
 class Edit(NamedTuple):
     """An `Edit` is a step of a change that has been checked, and that names its nodes by row.
 
-    An edit is never empty: it has at least one node or edge.
+    Several kinds of step give the same kind of edit. For example, every way to remove edges gives a
+    `REMOVE_EDGES` edit, and `ADD_TO_FEATURES` gives a `SET_FEATURES` edit. An `ERASE_NODES` edit
+    alters nothing, and only marks that the storage is due to be cleaned.
 
     Attributes:
-        store_key: This is the node type or the edge type.
+        store_key: This is the node type, the edge type or `GRAPH`.
         rows: These are the distinct rows of the nodes, or the distinct ids of the edges.
         ids: These are the caller's ids of the nodes that are added.
         edge_index: This holds the rows that the edges join, as [2, edges].
+        keys: These are the keys of the edges that are added, if they have any.
     """
 
     kind: Kind
@@ -47,12 +60,20 @@ class Edit(NamedTuple):
     attributes: dict[str, Array]
     ids: NodeIds = NOTHING
     edge_index: Indices = NO_EDGES
+    keys: EdgeKeys | None = None
+    expiry: Expiry | None = None
 
     @property
     def nbytes(self) -> int:
         """Estimate how much memory the edit adds to an overlay."""
-        arrays = self.rows, self.edge_index, *self.attributes.values()
+        arrays = [self.rows, self.edge_index, *self.attributes.values()]
+        if self.keys:
+            arrays += self.keys.arrays.values()
         return _EDIT_BYTES + _ID_BYTES * len(self.ids) + sum(array.nbytes for array in arrays)
+
+    def ends_of(self, edge_ids: Indices) -> Indices:
+        """Return the `edge_index` of some of the edges that this edit adds."""
+        return self.edge_index.take(edge_ids - int(self.rows[0]), axis=1)
 
 
 class _ChangedStore:
@@ -62,12 +83,12 @@ class _ChangedStore:
         self.count: int = under.count
         self.attributes: dict[str, Array] = under.attributes
         self.num_alive: int = getattr(under, "num_alive", under.count)
-        self._under = under
+        self.under = under
         self._removed: list[Indices] = []
 
     @property
     def dead(self) -> Indices:
-        return np.concatenate([self._under.dead, *self._removed])
+        return np.concatenate([self.under.dead, *self._removed])
 
     def apply(self, edit: Edit) -> None:
         if edit.kind in (Kind.ADD_NODES, Kind.ADD_EDGES):
@@ -78,7 +99,7 @@ class _ChangedStore:
             self.num_alive -= len(edit.rows)
 
     def copy(self) -> Self:
-        other = type(self)(self._under)
+        other = type(self)(self.under)
         other.count = self.count
         other.num_alive = self.num_alive
         other._removed = list(self._removed)
@@ -99,7 +120,7 @@ class ChangedNodes(_ChangedStore):
 
     def copy(self) -> Self:
         other = super().copy()
-        if self.ids is not self._under.ids:
+        if self.ids is not self.under.ids:
             other.ids = self._own_ids().copy()
         return other
 
@@ -109,8 +130,8 @@ class ChangedNodes(_ChangedStore):
         Until a node is first added or removed, the overlay shares the ids of the graph beneath it,
         which must not be edited.
         """
-        if self.ids is self._under.ids:
-            self.ids = ChangedIds(self._under.ids, self._under.count)
+        if self.ids is self.under.ids:
+            self.ids = ChangedIds(self.under.ids, self.under.count)
         assert isinstance(self.ids, ChangedIds)
         return self.ids
 
@@ -118,18 +139,34 @@ class ChangedNodes(_ChangedStore):
 class ChangedEdges(_ChangedStore):
     def __init__(self, under: "Edges | ChangedEdges") -> None:
         super().__init__(under)
-        self._edits: list[Edit] = []
-        # Each direction maps to its adjacency, and to how many of `_edits` have been applied to
+        self.key_kind: str | None = under.key_kind
+        self.edits: list[Edit] = []
+        self._additions: list[Edit] = []
+        # `edge_search.py` keeps its indexes here, each with how many of `edits` it has taken in.
+        self.indexes: dict[Any, tuple[SortedRuns, int]] = {}
+        # Each direction maps to its adjacency, and to how many of `edits` have been applied to
         # that adjacency. The method `adjacency` applies the rest.
         self._rewired: dict[Direction, tuple[Rewired, int]] = {}
 
     def apply(self, edit: Edit) -> None:
         super().apply(edit)
-        self._edits.append(edit)
+        self.edits.append(edit)
+        if edit.kind is Kind.ADD_EDGES:
+            self._additions.append(edit)
+        if edit.keys:
+            self.key_kind = edit.keys.kind
+
+    def addition_of(self, edge_id: int) -> Edit:
+        """Return the edit of this overlay that added an edge."""
+        after = bisect_right(self._additions, edge_id, key=lambda edit: int(edit.rows[0]))
+        return self._additions[after - 1]
 
     def copy(self) -> Self:
         other = super().copy()
-        other._edits = list(self._edits)
+        other.key_kind = self.key_kind
+        other.edits = list(self.edits)
+        other._additions = list(self._additions)
+        other.indexes = dict(self.indexes)
         for direction, (rewired, num_taken) in self._rewired.items():
             other._rewired[direction] = rewired.copy(), num_taken
         return other
@@ -140,11 +177,11 @@ class ChangedEdges(_ChangedStore):
         Edits are applied to the grouping here, and not as they arrive, because the grouping may
         never be read. For example, a draft that only adds edges may never look up a node's edges.
         """
-        if not self._edits:
-            return self._under.adjacency(direction)  # type: ignore[no-any-return]
+        if not self.edits:
+            return self.under.adjacency(direction)  # type: ignore[no-any-return]
         rewired, num_taken = self._rewired.get(direction, (None, 0))
-        rewired = rewired or Rewired(self._under.adjacency(direction))
-        if pending := self._edits[num_taken:]:
+        rewired = rewired or Rewired(self.under.adjacency(direction))
+        if pending := self.edits[num_taken:]:
             near, far = (1, 0) if direction is Direction.IN else (0, 1)
             # The id of a removed edge is never given to a new edge. Applying all the additions and
             # then all the removals therefore has the same result as applying the edits in order.
@@ -154,13 +191,13 @@ class ChangedEdges(_ChangedStore):
             if removed := _joined(pending, Kind.REMOVE_EDGES):
                 edge_index, edge_ids = removed
                 rewired.remove(edge_index[near], edge_ids)
-            self._rewired[direction] = rewired, len(self._edits)
+            self._rewired[direction] = rewired, len(self.edits)
         return rewired
 
     def edge_index(self) -> Indices:
         """Return every edge in order of id, including removed edges, with the shape [2, count]."""
-        added = [edit.edge_index for edit in self._edits if edit.kind is Kind.ADD_EDGES]
-        return np.concatenate([self._under.edge_index(), *added], axis=1)
+        added = [edit.edge_index for edit in self._additions]
+        return np.concatenate([self.under.edge_index(), *added], axis=1)
 
 
 class Overlay(Typed[ChangedNodes, ChangedEdges]):
@@ -171,6 +208,7 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
     Attributes:
         edits: These are the edits of this overlay in order, without those of an overlay beneath.
         nbytes: This says about how much memory those edits take.
+        has_erasure: This is True if one of those edits erases nodes.
     """
 
     def __init__(self, under: "AnyGraph") -> None:
@@ -180,12 +218,14 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
         self.edges = {name: ChangedEdges(edges) for name, edges in under.edges.items()}
         self.edits: list[Edit] = []
         self.nbytes = 0
+        self.has_erasure = False
 
     def apply(self, edit: Edit) -> None:
         if edit.kind in EDGE_KINDS:
             self.edges[edit.store_key].apply(edit)
-        else:
+        elif edit.kind in NODE_KINDS:
             self.nodes[edit.store_key].apply(edit)
+        self.has_erasure |= edit.kind is Kind.ERASE_NODES
         self.edits.append(edit)
         self.nbytes += edit.nbytes
 
@@ -206,6 +246,7 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
         other.edges = {name: edges.copy() for name, edges in self.edges.items()}
         other.edits = list(self.edits)
         other.nbytes = self.nbytes
+        other.has_erasure = self.has_erasure
         return other
 
 

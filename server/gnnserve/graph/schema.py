@@ -89,6 +89,11 @@ def fingerprint(graph: Graph, floats_as: Any = None) -> str:
         add(neighbours)
         for _, array in _sorted_attributes(edges.attributes):
             add(array, edge_ids)
+        if edges.keys and len(edges.keys.edge_ids):
+            keys = np.zeros((edges.count, 2), np.int64)  # A row says if there is a key, and which.
+            keys[edges.keys.edge_ids, 0] = 1
+            keys[edges.keys.edge_ids, 1] = edges.keys.identities()
+            add(keys, edge_ids)
     return digest.hexdigest()
 
 

@@ -18,8 +18,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 
 from gnnserve.graph.adjacency import Compressed
+from gnnserve.graph.edge_keys import EdgeKeys
 from gnnserve.graph.ids import Ids
 from gnnserve.graph.kernels import NOTHING, Array, Indices
+from gnnserve.graph.sorted_runs import SortedRuns
 
 # One node type can have at most this many nodes, because neighbours are stored as int32.
 MAX_NODES = 2**31 - 1
@@ -37,6 +39,9 @@ StoreKey: TypeAlias = str | EdgeType
 # A homogeneous graph's one node type and one edge type have these names.
 NODE = "node"
 EDGE = EdgeType(NODE, "to", NODE)
+
+# Where a store key is needed for a value that belongs to the whole graph, this is used.
+GRAPH = ""
 
 
 class Direction(Flag):
@@ -87,6 +92,8 @@ class Edges:
     incoming: Compressed
     num_sources: int
     attributes: dict[str, Array]
+    # This is None if no edge of the type has ever had a key.
+    keys: EdgeKeys | None = None
     # `dead` lists the ids of removed edges. It is always empty here, because edges are removed only
     # in an overlay, which holds the edits on top of this graph.
     dead: ClassVar[Indices] = NOTHING
@@ -101,6 +108,15 @@ class Edges:
     @property
     def count(self) -> int:
         return len(self.incoming.edge_ids)
+
+    @property
+    def key_kind(self) -> str | None:
+        return self.keys.kind if self.keys else None
+
+    @cached_property
+    def indexes(self) -> dict[Any, SortedRuns]:
+        """Return the indexes that `edge_search.py` has built so far."""
+        return {}
 
     @property
     def is_sorted_by_target(self) -> bool:
@@ -119,6 +135,14 @@ class Edges:
         index[0, csc.edge_ids] = csc.neighbours
         index[1, csc.edge_ids] = np.repeat(np.arange(len(csc.starts) - 1), np.diff(csc.starts))
         return index
+
+    def ends_of(self, edge_ids: Indices) -> Indices:
+        """Return the `edge_index` of some edges."""
+        return self._ends.take(edge_ids, axis=1).astype(np.int64)
+
+    @cached_property
+    def _ends(self) -> Array:
+        return self.edge_index().astype(np.int32)
 
     @cached_property
     def _outgoing(self) -> Compressed:
@@ -165,7 +189,8 @@ class Graph(Typed[Nodes, Edges]):
 
     nodes: dict[str, Nodes]
     edges: dict[EdgeType, Edges]
-    # The constants are the graph-level attributes, each of which is an array or a JSON value.
+    # The constants are the graph-level values, each of which is an array or a JSON value. They are
+    # the same for every node, and a change may replace those that hold numbers.
     constants: dict[str, Any] = field(default_factory=dict)
     version: int = 0
 
@@ -177,6 +202,20 @@ class Graph(Typed[Nodes, Edges]):
         use `base` without knowing whether it has an overlay or a plain graph.
         """
         return self
+
+    def attributes_of(self, store_key: StoreKey) -> dict[str, Array]:
+        """Return the attribute arrays of a node type, of an edge type or of `GRAPH`.
+
+        For `GRAPH`, each graph-level value that holds numbers is given as an array with one row.
+        """
+        if store_key != GRAPH:
+            return self.stores[store_key].attributes
+        arrays = {
+            name: np.asarray(value)[None]
+            for name, value in self.constants.items()
+            if isinstance(value, np.ndarray | int | float)
+        }
+        return {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
 
     @property
     def attribute_arrays(self) -> list[Array]:

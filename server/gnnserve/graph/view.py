@@ -78,17 +78,24 @@ class _WhatIf(GraphView):
         self.is_current = False
         self.parent = parent
         self._built_on: Features | None = None
+        self._num_edits_shown = 0
 
     @property
     def features(self) -> Features:
         """Return the parent's features with the assumed change on top.
 
         Freezing the parent gives it a new `Features` object. The result is then built again on that
-        object, so that later writes to the graph do not show through.
+        object, so that later writes to the graph do not show through. The draft may still be
+        growing, because a step can read what the earlier steps have written.
         """
         if self._built_on is not self.parent.features:
             self._built_on = self.parent.features
-            self._features = ShadowedFeatures(self._built_on, self.assumed_edits)
+            self._features = ShadowedFeatures(self._built_on)
+            self._num_edits_shown = 0
+        edits = self.assumed_edits
+        if self._num_edits_shown < len(edits):
+            self._features.apply(edits[self._num_edits_shown :])
+            self._num_edits_shown = len(edits)
         return self._features
 
     @property

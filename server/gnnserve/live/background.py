@@ -1,6 +1,6 @@
 """The background tasks write changes, follow the log, refresh rows, audit, and do maintenance.
 
-*Maintenance* is a compaction, a snapshot or a reload. Only one of those runs at a time.
+*Maintenance* is a compaction, an erasure, a snapshot or a reload. Only one of those runs at a time.
 """
 
 import asyncio
@@ -14,15 +14,15 @@ import numpy as np
 
 from gnnserve.engine.audit import audit
 from gnnserve.errors import GnnServeError
-from gnnserve.live.compaction import compact
+from gnnserve.live.compaction import compact, erase, is_compaction_due
 from gnnserve.live.follower import Follower
 from gnnserve.live.reload import reload
 from gnnserve.live.runtime import Runtime, Versions
 from gnnserve.live.snapshot import snapshot
-from gnnserve.live.writer import Update, Writer, Written
+from gnnserve.live.update import Update, Written
+from gnnserve.live.writer import Writer
 from gnnserve.metrics import Timings
 from gnnserve.resources import release_free_memory
-from gnnserve.sizes import MIB
 
 log = logging.getLogger("gnnserve")
 
@@ -34,8 +34,8 @@ _IDLE_SECONDS = 0.005
 # While the server is not idle, background refresh gets about this share of the time.
 _BUSY_REFRESH_SHARE = 0.05
 
-_MAX_OVERLAY_BYTES = 256 * MIB
 _COMPACTION_RETRY_SECONDS = 30
+_WATCH_SWEEP_SECONDS = 10
 
 # One node with bad features can make the model fail on many of its neighbours. Background refresh
 # therefore logs at most one failure in this many seconds.
@@ -71,7 +71,8 @@ class BackgroundTasks:
             self._spawn(self._stop_server_if_failed(self._follower.run))
         if self.runtime.state_store:
             self.runtime.may_need_compaction.set()
-        for duty in (self._writer.run, self._compact_when_due, self._refresh_stale_rows):
+        duties = self._writer.run, self._compact_when_due, self._refresh_stale_rows
+        for duty in (*duties, self._drop_idle_watches):
             self._spawn(self._stop_server_if_failed(duty))
         config = self.runtime.config
         # With --fanout or --tf32, the user has chosen answers that are not exact.
@@ -94,10 +95,13 @@ class BackgroundTasks:
     def submit(self, update: Update) -> None:
         """Queue a change for the writer. Raise RequestError if the server cannot take it."""
         self.runtime.require_state_store()
-        if update.steps:
+        if update.steps or update.events:
             self._writer.submit(update)
         else:
             update.done.set_result(Written(self.runtime.graph.version))
+
+    async def erase(self) -> None:
+        await self._maintain(erase)
 
     async def snapshot(self) -> tuple[Path, Versions]:
         return await self._maintain(snapshot)
@@ -106,7 +110,7 @@ class BackgroundTasks:
         return await self._maintain(reload)
 
     async def _maintain(self, work: Callable[[Runtime], Awaitable[T]]) -> T:
-        """Run a compaction, a snapshot or a reload. The work goes on even if its caller gives up.
+        """Run one kind of maintenance. The work goes on even if its caller gives up.
 
         Callers who ask for the same work while it is still queued share one run. For example, two
         reloads that are requested during a compaction lead to a single reload.
@@ -133,7 +137,7 @@ class BackgroundTasks:
         may_need_compaction = self.runtime.may_need_compaction
         while await may_need_compaction.wait():
             may_need_compaction.clear()
-            if not self._compaction_is_due():
+            if not is_compaction_due(self.runtime):
                 continue
             try:
                 await self._maintain(compact)
@@ -146,17 +150,6 @@ class BackgroundTasks:
                 )
                 await asyncio.sleep(_COMPACTION_RETRY_SECONDS)
             may_need_compaction.set()
-
-    def _compaction_is_due(self) -> bool:
-        structure = self.runtime.graph.structure
-        if self.is_replica:
-            num_changes = structure.version - structure.base.version
-        else:
-            # The count is of the changes in the log, and not of those since the base. Loading a
-            # snapshot can give the graph a newer base without making the log any shorter.
-            num_changes = structure.version - self.runtime.require_state_store().log.trimmed
-        has_many_changes = num_changes >= self.runtime.config.compact_after
-        return has_many_changes or structure.nbytes > _MAX_OVERLAY_BYTES
 
     async def _refresh_stale_rows(self) -> None:
         """Compute stale rows a slice at a time."""
@@ -200,6 +193,11 @@ class BackgroundTasks:
                 log.error("Background refresh passes over a row that fails", exc_info=error)
                 self._next_refresh_log_at = time.monotonic() + _REFRESH_LOG_SECONDS
             return True
+
+    async def _drop_idle_watches(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SWEEP_SECONDS)
+            self.runtime.model.watches.drop_idle()
 
     async def _audit_now_and_then(self) -> None:
         """Audit some answers, and then pause until the audit's time is a small enough share."""

@@ -1,12 +1,17 @@
 """This module folds an overlay's edits into a new base graph, for a checkpoint or a snapshot."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
+from torch import Tensor
+
 from gnnserve.graph.columns import AnyColumn
+from gnnserve.graph.edge_keys import EdgeKeys
+from gnnserve.graph.edge_search import keys_of
 from gnnserve.graph.features import Features, ShadowedFeatures
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.overlay import Edit, Overlay
+from gnnserve.graph.overlay import ChangedEdges, Edit, Overlay, alive
 from gnnserve.graph.store import Edges, Graph, Nodes, StoreKey
 from gnnserve.sampling.subgraph import whole
 
@@ -32,8 +37,8 @@ class EditedGraph:
 
         Also return the rows that were left out because their nodes or edges had been removed.
 
-        The new graph's attributes are not real arrays, and can only be written to a file. Their
-        values are gathered a slice at a time, as they are read.
+        The new graph's attributes are not real arrays, and can only be indexed or written to a
+        file. Their values are gathered as they are read.
         """
         base = self.base
         structure = Overlay(base)
@@ -55,22 +60,39 @@ class EditedGraph:
         edges = {}
         for edge_type, found in everything.edges.items():
             shape = nodes[edge_type.source].count, nodes[edge_type.target].count
-            edges[edge_type] = Edges.build(
-                found.edge_index, shape, attributes(edge_type, found.e_id)
-            )
+            built = Edges.build(found.edge_index, shape, attributes(edge_type, found.e_id))
+            edges[edge_type] = replace(built, keys=_renumbered_keys(structure.edges[edge_type]))
         dead = {store_key: store.dead for store_key, store in structure.stores.items()}
-        return Graph(nodes, edges, base.constants, self.version), dead
+        constants = {
+            name: value.numpy() if isinstance(value, Tensor) else value
+            for name, value in features.constants.items()
+        }
+        return Graph(nodes, edges, constants, self.version), dead
+
+
+def _renumbered_keys(edges: ChangedEdges) -> EdgeKeys | None:
+    """Return the keys of the edges that are left, under the ids that those get in the new base."""
+    if not edges.key_kind:
+        return None
+    edge_ids = alive(edges)
+    keys = keys_of(edges, edge_ids)
+    assert keys
+    return replace(keys, edge_ids=edge_ids.searchsorted(keys.edge_ids))
 
 
 class _LazyRows:
-    """`_LazyRows` looks like the array `column[rows]`, but gathers only the slice that is read."""
+    """`_LazyRows` looks like the array `column[rows]`, but gathers only the rows that are read."""
 
     def __init__(self, column: AnyColumn, rows: Indices) -> None:
         self._column = column
         self._rows = rows
+        empty = self[:0]
+        self.dtype = empty.dtype
+        self.shape = (len(rows), *empty.shape[1:])
+        self.size = math.prod(self.shape)
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __getitem__(self, chunk: slice) -> Any:
+    def __getitem__(self, chunk: slice | Indices) -> Any:
         return self._column.take(self._rows[chunk]).numpy()

@@ -34,8 +34,8 @@ class Subscriber(Protocol):
         are still using, and they do not include the edits.
         """
 
-    def on_rebase(self, view: GraphView) -> None:
-        """Take note of a compaction, which has dropped the rows of removed nodes and edges."""
+    def on_rebase(self, view: GraphView, dead: dict[StoreKey, Indices]) -> None:
+        """Take note of a compaction, which has dropped the `dead` rows."""
 
 
 class LiveGraph:
@@ -140,7 +140,7 @@ class LiveGraph:
             column.drop(dead[store_key], stores[store_key].count)
         self.view = GraphView(folded, self.view.features)
         for subscriber in self._subscribers:
-            subscriber.on_rebase(self.view)
+            subscriber.on_rebase(self.view, dead)
 
     def take_over(self, successor: "LiveGraph") -> None:
         """Take the contents and the subscribers of a graph that a reload has prepared.

@@ -20,6 +20,7 @@ from gnnserve.engine.worker import Worker
 from gnnserve.errors import DeviceFailedError, ModelError, RequestError
 from gnnserve.graph.overlay import Overlay
 from gnnserve.live.live_graph import LiveGraph
+from gnnserve.live.polling import LogReaders, WriteSignal
 from gnnserve.live.warm_up import Warmer
 from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.servable import Servable
@@ -60,6 +61,7 @@ class Runtime:
         write_lock: Only the task that holds this may change the graph or replace the model.
         may_have_stale_rows: Each write sets this, to wake background refresh.
         may_need_compaction: Each change sets this, to have the overlay's size checked.
+        checkpoint_version: This server last wrote a checkpoint at this version, if it has done so.
         on_new_model: This is called with each model that goes into service.
         reload_secrets: This reads tokens and certificates again, or raises ConfigError.
     """
@@ -85,6 +87,9 @@ class Runtime:
         self.write_lock = asyncio.Lock()
         self.may_have_stale_rows = asyncio.Event()
         self.may_need_compaction = asyncio.Event()
+        self.write_signal = WriteSignal()
+        self.log_readers = LogReaders()
+        self.checkpoint_version = 0
         self.on_new_model: Callable[[ServedModel], None] = lambda model: None
         self.reload_secrets: Callable[[], None] = lambda: None
         self._on_fatal = on_fatal
@@ -130,6 +135,18 @@ class Runtime:
         self.may_need_compaction.set()
         timings.lap("apply")
 
+    async def replay_up_to(self, version: int) -> None:
+        """Apply the log's changes up to a version. The caller must hold `write_lock`."""
+
+        def read_log() -> None:
+            self.require_state_store().replay(draft, self.model.constraints, version)
+            self.graph.reserve(draft)
+
+        if version > self.graph.version:
+            draft = Overlay(self.graph.structure)
+            await self.in_background(read_log)
+            await self.apply(draft, Timings())
+
     async def write(self, change: Callable[[], None], *, is_brief: bool = False) -> None:
         """Run `change`, which alters the graph or the model, while the engine thread is paused.
 
@@ -161,6 +178,7 @@ class Runtime:
                     self._on_fatal(error)
                     await asyncio.Future()
         self.may_have_stale_rows.set()
+        self.write_signal.fire()
 
     def put_in_service(self, model: ServedModel) -> None:
         """Make new reads use a model. After the start, only `write` may call this."""
@@ -197,7 +215,7 @@ class Runtime:
         store = self.state_store
         if not store:
             return self.warmer.warm(servable, servable.bound.graph)
-        base = store.base_for(servable.bound.graph)
+        base = store.base_for(servable.bound.graph, servable.history)
         with suppress(ModelError):  # This skips the check if a function's source is not found.
             store.require_same_transforms(servable.code().transforms if servable.transforms else {})
         store.log.rely_on(base.version)

@@ -21,6 +21,7 @@ from gnnserve.errors import (
 )
 from gnnserve.graph.columns import AnyColumn, Column, Shadow
 from gnnserve.graph.constraints import Constraints
+from gnnserve.graph.edge_search import build_indexes
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, compile_kernels
 from gnnserve.graph.store import Direction, Graph
@@ -158,6 +159,7 @@ def _warm_up(model: ServedModel, view: GraphView) -> None:
         # Changes need an index of the edges. Building it now keeps the first change from being
         # slower than the others.
         view.structure.index_edges()
+        build_indexes(view.structure)
     timings = Timings()
     try:
         _fill_caches(model, view, timings)

@@ -10,17 +10,17 @@ import logging
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from gnnserve.engine.jobs import resolve
 from gnnserve.errors import NoRoomError, RequestError
-from gnnserve.graph.changes import as_steps, make_steps
-from gnnserve.graph.naming import invalid
+from gnnserve.graph.changes import logged_steps, make_steps
+from gnnserve.graph.editor import Editor
 from gnnserve.graph.overlay import Overlay
+from gnnserve.live.repeats import RepeatFilter
 from gnnserve.live.runtime import Runtime
+from gnnserve.live.update import Update, Written
 from gnnserve.metrics import Timings
-from gnnserve.storage.logs.log import LogUnavailableError, Receipt
+from gnnserve.storage.logs.log import LogUnavailableError
 from gnnserve_client.wire.changes import Step
 from gnnserve_client.wire.reasons import Reason
 
@@ -40,36 +40,6 @@ _MAX_CHANGES_REPLAYED_AT_HEAD = 64
 # A replica may never catch up while the log is unlocked, if the others write faster than it
 # replays. After this many tries, it keeps the lock while it catches up.
 _MAX_CATCH_UP_ROUNDS = 8
-
-
-class Written(NamedTuple):
-    """`Written` is the outcome of an update that has succeeded.
-
-    `version` is the first graph version that has the change. `repeated` is True if the update was a
-    retry, and an earlier attempt had already made the change.
-    """
-
-    version: int
-    repeated: bool = False
-
-
-@dataclass(eq=False)
-class Update:
-    """An `Update` is a caller's change, waiting to be written.
-
-    Attributes:
-        request_id: This is the caller's name for the update, which makes a retry safe. It may be
-            empty.
-        digest: This is a hash of the steps, which shows whether a retry has the same change.
-        done: This gets the outcome once the change is in service, or has failed.
-    """
-
-    steps: list[Step]
-    request_id: str
-    digest: bytes
-    nbytes: int
-    deadline: float
-    done: asyncio.Future[Written]
 
 
 Outcomes = dict[Update, Written | Exception]
@@ -170,42 +140,42 @@ class Writer:
 
     def _check_and_append(self, group: list[Update], draft: Overlay) -> tuple[Overlay, Outcomes]:
         update_log = self._runtime.require_state_store().log
-        receipts = update_log.receipts([update.request_id for update in group])
+        repeats = RepeatFilter(update_log, group)
+        editor = self._editor_of(draft)
         outcomes: Outcomes = {}
         changes = {}
-        new_receipts = []
         for update in group:
-            if receipt := receipts.get(update.request_id):
-                outcomes[update] = _repeated(receipt, update)
+            if outcome := repeats.outcome_of(update):
+                outcomes[update] = outcome
                 continue
             num_edits_before = len(draft.edits)
             try:
-                steps = self._check(update, draft)
+                steps = self._check(update, editor)
             except Exception as error:
                 is_storage_fault = isinstance(error, NoRoomError)
                 outcomes[update] = self._not_stored(error) if is_storage_fault else error
                 draft = _rolled_back(draft, num_edits_before, self._runtime.graph.structure)
+                editor = self._editor_of(draft)
                 continue
             draft.version += 1
             outcomes[update] = Written(draft.version)
             changes[draft.version] = steps
-            if update.request_id:
-                receipt = Receipt(update.request_id, update.digest, draft.version)
-                receipts[update.request_id] = receipt
-                new_receipts.append(receipt)
+            repeats.remember(update, draft.version)
         if changes:
-            update_log.append(changes, new_receipts)
+            update_log.append(changes, repeats.new_receipts, repeats.new_positions)
         return draft, outcomes
 
-    def _check(self, update: Update, draft: Overlay) -> list[Step]:
+    def _editor_of(self, draft: Overlay) -> Editor:
+        return Editor(draft, self._runtime.model.constraints, self._runtime.graph.view)
+
+    def _check(self, update: Update, editor: Editor) -> list[Step]:
         """Make an update on the draft, and return the steps that the log is to hold for it."""
-        num_edits_before = len(draft.edits)
-        for _ in make_steps(draft, update.steps, self._runtime.model.constraints):
+        for _ in make_steps(editor, update.steps):
             if update.deadline <= time.monotonic():
                 message = "the deadline passed while the change was being checked"
                 raise RequestError(message, Reason.EXPIRED)
-        self._runtime.graph.reserve(draft)
-        return list(as_steps(draft, draft.edits[num_edits_before:]))
+        self._runtime.graph.reserve(editor.draft)
+        return logged_steps(editor)
 
     def _not_stored(self, error: Exception) -> RequestError:
         """Return the error to give a caller whose change could not be stored.
@@ -226,15 +196,6 @@ class Writer:
 
 def _is_newly_written(outcome: Written | Exception) -> bool:
     return isinstance(outcome, Written) and not outcome.repeated
-
-
-def _repeated(receipt: Receipt, update: Update) -> Written | Exception:
-    """Return the outcome of an update whose request id is in the log already."""
-    if receipt.digest == update.digest:
-        return Written(receipt.version, repeated=True)
-    return invalid(
-        f"this request_id was used for another change, which made version {receipt.version}"
-    )
 
 
 def _rolled_back(draft: Overlay, num_edits: int, structure: Overlay) -> Overlay:

@@ -1,6 +1,6 @@
 """This module pairs a model with its graph, and with a small sample to check the model by."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gnnserve.graph.store import Graph
 from gnnserve.model.accuracy import Outputs
@@ -22,3 +22,8 @@ class BoundModel:
     graph: Graph
     golden_graph: Graph
     answers: Outputs
+
+    def with_graphs(self, graph: Graph, golden_graph: Graph) -> "BoundModel":
+        """Replace both graphs. A graph that is its own golden sample stays so."""
+        is_own_sample = self.golden_graph is self.graph
+        return replace(self, graph=graph, golden_graph=graph if is_own_sample else golden_graph)

@@ -21,6 +21,10 @@ class UnexpectedLayer(Diverged):
     """A run calls a layer that the traced run did not, so it may look beyond its subgraph."""
 
 
+class OtherProgram(Diverged):
+    """A graph-level value has changed which operations the model runs. The message names it."""
+
+
 def refusing_unused_layers(trace: Trace) -> AbstractContextManager[None]:
     """Return a context in which a layer that the trace lacks raises `UnexpectedLayer`."""
     return _Guard().attached(trace.unused_layers) if trace.unused_layers else nullcontext()

@@ -12,6 +12,7 @@ import torch
 
 from gnnserve.errors import ModelError
 from gnnserve.graph.convert import TABLE_ROW
+from gnnserve.graph.history import NO_HISTORY, History
 from gnnserve.graph.non_finite import NonFinite
 from gnnserve.graph.precision import float_types, with_float_types
 from gnnserve.graph.store import EdgeType, Graph, Nodes
@@ -49,6 +50,7 @@ class Servable:
         code: This function returns the source code. For a model that was not loaded from a bundle,
             it captures the source when it is called, and raises ModelError if that fails.
         path: This is the path of the bundle, if the model was loaded from one.
+        history: If that bundle is a snapshot, this holds its offsets and its request ids.
     """
 
     bound: BoundModel
@@ -59,6 +61,7 @@ class Servable:
     non_finite: frozenset[NonFinite]
     code: Callable[[], Code]
     path: Path | None = None
+    history: History = NO_HISTORY
 
     def on(self, graph: Graph) -> "Servable":
         """Return the same model with another graph, without adapting that graph in any way."""

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, OWNERS, TABLE_ROW, AnyData
+from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, EDGE_KEYS, OWNERS, TABLE_ROW, AnyData
+from gnnserve.graph.edge_keys import EdgeKeys
+from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EDGE, NODE, EdgeType, Graph
 from gnnserve.model import sparse
 from gnnserve.model.signature import Signature
@@ -62,6 +64,8 @@ def _edge_store(
     num_sources = graph.nodes[edge_type.source].count
     num_targets = graph.nodes[edge_type.target].count
     store = _copied(edges.attributes)
+    if edges.keys and len(edges.keys.edge_ids):
+        store[EDGE_KEYS] = _key_array(edges.keys, edges.count)
     index = torch.from_numpy(edges.edge_index())
     has_adj_t = ADJ_T in store
     if has_adj_t or golden_graph.edges[edge_type].is_sorted_by_target:
@@ -70,7 +74,7 @@ def _edge_store(
         if has_adj_t:  # A sparse matrix also orders each target's edges by source.
             sort_keys += sources
         order = sort_keys.argsort(stable=True)
-        store = {name: values[order] for name, values in store.items()}
+        store = {name: values[order.numpy()] for name, values in store.items()}
         index = index[:, order]
     if has_adj_t:
         shape = num_targets, num_sources
@@ -78,6 +82,16 @@ def _edge_store(
     if not has_adj_t or EDGE_INDEX in signature.attributes:
         store[EDGE_INDEX] = index
     return store
+
+
+def _key_array(keys: EdgeKeys, num_edges: int) -> Array:
+    """Return an array with each edge's key, or with None for an edge that has none."""
+    listed = keys.as_ids()
+    if len(listed) == num_edges and not isinstance(listed, list):
+        return np.array(listed)
+    array = np.full(num_edges, None, object)
+    array[keys.edge_ids] = np.array(as_list(listed), object)
+    return array
 
 
 def _adj_t(index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:

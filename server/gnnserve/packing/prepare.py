@@ -33,7 +33,9 @@ from gnnserve.model.servable import Code, Servable, model_version
 from gnnserve.model.source import Source
 from gnnserve.packing.binding import CallOptions, bind_model
 from gnnserve.packing.copying import private_copy
+from gnnserve.packing.edge_keys import with_edge_keys
 from gnnserve.packing.graph_readers import SourceReaders
+from gnnserve.packing.kept_attributes import with_kept_attributes
 from gnnserve.packing.source_capture import GraphNames, SourceCapturer
 from gnnserve.packing.source_capture.script import Script
 from gnnserve.packing.verification import check_expected
@@ -67,6 +69,8 @@ class Options:
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None
     weights_key: str | None = None
     probabilities: bool | Mapping[str, bool] | None = None
+    edge_keys: Any = None
+    keep: Sequence[str] | str = ()
 
 
 @dataclass(frozen=True)
@@ -143,13 +147,15 @@ def _explaining_failures_of(readers: SourceReaders) -> Iterator[None]:
 def _make_servable(
     model: Module | StrPath, data: AnyData, options: Options, captured: _Captured, readers: Readers
 ) -> Servable:
-    bound = _bind(model, data, options, captured, readers)
+    bound = with_kept_attributes(_bind(model, data, options, captured, readers), data, options.keep)
+    reverses = find_reverses(options.reverse, bound.graph)
+    graph = with_edge_keys(bound.graph, data, options.edge_keys, reverses)
+    bound = bound.with_graphs(graph, bound.golden_graph)
     labellings = label_types(options.classes, options.activation, options.probabilities, bound)
     recipe = captured.recipe
     architecture = [recipe.build, recipe.args] if recipe else repr(bound.model.module)
     version = model_version(bound.model, labellings, [captured.source.digest, architecture])
     transforms = _resolve_transforms(options, bound.graph)
-    reverses = find_reverses(options.reverse, bound.graph)
     capture_code = partial(_bundle_code, options, None, bound)
     non_finite = find_non_finite(bound.graph)
     return Servable(bound, labellings, version, transforms, reverses, non_finite, capture_code)

@@ -238,7 +238,9 @@ def _may_differ(
     # widest.
     if (plan, deepest) not in view.scratch:
         field = replace(plan.receptive_field, hops=deepest)
-        view.scratch[plan, deepest] = affected_nodes(view.structure, field, view.assumed_edits)
+        view.scratch[plan, deepest] = affected_nodes(
+            view.structure, field, view.assumed_edits, plan.forward.value_depths
+        )
     affected = cast(Affected, view.scratch[plan, deepest])[stage.node_type]
     differs = among(rows, affected.n_id[: affected.cum_sampled_nodes[stage.depth]])
     if view.parent and not view.parent.is_current:

@@ -1,7 +1,8 @@
 """This module runs the model once on a subgraph, within the memory that one pass may use."""
 
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,6 +15,7 @@ from gnnserve.model.divergence import Diverged
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.placement import Placement
+from gnnserve.sampling.affected import ValueDepths
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.subgraph import Subgraph
 
@@ -29,6 +31,9 @@ class Forward:
         node_types: These are the node types that the model gives outputs for.
         plain_footprint: This is the memory that a pass needs without any optimisation.
         sorted_by_target: The model may rely on the edges of these types being sorted by target.
+        value_depths: This says which results depend on each graph-level value.
+        check_values: This function takes a view's graph-level values, and raises OtherProgram if
+            what is known about the model does not hold for them.
     """
 
     trimmed: TrimmedModel
@@ -38,6 +43,8 @@ class Forward:
     node_types: list[str]
     plain_footprint: Footprint
     sorted_by_target: list[EdgeType]
+    value_depths: ValueDepths = field(default_factory=dict)
+    check_values: Callable[[dict[str, Any]], None] | None = None
 
     @property
     def device(self) -> torch.device:

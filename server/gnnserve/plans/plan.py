@@ -219,7 +219,7 @@ class LocalPlan(Plan):
         self._base_sampler = sampler
 
     def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
-        return affected_nodes(graph, self.receptive_field, edits)
+        return affected_nodes(graph, self.receptive_field, edits, self.forward.value_depths)
 
     def on_rebase(self, view: GraphView) -> None:
         old = self._base_sampler

@@ -5,13 +5,13 @@ the node's output depends on.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
-from gnnserve.graph.overlay import AnyGraph, Edit, alive
+from gnnserve.graph.overlay import AnyGraph, AnyStore, Edit, alive
 from gnnserve.graph.store import Direction, traversals
 from gnnserve.sampling.sampler import ReceptiveField
 from gnnserve.sampling.subgraph import NodeBlock
@@ -22,11 +22,18 @@ from gnnserve_client.wire.changes import EDGE_KINDS, Kind
 # edit.
 Affected: TypeAlias = dict[str, NodeBlock]
 
+# A `ValueDepths` says what depends on each graph-level value. For a value and a node type, it gives
+# the depth of the first kept result that does. Everything depends on a value that it does not list.
+ValueDepths: TypeAlias = Mapping[str, Mapping[str, int]]
+
 _FARTHEST_HOP = np.iinfo(np.int16).max - 1
 
 
 def affected_nodes(
-    graph: AnyGraph, receptive_field: ReceptiveField, edits: Iterable[Edit]
+    graph: AnyGraph,
+    receptive_field: ReceptiveField,
+    edits: Sequence[Edit],
+    value_depths: ValueDepths,
 ) -> Affected:
     """Return the nodes whose outputs some edits may change, by walking outwards from the edits.
 
@@ -54,7 +61,28 @@ def affected_nodes(
             if len(frontier):
                 _, neighbours, _ = graph.edges[edge_type].adjacency(direction).edges_of(frontier)
                 found[hop + 1, far].append(neighbours)
-    return {name: NodeBlock(rows, counts[name][1:]) for name, rows in known.items()}
+    affected = {name: NodeBlock(rows, counts[name][1:]) for name, rows in known.items()}
+    for edit in edits:
+        if edit.kind is not Kind.SET_GRAPH:
+            continue
+        for value in edit.attributes:
+            for name, depth in value_depths.get(value, dict.fromkeys(graph.nodes, 0)).items():
+                affected[name] = _with_every_node(affected[name], graph.nodes[name], depth)
+    return affected
+
+
+def _with_every_node(block: NodeBlock, nodes: AnyStore, hop: int) -> NodeBlock:
+    """Return one type's affected nodes, with all its other nodes added at a given hop."""
+    nearer_counts = block.cum_sampled_nodes[:hop]
+    num_later_hops = len(block.cum_sampled_nodes) - hop
+    if num_later_hops <= 0:
+        return block
+    nearer = block.n_id[: nearer_counts[-1]] if hop else NOTHING
+    is_left = np.ones(nodes.count, np.bool_)
+    is_left[nearer] = False
+    is_left[nodes.dead] = False
+    rows = np.concatenate([nearer, is_left.nonzero()[0]])
+    return NodeBlock(rows, nearer_counts + [len(rows)] * num_later_hops)
 
 
 def every_node(graph: AnyGraph) -> Affected:

@@ -18,7 +18,7 @@ import numpy as np
 
 from gnnserve.graph.ids import RowIds
 from gnnserve.graph.kernels import Array, Indices
-from gnnserve.graph.store import Edges, Graph, Nodes
+from gnnserve.graph.store import Edges, Graph, Nodes, StoreKey
 from gnnserve.sampling.subgraph import Targets
 
 _TANGLE_NODES = 83
@@ -124,6 +124,32 @@ def make_ring_graph(real: Graph) -> Graph:
     return Graph(nodes, edges, real.constants)
 
 
+def refilled(sample: Graph, real: Graph, seed: int, num_distinct: int | None = None) -> Graph:
+    """Return a graph with the structure of `sample`, no ids, and other rows of a real graph.
+
+    With `num_distinct`, the rows of each type come from only that many real nodes or edges.
+    """
+    rng = np.random.default_rng(seed)
+
+    def attributes(store_key: StoreKey) -> dict[str, Array]:
+        store = real.stores[store_key]
+        arrays = store.attributes
+        if num_distinct and store.count:
+            rows = rng.choice(store.count, num_distinct)
+            arrays = {name: array[rows] for name, array in arrays.items()}
+        return _draw_attributes(arrays, sample.stores[store_key].count, rng)
+
+    nodes = {
+        name: Nodes(store.count, RowIds(store.count), attributes(name))
+        for name, store in sample.nodes.items()
+    }
+    edges = {
+        edge_type: Edges(store.incoming, store.num_sources, attributes(edge_type))
+        for edge_type, store in sample.edges.items()
+    }
+    return Graph(nodes, edges, real.constants)
+
+
 def _awkward_edges(
     path: Indices, tangle: Indices, num_random: int, rng: np.random.Generator
 ) -> Indices:
@@ -208,6 +234,7 @@ def _category_examples(array: Array) -> list[int]:
     """
     if array.dtype.kind not in "biu" or array.size != len(array):
         return []
+    array = array[:]  # This gathers the rows of an array that is read on demand.
     values = range(int(array.min()), int(array.max()) + 1)
     if len(values) > _MAX_CATEGORIES:
         return []

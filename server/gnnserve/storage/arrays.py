@@ -11,6 +11,7 @@ from numpy.lib.format import header_data_from_array_1_0, write_array_header_1_0
 
 from gnnserve.graph.adjacency import Compressed
 from gnnserve.graph.columns import chunks
+from gnnserve.graph.edge_keys import EdgeKeys
 from gnnserve.graph.ids import restore_ids
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import Edges, EdgeType, Graph, Nodes
@@ -72,6 +73,7 @@ def write_graph(folder: Folder, prefix: str, graph: Graph) -> dict[str, Any]:
                 "type": list(edge_type),
                 "csc": write(f"edges{number}-csc", vars(edges.incoming)),
                 "attributes": write(f"edges{number}-attribute", edges.attributes),
+                "keys": write(f"edges{number}-keys", edges.keys.arrays if edges.keys else {}),
             }
             for number, (edge_type, edges) in enumerate(graph.edges.items())
         ],
@@ -107,6 +109,10 @@ def map_graph(folder: Folder, entry: dict[str, Any]) -> Graph:
         num_sources = nodes[edge_type.source].count
         csc.require_sound(num_targets, num_sources)
         attributes = read(edge_entry["attributes"], len(csc.edge_ids))
-        edges[edge_type] = Edges(csc, num_sources, attributes)
+        keys = None
+        if key_files := edge_entry.get("keys"):  # Older formats have no such entry.
+            keys = EdgeKeys(**read(key_files))
+            keys.require_sound(len(csc.edge_ids))
+        edges[edge_type] = Edges(csc, num_sources, attributes, keys)
     constants = read(entry["arrays"]) | entry["values"]
     return Graph(nodes, edges, constants, operator.index(entry["version"]))

@@ -6,6 +6,9 @@ graph, against which the rebuilt model is checked. The manifest calls that small
 docs/formats.md gives the format. Every released version of it must stay readable.
 """
 
+import json
+import mmap
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from gnnserve.graph.history import NO_HISTORY, History, Position, Receipt
 from gnnserve.graph.non_finite import NonFinite, find_non_finite
 from gnnserve.graph.schema import schema
 from gnnserve.graph.store import NODE, EdgeType, Graph
@@ -26,9 +30,10 @@ from gnnserve.storage.arrays import map_array, map_graph, write_array, write_gra
 from gnnserve.storage.folder import Folder, Format
 from gnnserve.storage.packed import Packed
 
-BUNDLE = Format("gnnserve-bundle", 4, "bundle", "Copy or pack the bundle again")
+BUNDLE = Format("gnnserve-bundle", 5, "bundle", "Copy or pack the bundle again")
 
 _WEIGHTS = "weights.safetensors"
+_REQUESTS = "requests.jsonl"
 _SOURCE = "source/"
 
 
@@ -100,7 +105,12 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
         "transforms": transforms,
         "reverses": list(packed.reverses.items()),
         "non_finite": sorted(non_finite, key=str),
+        "offsets": dict(packed.history.positions),
     }
+    if packed.history is not NO_HISTORY:
+        with folder.create(_REQUESTS) as file:
+            for (request_id, digest, version), time in packed.history.receipts():
+                file.write(json.dumps([request_id, digest.hex(), version, time]).encode() + b"\n")
 
 
 def read_bundle(folder: Folder, copy: int = 0) -> Packed:
@@ -153,7 +163,28 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         answers={name: read_tensor(entry["answers"]) for name, entry in outputs.items()},
         scores={number: read_tensor(file) for number, file in enumerate(manifest["scores"])},
         made_with=dict(manifest["made_with"]),
+        history=_read_history(folder),
     )
+
+
+def _read_history(folder: Folder) -> History:
+    """Read a snapshot's offsets, and map its receipts. Any other bundle has neither."""
+    positions = {
+        source: Position(int(offset), int(version))
+        for source, (offset, version) in folder.manifest.get("offsets", {}).items()
+    }
+    if not folder.manifest["files"].get(_REQUESTS, {}).get("bytes"):
+        return History(positions)
+    with folder.file(_REQUESTS).open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def receipts() -> Iterator[tuple[Receipt, float]]:
+        mapped.seek(0)
+        for line in iter(mapped.readline, b""):
+            request_id, digest, version, time = json.loads(line)
+            yield Receipt(request_id, bytes.fromhex(digest), version), time
+
+    return History(positions, receipts)
 
 
 def _read_non_finite(manifest: dict[str, Any], graph: Graph) -> frozenset[NonFinite]:

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 import gnnserve
 from gnnserve.device import CPU
 from gnnserve.errors import BundleError, GnnServeError, ModelError, summary
+from gnnserve.graph.history import NO_HISTORY, History
 from gnnserve.graph.non_finite import NonFinite
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
@@ -63,6 +64,7 @@ class Packed:
     scores: dict[int, Tensor]
     made_with: dict[str, str] = field(default_factory=_installed_versions)
     path: Path | None = None
+    history: History = NO_HISTORY
 
     @classmethod
     def of(cls, servable: Servable, code: Code, device: torch.device = CPU) -> Self:
@@ -145,6 +147,7 @@ class Packed:
             self.non_finite,
             lambda: code,
             self.path,
+            self.history,
         )
 
     def _golden_deviation(self, model: Model) -> float:

@@ -24,7 +24,7 @@ from gnnserve.storage.folder import Folder, Format
 log = logging.getLogger("gnnserve")
 
 _FORMAT = Format("gnnserve-layer-state", 2, "layer state", "It can be computed again")
-_FOLDER = "layers"
+LAYERS_FOLDER = "layers"
 
 
 class SavedLayers:
@@ -36,7 +36,7 @@ class SavedLayers:
         `layout` is a JSON value for everything besides the model and the graph that affects the
         arrays, such as the shapes of the layer outputs.
         """
-        self._root = state_dir / _FOLDER
+        self._root = state_dir / LAYERS_FOLDER
         self._key = _key(servable, layout)
 
     def load(self, answers: dict[str, Array]) -> list[Array] | None:

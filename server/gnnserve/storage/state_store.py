@@ -12,6 +12,7 @@ folder holds:
 import fcntl
 import logging
 import os
+import shutil
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -23,6 +24,8 @@ import numpy as np
 from gnnserve.errors import ConfigError, ModelError, RequestError, StateError
 from gnnserve.graph.changes import make_change
 from gnnserve.graph.constraints import Constraints
+from gnnserve.graph.editor import Editor
+from gnnserve.graph.history import History
 from gnnserve.graph.overlay import Overlay
 from gnnserve.graph.precision import float_types
 from gnnserve.graph.schema import fingerprint
@@ -33,14 +36,16 @@ from gnnserve.storage.arrays import map_graph, write_graph
 from gnnserve.storage.bundle import BUNDLE, write_bundle
 from gnnserve.storage.folder import Folder, Format, remove_unfinished
 from gnnserve.storage.logs.log import Extent, Log
+from gnnserve.storage.logs.redaction import redacted_version
 from gnnserve.storage.logs.sqlite import SqliteLog
 from gnnserve.storage.packed import Packed
+from gnnserve.storage.saved_layers import LAYERS_FOLDER
 
 log = logging.getLogger("gnnserve")
 
 _CHECKPOINT = Format(
     "gnnserve-checkpoint",
-    1,
+    2,
     "checkpoint",
     "Restore the state folder from a backup, or serve a snapshot that is at least as new",
 )
@@ -74,17 +79,17 @@ class StateStore(ExitStack):
                 remove_unfinished(folder)
             self.push(stack.pop_all())
 
-    def base_for(self, packed: Graph) -> Graph:
+    def base_for(self, packed: Graph, history: History) -> Graph:
         """Return the graph to replay the log on, which is the packed graph or the checkpoint.
 
         The packed graph is the graph in the bundle, and the checkpoint is the graph as compaction
-        last wrote it. A new log begins at the packed graph.
+        last wrote it. A new log begins at the packed graph, and takes over its `history`.
 
         StateError is raised if the packed graph does not belong to the log. It is also raised if
         both graphs are too old, because the log has deleted changes that would have to be replayed.
         """
         digests = _fingerprints(packed)
-        self.log.begin_at(digests, packed.version)
+        self.log.begin_at(digests, packed.version, history)
         packed = replace(packed, version=self._version_of(packed, digests))
         extent = self.log.extent()
         # A server with its own log deletes the changes that its checkpoint includes. If that log
@@ -96,7 +101,13 @@ class StateStore(ExitStack):
         if packed.version >= extent.trimmed and not checkpoint_may_be_newer:
             return packed
         if self._checkpoint.exists():
-            packed = max(packed, self._read_checkpoint(extent), key=lambda graph: graph.version)
+            checkpoint = self._read_checkpoint(extent)
+            if checkpoint.version > packed.version:
+                packed = checkpoint
+            elif checkpoint.version < redacted_version(self.log) <= packed.version:
+                # This replica has missed an erasure, and will not replay it either.
+                self.delete_layer_state()
+                _delete(self._checkpoint)
         if packed.version >= extent.trimmed:
             return packed
         if self.log.shared:
@@ -141,10 +152,10 @@ class StateStore(ExitStack):
         """Apply the log's changes to an overlay, until it is at version `last`."""
         if graph.version >= last:
             return
-        constraints = constraints.for_replay()
+        editor = Editor(graph, constraints.for_replay())
         for version, steps in self.log.changes(graph.version, last):
             try:
-                make_change(graph, steps, constraints)
+                make_change(editor, steps)
             except RequestError as error:
                 raise StateError(
                     f"this model cannot take change {version:,} of the log in {self.log.name}:"
@@ -181,6 +192,18 @@ class StateStore(ExitStack):
             graph = map_graph(folder, folder.manifest["graph"])
             self.log.add_graph(_fingerprints(graph), graph.version)
         return path
+
+    def snapshots_before(self, version: int) -> list[Path]:
+        """List what the snapshots folder holds, except snapshots from a version onwards."""
+        paths = []
+        for path in sorted(self._snapshots.glob("*")):
+            prefix, _, _ = path.name.partition("-")
+            if not (prefix.isdecimal() and int(prefix) >= version):
+                paths.append(path)
+        return paths
+
+    def delete_layer_state(self) -> None:
+        _delete(self.root / LAYERS_FOLDER)
 
     @property
     def _flag(self) -> str:
@@ -227,6 +250,14 @@ class StateStore(ExitStack):
             " nothing scaled. To drop the log's changes and serve this graph instead, start"
             f" with another {self._flag}"
         )
+
+
+def _delete(folder: Path) -> None:
+    try:
+        if folder.exists():
+            shutil.rmtree(folder)
+    except OSError as error:
+        raise StateError(f"cannot delete {folder}: {error.strerror}") from None
 
 
 def _make_and_lock(root: Path, stack: ExitStack) -> None:

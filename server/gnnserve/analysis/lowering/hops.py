@@ -29,6 +29,7 @@ from gnnserve.compiler.expressions import (
     Form,
     Gather,
     Reduction,
+    Uniform,
     Walk,
 )
 from gnnserve.graph.store import Direction, EdgeType
@@ -74,7 +75,7 @@ def lower(
 
 def _gathered(table: Expression, index: Part, axis: int, builder: Builder) -> Part:
     [end] = index.segment.ends
-    if end is End.ITSELF or isinstance(table, Constant):
+    if end is End.ITSELF or isinstance(table, Uniform):
         return index._replace(expression=table)
     rows_first = builder.move_rows(table, axis, 0)
     form = rows_first.form._replace(store_key=index.segment.store_key)
@@ -89,8 +90,8 @@ def _picked(source: Rows, mask: Rows, kind: RowTensor, builder: Builder) -> list
     for part, flags in zip(source.lined_up_with(segments), mask.parts, strict=True):
         selection = shared_selection([part, flags])
         is_picked = flags.expression
-        if isinstance(is_picked, Constant):
-            if not is_picked.value.all():
+        if isinstance(is_picked, Uniform):
+            if not (isinstance(is_picked, Constant) and is_picked.value.all()):
                 raise CannotLower
         elif not isinstance(flags.segment.store_key, EdgeType):
             # The model may fail on the nodes that it leaves out, so they must not be computed.
@@ -150,6 +151,7 @@ class _Scatter:
             return [
                 part._replace(expression=self._equal_rows(values.value)) for part in index.parts
             ]
+        values = _require_rows(values)
         self._require_shape_of_result(sent)
         if sent.dtype != self._form.dtype or values.kind.axis != self._axis:
             raise CannotLower
@@ -263,7 +265,7 @@ def _is_zero(expression: Expression) -> bool:
     return isinstance(expression, Constant) and not expression.value.any()
 
 
-def _require_rows(lowered: Rows | Constant) -> Rows:
+def _require_rows(lowered: Rows | Uniform) -> Rows:
     if not isinstance(lowered, Rows):
         raise CannotLower
     return lowered

@@ -17,6 +17,8 @@ from gnnserve.compiler.expressions import (
     Expression,
     Fill,
     Form,
+    Uniform,
+    UniformApply,
 )
 
 E = TypeVar("E", bound=Expression)
@@ -49,7 +51,7 @@ class Part(NamedTuple):
     """A `Part` is one segment of a tensor, such as the self-loops that follow the edges.
 
     Attributes:
-        expression: This is `ABSENT` for an index. It is a `Constant` with a single row if all rows
+        expression: This is `ABSENT` for an index. It is a `Uniform` with a single row if all rows
             are equal.
         selection: The expression is defined for every edge, but the tensor has only these.
     """
@@ -151,12 +153,16 @@ class Builder:
         if len(constants) == len(given):
             return self.constant(function(*constants, **options))
         hashable = ((k, tuple(v) if isinstance(v, list) else v) for k, v in options.items())
+        if all(isinstance(each, Uniform) for each in given):
+            return self.shared(
+                UniformApply(inputs=tuple(given), function=function, options=tuple(hashable))
+            )
         call = Apply(form, tuple(given), name=name, function=function, options=tuple(hashable))
         return self.shared(call)
 
     def with_rows(self, expression: Expression, form: Form) -> Expression:
         """Return an expression that has all its rows, even if they are equal."""
-        if not isinstance(expression, Constant):
+        if not isinstance(expression, Uniform):
             return expression
         if form.shape is None:
             raise CannotLower
@@ -166,6 +172,8 @@ class Builder:
         """Move an expression's row axis from one place among its axes to another."""
         if source == destination:
             return expression
+        if isinstance(expression, Uniform):
+            return self.apply("movedim", torch.movedim, [expression, source, destination], Form())
         shape = list(expression.form.row_shape)
         shape.insert(destination, ROWS)
         form = expression.form._replace(shape=tuple(shape))

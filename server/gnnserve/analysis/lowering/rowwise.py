@@ -22,27 +22,27 @@ from gnnserve.analysis.proof import shaping
 from gnnserve.analysis.proof.kinds import End, RowTensor, Segment
 from gnnserve.analysis.proof.program import Invocation, Operation, Value
 from gnnserve.analysis.proof.rules import MAKERS, rule_for
-from gnnserve.compiler.expressions import ABSENT, ROWS, Constant, Expression, Form, IsSelfLoop
+from gnnserve.compiler.expressions import ABSENT, ROWS, Expression, Form, IsSelfLoop, Uniform
 
 # This function returns what a tensor has been lowered to.
-Lookup: TypeAlias = Callable[[Value], Rows | Constant]
+Lookup: TypeAlias = Callable[[Value], Rows | Uniform]
 
 
-def constant(operation: Operation, number: int, lowered: Lookup, builder: Builder) -> Constant:
-    """Compute one result of an operation that reads no node and no edge."""
+def constant(operation: Operation, number: int, lowered: Lookup, builder: Builder) -> Uniform:
+    """Lower one result of an operation that reads no node and no edge."""
     result = operation.results[number]
     if operation.name in MAKERS and operation.name != "arange":
         return builder.constant(_filled(operation, result.shape))
 
     def expression_of(value: Value) -> Expression:
         operand = lowered(value)
-        if not isinstance(operand, Constant):
+        if not isinstance(operand, Uniform):
             raise CannotLower
         return operand
 
     invocation = _as_function(operation)
     folded = _call(operation, invocation, number, expression_of, Form(), builder)
-    assert isinstance(folded, Constant)
+    assert isinstance(folded, Uniform)
     return folded
 
 
@@ -99,7 +99,7 @@ def _compute(
     if rule_for(operation) is shaping.identity:
         return given[operation.arguments["self"]]
     result = operation.results[number]
-    are_rows_equal = all(isinstance(each, Constant) for each in given.values())
+    are_rows_equal = all(isinstance(each, Uniform) for each in given.values())
     if are_rows_equal and kind.is_merged:
         raise CannotLower
     # A single row stands for equal rows only where torch broadcasts it.

@@ -11,7 +11,14 @@ from gnnserve.analysis.lowering.parts import Builder, CannotLower, Part, Rows, f
 from gnnserve.analysis.proof.kinds import End, Finding, Kind, Rowless, RowTensor, Segment
 from gnnserve.analysis.proof.program import CallResult, Operation, PythonRead, ReadKind, Value
 from gnnserve.analysis.proof.verdict import Proof
-from gnnserve.compiler.expressions import ABSENT, Attribute, Constant, Expression
+from gnnserve.compiler.expressions import (
+    ABSENT,
+    Attribute,
+    Constant,
+    Expression,
+    GraphValue,
+    Uniform,
+)
 from gnnserve.errors import Unsuitable
 
 
@@ -45,7 +52,7 @@ class _Translation:
         self._builder = Builder()
         # A tensor that cannot be lowered maps to the reason. That matters only if an output turns
         # out to depend on it.
-        self._lowered: dict[Value, Rows | Constant | Finding] = {}
+        self._lowered: dict[Value, Rows | Uniform | Finding] = {}
         self._views: defaultdict[int, set[Value]] = defaultdict(set)
 
     def run(self) -> LoweredModel:
@@ -94,11 +101,13 @@ class _Translation:
             kind = RowTensor(0, (segment,))
             attribute = Attribute(form_of(value, kind, segment), name=name)
             self._set(value, Rows(kind, [Part(segment, attribute)]))
+        for name, value in program.graph_values.items():
+            self._set(value, GraphValue(name=name))
         for edge_type, value in program.edge_indices.items():
             segment = Segment(program.counts[edge_type], edge_type, ends=(End.SOURCE, End.TARGET))
             self._set(value, Rows(RowTensor(1, (segment,)), [Part(segment, ABSENT)]))
 
-    def _get(self, value: Value) -> Rows | Constant:
+    def _get(self, value: Value) -> Rows | Uniform:
         """Return what a tensor is now. Raise Unsuitable if it could not be lowered."""
         if value not in self._lowered:
             tensor = value.external if value.contents is None else value.contents
@@ -110,7 +119,7 @@ class _Translation:
             raise _NotLowered(lowered)
         return lowered
 
-    def _set(self, value: Value, lowered: Rows | Constant | Finding) -> None:
+    def _set(self, value: Value, lowered: Rows | Uniform | Finding) -> None:
         self._lowered[value] = lowered
         self._views[value.storage].add(value)
 
@@ -126,7 +135,7 @@ class _Translation:
         for value, result in zip(operation.results, results, strict=True):
             self._set(value, result)
 
-    def _result(self, operation: Operation, number: int, kind: Kind) -> Rows | Constant | Finding:
+    def _result(self, operation: Operation, number: int, kind: Kind) -> Rows | Uniform | Finding:
         try:
             if kind is Rowless.CONSTANT:
                 return rowwise.constant(operation, number, self._get, self._builder)

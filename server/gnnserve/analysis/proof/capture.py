@@ -42,13 +42,13 @@ _SIZE_FUNCTIONS = {"__len__", "size", "shape", "numel", "nelement"}
 _MAX_COPIED_ELEMENTS = 16
 
 
-def capture(model: Model, graph: Graph) -> Program:
-    """Run a model on a whole graph on the CPU, and return its program.
+def capture(model: Model, graph: Graph, features: Features | None = None) -> Program:
+    """Run a model on a whole graph, by default on the CPU, and return its program.
 
     Every tensor of the run is held until the run ends, so the graph should be small. The model's
     own exceptions pass through.
     """
-    feed = model.feed(gather(Features(graph), whole(graph)))
+    feed = model.feed(gather(features or Features(graph), whole(graph)))
     program = Program({key: store.count for key, store in graph.stores.items()})
     module_names = {
         id(module): f"{path or 'forward'} ({type(module).__name__})"
@@ -59,6 +59,9 @@ def capture(model: Model, graph: Graph) -> Program:
     for store_key, attributes in stores.items():
         for name, tensor in attributes.items():
             program.attributes[store_key, name] = recorder.result(tensor)
+    for name, constant in feed.batch.constants.items():
+        if isinstance(constant, Tensor):
+            program.graph_values[name] = recorder.operand(constant)
     for edge_type, edge_index in feed.batch.edge_index.items():
         program.edge_indices[edge_type] = recorder.result(edge_index)
         if feed.edges[edge_type] is not edge_index:

@@ -157,6 +157,7 @@ class Program:
     Attributes:
         counts: This is the number of nodes or edges of each type in the graph of the run.
         attributes: This holds the input for each node type or edge type and attribute name.
+        graph_values: This holds the input for each graph-level value that is a tensor.
         edge_indices: This holds each edge type's `edge_index`.
         adjacencies: This holds the sparse `adj_t` of each edge type that has one.
         calls_extension: This is True if the model calls a compiled extension of torch.
@@ -165,6 +166,7 @@ class Program:
 
     counts: dict[StoreKey, int]
     attributes: dict[tuple[StoreKey, str], Value] = field(default_factory=dict)
+    graph_values: dict[str, Value] = field(default_factory=dict)
     edge_indices: dict[EdgeType, Value] = field(default_factory=dict)
     adjacencies: dict[EdgeType, Value] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError, Message
 
 from gnnserve.config import Config
 from gnnserve.errors import RequestError
-from gnnserve.frontend.auth import Auth
+from gnnserve.frontend.auth import Access, Auth
 from gnnserve.frontend.context import Reporter, RequestContext
 from gnnserve.frontend.grpc.health_service import Health
 from gnnserve.frontend.grpc.parsing import parse
@@ -32,7 +32,7 @@ GrpcHandler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 class Rpc(NamedTuple):
     request_type: type[Message]
     handle: Callable[[Service, Any, RequestContext], Awaitable[Message]]
-    needs_write_token: bool = False
+    access: Access = Access.READ
 
 
 class HealthCheck(NamedTuple):
@@ -52,12 +52,14 @@ _RPCS = {
     f"/{SERVICE}/PredictMany": Rpc(pb.PredictManyRequest, Service.predict_many),
     f"/{SERVICE}/PredictAll": Rpc(pb.PredictAllRequest, Service.predict_all),
     f"/{SERVICE}/Describe": Rpc(pb.DescribeRequest, Service.describe),
-    f"/{SERVICE}/Update": Rpc(pb.UpdateRequest, Service.update, needs_write_token=True),
-    f"/{SERVICE}/UpdateMany": Rpc(
-        pb.UpdateManyRequest, Service.update_many, needs_write_token=True
-    ),
-    f"/{SERVICE}/Snapshot": Rpc(pb.SnapshotRequest, Service.snapshot, needs_write_token=True),
-    f"/{SERVICE}/Reload": Rpc(pb.ReloadRequest, Service.reload, needs_write_token=True),
+    f"/{SERVICE}/Update": Rpc(pb.UpdateRequest, Service.update, Access.WRITE),
+    f"/{SERVICE}/UpdateMany": Rpc(pb.UpdateManyRequest, Service.update_many, Access.WRITE),
+    f"/{SERVICE}/Offsets": Rpc(pb.OffsetsRequest, Service.offsets),
+    f"/{SERVICE}/Changes": Rpc(pb.ChangesRequest, Service.changes, Access.SEE_GRAPH),
+    f"/{SERVICE}/Watch": Rpc(pb.WatchRequest, Service.watch),
+    f"/{SERVICE}/Erase": Rpc(pb.EraseRequest, Service.erase, Access.WRITE),
+    f"/{SERVICE}/Snapshot": Rpc(pb.SnapshotRequest, Service.snapshot, Access.WRITE),
+    f"/{SERVICE}/Reload": Rpc(pb.ReloadRequest, Service.reload, Access.WRITE),
     f"/{KSERVE}/ServerMetadata": Rpc(oip.ServerMetadataRequest, adapter.server_metadata),
     f"/{KSERVE}/ModelMetadata": Rpc(oip.ModelMetadataRequest, adapter.model_metadata),
     f"/{KSERVE}/ModelInfer": Rpc(oip.ModelInferRequest, adapter.model_infer),
@@ -103,8 +105,7 @@ class Dispatcher(grpc.GenericRpcHandler):
         path = call.method
         if path not in self._handlers:
             return self._health_handlers.get(path)
-        writes = _RPCS[path].needs_write_token
-        if refusal := self._auth.refusal(call.invocation_metadata, writes=writes):
+        if refusal := self._auth.refusal(call.invocation_metadata, _RPCS[path].access):
             return self._refusing_handler(path, refusal)
         return self._handlers[path]
 

@@ -132,6 +132,8 @@ class GrpcServer:
 
     async def _drain(self, grace_seconds: float) -> None:
         await self._health.close()
+        if service := self._dispatcher.target:
+            service.stop_waiting()
         # gRPC's `stop` waits for every connection to close, but a silent peer never closes its
         # connection. So once no call is in flight, the loop below waits briefly and then closes all
         # the connections.

@@ -12,11 +12,13 @@ docs/formats.md gives the format. Every released version of it must stay readabl
 import json
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from gnnserve.errors import StateError
+from gnnserve.graph.history import History, Position, Receipt
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.changes import Step, decode_steps, encode_steps
 
@@ -27,29 +29,33 @@ REQUEST_LIFE_SECONDS = 24 * 60 * 60
 _PAGE_CHANGES = 1024
 _PAGE_BYTES = 4 << 20
 
+_RECEIPTS_READ_AT_ONCE = 10_000
+# An old SQLite allows at most 999 values in a statement.
+_RECEIPTS_WRITTEN_AT_ONCE = 200
+
 
 class LogUnavailableError(StateError):
     """The database has failed, but may recover. This is the only StateError worth retrying."""
 
 
-class Receipt(NamedTuple):
-    """A `Receipt` records which version a request made, so that a retry is not applied twice.
+class Entry(NamedTuple):
+    """An `Entry` is one stored change: the version that it made, its protobuf and its CRC-32.
 
     Attributes:
-        digest: This is a hash of the change as the caller sent it.
+        crc: This is the CRC of the change as it was first written. Replicas and checkpoints
+            recognise the change by it, so it stays the same when an erasure rewrites the change.
+        rewritten_crc: This is the CRC of a change that has been rewritten, and is otherwise None.
     """
-
-    request_id: str
-    digest: bytes
-    version: int
-
-
-class Entry(NamedTuple):
-    """An `Entry` is one stored change: the version that it made, its protobuf and its CRC-32."""
 
     version: int
     change: bytes
     crc: int
+    rewritten_crc: int | None = None
+
+    @property
+    def is_intact(self) -> bool:
+        expected = self.crc if self.rewritten_crc is None else self.rewritten_crc
+        return isinstance(self.change, bytes) and zlib.crc32(self.change) == expected
 
 
 class Extent(NamedTuple):
@@ -94,11 +100,11 @@ class Log(ABC):
         """Read from the database which versions the log covers now."""
 
     @abstractmethod
-    def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
+    def begin_at(self, fingerprints: Sequence[str], version: int, history: History) -> None:
         """Record the graph with these fingerprints as the log's starting point, at `version`.
 
-        Nothing happens if the log's starting point is already fixed. Each subclass's `begin_at`
-        says when the starting point becomes fixed.
+        The log also takes over the graph's history. Nothing happens if the log's starting point is
+        already fixed. Each subclass's `begin_at` says when the starting point becomes fixed.
         """
 
     @abstractmethod
@@ -119,6 +125,10 @@ class Log(ABC):
         Their receipts are kept, so that a retry of one of those requests is still recognised.
         """
 
+    @abstractmethod
+    def purge(self) -> None:
+        """Rewrite the database's files, so that they lack what has been deleted or overwritten."""
+
     def watch(self, on_append: Callable[[int], None]) -> None:  # noqa: B027
         """Call `on_append` with the new head when another server appends, until `close`.
 
@@ -132,18 +142,51 @@ class Log(ABC):
         it later finds that it has lost any of these changes, it raises StateError.
         """
 
-    def append(self, changes: dict[int, list[Step]], receipts: Sequence[Receipt]) -> None:
-        """Append changes, which are keyed by the versions that they make, and their receipts.
+    def append(
+        self,
+        changes: dict[int, list[Step]],
+        receipts: Sequence[Receipt],
+        positions: Mapping[str, Position],
+    ) -> None:
+        """Append changes, keyed by the versions that they make, with their receipts and offsets.
 
         They are all on disk once the `with` block of `lock_head` has ended.
         """
         entries = []
         for version, steps in changes.items():
-            message = pb.Change()
-            encode_steps(steps, message)
-            data = message.SerializeToString()
+            data = _serialised(steps)
             entries.append(Entry(version, data, zlib.crc32(data)))
-        self._append(entries, receipts)
+        self._append(entries, receipts, positions)
+
+    def rewrite(self, version: int, rewritten: Callable[[list[Step]], list[Step]]) -> None:
+        """Replace the steps of one change with what a function makes of them."""
+        with self.lock_head():  # The lock keeps two replicas from undoing each other's work.
+            [(_, steps)] = self.changes(version - 1, version)
+            data = _serialised(rewritten(steps))
+            statement = "UPDATE {changes} SET change = ?, rewritten_crc = ? WHERE version = ?"
+            self._query(statement, data, zlib.crc32(data), version, nbytes=len(data))
+
+    def positions(self, source: str | None = None) -> dict[str, Position]:
+        """Return the position of every source of events, or only of one if it has any."""
+        query = "SELECT source, last_offset, version FROM {offsets}"
+        if source is None:
+            rows = self._query(query)
+        else:
+            rows = self._query(query + " WHERE source = ?", source.encode())
+        return {name.decode(): Position(offset, version) for name, offset, version in rows}
+
+    def count_sources(self) -> int:
+        return int(self._query("SELECT count(*) FROM {offsets}")[0][0])
+
+    def receipts_up_to(self, version: int) -> Iterator[tuple[Receipt, float]]:
+        """Yield the receipts of the changes up to a version, each with its Unix time."""
+        query = "SELECT id, digest, version, time FROM {requests} WHERE id > ? ORDER BY id LIMIT ?"
+        last_id = self._stored_id("")
+        while rows := self._query(query, last_id, _RECEIPTS_READ_AT_ONCE):
+            for last_id, digest, made, time in rows:
+                if made <= version:
+                    request_id = last_id.decode() if isinstance(last_id, bytes) else last_id
+                    yield Receipt(request_id, digest, made), time
 
     def changes(self, after: int, last: int) -> Iterator[tuple[int, list[Step]]]:
         """Yield each change after version `after`, up to and including `last`, with its version.
@@ -155,11 +198,11 @@ class Log(ABC):
             page = self._read_page(after, last)
             if not page:
                 raise self._missing_change_error(after + 1)
-            for version, data, crc in page:
-                if version != after + 1 or not isinstance(data, bytes) or zlib.crc32(data) != crc:
+            for entry in page:
+                if entry.version != after + 1 or not entry.is_intact:
                     raise self._missing_change_error(after + 1)
-                after = version
-                yield version, decode_steps(pb.Change.FromString(data))
+                after = entry.version
+                yield after, decode_steps(pb.Change.FromString(entry.change))
 
     def crc_of(self, version: int) -> int | None:
         """Return the CRC of the change that made a version, or None if the log lacks the change."""
@@ -220,8 +263,36 @@ class Log(ABC):
         """
 
     @abstractmethod
-    def _append(self, entries: list[Entry], receipts: Sequence[Receipt]) -> None:
-        """Store entries and receipts atomically, and make the last entry the head."""
+    def _append(
+        self, entries: list[Entry], receipts: Sequence[Receipt], positions: Mapping[str, Position]
+    ) -> None:
+        """Store entries, receipts and positions atomically, and make the last entry the head."""
+
+    @abstractmethod
+    def _stored_id(self, request_id: str) -> str | bytes:
+        """Return a request id in the form that the database stores."""
+
+    def _store_positions(self, positions: Mapping[str, Position]) -> None:
+        for source, position in positions.items():
+            self._query(
+                "INSERT INTO {offsets} VALUES (?, ?, ?) ON CONFLICT (source)"
+                " DO UPDATE SET last_offset = excluded.last_offset, version = excluded.version",
+                source.encode(),
+                *position,
+            )
+
+    def _replace_history(self, history: History) -> None:
+        """Replace all positions and receipts. The caller must have begun a transaction."""
+        self._query("DELETE FROM {offsets}")
+        self._query("DELETE FROM {requests}")
+        self._store_positions(history.positions)
+        receipts = iter(history.receipts())
+        while some := list(islice(receipts, _RECEIPTS_WRITTEN_AT_ONCE)):
+            values: list[Any] = []
+            for (request_id, digest, version), time in some:
+                values += [self._stored_id(request_id), digest, version, time]
+            marks = ", ".join(["(?, ?, ?, ?)"] * len(some))
+            self._query("INSERT INTO {requests} VALUES " + marks, *values)
 
     def _read_page(self, after: int, last: int) -> list[Entry]:
         """Return the first page of the entries after version `after`, up to and including `last`.
@@ -231,7 +302,7 @@ class Log(ABC):
         allows for that size.
         """
         rows = self._query(
-            "SELECT version, CASE WHEN size <= ? THEN change END, crc, size FROM ("
+            "SELECT version, CASE WHEN size <= ? THEN change END, crc, rewritten_crc, size FROM ("
             " SELECT *, length(change) AS size, sum(length(change)) OVER (ORDER BY version) AS upto"
             " FROM {changes} WHERE version > ? AND version <= ?"
             ") AS sized WHERE upto - size < ? ORDER BY version",
@@ -242,11 +313,11 @@ class Log(ABC):
         )
         if not rows:
             return []
-        version, _, _, size = rows[-1]
+        version, *_, size = rows[-1]
         if size > _PAGE_BYTES:
-            query = "SELECT version, change, crc FROM {changes} WHERE version = ?"
+            query = "SELECT version, change, crc, rewritten_crc FROM {changes} WHERE version = ?"
             rows[-1:] = self._query(query, version, nbytes=size)
-        return [Entry(*row[:3]) for row in rows]
+        return [Entry(*row[:4]) for row in rows]
 
     def _missing_change_error(self, version: int) -> StateError:
         """Return the error for a change that cannot be read, because of a trim or of damage."""
@@ -258,9 +329,15 @@ class Log(ABC):
         )
 
 
+def _serialised(steps: list[Step]) -> bytes:
+    message = pb.Change()
+    encode_steps(steps, message)
+    return message.SerializeToString()
+
+
 def with_tables(statement: str, prefix: str = "") -> str:
     """Replace each placeholder such as `{changes}` in a statement by the prefixed table name."""
-    names = "log", "graphs", "notes", "changes", "requests"
+    names = "log", "graphs", "notes", "changes", "requests", "offsets"
     return statement.format_map({name: prefix + name for name in names})
 
 

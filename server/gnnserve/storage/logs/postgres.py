@@ -7,12 +7,13 @@ neither, because transactions take its numbers before they commit or roll back.
 
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from gnnserve.errors import StateError
+from gnnserve.graph.history import History, Position, Receipt
 from gnnserve.storage.logs.database import Database
 from gnnserve.storage.logs.log import (
     REQUEST_LIFE_SECONDS,
@@ -20,16 +21,14 @@ from gnnserve.storage.logs.log import (
     Extent,
     Log,
     LogUnavailableError,
-    Receipt,
     require_readable,
     with_tables,
 )
 
-_FORMAT_VERSION = 1
-# This number names a PostgreSQL advisory lock. A replica holds the lock while it creates the
-# tables, so that replicas that start together do not each create them.
+# This number names a PostgreSQL advisory lock. A replica holds the lock while it creates or
+# migrates the tables, so that replicas that start together do not each do so.
 _CREATION_LOCK = 0x676E6E73
-_SCHEMA = """
+_FIRST_SCHEMA = """
     CREATE TABLE {log} (
         format_version integer NOT NULL,
         id text NOT NULL,
@@ -47,7 +46,17 @@ _SCHEMA = """
         time double precision NOT NULL
     );
     CREATE INDEX ON {requests} (time);
+    INSERT INTO {log} VALUES (1, '', 0, 0, 0);
 """
+_SECOND_SCHEMA = """
+    ALTER TABLE {changes} ADD COLUMN rewritten_crc bigint;
+    CREATE TABLE {offsets} (
+        source bytea PRIMARY KEY, last_offset bigint NOT NULL, version bigint NOT NULL
+    );
+    UPDATE {log} SET format_version = 2;
+"""
+# Entry i takes a log from format version i to the next one. A database with no log has version 0.
+_MIGRATIONS = [_FIRST_SCHEMA, _SECOND_SCHEMA]
 _EXTENT = """
     SELECT id, origin, trimmed, head, (SELECT crc FROM {changes} WHERE version = ?) FROM {log}
 """
@@ -114,7 +123,7 @@ class PostgresLog(Log):
     def extent(self) -> Extent:
         return self._extent("")
 
-    def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
+    def begin_at(self, fingerprints: Sequence[str], version: int, history: History) -> None:
         """Begin the log at this graph, unless a replica has begun it already.
 
         Once a replica has begun the log, no other graph can take the log over, even if it has no
@@ -125,6 +134,7 @@ class PostgresLog(Log):
                 self.add_graph(fingerprints, version)
                 statement = "UPDATE {log} SET id = ?, origin = ?, trimmed = ?, head = ?"
                 self._query(statement, secrets.token_hex(16), version, version, version)
+                self._replace_history(history)
         self.extent()
 
     @contextmanager
@@ -150,6 +160,16 @@ class PostgresLog(Log):
             self._query(statement, start, last, nbytes=_DELETION_BYTES)
         self.extent()
 
+    def purge(self) -> None:
+        """Rewrite the table of changes, and the samples of it that the query planner keeps."""
+        [[size, may_vacuum]] = self._query(
+            "SELECT pg_total_relation_size(oid), pg_has_role(relowner, 'USAGE') FROM pg_class"
+            " WHERE oid = '{changes}'::regclass"
+        )
+        if not may_vacuum:  # VACUUM would skip the table, with only a warning.
+            raise StateError(f"to rewrite the log in {self.name}, connect as the tables' owner")
+        self._query("VACUUM (FULL, ANALYZE) {changes}", nbytes=size)
+
     def watch(self, on_append: Callable[[int], None]) -> None:
         def on_notice(head: str) -> None:
             if head.isdecimal():
@@ -165,7 +185,12 @@ class PostgresLog(Log):
     def _query(self, statement: str, *values: Any, nbytes: int = 0) -> list[Any]:
         return self._db.execute(_for_postgres(statement), values, nbytes)
 
-    def _append(self, entries: list[Entry], receipts: Sequence[Receipt]) -> None:
+    def _stored_id(self, request_id: str) -> bytes:
+        return request_id.encode()  # PostgreSQL's text cannot hold a zero byte.
+
+    def _append(
+        self, entries: list[Entry], receipts: Sequence[Receipt], positions: Mapping[str, Position]
+    ) -> None:
         self._query(
             _APPEND,
             [entry.version for entry in entries],
@@ -177,6 +202,7 @@ class PostgresLog(Log):
             entries[-1].version,
             nbytes=sum(len(entry.change) for entry in entries),
         )
+        self._store_positions(positions)
         # Old receipts are deleted at most once a second.
         now = time.monotonic()
         if now - self._expired_at > 1:
@@ -225,7 +251,7 @@ class PostgresLog(Log):
         return extent
 
     def _prepare(self, create: bool) -> None:
-        """Create the tables if they are missing and `create` allows it, and check the format."""
+        """Create the tables if they are missing and `create` allows it, or migrate them."""
         with self._db.transaction():
             self._query("SELECT pg_advisory_xact_lock(?)::text", _CREATION_LOCK)
             [[exists]] = self._query(
@@ -233,11 +259,18 @@ class PostgresLog(Log):
             )
             if not exists and not create:
                 raise StateError(f"{self.name} has no log")
-            if not exists:
-                self._query(_SCHEMA)
-                self._query("INSERT INTO {log} VALUES (?, '', 0, 0, 0)", _FORMAT_VERSION)
-            [[version]] = self._query("SELECT coalesce(max(format_version), 0) FROM {log}")
-        require_readable(self.name, version, _FORMAT_VERSION)
+            version = 0
+            if exists:
+                [[version]] = self._query("SELECT max(format_version) FROM {log}")
+            if version is None:
+                return  # The tables are empty, as during a restore. `extent` will say so.
+            require_readable(self.name, version, len(_MIGRATIONS))
+            if exists and version < len(_MIGRATIONS):
+                # A running replica locks the head and then the changes. Taking the locks in the
+                # same order avoids a deadlock with it.
+                self._query("SELECT head FROM {log} FOR UPDATE")
+            for migration in _MIGRATIONS[version:]:
+                self._query(migration)
 
 
 @cache

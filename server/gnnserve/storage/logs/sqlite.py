@@ -4,28 +4,26 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from gnnserve.errors import StateError
+from gnnserve.graph.history import History, Position, Receipt
 from gnnserve.storage.logs.log import (
     REQUEST_LIFE_SECONDS,
     Entry,
     Extent,
     Log,
     LogUnavailableError,
-    Receipt,
     require_readable,
     with_tables,
 )
 
 # SQLite stores this number in the file's header, to mark the file as ours. It is "gnns" in ASCII.
 _APPLICATION_ID = 0x676E6E73
-_FORMAT_VERSION = 1
-_SCHEMA = f"""
-    BEGIN;
+_FIRST_SCHEMA = f"""
     CREATE TABLE log (id TEXT NOT NULL, origin INTEGER NOT NULL, trimmed INTEGER NOT NULL);
     CREATE TABLE graphs (fingerprint TEXT PRIMARY KEY, version INTEGER NOT NULL);
     CREATE TABLE notes (name TEXT PRIMARY KEY, json TEXT NOT NULL);
@@ -36,9 +34,16 @@ _SCHEMA = f"""
     CREATE INDEX requests_by_time ON requests (time);
     INSERT INTO log VALUES ('', 0, 0);
     PRAGMA application_id = {_APPLICATION_ID};
-    PRAGMA user_version = {_FORMAT_VERSION};
-    COMMIT;
 """
+_SECOND_SCHEMA = """
+    ALTER TABLE changes ADD COLUMN rewritten_crc INTEGER;
+    CREATE TABLE offsets (
+        source BLOB PRIMARY KEY, last_offset INTEGER NOT NULL, version INTEGER NOT NULL
+    );
+"""
+# Entry i takes a log from format version i to the next one. An empty file has version 0.
+_MIGRATIONS = [_FIRST_SCHEMA, _SECOND_SCHEMA]
+_FORMAT_VERSION = len(_MIGRATIONS)
 _MAX_IDLE_WAL_BYTES = 64 << 20
 
 
@@ -50,7 +55,7 @@ class SqliteLog(Log):
     def __init__(self, path: Path) -> None:
         """Open or create the log at `path`. Raise StateError if the file is not a usable log."""
         self.name = str(path)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # Old receipts were last deleted at this Unix time.
         self._expired_at = 0.0
         with self._guarded():
@@ -72,7 +77,7 @@ class SqliteLog(Log):
         query = "SELECT *, coalesce((SELECT max(version) FROM changes), trimmed) FROM log"
         return Extent(*self._query(query)[0])
 
-    def begin_at(self, fingerprints: Sequence[str], version: int) -> None:
+    def begin_at(self, fingerprints: Sequence[str], version: int, history: History) -> None:
         """Begin the log at this graph, unless the log has had a change or already knows the graph.
 
         A log with no changes has nothing to lose, so another graph may still take it over.
@@ -86,6 +91,7 @@ class SqliteLog(Log):
             db.executemany("INSERT INTO graphs VALUES (?, ?)", rows)
             values = secrets.token_hex(16), version, version
             db.execute("UPDATE log SET id = ?, origin = ?, trimmed = ?", values)
+            self._replace_history(history)
         self.trimmed = version
         self._head = version
 
@@ -103,14 +109,26 @@ class SqliteLog(Log):
             db.execute("UPDATE log SET trimmed = max(trimmed, ?)", (version,))
         self.trimmed = max(self.trimmed, version)
 
+    def purge(self) -> None:
+        self._query("VACUUM")
+        [(is_blocked, _, _)] = self._query("PRAGMA wal_checkpoint(TRUNCATE)")
+        if is_blocked:
+            raise LogUnavailableError(f"another program is reading {self.name}")
+
+    def _stored_id(self, request_id: str) -> str:
+        return request_id
+
     def _query(self, statement: str, *values: Any, nbytes: int = 0) -> list[Any]:
         with self._guarded():
             return self._db.execute(with_tables(statement), values).fetchall()
 
-    def _append(self, entries: list[Entry], receipts: Sequence[Receipt]) -> None:
+    def _append(
+        self, entries: list[Entry], receipts: Sequence[Receipt], positions: Mapping[str, Position]
+    ) -> None:
         now = time.time()
         with self._transaction() as db:
-            db.executemany("INSERT INTO changes VALUES (?, ?, ?)", entries)
+            db.executemany("INSERT INTO changes VALUES (?, ?, ?, ?)", entries)
+            self._store_positions(positions)
             rows = [(*receipt, now) for receipt in receipts]
             db.executemany("INSERT INTO requests VALUES (?, ?, ?, ?)", rows)
             # Old receipts are deleted at most once a second. Without `abs`, deletion would stop for
@@ -121,7 +139,7 @@ class SqliteLog(Log):
         self._head = entries[-1].version
 
     def _prepare(self, db: sqlite3.Connection) -> None:
-        """Check the file's format, make commits durable, and create the tables if it is new."""
+        """Check the file's format, make commits durable, and create or migrate the tables."""
         [application] = db.execute("PRAGMA application_id").fetchone()
         [version] = db.execute("PRAGMA user_version").fetchone()
         [tables] = db.execute("SELECT count(*) FROM sqlite_master").fetchone()
@@ -134,8 +152,8 @@ class SqliteLog(Log):
         # lose it.
         db.execute("PRAGMA fullfsync = ON")
         db.execute(f"PRAGMA journal_size_limit = {_MAX_IDLE_WAL_BYTES}")
-        if not tables:
-            db.executescript(_SCHEMA)
+        if migrations := "".join(_MIGRATIONS[version if tables else 0 :]):
+            db.executescript(f"BEGIN; {migrations} PRAGMA user_version = {_FORMAT_VERSION}; COMMIT")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
