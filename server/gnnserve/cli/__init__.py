@@ -21,6 +21,7 @@ from gnnserve.cli.predict import predict
 from gnnserve.cli.score_links import links
 from gnnserve.cli.serve import serve
 from gnnserve.cli.trim import trim
+from gnnserve.cli.update import update
 from gnnserve.cli.verify import verify
 from gnnserve.errors import ConfigError, GnnServeError
 from gnnserve.logs import log, logs_are_json, show_logs
@@ -33,6 +34,7 @@ app.command()(verify)
 app.command()(serve)
 app.command()(predict)
 app.command()(links)
+app.command()(update)
 app.command()(bench)
 app.command()(health)
 app.command()(describe)
