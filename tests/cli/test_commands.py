@@ -143,7 +143,8 @@ def test_the_fraud_example_replays_bitcoin_otc_exactly(real_graphs):
     finished = run(sys.executable, example, ratings, timeout=350)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("of PyG") == 5
-    assert "5,881 members" in finished.stdout
+    assert "5,881 members, 45 ratings in the window" in finished.stdout
+    assert int(re.search(r"raised ([\d,]+) alerts", finished.stdout)[1].replace(",", "")) > 100
     assert float(finished.stdout.split()[-1]) > 0.7  # the AUC
 
 
