@@ -14,6 +14,7 @@ from benchmarks import (
     release_rounds,
     replicating,
     scaling,
+    streaming,
     warm_up,
 )
 from benchmarks.contest import Contest, Entrant
@@ -152,6 +153,23 @@ def fresh(contest: Contest) -> Iterator[Ratio]:
     yield from ()
 
 
+def window(contest: Contest) -> Iterator[Ratio]:
+    rates = streaming.compare_rates(contest)
+    sliding = rates.pop(streaming.SLIDING)
+    for name, rate in rates.items():
+        yield Ratio(f"a sliding window: rate over {name}", sliding / rate)
+
+
+def window_memory(contest: Contest) -> Iterator[Ratio]:
+    _, second, *_, last = streaming.memory_by_turn(contest)
+    yield Ratio("a sliding window: memory in its last turn over its second", last / second)
+
+
+def alerts(contest: Contest) -> Iterator[Ratio]:
+    streaming.print_alert_delays(contest)
+    yield from ()
+
+
 def overload(contest: Contest) -> Iterator[Ratio]:
     for name, outcome in overloading.compare(contest, Entrant("subgraph", arguments=AFRESH)):
         yield Ratio(f"5x capacity, {name}: good answers over the peak", outcome.goodput)
@@ -215,7 +233,8 @@ def curves(contest: Contest) -> Iterator[Ratio]:
 
 def main() -> None:
     every = transport, peers, subgraph, fanout, typed, loader, warm, kept, live, what_if, edges
-    every += fresh, overload, tables, scale, replicas, last_release, crowded, start, curves
+    every += fresh, window, window_memory, alerts, overload, tables, scale, replicas
+    every += last_release, crowded, start, curves
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))

@@ -25,9 +25,8 @@ class Oracle:
         data = workload.make_graph(name, scale)
         self._model = workload.make_model(name)
         self._is_typed = name == "shop"
-        self._hops = (
-            3 if name == "gcn" else 2
-        )  # A GCN also reads the degrees of its farthest nodes.
+        # A GCN also reads the degrees of its farthest nodes.
+        self._hops = 3 if name == "gcn" else 2
         self.edge_type = workload.BOUGHT_BY if self._is_typed else _PLAIN_EDGES
         self.node_type = self.edge_type[2]
         self._x = data.x_dict if self._is_typed else {"node": data.x}
@@ -42,6 +41,10 @@ class Oracle:
 
     def add_edges(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._new_edges.append(torch.from_numpy(np.stack([sources, targets])))
+
+    def replace_edges(self, edge_index: np.ndarray) -> None:
+        self._edges[self.edge_type] = torch.from_numpy(edge_index)
+        self._new_edges = []
 
     def with_new_node(self, x: np.ndarray, friends: np.ndarray) -> Self:
         """Return a copy that has one more node, with edges to and from its friends."""
