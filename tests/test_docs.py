@@ -48,6 +48,11 @@ class Net(torch.nn.Module):
         return self.conv(x, edge_index)
 
 
+class Clocked(Net):
+    def forward(self, x, edge_index, now):
+        return self.conv(x, edge_index) * torch.cos(now).float()
+
+
 class GNN(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -282,6 +287,39 @@ def follow_security(reader):
     authority.issue_cert("client").private_key_and_cert_chain_pem.write_to_path("client.pem")
     shutil.copy("client.pem", "client.key")
     reader.run()
+
+
+def follow_streams(reader):
+    class AlertedError(Exception):
+        pass
+
+    def notify(node, is_above):
+        raise AlertedError(is_above)
+
+    model = Net()
+    torch.nn.init.ones_(model.conv.bias)
+    bundle = gnnserve.pack("model.bundle", model=model, data=directed_graph(), build=Net)
+    standby = reader.enter_context(ServedBundle(bundle, state_dir="standby")).client
+    reader.serve(bundle, state_dir="primary")
+    reader.run(change=Change().add_edges([1], [2]))
+    with pytest.raises(AlertedError, match="True"):
+        reader.run(notify=notify)
+    reader.run(standby=standby)
+    assert standby.offsets() == {"primary": 1}
+    reader.run()
+    assert reader.names["paths"] == [str(Path(bundle).resolve())]
+
+
+def follow_time(reader):
+    data = directed_graph()
+    times = [1.8e9 + edge for edge in range(data.num_edges)]
+    keys = [f"pay-{edge}" for edge in range(data.num_edges)]
+    given = {"unix_seconds": times, "keys": keys, "Net": Clocked}
+    reader.run(torch=torch, model=Clocked(), data=data, **given)
+    reader.serve("model.bundle", state_dir="state")
+    reader.run(Change=Change, now=times[-5] + 30 * 86400)
+    [edges] = reader.served.client.describe().edge_types.values()
+    assert edges.num_edges == 5
 
 
 def follow_types_and_links(reader):
