@@ -1,5 +1,7 @@
 """Values that belong to the whole graph, such as a clock."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -30,6 +32,7 @@ USES = {
     "in-place": lambda h, data, now: h.mul_(now.clone().sub_(100).float().cos()),
     "decay": lambda h, data, now: recency(now, data.edge_time),
     "window": lambda h, data, now: now - data.edge_time < 60,
+    "copied": lambda h, data, now: h * copy.deepcopy(now).float().cos(),
     "python": lambda h, data, now: h * np.cos(float(now)),
     "numpy": lambda h, data, now: h * torch.tensor(np.cos(now.cpu().numpy())).to(h),
 }
@@ -77,7 +80,7 @@ def test_answers_follow_the_clock(use, plan, compiled, state):
     with Served(model, data.clone(), state_dir=state, plan=plan, compile=compiled) as served:
         before = served.client.describe()
         assert before.graph_attributes == {"now": Attribute("float64", ())}
-        assert before.compiled == (compiled and use not in ("python", "numpy"))
+        assert before.compiled == (compiled and use not in ("copied", "python", "numpy"))
         assert_follows_the_clock(served, model, data)
         assert served.client.describe().plan == before.plan != "whole"
 
@@ -110,19 +113,48 @@ def test_layers_before_the_first_use_stay_fresh(decaying, compiled, state, never
         assert fresh.array[:120].all()
 
 
+# Each of these takes a layer, its inputs, and whether the clock has passed a moment.
+SWITCHES = {
+    "operations": lambda conv, x, edges, late: conv(x, edges) - (x.mean() if late else 0),
+    "operand": lambda conv, x, edges, late: conv([x, conv(x, edges)][late], edges),
+    "direction": lambda conv, x, edges, late: conv(x, [edges, edges.flip(0)][late]),
+    "index": lambda conv, x, edges, late: conv(x, edges[[1, 0] if late else [0, 1]]),
+    "result": lambda conv, x, edges, late: [conv(x, edges), x - x.mean(0)][late],
+    "axis": lambda conv, x, edges, late: conv(x, edges).softmax(0 if late else 1),
+}
+
+
 class Switching(nn.Module):
-    def __init__(self):
+    def __init__(self, switch):
         super().__init__()
-        self.conv = GraphConv(FEATURES, 3)
+        self.switch = switch
+        self.conv = GraphConv(FEATURES, FEATURES)
 
     def forward(self, data):
-        h = self.conv(data.x, data.edge_index)
-        return h - h.mean(0) if data.now > 120 else h
+        return SWITCHES[self.switch](self.conv, data.x, data.edge_index, bool(data.now > 120))
 
 
+class Rewiring(Switching):
+    def forward(self, data):
+        edges, is_recent = data.edge_index, data.edge_time > data.now - 100
+        rewired = edges * is_recent if self.switch else torch.where(is_recent, edges, edges.flip(0))
+        return self.conv(data.x, rewired)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("multiplies", [True, False])
+def test_a_mask_that_rewires_edges_is_exact_although_it_is_all_true_at_first(multiplies, state):
+    model, data = Rewiring(multiplies), timed_graph()
+    with Served(model, data.clone(), state_dir=state) as served:
+        assert "decide which nodes an edge joins" in served.client.describe().plan_reason
+        assert_follows_the_clock(served, model, data)
+
+
+@pytest.mark.slow_after_first
+@pytest.mark.parametrize("switch", SWITCHES)
 @pytest.mark.parametrize("now", [100.0, torch.tensor(100.0).double()], ids=["python", "tensor"])
-def test_a_value_that_leads_into_other_code_moves_the_server_to_a_safe_plan(now, state):
-    model, data = Switching(), timed_graph().update({"now": now})
+def test_a_value_that_leads_into_other_code_moves_the_server_to_a_safe_plan(now, switch, state):
+    model, data = Switching(switch), timed_graph().update({"now": now})
     with Served(model, data.clone(), state_dir=state) as served:
         served.predict([0], assuming=Change().set_graph(now=150))
         assert served.client.describe().plan == "layered"

@@ -19,6 +19,7 @@ from gnnserve.analysis.proof.program import (
     CallId,
     CallResult,
     Operation,
+    Program,
     PythonRead,
     ReadKind,
     Value,
@@ -130,7 +131,7 @@ class ProgramGuard:
         return repr([value.tolist() if torch.is_tensor(value) else value for value in values])
 
     def _operations_with(self, constants: dict[str, Any]) -> list[Hashable]:
-        """List the operations of a run, or none if it fails. Callers then get that error."""
+        """Return the outline of a run, or nothing if it fails. Callers then get that error."""
         features = ShadowedFeatures(self._features)
         features.constants = constants
         try:
@@ -138,4 +139,33 @@ class ProgramGuard:
         except Exception:
             require_working(self._model.device)
             return []
-        return [(operation.name, operation.site) for operation in program.operations]
+        return _outline(program)
+
+
+def _outline(program: Program) -> list[Hashable]:
+    """Describe which operations a program runs on which tensors, and which tensors it returns.
+
+    The outline leaves out the numbers that are only computed with, such as the `now` in `now - t`.
+    It keeps every other argument, such as an axis or a list of indices.
+    """
+    numbers: dict[Value, int] = {}
+
+    def described(argument: Any) -> Hashable:
+        if isinstance(argument, list):
+            return tuple(map(described, argument))
+        if not isinstance(argument, Value):
+            return repr(argument)
+        is_listed = argument.contents is not None and argument.rank and not argument.is_float
+        contents = repr(argument.contents.tolist()) if is_listed else None  # type: ignore[union-attr]
+        return numbers.setdefault(argument, len(numbers)), contents
+
+    inputs = program.attributes, program.graph_values, program.edge_indices, program.adjacencies
+    outline: list[Hashable] = [described(list(values.values())) for values in inputs]
+    for operation in program.operations:
+        arguments = [
+            argument
+            for name, argument in operation.arguments.items()
+            if not (name in operation.non_integer_arguments and isinstance(argument, int | float))
+        ]
+        outline.append((operation.name, operation.site, described([arguments, operation.results])))
+    return [*outline, described(list(program.outputs.values()))]

@@ -195,7 +195,8 @@ def _columns_viewed(view: Value, attribute: Value) -> frozenset[int]:
     """
     num_rows, *row_shape = attribute.shape
     width = math.prod(row_shape)
-    if math.prod(view.shape) == num_rows * width and all(view.strides):
+    is_whole = math.prod(view.shape) == num_rows * width and all(view.strides)
+    if is_whole or view.dtype != attribute.dtype:  # For example, `deepcopy` views the bytes.
         return frozenset(range(width))
     # We build a tensor of the attribute's size in which each element holds its column's number.
     # Taking the same view of that tensor then shows which columns the view covers.

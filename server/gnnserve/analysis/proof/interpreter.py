@@ -295,6 +295,9 @@ class Interpreter:
         from_attributes = [value for value, kind in rows.items() if kind.reads_attributes]
         if operation.site.is_in_pyg_layer:
             return operation.name == "sort" or not any(value.is_float for value in from_attributes)
+        # A mask that is made from the data may be all true on every graph that the probe tries.
+        if any(value.is_mask for value in operands):
+            return False
         # Elsewhere, only arithmetic on indices counts, as in `edge_index[1] + num_users`.
         if not all(value.is_integer for value in operation.results):
             return False

@@ -82,6 +82,8 @@ def _compute_with_indices(operation: Operation, kinds: list[Kind]) -> Kind:
     indices = [kind for kind in kinds if isinstance(kind, RowTensor) and kind.is_index]
     if operation.name in ("eq", "ne") and len(indices) == 2 and result.rank == 1:
         return _compare_ends(indices[0], indices[1], at_loops=operation.name == "eq")
+    if result.is_integer and any(value.is_mask for _, value in operation.operands()):
+        raise NotLocal("lets the data decide which nodes an edge joins")
     # An integer result may be another index, as `row * num_nodes + col` is when edges are sorted.
     if result.is_integer:
         raise NoRule
