@@ -28,10 +28,12 @@ from gnnserve_client import (
 )
 
 BATCH_EVENTS = 500
+MALFORMED = KeyError, TypeError, ValueError, RecursionError  # Reading a bad event raises these.
 
 
 def add_event(change, event):
-    change.add_edges([event["from"]], [event["to"]], keys=[event["id"]], amount=[event["amount"]])
+    key = str(event["id"])
+    change.add_edges([event["from"]], [event["to"]], keys=[key], amount=[event["amount"]])
 
 
 def apply(client, source, messages, refused):
@@ -43,7 +45,7 @@ def apply(client, source, messages, refused):
         for message in messages:
             add_event(change, json.loads(message.value()))
         client.update(change, **where)
-    except (InvalidRequestError, UnknownNodeError, KeyError, TypeError, ValueError) as error:
+    except (InvalidRequestError, UnknownNodeError, *MALFORMED) as error:
         if getattr(error, "reason", None) in ("OFFSET_OVERLAP", "READ_ONLY"):
             raise  # The events are not at fault.
         if len(messages) > 1:

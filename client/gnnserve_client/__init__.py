@@ -30,6 +30,7 @@ from gnnserve_client._prediction import OutputSpec, Prediction
 from gnnserve_client._queries import Links, Nodes
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._security import Tls
+from gnnserve_client._seeing import Edge, EdgeEffect, Edges, Explanation, FeatureEffect, NodeRecords
 from gnnserve_client._timing import Latency, Timing
 
 __version__ = "0.1.0"
@@ -42,7 +43,12 @@ __all__ = [
     "Client",
     "DeadlineExceededError",
     "Description",
+    "Edge",
+    "EdgeEffect",
     "EdgeType",
+    "Edges",
+    "Explanation",
+    "FeatureEffect",
     "GnnServeError",
     "InvalidRequestError",
     "Latency",
@@ -50,6 +56,7 @@ __all__ = [
     "LinkScores",
     "LinkType",
     "Links",
+    "NodeRecords",
     "NodeType",
     "Nodes",
     "OutputSpec",

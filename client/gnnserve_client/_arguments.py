@@ -1,10 +1,12 @@
 """This module checks callers' arguments. A bad one raises InvalidRequestError before any RPC."""
 
+import re
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from gnnserve_client._errors import InvalidRequestError
+from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import NodeIds, as_node_ids
 
 EdgeTypeName: TypeAlias = Sequence[str] | str | None
@@ -21,10 +23,10 @@ class EventOffsets(NamedTuple):
         source, offset, first_offset = self
         if source is None and offset is None and first_offset is None:
             return
-        if not (source and isinstance(source, str)):
+        if not (source and isinstance(source, str) and not re.search("[\ud800-\udfff]", source)):
             raise InvalidRequestError(f"an offset needs a source that is text, not {source!r}")
         for value in [offset] if first_offset is None else [offset, first_offset]:
-            if not (isinstance(value, Integral) and 0 <= value < 2**63):
+            if isinstance(value, bool) or not (isinstance(value, Integral) and 0 <= value < 2**63):
                 raise InvalidRequestError(f"a source needs an offset of 0 or more, not {value!r}")
 
 
@@ -53,3 +55,8 @@ def checked_edge_type(edge_type: EdgeTypeName) -> tuple[str, str, str]:
         case (str(source), str(relation), str(target)):
             return source, relation, target
     raise InvalidRequestError(f"edge_type must be (source, relation, target), not {edge_type!r}")
+
+
+def edge_type_message(edge_type: EdgeTypeName) -> pb.EdgeTypeName:
+    source, relation, target = checked_edge_type(edge_type)
+    return pb.EdgeTypeName(source=source, relation=relation, target=target)

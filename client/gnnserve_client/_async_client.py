@@ -16,6 +16,14 @@ from gnnserve_client._description import Description
 from gnnserve_client._prediction import Prediction
 from gnnserve_client._queries import Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
+from gnnserve_client._seeing import (
+    Edges,
+    Explanation,
+    NodeRecords,
+    edges_request,
+    explain_request,
+    nodes_request,
+)
 from gnnserve_client._senders import TaskSender
 from gnnserve_client._streams import Stream
 
@@ -106,6 +114,73 @@ class AsyncClient(BaseClient):
     async def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
         """This is the asyncio form of `Client.ids`."""
         return await self._sender.run(self._core.ids(node_type, timeout))
+
+    async def get_nodes(
+        self,
+        ids: Iterable[Any],
+        node_type: str | None = None,
+        *,
+        assuming: Change | None = None,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> NodeRecords:
+        """This is the asyncio form of `Client.get_nodes`."""
+        request = nodes_request(ids, node_type)
+        options = self._core.read_options("raise", assuming, min_version)
+        return await self._sender.run(self._core.get_nodes(request, options, timeout))
+
+    async def get_edges(
+        self,
+        id: Any,
+        node_type: str | None = None,
+        edge_type: EdgeTypeName = None,
+        direction: Literal["in", "out", "both"] = "in",
+        limit: int = 1000,
+        *,
+        page_token: str | None = None,
+        assuming: Change | None = None,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Edges:
+        """This is the asyncio form of `Client.get_edges`."""
+        request = edges_request(id, node_type, edge_type, direction, limit, page_token)
+        options = self._core.read_options("raise", assuming, min_version)
+        return await self._sender.run(self._core.get_edges(request, options, timeout))
+
+    async def explain(
+        self,
+        id: Any,
+        node_type: str | None = None,
+        column: int | None = None,
+        top: int = 10,
+        assuming: Change | None = None,
+        *,
+        undirected: bool = False,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Explanation:
+        """This is the asyncio form of `Client.explain`."""
+        request = explain_request([id], node_type, None, column, top, undirected)
+        options = self._core.read_options("raise", assuming, min_version)
+        return await self._sender.run(self._core.explain(request, options, timeout))
+
+    async def explain_link(
+        self,
+        source: Any,
+        target: Any,
+        edge_type: EdgeTypeName = None,
+        column: int | None = None,
+        top: int = 10,
+        assuming: Change | None = None,
+        *,
+        undirected: bool = False,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Explanation:
+        """This is the asyncio form of `Client.explain_link`."""
+        request = explain_request([source, target], None, edge_type, column, top, undirected)
+        options = self._core.read_options("raise", assuming, min_version)
+        return await self._sender.run(self._core.explain(request, options, timeout))
 
     async def update(
         self,

@@ -16,6 +16,14 @@ from gnnserve_client._prediction import Prediction
 from gnnserve_client._queries import Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._security import Security, Tls
+from gnnserve_client._seeing import (
+    Edges,
+    Explanation,
+    NodeRecords,
+    edges_request,
+    explain_request,
+    nodes_request,
+)
 from gnnserve_client._senders import ThreadSender
 from gnnserve_client._streams import Stream
 from gnnserve_client._timing import Latency
@@ -223,6 +231,103 @@ class Client(BaseClient):
             GnnServeError: The call fails in the same ways as `predict`.
         """
         return self._sender.run(self._core.ids(node_type, timeout))
+
+    def get_nodes(
+        self,
+        ids: Iterable[Any],
+        node_type: str | None = None,
+        *,
+        assuming: Change | None = None,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> NodeRecords:
+        """Get the attributes that the server holds for some nodes, all from one graph version.
+
+        The call needs the write token, unless the server has --share-graph. The keywords mean the
+        same as in `predict`.
+
+        Raises:
+            AuthError: The token does not allow seeing the graph.
+            GnnServeError: The call also fails in the same ways as `predict`.
+        """
+        request = nodes_request(ids, node_type)
+        options = self._core.read_options("raise", assuming, min_version)
+        return self._sender.run(self._core.get_nodes(request, options, timeout))
+
+    def get_edges(
+        self,
+        id: Any,
+        node_type: str | None = None,
+        edge_type: EdgeTypeName = None,
+        direction: Literal["in", "out", "both"] = "in",
+        limit: int = 1000,
+        *,
+        page_token: str | None = None,
+        assuming: Change | None = None,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Edges:
+        """List a node's edges, by type and with the oldest first.
+
+        Args:
+            edge_type: Only edges of this type are listed. By default, those of every type are.
+            direction: This chooses the edges that enter the node, those that leave it, or both.
+            limit: The list has at most this many edges, and fewer if they do not fit in a message.
+            page_token: Give the `next_page_token` of a list, to get the edges that follow it.
+
+        Raises:
+            InvalidRequestError: The edges before `page_token` have changed. Start again.
+            GnnServeError: The call also fails in the same ways as `get_nodes`.
+        """
+        request = edges_request(id, node_type, edge_type, direction, limit, page_token)
+        options = self._core.read_options("raise", assuming, min_version)
+        return self._sender.run(self._core.get_edges(request, options, timeout))
+
+    def explain(
+        self,
+        id: Any,
+        node_type: str | None = None,
+        column: int | None = None,
+        top: int = 10,
+        assuming: Change | None = None,
+        *,
+        undirected: bool = False,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Explanation:
+        """Find the edges and the feature values that matter most to a node's output.
+
+        Each comes with the exact output that the node would have without it.
+
+        Args:
+            column: This is the place of the output to explain. By default it is the largest.
+            top: The result has at most this many edges, and at most this many feature values.
+            undirected: If true, each edge is removed together with its way back.
+
+        Raises:
+            GnnServeError: The call fails in the same ways as `get_nodes`.
+        """
+        request = explain_request([id], node_type, None, column, top, undirected)
+        options = self._core.read_options("raise", assuming, min_version)
+        return self._sender.run(self._core.explain(request, options, timeout))
+
+    def explain_link(
+        self,
+        source: Any,
+        target: Any,
+        edge_type: EdgeTypeName = None,
+        column: int | None = None,
+        top: int = 10,
+        assuming: Change | None = None,
+        *,
+        undirected: bool = False,
+        min_version: int | None = None,
+        timeout: float | None = None,
+    ) -> Explanation:
+        """Explain the score that `score_links` gives a pair, as `explain` does for a node."""
+        request = explain_request([source, target], None, edge_type, column, top, undirected)
+        options = self._core.read_options("raise", assuming, min_version)
+        return self._sender.run(self._core.explain(request, options, timeout))
 
     def update(
         self,

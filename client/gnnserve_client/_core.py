@@ -7,7 +7,7 @@ RPC that it needs, and the client makes the RPC and sends the response back in (
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ from gnnserve_client._flows import Call, Caller
 from gnnserve_client._prediction import OutputSpec, Prediction
 from gnnserve_client._queries import Links, Nodes, Query, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
+from gnnserve_client._seeing import Edges, Explanation, NodeRecords, asked_ids
 from gnnserve_client._steps import SERVING, Flow
 from gnnserve_client._streams import LogStream, WatchStream
 from gnnserve_client._timing import Latency, summarise
@@ -137,6 +138,23 @@ class Core:
             raise InvalidRequestError("predict_many takes a list of Nodes and Links")
         return self._call("predict_many", timeout, self._fetcher.fetch, listed, options)
 
+    def get_nodes(
+        self, request: pb.GetNodesRequest, options: ReadOptions, timeout: float | None
+    ) -> Flow[NodeRecords]:
+        return self._call(
+            "get_nodes", timeout, self._see, "GetNodes", request, options, NodeRecords
+        )
+
+    def get_edges(
+        self, request: pb.GetEdgesRequest, options: ReadOptions, timeout: float | None
+    ) -> Flow[Edges]:
+        return self._call("get_edges", timeout, self._see, "GetEdges", request, options, Edges)
+
+    def explain(
+        self, request: pb.ExplainRequest, options: ReadOptions, timeout: float | None
+    ) -> Flow[Explanation]:
+        return self._call("explain", timeout, self._see, "Explain", request, options, Explanation)
+
     def update(
         self, change: Change, request_id: str | None, offsets: EventOffsets, timeout: float | None
     ) -> Flow[int]:
@@ -226,6 +244,29 @@ class Core:
         [prediction] = yield from self._fetcher.fetch(call, [nodes], options)
         self._round_trips.append(prediction._seconds)
         return prediction
+
+    def _see(
+        self,
+        call: Call,
+        method: str,
+        request: Any,
+        options: ReadOptions,
+        result: Callable[..., Any],
+    ) -> Flow[Any]:
+        """Make one of the RPCs that show the graph, and turn its response into a `result`."""
+        request.raw_outputs = True
+        request.min_version = options.min_version
+        if options.assuming is not None:
+            encode_change(options.assuming, request.assuming)
+        try:
+            response = yield from self._rpc(call, method, request)
+        except UnknownNodeError as error:
+            if options.assuming and error._step is not None:
+                error.ids = ids_at(options.assuming, error._step, error._positions)
+            else:
+                error.ids = asked_ids(request, error._positions)
+            raise
+        return result(request, response, call)
 
     def _update(
         self, call: Call, change: Change, request_id: str | None, offsets: EventOffsets

@@ -43,7 +43,7 @@ class UnknownNodeError(GnnServeError):
 
     Attributes:
         ids: This lists every unknown id, in the order in which the caller gave them. For the ids
-            that were given to `top_links` or in a `Change`, the list stops at 256.
+            that were given to `top_links`, to `get_nodes` or in a `Change`, it stops at 256.
     """
 
     def __init__(

@@ -13,9 +13,9 @@ import numpy as np
 
 from gnnserve_client._arguments import (
     EdgeTypeName,
-    checked_edge_type,
     checked_ids,
     checked_node_type,
+    edge_type_message,
 )
 from gnnserve_client._errors import InvalidRequestError
 from gnnserve_client._flows import Call
@@ -102,7 +102,7 @@ class Links(Query):
 
     def __init__(self, pairs: Iterable[Any], edge_type: EdgeTypeName = None) -> None:
         self._columns = tuple(map(checked_ids, _sources_and_targets(pairs)))
-        self._edge_type = _edge_type_message(edge_type)
+        self._edge_type = edge_type_message(edge_type)
 
     def _request(self, columns: Sequence[NodeIds], allow_missing: bool, specs: Specs) -> Any:
         request = pb.ScoreLinksRequest(
@@ -139,7 +139,7 @@ class TopQuery(Query):
         self._ids_per_item = int(k)
         self._template: pb.TopLinksRequest = pb.TopLinksRequest(
             k=min(int(k), 2**32 - 1),
-            edge_type=_edge_type_message(edge_type),
+            edge_type=edge_type_message(edge_type),
             include_existing=not exclude_existing,
             exclude_self=bool(exclude_self),
             raw_outputs=True,
@@ -158,11 +158,6 @@ class TopQuery(Query):
 
     def _result(self, chunks: Sequence[Any], call: Call, specs: Specs) -> TopLinks:
         return TopLinks(chunks, call)
-
-
-def _edge_type_message(edge_type: EdgeTypeName) -> pb.EdgeTypeName:
-    source, relation, target = checked_edge_type(edge_type)
-    return pb.EdgeTypeName(source=source, relation=relation, target=target)
 
 
 def _sources_and_targets(pairs: Any) -> Sequence[Any]:

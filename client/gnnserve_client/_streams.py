@@ -116,7 +116,8 @@ class WatchStream:
 
         ids = [node for page in pages for node in as_list(decode_ids(page.ids))]
         self._ids_above.symmetric_difference_update(ids)
-        self._request.min_version = pages[0].nodes.graph_version
+        # A lone server never lags. It may be restored to an older version, and the watch goes on.
+        self._request.min_version = pages[0].nodes.graph_version if pages[0].replicated else 0
         is_news = self._is_first or bool(ids)
         self._is_first = False
         if not is_news:

@@ -44,6 +44,7 @@ def pack(
     weights_key: str | None = None,
     edge_keys: Any = None,
     keep: Sequence[str] = (),
+    feature_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
 ) -> Path:
     """Write a model and its graph as a bundle for `gnnserve serve`, and return its path.
 
@@ -92,9 +93,11 @@ def pack(
             the keys are those that `read_graph` or `load_graph` has left in `data.edge_keys`.
         keep: These attributes of `data` are stored even if the model does not read them, such as
             a time by which edges expire.
+        feature_names: Give a name for each column of `x`, for explanations to show. By default, the
+            names are those that `read_graph` or `load_graph` has left in `data.feature_names`.
 
-    For a `HeteroData`, `ids`, `expect`, `classes`, `activation`, `probabilities` and `transform`
-    may each be a dict by node type.
+    For a `HeteroData`, `ids`, `expect`, `classes`, `activation`, `probabilities`, `transform` and
+    `feature_names` may each be a dict by node type.
 
     Raises:
         ModelError: The model cannot be rebuilt, or does not give the same answers.
@@ -160,7 +163,11 @@ def load_graph(path: StrPath) -> tuple[Data | HeteroData, Any]:
         BundleError: `path` is not a bundle, or is damaged.
     """
     packed = open_bundle(Path(path))
-    return to_data(packed.graph, packed.signature, packed.golden_graph)
+    data, ids = to_data(packed.graph, packed.signature, packed.golden_graph)
+    for node_type, names in packed.feature_names.items():
+        store = data[node_type] if isinstance(data, HeteroData) else data
+        store.feature_names = list(names)
+    return data, ids
 
 
 def load_transform(path: StrPath) -> Any:

@@ -105,3 +105,9 @@ def test_keys_and_times_come_from_a_table_and_are_packed(tmp_path, keys):
     with Served(Summing(), data, ids=ids, keep="time") as served:
         assert paid(served, ids, assuming=Change().remove_edges_by_key(keys[:1])) == [0, 0, 2]
         assert paid(served, ids, assuming=Change().remove_edges_before("time", 1.7e9 + 2))[0] == 0
+
+
+def test_times_in_nanoseconds_stay_whole_under_a_heading_in_any_case(served, tmp_path):
+    done = update(served, tmp_path, edges="from,to,TIME,Amount\n3,4,1798791446123456789,1\n")
+    assert done.returncode == 0, done.stderr
+    assert served.client.get_edges(4)[0].attributes == {"time": 1798791446123456789, "amount": 1}

@@ -73,6 +73,7 @@ REFUSED = {
     "in use by another edge: 10": Change().add_edges([3], [4], keys=[10], amount=1),
     "in use by another edge: 7": Change().add_edges([3, 3], [4, 4], keys=[7, 7], amount=1),
     "in use by another edge: 8": Change().add_edges([3, 3], [3, 3], keys=[8, 8], amount=1),
+    "in use by another edge: 11": Change().add_edges([1], [0], keys=[11], amount=1),
     "not in the graph: 13. Pass missing_ok": Change().remove_edges_by_key([10, 13]),
     "not in the graph: 10": Change().remove_nodes([0]).set_edge_features([10], amount=1),
     "given more than once: 10": Change().set_edge_features([10, 10], amount=1),

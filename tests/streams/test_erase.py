@@ -8,6 +8,8 @@ import torch
 from torch_geometric.nn import GraphSAGE
 
 import gnnserve
+from gnnserve.errors import StateError
+from gnnserve.storage.logs.sqlite import SqliteLog
 from gnnserve_client import Change, InvalidRequestError, UnavailableError
 from tests.graphs import FEATURES, assert_exact, directed_graph, oracle
 from tests.live.logs import Log, compacted
@@ -183,3 +185,33 @@ def test_a_faulty_erasure_is_refused(case, state):
             served.client.erase([1])
         with pytest.raises(InvalidRequestError, match="would leave no node"):
             served.client.erase(case.ids)
+
+
+def test_a_server_restarts_after_an_erasure_that_stopped_half_way(bundle, state, monkeypatch):
+    rewrite, rewritten = SqliteLog.rewrite, []
+
+    def only_once(log, version, steps):
+        if rewritten:
+            raise StateError("the disk is full")
+        rewritten.append(rewrite(log, version, steps))
+
+    with ServedBundle(bundle, state_dir=state, client={"retries": 0}) as served:
+        served.client.update(Change().add_nodes([500], np.ones((1, FEATURES))))
+        served.client.update(Change().add_edges([500], [1]))
+        with monkeypatch.context() as patched, pytest.raises(UnavailableError):
+            patched.setattr(SqliteLog, "rewrite", only_once)
+            served.client.erase([500])
+        served.server.stop()
+    with ServedBundle(bundle, state_dir=state) as served:
+        assert rewritten and 500 not in served.client.ids()
+
+
+def test_a_server_restarts_although_an_erased_node_was_once_the_only_one(bundle, state):
+    x = np.ones((1, FEATURES))
+    with ServedBundle(bundle, state_dir=state) as served:
+        assert not list(served.client.changes(follow=False))  # So the log is not trimmed.
+        served.client.update(Change().add_nodes([500], x).remove_nodes(range(400)))
+        served.client.update(Change().add_nodes([501], x))
+        served.client.erase([500])
+    with ServedBundle(bundle, state_dir=state) as served:
+        assert served.client.ids() == [501]

@@ -63,7 +63,26 @@ def test_a_version_that_was_compacted_away_names_the_oldest_one(bundle, state):
         assert not list(served.client.changes(since=3, follow=False))
 
 
-def test_a_compaction_spares_what_a_follower_has_yet_to_read_but_only_once(bundle, state):
+def test_a_follower_outlasts_erasures_even_of_a_node_whose_key_was_used_again(bundle, tmp_path):
+    with (
+        ServedBundle(bundle, state_dir=tmp_path / "primary") as primary,
+        ServedBundle(bundle, state_dir=tmp_path / "standby") as standby,
+    ):
+        changes = primary.client.changes()
+        primary.client.update(Change().add_edges([7], [3], keys=["pay"]))
+        standby.client.update(next(changes)[1])
+        primary.client.update(Change().remove_nodes([7]).add_edges([8], [3], keys=["pay"]))
+        for id in (7, 9, 10):
+            primary.client.erase([id])
+        for _ in range(4):
+            standby.client.update(next(changes)[1])
+        assert standby.client.ids() == primary.client.ids()
+        assert_exact(standby.predict([3]), primary.predict([3]))
+
+
+def test_a_compaction_does_not_spare_a_follower_who_is_far_behind(bundle, state, monkeypatch):
+    monkeypatch.setattr("gnnserve.live.compaction._MIN_SPARED_CHANGES", 2)
+
     def write_and_compact(first, number):
         for id in range(first, first + 3):
             served.client.update(new_node(id))

@@ -14,7 +14,7 @@ from tests.servers import Served, ServedBundle
 from tests.streams.summing import Summing, payments
 from tests.streams.timed import timed_graph
 from tests.streams.watcher import Watcher
-from tests.waiting import PATIENCE_SECONDS, wait_until
+from tests.waiting import PATIENCE_SECONDS, free_ports, wait_until
 
 
 def scored(**scores):
@@ -140,6 +140,17 @@ def test_a_watch_that_was_dropped_is_opened_again(served, monkeypatch):
     assert len(next(first)) == len(next(second)) == 2
     served.client.update(scored(a=0, c=2).remove_nodes(["b"]))
     assert sorted(next(first).ids) == sorted(next(second).ids) == ["a", "b", "c"]
+
+
+def test_a_watch_goes_on_when_a_lone_server_is_restored_to_an_older_version(tmp_path):
+    [port] = free_ports(1)
+    with Client(f"127.0.0.1:{port}", timeout=PATIENCE_SECONDS) as client:
+        alerts = client.watch(above=1)
+        with Served(Summing(), payments(), ids=list("abcde"), state_dir=tmp_path, port=port):
+            client.update(scored(a=2))
+            assert seen(next(alerts)) == {"a": 2}
+        with Served(Summing(), payments(), ids=list("abcde"), port=port):
+            assert seen(next(alerts)) == {"a": 0}
 
 
 def test_the_async_client_watches_too(served):

@@ -82,7 +82,8 @@ class Step(NamedTuple):
             None if the caller did not say.
         lenient: This stands for `exist_ok` when adding nodes, and otherwise for `missing_ok`.
         keys: These are the keys of the edges that the step adds, if they have any.
-        transformed: If true, `x` has been through its node type's transform already.
+        from_log: If true, another server has accepted the step. So `x` has been through its
+            transform already, and the keys have been checked.
     """
 
     kind: Kind
@@ -92,7 +93,7 @@ class Step(NamedTuple):
     undirected: bool | None = None
     lenient: bool = False
     keys: NodeIds | None = None
-    transformed: bool = False
+    from_log: bool = False
 
     @property
     def size(self) -> int:
@@ -119,8 +120,8 @@ def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
             setattr(message, _LENIENCE[step.kind], True)
         if step.keys is not None:
             encode_ids(step.keys, message.keys)
-        if step.transformed:
-            message.transformed = True
+        if step.from_log:
+            message.from_log = True
 
 
 def decode_steps(change: pb.Change) -> list[Step]:
@@ -144,13 +145,13 @@ def _decoded(step: pb.Step) -> Step:
     attributes = {name: decode_tensor(tensor) for name, tensor in tensors.items()}
     lenient = kind in _LENIENCE and getattr(message, _LENIENCE[kind])
     ids = tuple([decode_ids(getattr(message, field)) for field in ID_FIELDS[kind]])
+    from_log = getattr(message, "from_log", False)
     if kind not in EDGE_KINDS:
         node_type = getattr(message, "node_type", None)
-        transformed = getattr(message, "transformed", False)
-        return Step(kind, node_type, ids, attributes, lenient=lenient, transformed=transformed)
+        return Step(kind, node_type, ids, attributes, lenient=lenient, from_log=from_log)
     type_name = message.edge_type
     edge_type = (type_name.source, type_name.relation, type_name.target)
     undirected = message.undirected if message.HasField("undirected") else None
     has_keys = kind is Kind.ADD_EDGES and message.HasField("keys")
     keys = decode_ids(message.keys) if has_keys else None
-    return Step(kind, edge_type, ids, attributes, undirected, lenient, keys)
+    return Step(kind, edge_type, ids, attributes, undirected, lenient, keys, from_log)

@@ -6,6 +6,13 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Direction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DIRECTION_UNSPECIFIED: _ClassVar[Direction]
+    DIRECTION_IN: _ClassVar[Direction]
+    DIRECTION_OUT: _ClassVar[Direction]
+    DIRECTION_BOTH: _ClassVar[Direction]
+
 class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     DATA_TYPE_UNSPECIFIED: _ClassVar[DataType]
@@ -24,6 +31,10 @@ class IdKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ID_KIND_UNSPECIFIED: _ClassVar[IdKind]
     ID_KIND_INTEGER: _ClassVar[IdKind]
     ID_KIND_TEXT: _ClassVar[IdKind]
+DIRECTION_UNSPECIFIED: Direction
+DIRECTION_IN: Direction
+DIRECTION_OUT: Direction
+DIRECTION_BOTH: Direction
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT64: DataType
@@ -164,16 +175,18 @@ class PredictManyResponse(_message.Message):
     def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("nodes", "links", "timeout_seconds", "request_id")
+    __slots__ = ("nodes", "links", "timeout_seconds", "request_id", "traceparent")
     NODES_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     nodes: PredictRequest
     links: ScoreLinksRequest
     timeout_seconds: float
     request_id: str
-    def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., links: _Optional[_Union[ScoreLinksRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, nodes: _Optional[_Union[PredictRequest, _Mapping]] = ..., links: _Optional[_Union[ScoreLinksRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("nodes", "failure", "links", "update")
@@ -233,6 +246,176 @@ class PredictAllResponse(_message.Message):
     num_nodes: int
     graph_version: int
     def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., next_page_token: _Optional[str] = ..., num_nodes: _Optional[int] = ..., graph_version: _Optional[int] = ...) -> None: ...
+
+class GetNodesRequest(_message.Message):
+    __slots__ = ("ids", "node_type", "raw_outputs", "assuming", "min_version")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMING_FIELD_NUMBER: _ClassVar[int]
+    MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ids: NodeIds
+    node_type: str
+    raw_outputs: bool
+    assuming: Change
+    min_version: int
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+
+class GetNodesResponse(_message.Message):
+    __slots__ = ("attributes", "feature_names", "graph_version", "model_version", "timing")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    FEATURE_NAMES_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    attributes: _containers.MessageMap[str, Tensor]
+    feature_names: _containers.RepeatedScalarFieldContainer[str]
+    graph_version: int
+    model_version: str
+    timing: Timing
+    def __init__(self, attributes: _Optional[_Mapping[str, Tensor]] = ..., feature_names: _Optional[_Iterable[str]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class GetEdgesRequest(_message.Message):
+    __slots__ = ("id", "node_type", "edge_type", "direction", "limit", "page_token", "raw_outputs", "assuming", "min_version")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    DIRECTION_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMING_FIELD_NUMBER: _ClassVar[int]
+    MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    id: NodeIds
+    node_type: str
+    edge_type: EdgeTypeName
+    direction: Direction
+    limit: int
+    page_token: str
+    raw_outputs: bool
+    assuming: Change
+    min_version: int
+    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., direction: _Optional[_Union[Direction, str]] = ..., limit: _Optional[int] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+
+class GetEdgesResponse(_message.Message):
+    __slots__ = ("edges", "num_edges", "next_page_token", "graph_version", "model_version", "timing")
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    NUM_EDGES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    edges: _containers.RepeatedCompositeFieldContainer[Edges]
+    num_edges: int
+    next_page_token: str
+    graph_version: int
+    model_version: str
+    timing: Timing
+    def __init__(self, edges: _Optional[_Iterable[_Union[Edges, _Mapping]]] = ..., num_edges: _Optional[int] = ..., next_page_token: _Optional[str] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Edges(_message.Message):
+    __slots__ = ("edge_type", "sources", "targets", "keys", "keyed_positions", "attributes")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    KEYED_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    edge_type: EdgeTypeName
+    sources: NodeIds
+    targets: NodeIds
+    keys: NodeIds
+    keyed_positions: _containers.RepeatedScalarFieldContainer[int]
+    attributes: _containers.MessageMap[str, Tensor]
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., keys: _Optional[_Union[NodeIds, _Mapping]] = ..., keyed_positions: _Optional[_Iterable[int]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+
+class ExplainRequest(_message.Message):
+    __slots__ = ("id", "node_type", "target", "edge_type", "column", "top", "undirected", "raw_outputs", "assuming", "min_version")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    UNDIRECTED_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMING_FIELD_NUMBER: _ClassVar[int]
+    MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    id: NodeIds
+    node_type: str
+    target: NodeIds
+    edge_type: EdgeTypeName
+    column: int
+    top: int
+    undirected: bool
+    raw_outputs: bool
+    assuming: Change
+    min_version: int
+    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., target: _Optional[_Union[NodeIds, _Mapping]] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., column: _Optional[int] = ..., top: _Optional[int] = ..., undirected: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+
+class ExplainResponse(_message.Message):
+    __slots__ = ("column", "output", "edges", "features", "tried_every_edge", "tried_every_feature", "graph_version", "model_version", "timing")
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    EDGES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    TRIED_EVERY_EDGE_FIELD_NUMBER: _ClassVar[int]
+    TRIED_EVERY_FEATURE_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    column: int
+    output: float
+    edges: _containers.RepeatedCompositeFieldContainer[EdgeEffect]
+    features: _containers.RepeatedCompositeFieldContainer[FeatureEffect]
+    tried_every_edge: bool
+    tried_every_feature: bool
+    graph_version: int
+    model_version: str
+    timing: Timing
+    def __init__(self, column: _Optional[int] = ..., output: _Optional[float] = ..., edges: _Optional[_Iterable[_Union[EdgeEffect, _Mapping]]] = ..., features: _Optional[_Iterable[_Union[FeatureEffect, _Mapping]]] = ..., tried_every_edge: bool = ..., tried_every_feature: bool = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class EdgeEffect(_message.Message):
+    __slots__ = ("edge", "without")
+    EDGE_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_FIELD_NUMBER: _ClassVar[int]
+    edge: Edges
+    without: float
+    def __init__(self, edge: _Optional[_Union[Edges, _Mapping]] = ..., without: _Optional[float] = ...) -> None: ...
+
+class FeatureEffect(_message.Message):
+    __slots__ = ("id", "node_type", "attribute", "column", "name", "value", "mean", "without")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_FIELD_NUMBER: _ClassVar[int]
+    id: NodeIds
+    node_type: str
+    attribute: str
+    column: int
+    name: str
+    value: float
+    mean: float
+    without: float
+    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., attribute: _Optional[str] = ..., column: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., mean: _Optional[float] = ..., without: _Optional[float] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("min_version",)
@@ -313,14 +496,16 @@ class UpdateManyResponse(_message.Message):
     def __init__(self, outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ...) -> None: ...
 
 class UpdateCall(_message.Message):
-    __slots__ = ("update", "timeout_seconds", "request_id")
+    __slots__ = ("update", "timeout_seconds", "request_id", "traceparent")
     UPDATE_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     update: UpdateRequest
     timeout_seconds: float
     request_id: str
-    def __init__(self, update: _Optional[_Union[UpdateRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, update: _Optional[_Union[UpdateRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class OffsetsRequest(_message.Message):
     __slots__ = ()
@@ -374,16 +559,18 @@ class WatchRequest(_message.Message):
     def __init__(self, node_type: _Optional[str] = ..., above: _Optional[float] = ..., column: _Optional[int] = ..., token: _Optional[str] = ..., known_above: _Optional[_Union[NodeIds, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., min_version: _Optional[int] = ..., raw_outputs: bool = ...) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("ids", "nodes", "token", "has_more")
+    __slots__ = ("ids", "nodes", "token", "has_more", "replicated")
     IDS_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    REPLICATED_FIELD_NUMBER: _ClassVar[int]
     ids: NodeIds
     nodes: PredictResponse
     token: str
     has_more: bool
-    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., token: _Optional[str] = ..., has_more: bool = ...) -> None: ...
+    replicated: bool
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., token: _Optional[str] = ..., has_more: bool = ..., replicated: bool = ...) -> None: ...
 
 class EraseRequest(_message.Message):
     __slots__ = ("node_type", "ids", "request_id")
@@ -464,7 +651,7 @@ class Step(_message.Message):
     def __init__(self, add_nodes: _Optional[_Union[AddNodes, _Mapping]] = ..., set_features: _Optional[_Union[SetFeatures, _Mapping]] = ..., remove_nodes: _Optional[_Union[RemoveNodes, _Mapping]] = ..., add_edges: _Optional[_Union[AddEdges, _Mapping]] = ..., remove_edges: _Optional[_Union[RemoveEdges, _Mapping]] = ..., remove_edges_by_key: _Optional[_Union[RemoveEdgesByKey, _Mapping]] = ..., set_edge_features: _Optional[_Union[SetEdgeFeatures, _Mapping]] = ..., remove_edges_before: _Optional[_Union[RemoveEdgesBefore, _Mapping]] = ..., add_to_features: _Optional[_Union[AddToFeatures, _Mapping]] = ..., set_graph: _Optional[_Union[SetGraph, _Mapping]] = ..., erase_nodes: _Optional[_Union[EraseNodes, _Mapping]] = ...) -> None: ...
 
 class AddNodes(_message.Message):
-    __slots__ = ("node_type", "ids", "attributes", "exist_ok", "transformed")
+    __slots__ = ("node_type", "ids", "attributes", "exist_ok", "from_log")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -476,16 +663,16 @@ class AddNodes(_message.Message):
     IDS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     EXIST_OK_FIELD_NUMBER: _ClassVar[int]
-    TRANSFORMED_FIELD_NUMBER: _ClassVar[int]
+    FROM_LOG_FIELD_NUMBER: _ClassVar[int]
     node_type: str
     ids: NodeIds
     attributes: _containers.MessageMap[str, Tensor]
     exist_ok: bool
-    transformed: bool
-    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., exist_ok: bool = ..., transformed: bool = ...) -> None: ...
+    from_log: bool
+    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., exist_ok: bool = ..., from_log: bool = ...) -> None: ...
 
 class SetFeatures(_message.Message):
-    __slots__ = ("node_type", "ids", "attributes", "transformed")
+    __slots__ = ("node_type", "ids", "attributes", "from_log")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -496,12 +683,12 @@ class SetFeatures(_message.Message):
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
-    TRANSFORMED_FIELD_NUMBER: _ClassVar[int]
+    FROM_LOG_FIELD_NUMBER: _ClassVar[int]
     node_type: str
     ids: NodeIds
     attributes: _containers.MessageMap[str, Tensor]
-    transformed: bool
-    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., transformed: bool = ...) -> None: ...
+    from_log: bool
+    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., from_log: bool = ...) -> None: ...
 
 class AddToFeatures(_message.Message):
     __slots__ = ("node_type", "ids", "attributes")
@@ -537,7 +724,7 @@ class EraseNodes(_message.Message):
     def __init__(self, node_type: _Optional[str] = ..., digests: _Optional[_Union[NodeIds, _Mapping]] = ...) -> None: ...
 
 class AddEdges(_message.Message):
-    __slots__ = ("edge_type", "sources", "targets", "attributes", "undirected", "keys")
+    __slots__ = ("edge_type", "sources", "targets", "attributes", "undirected", "keys", "from_log")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -551,13 +738,15 @@ class AddEdges(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     UNDIRECTED_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    FROM_LOG_FIELD_NUMBER: _ClassVar[int]
     edge_type: EdgeTypeName
     sources: NodeIds
     targets: NodeIds
     attributes: _containers.MessageMap[str, Tensor]
     undirected: bool
     keys: NodeIds
-    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., undirected: bool = ..., keys: _Optional[_Union[NodeIds, _Mapping]] = ...) -> None: ...
+    from_log: bool
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., undirected: bool = ..., keys: _Optional[_Union[NodeIds, _Mapping]] = ..., from_log: bool = ...) -> None: ...
 
 class RemoveEdges(_message.Message):
     __slots__ = ("edge_type", "sources", "targets", "undirected", "missing_ok")

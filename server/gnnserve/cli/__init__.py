@@ -13,6 +13,7 @@ import typer
 import gnnserve
 from gnnserve.cli.bench import bench
 from gnnserve.cli.demo import demo
+from gnnserve.cli.explain import explain
 from gnnserve.cli.health import health
 from gnnserve.cli.inspect import inspect
 from gnnserve.cli.manage import describe, reload, snapshot
@@ -34,6 +35,7 @@ app.command()(verify)
 app.command()(serve)
 app.command()(predict)
 app.command()(links)
+app.command()(explain)
 app.command()(update)
 app.command()(bench)
 app.command()(health)

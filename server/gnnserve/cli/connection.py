@@ -22,6 +22,10 @@ Address = Annotated[
 NodeType = Annotated[
     str | None, typer.Option(help="The nodes' type, if several have outputs.", metavar="TYPE")
 ]
+EdgeType = Annotated[
+    str | None,
+    typer.Option(metavar="SOURCE,RELATION,TARGET", help="The relation alone may be enough."),
+]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from gnnserve.cli.connection import Connection, NodeType, with_connection
 from gnnserve.cli.flags import expand, flags_for
+from gnnserve.cli.served_types import find_node_type
 from gnnserve.cli.values import as_text, finite, typed_ids
 from gnnserve.datasets.tables.options import TableOptions, Wording
 from gnnserve.errors import ConfigError
@@ -74,14 +75,7 @@ def predict(
     if output and as_json:
         raise ConfigError("--output cannot go with --json")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        # This call asks about no nodes, and serves only to check `node_type`. If the type is wrong,
-        # or is needed but was not given, the server's error explains the problem.
-        client.predict([], node_type)
-        node_types = client.describe().node_types
-        if node_type:
-            nodes = node_types[node_type]
-        else:
-            nodes = next(candidate for candidate in node_types.values() if candidate.output)
+        nodes = find_node_type(client, node_type)
         with_labels = bool(nodes.output and nodes.output.classes)
 
         asked = typed_ids(ids or [], nodes.id_kind)

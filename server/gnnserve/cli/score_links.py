@@ -1,7 +1,6 @@
 """This module defines `gnnserve links`, which asks a running server to score links."""
 
 import json
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,7 +8,8 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from gnnserve.cli.connection import Connection, with_connection
+from gnnserve.cli.connection import Connection, EdgeType, with_connection
+from gnnserve.cli.served_types import find_link_type
 from gnnserve.cli.values import as_text, finite, typed_ids
 from gnnserve.errors import ConfigError
 from gnnserve_client import Client
@@ -26,24 +26,16 @@ def links(
         int | None,
         typer.Option(min=1, metavar="K", help="Find the K best that it has no edge to yet."),
     ] = None,
-    edge_type: Annotated[
-        str | None,
-        typer.Option(metavar="SOURCE,RELATION,TARGET", help="The relation alone may be enough."),
-    ] = None,
+    edge_type: EdgeType = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the answer.")] = 30,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Score the links from one node to some others, or find its best ones."""
     if not targets and not top:
         raise ConfigError("give some targets, or --top K")
-    names = edge_type.split(",") if edge_type else []
     with Client(**connection.client_options(), timeout=timeout) as client:
-        asked = names if len(names) > 1 else edge_type
-        # This call scores no links, and serves only to check the edge type. If the type is wrong,
-        # or is needed but was not given, the server's error explains the problem.
-        client.score_links([], asked)
+        link_type = find_link_type(client, edge_type)
         description = client.describe()
-        link_type = _find_link_type(names, description.link_types)
         source_type, _, target_type = link_type
         [source_id] = typed_ids([source], description.node_types[source_type].id_kind)
         target_ids = typed_ids(targets or [], description.node_types[target_type].id_kind)
@@ -59,24 +51,6 @@ def links(
         print(json.dumps(document))
     else:
         _show(target_ids, scores)
-
-
-def _find_link_type(
-    names: list[str], link_types: Iterable[tuple[str, str, str]]
-) -> tuple[str, str, str]:
-    """Return the full (source, relation, target) link type that the user's --edge-type refers to.
-
-    `names` holds the comma-separated parts of that flag. It may be [relation], [source, target],
-    [source, relation, target], or empty if the flag was not given. The server has already accepted
-    these names, so exactly one of `link_types` matches.
-    """
-    matches = []
-    for link_type in link_types:
-        source, relation, target = link_type
-        if names in ([], [relation], [source, target], [source, relation, target]):
-            matches.append(link_type)
-    [match] = matches
-    return match
 
 
 def _show(targets: list[Any], scores: Any) -> None:

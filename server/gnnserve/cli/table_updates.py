@@ -191,7 +191,7 @@ def _precise(defaults: dict[str, Any]) -> dict[str, Any]:
 
 def _shaped(read: dict[str, Any], specs: dict[str, Any]) -> dict[str, Array]:
     """Return a table's attributes as arrays, with the row shapes that the server has for them."""
-    arrays = {name: values.numpy() for name, values in read.items() if name != "num_nodes"}
+    arrays = {name: values.numpy() for name, values in read.items() if hasattr(values, "numpy")}
     for name, spec in specs.items():
         if name in arrays and arrays[name].size == len(arrays[name]) * np.prod(spec.shape):
             arrays[name] = arrays[name].reshape(len(arrays[name]), *spec.shape)

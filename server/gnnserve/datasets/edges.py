@@ -59,6 +59,7 @@ def edge_fields(
         found: dict[str, Any] = {"edge_index": torch.from_numpy(np.ascontiguousarray(index))}
         for attribute, matrix in edges.matrices.items():
             values, origins = matrix.take(table_rows, optional=optional)
+            origins = list(dict.fromkeys(origins))
             if not origins:
                 continue
             used.extend(origins)

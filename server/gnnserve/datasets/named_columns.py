@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gnnserve.datasets.account import Account, columns
 from gnnserve.datasets.tables.cells import quoted
-from gnnserve.datasets.tables.headings import Column
+from gnnserve.datasets.tables.headings import Column, plain_name
 from gnnserve.datasets.tables.id_columns import are_integers, as_integers, id_texts
 from gnnserve.datasets.tables.matrix import Matrix
 from gnnserve.datasets.tables.numbers import NumberReader
@@ -24,13 +24,18 @@ from gnnserve.graph.kernels import Array
 class NamedColumns:
     """`NamedColumns` collects columns that each become an attribute, named by its heading.
 
-    The numbers are float64, which holds a Unix time exactly, unless the option `dtype` is set.
+    The numbers are float64, which holds a Unix time exactly, unless the option `dtype` is set. A
+    column of integers that float64 would round, such as times in nanoseconds, is int64.
     """
 
     def __init__(
         self, table: Table, option: str, selectors: Iterable[Selector], reader: NumberReader
     ) -> None:
+        selectors = list(selectors)
         self.columns = table.select(option, selectors)
+        # A heading matches in any letter case. The attribute is then spelled as the user asked.
+        asked = {plain_name(name): name for name in selectors if isinstance(name, str)}
+        self._names = {column: asked.get(column.name, column.heading) for column in self.columns}
         for column in self.columns:
             if not column.heading or column.heading in (EDGE_INDEX, EDGE_KEYS, "num_nodes"):
                 raise DataError(
@@ -39,10 +44,18 @@ class NamedColumns:
                 )
         dtype = table.options.dtype or "float64"
         self._matrices = {column: Matrix(table, reader, [column], dtype) for column in self.columns}
+        # This holds the exact cells of each column that has had only integers so far.
+        self._integers: dict[Column, list[Array]] = {column: [] for column in self.columns}
 
     def add(self, batch: Batch) -> None:
         for matrix in self._matrices.values():
             matrix.add(batch)
+        for column, parts in list(self._integers.items()):
+            try:
+                integers = batch.cells[column.position].cast(pa.int64())
+                parts.append(integers.to_numpy(zero_copy_only=True))  # This refuses a null.
+            except pa.ArrowException:
+                del self._integers[column]
 
     def take(self, rows: Array | None, account: Account, *, optional: bool) -> dict[str, Tensor]:
         """Return the attributes of some rows, which are chosen as for `Matrix.take`."""
@@ -51,8 +64,13 @@ class NamedColumns:
             values, origins = matrix.take(rows, optional=optional)
             if origins:
                 rows_of_numbers = values if column.holds == "lists" else values[:, 0]
-                attributes[column.heading] = torch.from_numpy(rows_of_numbers)
-                account.add(column.heading, f"{values.dtype}, from {columns([column])}")
+                if column in self._integers and np.abs(values).max(initial=0) >= 2**53:
+                    rows_of_numbers = np.concatenate(self._integers[column])
+                    rows_of_numbers = rows_of_numbers if rows is None else rows_of_numbers[rows]
+                attributes[self._names[column]] = torch.from_numpy(rows_of_numbers)
+                account.add(
+                    self._names[column], f"{rows_of_numbers.dtype}, from {columns([column])}"
+                )
         return attributes
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gnnserve.datasets.tables.headings import Column
 from gnnserve.datasets.tables.opening import open_table
 from gnnserve.datasets.tables.sparse import SparseTable
 from gnnserve.errors import DataError
+from gnnserve.graph.convert import FEATURE_NAMES
 from gnnserve.graph.kernels import Array
 from gnnserve.resources import free_host_bytes
 
@@ -124,7 +126,9 @@ class Nodes:
         """
         ids, self.row_of_code = self.index.finish()
         if not len(ids):
-            raise DataError(f"there are no nodes{self.options.say.where}: no edge names any")
+            raise DataError(
+                f"there are no nodes{self.options.say.where}: the table of edges has no rows"
+            )
         self.account.headline = f"{counted(len(ids), 'node')} with {self.index.kind()} ids"
         self._account_for_ids()
         if self.may_count_from_1:
@@ -276,7 +280,7 @@ class Nodes:
         options = self.options
         dtype = options.dtype or "float32"
         chosen = slice(None) if rows is None else rows
-        parts = self._table_features(rows)
+        parts, headings = self._table_features(rows)
         if self._matrix is not None:
             parts[str(options.feature_matrix)] = self._padded(self._matrix, options.fill)[chosen]
         if self._entries:
@@ -290,17 +294,20 @@ class Nodes:
             warn_if_rounded(self._matrix, options.feature_matrix, options.say)
         x = arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis=1, dtype=dtype)
         self.account.add(topic, f"{shape(x)}, from {' and '.join(parts)}")
-        return {"x": torch.from_numpy(x)}
+        attributes: dict[str, Any] = {"x": torch.from_numpy(x)}
+        if any(headings):
+            attributes[FEATURE_NAMES] = headings + [""] * (x.shape[1] - len(headings))
+        return attributes
 
-    def _table_features(self, rows: Array | None) -> dict[str, Array]:
-        """Return the features in the table of nodes as a dict of one item, or {} if there are none.
+    def _table_features(self, rows: Array | None) -> tuple[dict[str, Array], list[str]]:
+        """Return the features in the table of nodes, and the heading of each one.
 
-        The item's key describes the features for the user's summary, for example "columns 'age',
-        'height'".
+        The features come as a dict of one item, or of none. The item's key describes them for the
+        user's summary, for example "columns 'age', 'height'".
         """
         table = self._table
         if not table or not table.features.columns:
-            return {}
+            return {}, []
         table_rows = table.rows
         if rows is not None:
             table_rows = self._without_repeats(np.arange(table.count))[rows]
@@ -308,13 +315,20 @@ class Nodes:
         # the user did not list the feature columns. The second is that the nodes are split into
         # types, because the column may then hold a feature of another type.
         optional = self.options.features is None or rows is not None
-        values, used = table.features.take(table_rows, optional=optional)
+        values, origins = table.features.take(table_rows, optional=optional)
+        used = list(dict.fromkeys(origins))
         if not used:
-            return {}
+            return {}, []
         self._used_columns += used
         if rows is None:
             values = self._padded(values, self.options.fill)
-        return {columns(used): values}
+        headings = []
+        for column, group in groupby(origins):
+            if column.holds == "lists" and column.heading:
+                headings += [f"{column.heading}[{place}]" for place, _ in enumerate(group)]
+            else:
+                headings += [column.heading for _ in group]
+        return {columns(used): values}, headings
 
     def _without_repeats(self, by_table_row: Array) -> Array:
         """Drop the values of the table's rows that were skipped because their id is repeated.

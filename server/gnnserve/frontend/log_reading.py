@@ -75,7 +75,7 @@ def _page(log: Log, since: int, last: int) -> pb.ChangesResponse:
 
 
 def _spelled_out(step: Step) -> Step:
-    """Mark a logged step so that a server adds no reverse edges to it, and transforms nothing."""
+    """Mark a logged step, so that a server makes it just as it is."""
     if step.kind in EDGE_KINDS:
-        return step._replace(undirected=False)
-    return step._replace(transformed=step.kind in (Kind.ADD_NODES, Kind.SET_FEATURES))
+        step = step._replace(undirected=False)
+    return step._replace(from_log=step.kind in (Kind.ADD_NODES, Kind.SET_FEATURES, Kind.ADD_EDGES))

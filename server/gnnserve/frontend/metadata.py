@@ -7,6 +7,7 @@ from typing import NamedTuple
 import gnnserve
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.errors import RequestError
+from gnnserve.explaining.means import ColumnMeans
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.overlay import ChangedEdges, ChangedNodes
@@ -58,6 +59,7 @@ class ModelMetadata:
     def __init__(self, model: ServedModel) -> None:
         self.model = model
         self.model_version = model.servable.model_version
+        self.column_means = ColumnMeans()
         self.output_specs = {
             name: pb.OutputSpec(
                 shape=model.caches[name].shape,

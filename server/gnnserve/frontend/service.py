@@ -10,6 +10,8 @@ from google.protobuf.message import Message
 from gnnserve.engine.jobs import Read
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.frontend.context import Reporter, RequestContext
+from gnnserve.frontend.explain_query import ExplainQuery
+from gnnserve.frontend.graph_queries import GetEdgesQuery, GetNodesQuery
 from gnnserve.frontend.log_reading import read_changes, read_offsets
 from gnnserve.frontend.many import ManyQueries
 from gnnserve.frontend.metadata import ModelMetadata
@@ -103,6 +105,21 @@ class Service:
                 query.start(self.metadata, view)
                 await query.finish(response.nodes)
         return response
+
+    async def get_nodes(
+        self, request: pb.GetNodesRequest, context: RequestContext
+    ) -> pb.GetNodesResponse:
+        return await self._read(GetNodesQuery(request, context), pb.GetNodesResponse())
+
+    async def get_edges(
+        self, request: pb.GetEdgesRequest, context: RequestContext
+    ) -> pb.GetEdgesResponse:
+        return await self._read(GetEdgesQuery(request, context), pb.GetEdgesResponse())
+
+    async def explain(
+        self, request: pb.ExplainRequest, context: RequestContext
+    ) -> pb.ExplainResponse:
+        return await self._read(ExplainQuery(request, context), pb.ExplainResponse())
 
     async def describe(
         self, request: pb.DescribeRequest, context: RequestContext

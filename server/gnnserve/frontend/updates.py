@@ -161,8 +161,8 @@ def _digest(steps: list[Step], events: Events | None) -> bytes:
     field existed would get another hash.
     """
     digest = hashlib.sha256(ascii(tuple(events)).encode() if events else b"")
-    for kind, store_key, id_lists, attributes, undirected, lenient, keys, transformed in steps:
-        flags = [undirected, lenient, True] if transformed else [undirected, lenient]
+    for kind, store_key, id_lists, attributes, undirected, lenient, keys, from_log in steps:
+        flags = [undirected, lenient, True] if from_log else [undirected, lenient]
         if keys is not None:
             id_lists = (*id_lists, keys)
         names = sorted(attributes)

@@ -111,7 +111,9 @@ class WatchCall:
             rest = ids[count:], outputs[count:], max(num_removed - count, 0), version
             watch.unsent = Crossings(*rest)
 
-        response = pb.WatchResponse(has_more=count < len(ids))
+        response = pb.WatchResponse(
+            has_more=count < len(ids), replicated=bool(self._runtime.config.database)
+        )
         encode_ids(ids[:count], response.ids, raw=raw)
         nodes = response.nodes
         encode_tensor(outputs[:count], nodes.outputs, raw=raw)

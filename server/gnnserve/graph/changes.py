@@ -58,7 +58,9 @@ def make_steps(editor: Editor, steps: Sequence[Step]) -> Iterator[None]:
                 trailers = trailers | {UNKNOWN_STEP_TRAILER: str(number)}
             message = f"step {number + 1} of the change, {step.kind}: {error}"
             raise RequestError(message, error.reason, trailers) from None
-    if emptied := [name for name, nodes in editor.draft.nodes.items() if not nodes.num_alive]:
+    emptied = [name for name, nodes in editor.draft.nodes.items() if not nodes.num_alive]
+    # In a replay, a type may be empty for a while, if its only node of that time has been erased.
+    if emptied and not editor.constraints.is_replay:
         raise invalid(f"the change would leave no node of type {emptied[0]!r}")
 
 

@@ -152,7 +152,7 @@ class Constraints:
         attribute = name
         shape = (step.size if step.ids else 1, *stored.shape[1:])
         # An `x` with the wrong number of rows is not transformed, and fails the shape check below.
-        transformable = name == "x" and not step.transformed and values.shape[:1] == shape[:1]
+        transformable = name == "x" and not step.from_log and values.shape[:1] == shape[:1]
         if transformable and isinstance(store_key, str) and store_key in self.transforms:
             self._refuse_non_finite(step, store_key, attribute, name, values)
             values = self._transformed(store_key, values, stored)

@@ -34,6 +34,7 @@ TABLE_ROW = "_row"
 OWNERS = "_gnnserve_owners"
 # A `Data` that gnnserve made holds its edges' keys, if any, in a NumPy array of this name.
 EDGE_KEYS = "edge_keys"
+FEATURE_NAMES = "feature_names"
 CUSTOM_METHOD_ADVICE = (
     "Where no method of the model fits, write `def embed(model, data): return ...`, which gives a"
     " row for each node, and pass method=embed"

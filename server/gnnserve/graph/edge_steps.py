@@ -6,6 +6,7 @@ Every function raises RequestError if its step is not valid.
 import math
 from collections.abc import Collection, Iterator
 from reprlib import repr as brief
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,14 @@ from gnnserve_client.wire.ids import NodeIds, pick, preview
 _ALL = slice(None)
 
 
+class _Addition(NamedTuple):
+    """An `_Addition` holds edges to add to one type. `mask` picks the step's edges, or is None."""
+
+    edge_type: EdgeType
+    edge_index: Indices
+    mask: Array | None
+
+
 def add_edges(editor: Editor, step: Step) -> None:
     """Add the given edges, and their reverses if they are undirected."""
     given_type, given_index = _pairs(editor, step)
@@ -32,9 +41,7 @@ def add_edges(editor: Editor, step: Step) -> None:
         raise invalid(f"there are {len(step.keys):,} keys for {step.size:,} edges")
     if not given_index.size:
         return
-    # Each addition is a tuple of an edge type, the `edge_index` to add to that type, and a mask.
-    # The mask says which of the step's edges are being added, and is None for all of them.
-    additions: list[tuple[EdgeType, Indices, Array | None]] = [(given_type, given_index, None)]
+    additions = [_Addition(given_type, given_index, None)]
     if reverse_type := _reverse_type(editor, step, given_type):
         mirrored = None
         reverse_index = given_index[::-1]
@@ -42,8 +49,10 @@ def add_edges(editor: Editor, step: Step) -> None:
             # A self-loop is its own reverse, so it is not added a second time.
             mirrored = given_index[0] != given_index[1]
             reverse_index = reverse_index[:, mirrored]
-        additions.append((reverse_type, np.ascontiguousarray(reverse_index), mirrored))
+        additions.append(_Addition(reverse_type, np.ascontiguousarray(reverse_index), mirrored))
     checked = _checked_by_type(editor, step, {edge_type: None for edge_type, _, _ in additions})
+    if step.keys is not None:
+        _require_free(editor, step, additions)
     for edge_type, edge_index, mask in additions:
         count = editor.draft.edges[edge_type].count
         edge_ids = np.arange(count, count + edge_index.shape[1])
@@ -52,7 +61,6 @@ def add_edges(editor: Editor, step: Step) -> None:
         keys = None
         if step.keys is not None:
             own_keys = step.keys if mask is None else selected(step.keys, mask)
-            _require_free(editor, edge_type, own_keys, edge_index)
             keys = EdgeKeys.of(edge_ids, own_keys)
         editor.apply(Edit(step.kind, edge_type, edge_ids, attributes, NOTHING, edge_index, keys))
 
@@ -249,20 +257,22 @@ def _find(editor: Editor, edge_type: EdgeType, keys: NodeIds) -> KeyMatches:
     return find_by_key(edges, keys)
 
 
-def _require_free(editor: Editor, edge_type: EdgeType, keys: NodeIds, edge_index: Indices) -> None:
-    """Raise RequestError if a new edge would share its key with any edge but its way back."""
-    positions, edge_ids = _find(editor, edge_type, keys)
-    if editor.constraints.is_replay:
+def _require_free(editor: Editor, step: Step, additions: list[_Addition]) -> None:
+    """Raise RequestError if a key is in use, or if the step repeats one except for a way back."""
+    keys = step.keys
+    assert keys is not None
+    is_taken = np.zeros(len(keys), np.bool_)
+    for addition in additions:
+        is_taken[_find(editor, addition.edge_type, keys).positions] = True
+    # An erasure may have taken the step that freed a key out of the log. The key's old edge then
+    # stays until that erasure is replayed.
+    if editor.constraints.is_replay or step.from_log:
         return
-    edge_ids, first_matches = np.unique(edge_ids, return_index=True)
-    identities = identities_of(keys)
-    identities = np.concatenate([identities[positions[first_matches]], identities])
-    holders = ends_of(editor.draft.edges[edge_type], edge_ids)
-    edge_index = np.concatenate([holders, edge_index], axis=1)
-    may_pair = (edge_index[0] != edge_index[1]) & (edge_type.source == edge_type.target)
-    is_taken = np.zeros(len(identities), np.bool_)
-    is_taken[wrongly_shared(identities, edge_index, may_pair)] = True
-    refuse(keys, is_taken[len(edge_ids) :], "in use by another edge", noun="key")
+    edge_type, edge_index, _ = additions[0]
+    lists_ways_back = len(additions) == 1 and edge_type.source == edge_type.target
+    may_pair = (edge_index[0] != edge_index[1]) & lists_ways_back
+    is_taken[wrongly_shared(identities_of(keys), edge_index, may_pair)] = True
+    refuse(keys, is_taken, "in use by another edge", noun="key")
 
 
 def _expiring_types(editor: Editor, step: Step, name: str) -> list[EdgeType]:

@@ -84,6 +84,7 @@ class _ChangedStore:
         self.attributes: dict[str, Array] = under.attributes
         self.num_alive: int = getattr(under, "num_alive", under.count)
         self.under = under
+        self.num_edits = 0
         self._removed: list[Indices] = []
 
     @property
@@ -91,6 +92,7 @@ class _ChangedStore:
         return np.concatenate([self.under.dead, *self._removed])
 
     def apply(self, edit: Edit) -> None:
+        self.num_edits += 1
         if edit.kind in (Kind.ADD_NODES, Kind.ADD_EDGES):
             self.count += len(edit.rows)
             self.num_alive += len(edit.rows)
@@ -102,6 +104,7 @@ class _ChangedStore:
         other = type(self)(self.under)
         other.count = self.count
         other.num_alive = self.num_alive
+        other.num_edits = self.num_edits
         other._removed = list(self._removed)
         return other
 

@@ -29,6 +29,9 @@ _POLITE_SECONDS = 60
 
 _MAX_OVERLAY_BYTES = 256 * MIB
 
+# A reader of the log is far behind once it lags by over this many changes, and a whole compaction.
+_MIN_SPARED_CHANGES = 1024
+
 # An edge that was added and removed again takes about this much memory until the next compaction.
 _DEAD_EDGE_BYTES = 150
 _MIN_DEAD_BYTES = 16 * MIB
@@ -82,9 +85,9 @@ async def compact(runtime: Runtime) -> None:
                 await graph.lock.wait_for_long_reads()
     runtime.checkpoint_version = edited.version
     if not store.log.shared:
-        # The changes that a reader of the log has yet to read are kept until the next compaction.
-        readers = runtime.log_readers.versions()
-        unread = [version for version in readers if version >= edited.base.version]
+        # The changes that a reader of the log has yet to read are kept, unless it is far behind.
+        oldest = min(edited.base.version, edited.version - _MIN_SPARED_CHANGES)
+        unread = [version for version in runtime.log_readers.versions() if version >= oldest]
         await runtime.in_background(store.log.trim, min([edited.version, *unread]))
 
 

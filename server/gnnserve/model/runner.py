@@ -87,6 +87,7 @@ class Model:
         # other device, and so must run under a `Redirection`. The entry is filled in by the
         # method's first run on the device.
         self._needs_redirection: dict[tuple[str, torch.device], bool] = {}
+        self._has_gradients = False
         _silence_graph_modules(module)
         self._caches = Caches(module)
         self.to(CPU)
@@ -139,22 +140,28 @@ class Model:
 
         The model is the user's code, so this method may raise any exception.
         """
-        signature = self.signature
-        tensors = self.tensors() if signature.tables else {}
-        with self.evaluating(signature.method), self._tables_cut_to(feed.batch, tensors):
-            result = self._call_with(feed)
-            outputs = _select(result, signature, feed.batch.nodes)
+        with self._running(feed) as outputs:
             # An output may be an embedding table itself, which gets its full contents back when
             # this context ends. Detaching the output here gives a tensor that keeps only the
             # batch's rows.
             return {name: output.detach().to(self.device) for name, output in outputs.items()}
 
     @contextmanager
+    def differentiating(self, feed: Feed) -> Iterator[Outputs]:
+        """Run the model with gradients on, and yield its outputs. Take gradients in the context."""
+        self._has_gradients = True
+        try:
+            with self._running(feed) as outputs:
+                yield outputs
+        finally:
+            self._has_gradients = False
+
+    @contextmanager
     def evaluating(self, method: str) -> Iterator[None]:
         """Provide the context that every call of one of the module's methods must be made in.
 
-        Gradients are off, and torch calls that name another GPU go to the model's device. Whatever
-        the module has cached during the call is cleared on exit.
+        Gradients are off, except within `differentiating`. Torch calls that name another GPU go to
+        the model's device. Whatever the module has cached during the call is cleared on exit.
         """
         key = (method, self.device)
         needed = self._needs_redirection.get(key)
@@ -163,7 +170,7 @@ class Model:
         # first run on this device showed that nothing needs redirecting.
         context = nullcontext() if needed is False else redirection
         try:
-            with torch.no_grad(), context:
+            with torch.set_grad_enabled(self._has_gradients), context:
                 yield
             if needed is None:
                 self._needs_redirection[key] = redirection.was_needed or names_a_gpu(self.module)
@@ -192,6 +199,13 @@ class Model:
                 self.signature = replace(self.signature, output_type=node_type)
                 return {node_type: output}
         return outputs
+
+    @contextmanager
+    def _running(self, feed: Feed) -> Iterator[Outputs]:
+        signature = self.signature
+        tensors = self.tensors() if signature.tables else {}
+        with self.evaluating(signature.method), self._tables_cut_to(feed.batch, tensors):
+            yield _select(self._call_with(feed), signature, feed.batch.nodes)
 
     def _tables_cut_to(
         self, batch: Batch, tensors: dict[str, Tensor]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ class Servable:
             it captures the source when it is called, and raises ModelError if that fails.
         path: This is the path of the bundle, if the model was loaded from one.
         history: If that bundle is a snapshot, this holds its offsets and its request ids.
+        feature_names: A node type may have a name for each column of its `x`.
     """
 
     bound: BoundModel
@@ -62,6 +63,7 @@ class Servable:
     code: Callable[[], Code]
     path: Path | None = None
     history: History = NO_HISTORY
+    feature_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def on(self, graph: Graph) -> "Servable":
         """Return the same model with another graph, without adapting that graph in any way."""

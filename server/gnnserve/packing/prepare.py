@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import CodeType
@@ -34,6 +34,7 @@ from gnnserve.model.source import Source
 from gnnserve.packing.binding import CallOptions, bind_model
 from gnnserve.packing.copying import private_copy
 from gnnserve.packing.edge_keys import with_edge_keys
+from gnnserve.packing.feature_names import find_feature_names
 from gnnserve.packing.graph_readers import SourceReaders
 from gnnserve.packing.kept_attributes import with_kept_attributes
 from gnnserve.packing.source_capture import GraphNames, SourceCapturer
@@ -71,6 +72,7 @@ class Options:
     probabilities: bool | Mapping[str, bool] | None = None
     edge_keys: Any = None
     keep: Sequence[str] | str = ()
+    feature_names: Any = None
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,8 @@ def _make_servable(
     transforms = _resolve_transforms(options, bound.graph)
     capture_code = partial(_bundle_code, options, None, bound)
     non_finite = find_non_finite(bound.graph)
-    return Servable(bound, labellings, version, transforms, reverses, non_finite, capture_code)
+    servable = Servable(bound, labellings, version, transforms, reverses, non_finite, capture_code)
+    return replace(servable, feature_names=find_feature_names(graph, data, options.feature_names))
 
 
 def _bind(

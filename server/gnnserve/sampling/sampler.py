@@ -75,12 +75,14 @@ class Sampler:
         base_costs: For each node type, this holds the estimated number of edges in each node's
             subgraph. It covers the immutable graph beneath any edits, and is empty until the first
             call of `costs`.
+        keeps_edge_ids: If this is true, even edges that have no attributes get an `e_id`.
     """
 
     graph: AnyGraph
     receptive_field: ReceptiveField
     sampling: Sampling | None = None
     base_costs: dict[str, Array] = field(default_factory=dict, compare=False, repr=False)
+    keeps_edge_ids: bool = False
 
     def on(self, graph: AnyGraph) -> "Sampler":
         """Return a sampler for `graph`, which must have the same immutable base as this sampler's.
@@ -170,6 +172,7 @@ class _Walk:
         self._sampler = sampler
         self._graph = sampler.graph
         self._edges_left = max_edges
+        self._has_stand_ins = False
         # Each node type has the keys found so far. A key's position is its index in the subgraph.
         self._keys = dict.fromkeys(self._graph.nodes, NOTHING)
         num_targets = 0
@@ -239,6 +242,7 @@ class _Walk:
         # Any other row might hold a value that the model fails on.
         for name, keys in self._keys.items():
             self._keys[name] = np.append(keys, keys[0] if len(keys) else 0)
+        self._has_stand_ins = True
         self._end_level()
 
     def add_missing_types(self) -> None:
@@ -262,7 +266,7 @@ class _Walk:
                 np.concatenate(e_id_parts),
                 self._cum_sampled_edges[edge_type] or [0],
             )
-        return Subgraph(nodes, edges)
+        return Subgraph(nodes, edges, self._has_stand_ins)
 
     def _take(
         self,
@@ -315,7 +319,8 @@ class _Walk:
             keep = far_indices >= min_far_index
             edge_index = edge_index[:, keep]
             slots = slots[keep]
-        e_id = adjacency.edge_ids_at(slots) if edges.attributes else NOTHING
+        needs_ids = edges.attributes or self._sampler.keeps_edge_ids
+        e_id = adjacency.edge_ids_at(slots) if needs_ids else NOTHING
         self._found[edge_type].append((edge_index, e_id))
 
     def _end_level(self) -> None:

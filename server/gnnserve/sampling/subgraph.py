@@ -60,10 +60,15 @@ class EdgeBlock:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A `Subgraph` has a `NodeBlock` or an `EdgeBlock`, perhaps empty, for each type in a graph."""
+    """A `Subgraph` has a `NodeBlock` or an `EdgeBlock`, perhaps empty, for each type in a graph.
+
+    Attributes:
+        has_stand_ins: If this is true, the last level stands in for all nodes outside the subgraph.
+    """
 
     nodes: dict[str, NodeBlock]
     edges: dict[EdgeType, EdgeBlock]
+    has_stand_ins: bool = False
 
     @property
     def num_nodes(self) -> int:

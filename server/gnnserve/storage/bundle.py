@@ -105,6 +105,7 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
         "transforms": transforms,
         "reverses": list(packed.reverses.items()),
         "non_finite": sorted(non_finite, key=str),
+        "feature_names": packed.feature_names,
         "offsets": dict(packed.history.positions),
     }
     if packed.history is not NO_HISTORY:
@@ -164,7 +165,17 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         scores={number: read_tensor(file) for number, file in enumerate(manifest["scores"])},
         made_with=dict(manifest["made_with"]),
         history=_read_history(folder),
+        feature_names=_read_feature_names(manifest, graph),
     )
+
+
+def _read_feature_names(manifest: dict[str, Any], graph: Graph) -> dict[str, tuple[str, ...]]:
+    found = {}
+    for node_type, names in manifest.get("feature_names", {}).items():
+        if len(names) != graph.nodes[node_type].attributes["x"][0].size:
+            raise ValueError(f"the feature names of {node_type!r} are not one for each column")
+        found[node_type] = tuple(map(str, names))
+    return found
 
 
 def _read_history(folder: Folder) -> History:

@@ -65,6 +65,7 @@ class Packed:
     made_with: dict[str, str] = field(default_factory=_installed_versions)
     path: Path | None = None
     history: History = NO_HISTORY
+    feature_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, servable: Servable, code: Code, device: torch.device = CPU) -> Self:
@@ -94,6 +95,7 @@ class Packed:
             golden_graph=bound.golden_graph,
             answers=bound.answers,
             scores={position: link_scores.cpu() for position, link_scores in scores.items()},
+            feature_names=servable.feature_names,
         )
 
     def construct(self) -> Module:
@@ -148,6 +150,7 @@ class Packed:
             lambda: code,
             self.path,
             self.history,
+            self.feature_names,
         )
 
     def _golden_deviation(self, model: Model) -> float:

@@ -66,7 +66,7 @@ class Matrix:
         self._lines.append(batch.lines)
 
     def take(self, rows: Array | None, *, optional: bool) -> tuple[Array, list[Column]]:
-        """Return some rows of the matrix, and the list of the table's columns that they come from.
+        """Return some rows of the matrix, and the table's column that each column comes from.
 
         `rows` selects the rows, and None selects all of them. If `optional` is true, a column that
         is empty in all the selected rows is left out.
@@ -91,7 +91,7 @@ class Matrix:
                 raise self._missing_number(table_row, origins[index])
             values[empty] = fill
             self._reader.filled += int(empty.sum())
-        return np.ascontiguousarray(values, self._dtype), list(dict.fromkeys(origins))
+        return np.ascontiguousarray(values, self._dtype), origins
 
     def ends_with_sums(self) -> bool:
         """Return whether the last row sums three or more rows above it, and is not all zeros."""

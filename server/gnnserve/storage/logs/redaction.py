@@ -46,10 +46,15 @@ def redact(log: Log) -> None:
     last = erasures[-1].version if erasures else extent.trimmed
     if last <= done:
         return
+    rewrites = []
     for version, steps in log.changes(extent.trimmed, last):
         later = [erasure for erasure in erasures if erasure.version > version]
         if any(_without(later, step) is not step for step in steps):
-            log.rewrite(version, partial(_all_without, later))
+            rewrites.append((version, partial(_all_without, later)))
+    # The newest change is rewritten first. A reader who has missed a node's addition then meets no
+    # later change that still names the node, even if this work stops half way.
+    for version, rewritten in reversed(rewrites):
+        log.rewrite(version, rewritten)
     log.purge()
     log.set_note(_NOTE, last)
 

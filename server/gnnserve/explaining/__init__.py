@@ -1,0 +1,1 @@
+"""This package explains an answer. It guesses what matters, and then tries each guess exactly."""
