@@ -20,7 +20,7 @@ RUN --mount=type=bind,from=wheels,target=/wheels /install-torch /wheels
 COPY pyproject.toml README.md /source/
 COPY client /source/client
 COPY server /source/server
-RUN --mount=type=bind,from=wheels,target=/wheels pip install --find-links /wheels '/source[postgres]'
+RUN --mount=type=bind,from=wheels,target=/wheels pip install --find-links /wheels '/source[otel,postgres]'
 # The kernels are compiled for any processor of this architecture, and not for the builder's own.
 RUN NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/opt/gnnserve/kernels python -c \
     'import gnnserve.frontend.server, gnnserve.graph.kernels as k; k.compile_kernels()' \
@@ -44,7 +44,7 @@ ENV NUMBA_CPU_NAME=generic NUMBA_CACHE_DIR=/tmp/kernels
 # GKE mounts the driver here, and does not tell the dynamic linker.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
-EXPOSE 50051 9551
+EXPOSE 50051 9551 8080
 HEALTHCHECK --interval=10s --timeout=10s --start-period=15m CMD ["gnnserve", "health"]
 ENTRYPOINT ["gnnserve"]
 CMD ["demo"]

@@ -98,7 +98,7 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m venv --clear $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		>$$(echo $(@D)/lib/*/site-packages)/under.pth
-	$(@D)/bin/pip install --quiet --no-warn-conflicts 'tritonclient[grpc]' 'protobuf<7' \
+	$(@D)/bin/pip install --quiet --no-warn-conflicts 'tritonclient[grpc,http]' 'protobuf<7' \
 		grpcio-health-checking grpcio-reflection
 	touch $@
 

@@ -1,4 +1,4 @@
-# docker compose up                          the demo, Prometheus and Grafana
+# docker compose up                          the demo and its console, Prometheus and Grafana
 # BUNDLE=./karate.bundle docker compose up   your own bundle
 # docs/deploying.md has the rest.
 name: gnnserve
@@ -26,6 +26,8 @@ x-server: &server
       required: false
   environment:
     BUNDLE: ${BUNDLE:-}
+    GNNSERVE_HTTP_PORT: 8080
+    GNNSERVE_HTTP_HOSTS: ${GNNSERVE_HTTP_HOSTS:-gnnserve,gnnserve-2}
     # These are also passed on from the shell, if they are set there.
     GNNSERVE_READ_TOKEN:
     GNNSERVE_WRITE_TOKEN:
@@ -58,6 +60,7 @@ services:
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:9551:9551
+      - 127.0.0.1:${CONSOLE_PORT:-8080}:8080
 
   # Only docker-compose.replicas.yml turns this one on. It stands here so that other files, such as
   # the GPU's, can give both servers their settings with or without that file.
@@ -69,6 +72,7 @@ services:
     ports:
       - 127.0.0.1:50052:50051
       - 127.0.0.1:9552:9551
+      - 127.0.0.1:${CONSOLE_PORT_2:-8081}:8080
 
   prometheus:
     <<: *confined

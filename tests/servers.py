@@ -126,6 +126,7 @@ class _InProcess(_Endpoints):
         defaults = {"port": 0, "metrics_port": 0, "device": "cpu", "audit_share": 0}
         self.server = self.enter_context(start(defaults | options))
         self.address, self.metrics_address = self.server.address, self.server.metrics_address
+        self.http_address = self.server.http_address
         self.client = self.enter_context(Client(self.address, **client_options))
 
 

@@ -26,6 +26,7 @@ from gnnserve_client._histogram import round_trip_series
 from gnnserve_client._routing import Router
 from gnnserve_client._steps import Flow, Rpc
 from gnnserve_client._watchdog import Watchdog
+from gnnserve_client.wire.tracing import current_tracer, end_span, start_span, traceparent_of
 
 _FIRST_BACKOFF_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 1.0
@@ -42,6 +43,7 @@ class Call(NamedTuple):
         deadline: The call must end by this moment on the same clock.
         route: This list holds the one address that the call's RPCs go to. It is a list so that a
             retry can replace the address in place.
+        traceparent: This header continues the call's trace. It is empty if there is none.
     """
 
     request_id: str
@@ -49,6 +51,7 @@ class Call(NamedTuple):
     deadline: float
     retries: int
     route: list[str]
+    traceparent: str = ""
 
     @property
     def seconds(self) -> float:
@@ -89,7 +92,10 @@ class Caller:
         started = time.monotonic()
         deadline = started + (self._timeout if timeout is None else _checked_timeout(timeout))
         request_id = f"{self._id_prefix}-{next(self._serial)}"
-        call = Call(request_id, started, deadline, self._retries, [self.router.next()])
+        tracer = current_tracer()
+        span = start_span(tracer, f"gnnserve.{method}", "CLIENT") if tracer else None
+        traceparent = traceparent_of(span) if span else ""
+        call = Call(request_id, started, deadline, self._retries, [self.router.next()], traceparent)
         # A call that neither returns nor raises a GnnServeError is recorded as cancelled.
         code = "CANCELLED"
         try:
@@ -103,6 +109,8 @@ class Caller:
         finally:
             if self._series:
                 self._series(method, code).observe(call.seconds)
+            if span:
+                end_span(span, code, request_id)
 
     def rpc(
         self,
@@ -130,7 +138,15 @@ class Caller:
         while True:
             address = call.route[0]
             try:
-                rpc = Rpc(address, method, request, call.deadline, call.request_id, num_ids)
+                rpc = Rpc(
+                    address,
+                    method,
+                    request,
+                    call.deadline,
+                    call.request_id,
+                    num_ids,
+                    call.traceparent,
+                )
                 if self._watchdog:
                     reply = yield from self._watchdog.watch(rpc)
                 else:

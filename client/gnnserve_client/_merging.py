@@ -124,7 +124,9 @@ def merge(group: list[Waiter]) -> Rpc:
         field = "update" if is_update else QUERY_FIELDS[rpc.method]
         # The timeout is kept above 0, because the server would read 0 as "not set".
         seconds = max(rpc.deadline - now, 1e-9)
-        calls.add(**{field: rpc.request}, timeout_seconds=seconds, request_id=rpc.request_id)
+        call = calls.add(**{field: rpc.request}, timeout_seconds=seconds, request_id=rpc.request_id)
+        if rpc.traceparent:
+            call.traceparent = rpc.traceparent
     deadline = max(waiter.rpc.deadline for waiter in group)
     return Rpc(first.address, first.merged_method, request, deadline, first.request_id)
 

@@ -13,6 +13,7 @@ from gnnserve_client._flows import Call
 from gnnserve_client._result import Result, joined
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import NodeIds, as_list
+from gnnserve_client.wire.labels import ClassReader
 
 
 @dataclass(frozen=True)
@@ -35,20 +36,11 @@ class OutputSpec:
 
     @classmethod
     def _of(cls, message: pb.OutputSpec) -> Self:
-        activation = "sigmoid" if message.activation == pb.ACTIVATION_SIGMOID else "softmax"
-        return cls(tuple(message.shape), tuple(message.classes), activation, message.probabilities)
+        return cls(*ClassReader.of(message))
 
     @property
-    def _gives_lists(self) -> bool:
-        """Return whether a node's label is a list of classes, as in multi-label classification.
-
-        That is so for a sigmoid with several columns. A sigmoid with a single score usually chooses
-        between two classes, "no" and "yes", so its label is not a list. The exception is a single
-        score that was packed with exactly one class name, such as "fraud". Its label is then either
-        ["fraud"] or [].
-        """
-        yes_or_no = self.shape in ((), (1,)) and len(self.classes) != 1
-        return self.activation == "sigmoid" and not yes_or_no
+    def _reader(self) -> ClassReader:
+        return ClassReader(**vars(self))
 
 
 class Prediction(Result):
@@ -106,19 +98,7 @@ class Prediction(Result):
         Raises:
             InvalidRequestError: The outputs are not class scores.
         """
-        scores = self._class_scores()
-        names = self._spec.classes or range(scores.shape[1])
-        labels: list[Any]
-        if self._spec._gives_lists:
-            even_odds = 0.5 if self._spec.probabilities else 0
-            labels = []
-            for row in scores:
-                columns = np.flatnonzero(row > even_odds)
-                labels.append([names[column] for column in columns])
-        else:
-            labels = [names[column] for column in scores.argmax(axis=1)]
-        finite = _are_finite(scores)
-        return [label if usable else None for label, usable in zip(labels, finite, strict=True)]
+        return self._class_reader().labels(self.outputs)
 
     def top_k(self, k: int) -> list[list[tuple[Any, float]]]:
         """Return each node's `k` likeliest classes, best first, as (label, probability) pairs.
@@ -130,55 +110,13 @@ class Prediction(Result):
         """
         if k < 1:
             raise InvalidRequestError(f"k must be at least 1, not {k}")
-        scores = self._class_scores()
-        names = self._spec.classes or range(scores.shape[1])
-        probabilities = self._probabilities(scores)
-        best = np.argsort(-scores, axis=1, kind="stable")[:, :k]
-        finite = _are_finite(scores)
-        ranked = []
-        for row, columns, usable in zip(probabilities, best, finite, strict=True):
-            if usable:
-                ranked.append([(names[column], float(row[column])) for column in columns])
-            else:
-                ranked.append([])
-        return ranked
+        return self._class_reader().top_k(self.outputs, k)
 
-    def _probabilities(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Apply the sigmoid or the softmax to class scores, unless they are probabilities."""
-        if self._spec.probabilities:
-            return scores
-        # Silence NumPy's warning about rows that are not finite, because `top_k` leaves them out.
-        with np.errstate(invalid="ignore"):
-            if self._spec._gives_lists:
-                log_probabilities = -np.logaddexp(0, -scores)
-            else:
-                log_probabilities = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
-            return np.asarray(np.exp(log_probabilities))
-
-    def _class_scores(self) -> NDArray[np.float64]:
-        """Return the logits or the probabilities, with one column for each class.
-
-        A single yes-or-no score becomes two columns, for "no" and for "yes".
-        """
-        spec = self._spec
-        scores = self.outputs.astype(np.float64)
-        single = spec.shape in ((), (1,))
-        if len(spec.shape) > 1 or (single and spec.activation == "softmax"):
-            message = f"outputs of shape {spec.shape} a node are not class scores: read .outputs"
-            if single:
+    def _class_reader(self) -> ClassReader:
+        reader = self._spec._reader
+        if not reader.has_classes:
+            message = f"outputs of shape {reader.shape} a node are not class scores: read .outputs"
+            if reader.is_one_number:
                 message += ", or pack with activation='sigmoid' for a yes-or-no model"
             raise InvalidRequestError(message)
-        if not single:
-            return scores
-        yes = scores.reshape(-1, 1)
-        if spec._gives_lists:
-            return yes
-        # If the score is a probability p, then "no" has 1 - p. If it is a logit z, then "no" gets
-        # the logit 0, because the softmax of (0, z) is (1 - sigmoid(z), sigmoid(z)).
-        no = 1 - yes if spec.probabilities else np.zeros_like(yes)
-        return np.hstack([no, yes])
-
-
-def _are_finite(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Return whether each row holds only finite numbers. An unknown id's NaN row gives False."""
-    return np.asarray(np.isfinite(scores).all(axis=1))
+        return reader

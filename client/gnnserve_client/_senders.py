@@ -29,6 +29,7 @@ from gnnserve_client._merging import (
 from gnnserve_client._security import Security
 from gnnserve_client._steps import Background, Flow, Reconnect, Rpc
 from gnnserve_client.wire import REQUEST_ID_HEADER, pb
+from gnnserve_client.wire.tracing import TRACE_HEADER
 
 T = TypeVar("T")
 
@@ -57,6 +58,8 @@ class _Sender(ABC):
         method = self.channels.method(rpc.address, rpc.method)
         start = method if blocking else method.future
         headers = (*self._headers, (REQUEST_ID_HEADER, rpc.request_id))
+        if rpc.traceparent:
+            headers += ((TRACE_HEADER, rpc.traceparent),)
         return start(rpc.request, timeout=rpc.deadline - time.monotonic(), metadata=headers)
 
     def _dispatch(self, waiters: list[Waiter]) -> None:

@@ -34,6 +34,7 @@ class Rpc(NamedTuple):
     deadline: float
     request_id: str
     num_ids: int = 0
+    traceparent: str = ""
 
     @property
     def mergeable(self) -> bool:

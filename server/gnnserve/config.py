@@ -53,6 +53,12 @@ def _fanout(value: Any) -> tuple[int, ...] | None:
     return counts if max(counts) > 0 else None
 
 
+def _host_names(value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else str(value).split(",")
+    parse = matching(r"\*|[\w.-]+", "host names with no port, such as gnn.internal,gnnserve")
+    return tuple(parse(str(item).strip().lower()) for item in items)
+
+
 def _audit_share(value: Any) -> float:
     with suppress(TypeError, ValueError):
         if not isinstance(value, bool) and 0 <= float(value) <= 0.5:
@@ -96,11 +102,23 @@ class Config:
         "127.0.0.1",
         matching(r"[\w.:%-]+", "a host name or an IP address"),
         "HOST",
-        "The address to listen on, for gRPC and metrics.",
+        "The address to listen on, for gRPC, HTTP and metrics.",
     )
     port: int = setting(50051, integer(0, 65535), "PORT", "The gRPC port. 0 picks a free one.")
     metrics_port: int = setting(
         9551, integer(0, 65535), "PORT", "The Prometheus port. 0 picks a free one."
+    )
+    http_port: int | None = setting(
+        None,
+        integer(0, 65535),
+        "PORT",
+        "Also serve HTTP with JSON, and the console, on this port. 0 picks a free one.",
+    )
+    http_hosts: tuple[str, ...] = setting(
+        (),
+        _host_names,
+        "NAME,NAME",
+        "The names by which HTTP may be called, besides localhost and IP addresses. * allows all.",
     )
     device: str = setting(
         "auto",
@@ -191,8 +209,8 @@ class Config:
         None,
         integer(1, 2**31 - 1),
         "N",
-        "The most gRPC connections. More are closed at once. Default: what the limit on open files"
-        " leaves room for, up to 16,384.",
+        "The most connections to a port. More are closed at once. Default: what the limit on open"
+        " files leaves room for, up to 16,384.",
     )
     max_concurrent_rpcs: int = setting(
         16_384,

@@ -1,15 +1,24 @@
 """This module declares the Prometheus metrics. docs/monitoring.md defines each one.
 
-Label values come from the fixed lists here and from gRPC's codes, never from a caller.
+Label values come from the fixed lists here, from gRPC's codes and from the bundle, never from a
+caller.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    Metric,
+    ProcessCollector,
+)
 
 from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
 
@@ -33,6 +42,7 @@ class Timings:
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._first_starts: dict[str, float] = {}
         self._batches: frozenset[Timings] = frozenset()
         self.lookups: dict[str, tuple[int, int]] = {}
         self.started = time.perf_counter()
@@ -42,6 +52,7 @@ class Timings:
         """Count the time since the last lap towards `stage`."""
         now = time.perf_counter()
         self.seconds[stage] += now - self._last
+        self._first_starts.setdefault(stage, self._last)
         self._last = now
 
     def count(self, cache: str, hits: int, misses: int) -> None:
@@ -56,10 +67,29 @@ class Timings:
         end in the same batch have overlapped. To avoid counting such time twice, `queue_seconds` is
         added only if none of `batches` has been recorded before.
         """
-        self.skip()
         if self._batches.isdisjoint(batches):
             self.seconds["queue"] += queue_seconds
+            self._first_starts.setdefault("queue", self._last)
+        self.skip()
+        self.share(batches)
+
+    def share(self, batches: "list[Timings]") -> None:
+        """Record that a call was part of some batches, or that an update was part of a group."""
         self._batches = self._batches.union(batches)
+
+    def stages(self) -> list[tuple[str, float, float]]:
+        """List each stage of this call and of its batches, with its first start and its seconds."""
+        starts: dict[str, float] = {}
+        seconds: defaultdict[str, float] = defaultdict(float)
+        for timings in (self, *self._batches):
+            # The engine thread may still be adding to the batch of a call that has given up.
+            for stage, started in list(timings._first_starts.items()):
+                starts[stage] = min(started, starts.get(stage, started))
+                seconds[stage] += timings.seconds[stage]
+        return [
+            (stage, starts[stage], seconds[stage])
+            for stage in sorted(starts, key=starts.__getitem__)
+        ]
 
     @property
     def shared_seconds(self) -> defaultdict[str, float]:
@@ -176,6 +206,13 @@ class Metrics:
             "gnnserve_serving", "1 if health is SERVING, and else 0.", registry=registry
         )
         self.model = Info("gnnserve_model", "The model being served, and how.", registry=registry)
+        # The service replaces this function with the one of the model in service.
+        self.collect_distributions: Callable[[], Iterable[Metric]] = tuple
+        registry.register(self)
+
+    def collect(self) -> Iterable[Metric]:
+        """Give a scrape the distributions of the served answers. The registry calls this."""
+        return self.collect_distributions()
 
     def observe(self, method: str, code: str, seconds: float) -> None:
         """Record how long one RPC took, under its method and its gRPC status code."""

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from gnnserve.config import Config
 from gnnserve.progress import phase
+from gnnserve.settings import flag, settings_of
 from gnnserve_client import Change
 from tests.graphs import assert_exact
-from tests.servers import GNNSERVE, Command, cli
+from tests.servers import GNNSERVE, Command, cli, fetch
 from tests.waiting import run, wait_until
 
 
@@ -100,6 +102,7 @@ def test_the_demo_trains_serves_calls_and_keeps_serving(tmp_path):
         assert float(demo.wait_for(r"accuracy over gRPC: ([\d.]+)%")[1]) > 85
         assert demo.wait_for(r"p50 [\d.]+ ms")
         assert demo.client.predict([0]).labels == ["biology"]
+        assert "<title>gnnserve" in fetch(demo.wait_for(r"Console: (\S+)")[1])
         demo.client.update(Change().remove_nodes(range(100)))
         demo.process.send_signal(signal.SIGINT)
         assert demo.exit_code() == 0
@@ -171,3 +174,11 @@ def test_long_steps_log_their_share_elsewhere(caplog, monkeypatch):
         advance(1)
         wait_until(lambda: "Counting: 25% after" in caplog.text)
     assert "Counting: done in" in caplog.text
+
+
+def test_help_spells_out_every_flag_in_80_columns():
+    shown = cli("serve", "--help", env=os.environ | {"COLUMNS": "80"}).stdout
+    flags = [flag(name) for name, it in settings_of(Config).items() if "help" in it.metadata]
+    assert set(flags) <= set(shown.split())
+    assert "--no-allow-anonymous-writes" in shown
+    assert max(map(len, shown.splitlines())) <= 80

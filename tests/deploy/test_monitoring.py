@@ -52,12 +52,14 @@ def test_prometheus_scrapes_a_loaded_server_and_every_panel_has_data(program, sa
     config = shutil.copytree(DEPLOY / "prometheus", tmp_path / "etc") / "prometheus.yml"
     prometheus = [program("prometheus"), f"--config.file={config}", "--log.level=warn"]
     prometheus += [f"--storage.tsdb.path={tmp_path}", f"--web.listen-address={address}"]
-    with Served(*sage[:2], plan="subgraph", answer_cache=False) as served:
+    with Served(*sage[:2], plan="subgraph", answer_cache=False, links="dot") as served:
         # Only the host differs from what compose would run.
         config.write_text(config.read_text().replace("gnnserve:9551", served.metrics_address))
         load = [*GNNSERVE, "bench", served.address, "--rate=50", "--seconds=150"]
         with running(*prometheus), running(*load):
             wait_until(lambda: values("rate(gnnserve_nodes_total[20s]) > 0"))
+            served.client.score_links([(1, 2)])
+            wait_until(lambda: values("rate(gnnserve_links_total[20s]) > 0"))
             empty = [q for q in queries if not any(map(math.isfinite, values(q)))]
             [rules] = api("rules")["groups"]
         exposed = fetch(f"http://{served.metrics_address}/metrics")

@@ -83,6 +83,7 @@ def test_a_label_that_rounding_decides_is_no_mismatch():
             first, second = (layer(x, edge_index) for layer in self.layers)
             return (first > second)[:, 0].long()
 
+    torch.manual_seed(0)
     model = Tied(SAGEConv(FEATURES, 1, aggr="sum"), SAGEConv(FEATURES, 1, aggr="sum"))
     model.layers[1].load_state_dict(model.layers[0].state_dict())
     with Served(model, directed_graph(), **OFTEN) as served:

@@ -175,7 +175,7 @@ def test_a_waiting_watch_does_not_hold_up_a_shutdown(bundle, pool, monkeypatch):
         alerts = client.watch(above=0)
         next(alerts)
         waiting = pool.submit(next, alerts)
-        wait_until(lambda: served.server._grpc_server._dispatcher.calls_in_flight())
+        wait_until(lambda: served.server._ports._protocols[0]._dispatcher.calls_in_flight())
         pool.submit(served.server.stop).result(PATIENCE_SECONDS)
         assert isinstance(waiting.exception(PATIENCE_SECONDS), UnavailableError)
 

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 from tritonclient import grpc as triton
 
-import gnnserve.frontend.grpc.grpc_server  # noqa: F401
+import gnnserve.frontend.server  # noqa: F401
 
 address, ids, token = sys.argv[1], np.array(json.loads(sys.argv[2])), sys.argv[3]
 client, headers = triton.InferenceServerClient(address), {"authorization": f"Bearer {token}"}

@@ -15,6 +15,7 @@ from gnnserve.cli.bench import bench
 from gnnserve.cli.demo import demo
 from gnnserve.cli.explain import explain
 from gnnserve.cli.health import health
+from gnnserve.cli.help import PlainHelpCommand
 from gnnserve.cli.inspect import inspect
 from gnnserve.cli.manage import describe, reload, snapshot
 from gnnserve.cli.pack import pack
@@ -28,21 +29,12 @@ from gnnserve.errors import ConfigError, GnnServeError
 from gnnserve.logs import log, logs_are_json, show_logs
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(demo)
-app.command()(pack)
-app.command()(inspect)
-app.command()(verify)
-app.command()(serve)
-app.command()(predict)
-app.command()(links)
-app.command()(explain)
-app.command()(update)
-app.command()(bench)
-app.command()(health)
-app.command()(describe)
-app.command()(reload)
-app.command()(snapshot)
-app.command()(trim)
+for command in (
+    *(demo, pack, inspect, verify, serve),
+    *(predict, links, explain, update, bench),
+    *(health, describe, reload, snapshot, trim),
+):
+    app.command(cls=PlainHelpCommand)(command)
 
 
 def _show_version(asked: bool) -> None:

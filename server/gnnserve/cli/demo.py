@@ -1,5 +1,8 @@
 """This module defines `gnnserve demo`, which trains a small model, serves it and calls it."""
 
+import socket
+from contextlib import suppress
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
 
 _NODES_SHOWN = 5
 _TIMED_CALLS = 200
+# If this port is taken, the console gets any free one.
+_CONSOLE_PORT = 8080
 
 
 class Dataset(StrEnum):
@@ -58,6 +63,7 @@ def demo(
         print(f"Graph: {dataset}, {data.num_nodes:,} nodes, {data.num_edges:,} edges", flush=True)
         model, reference = train(data, len(classes))
 
+        config = _with_console(config)
         with Server(lambda: prepare(model, data, Options(classes=classes)), config) as server:
             reloader.start(server._reload)
             with connect(server.address) as client:
@@ -69,11 +75,23 @@ def demo(
                 _show_latency(client)
             print(f"Metrics: http://{server.metrics_address}/metrics", flush=True)
             if not once:
+                print(f"Console: http://{server.http_address}/")
                 print(
                     f"\nServing until Ctrl-C. Try: gnnserve predict 7 3 --address {server.address}",
                     flush=True,
                 )
                 server.wait()
+
+
+def _with_console(config: Config) -> Config:
+    """Turn the console on. The demo's graph is no secret, so it is shown unless tokens are set."""
+    tokens = config.read_token, config.read_token_file, config.write_token, config.write_token_file
+    port = config.http_port
+    if port is None:
+        port = 0
+        with suppress(OSError), socket.create_server((config.host, _CONSOLE_PORT)):
+            port = _CONSOLE_PORT
+    return replace(config, http_port=port, share_graph=config.share_graph or not any(tokens))
 
 
 def _compare(client: Client, data: "Data", reference: "Tensor", *, sampled: bool) -> None:

@@ -75,7 +75,7 @@ def _parquet_table(page: Prediction, with_labels: bool) -> Any:
     """Return a page as an Arrow table in which each node's outputs are one list."""
     columns = {"id": pa.array(page.ids)}
     if with_labels:
-        label_type = pa.list_(pa.string()) if page._spec._gives_lists else pa.string()
+        label_type = pa.list_(pa.string()) if page._spec._reader.gives_lists else pa.string()
         columns["label"] = pa.array(page.labels, label_type)
     outputs = _output_matrix(page)
     columns["outputs"] = pa.FixedSizeListArray.from_arrays(outputs.ravel(), outputs.shape[1])
@@ -90,7 +90,7 @@ def _csv_table(page: Prediction, with_labels: bool) -> Any:
     columns = {"id": pa.array(page.ids)}
     if with_labels:
         labels = page.labels
-        if page._spec._gives_lists:
+        if page._spec._reader.gives_lists:
             labels = [None if names is None else ";".join(names) for names in labels]
         columns["label"] = pa.array(labels, pa.string())
     for number, values in enumerate(_output_matrix(page).T):

@@ -100,7 +100,7 @@ def _flag(name: str, declared: Field[Any], panel: str | None) -> inspect.Paramet
     elif default and metavar == "SIZE":
         default = format_size(default)
     option = typer.Option(
-        help=help if default is None else f"{help} Default: {default}.",
+        help=help if default in (None, ()) else f"{help} Default: {default}.",
         metavar=metavar or None,
         rich_help_panel=panel,
         hidden=not panel,

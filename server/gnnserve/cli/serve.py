@@ -32,9 +32,10 @@ def serve(bundle: Bundle, config: Config) -> None:
     reloader = SighupReloader()
     with until_signalled():
         from gnnserve.frontend.server import Server
+        from gnnserve.frontend.tracing import exporting_traces
         from gnnserve.storage.bundle import load_bundle
 
-        with Server(lambda: load_bundle(bundle), config) as server:
+        with exporting_traces(), Server(lambda: load_bundle(bundle), config) as server:
             # A full garbage collection would visit all of torch's objects, and stall every call
             # meanwhile. `gc.freeze` makes later collections skip all the objects that exist now.
             gc.freeze()

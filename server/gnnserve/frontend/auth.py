@@ -4,10 +4,11 @@ import hashlib
 import hmac
 import logging
 import os
+import ssl
 from collections.abc import Iterable
 from enum import Enum, auto
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -36,6 +37,13 @@ class Access(Enum):
     WRITE = auto()
 
 
+class _Tls(NamedTuple):
+    """A `_Tls` holds the same certificates in the form that each protocol takes."""
+
+    for_grpc: grpc.ServerCertificateConfiguration
+    for_http: ssl.SSLContext
+
+
 class _Secrets(NamedTuple):
     """A `_Secrets` holds a server's tokens and certificates, as they were last read.
 
@@ -44,7 +52,7 @@ class _Secrets(NamedTuple):
 
     readers: list[bytes]
     writers: list[bytes]
-    tls: "grpc.ServerCertificateConfiguration | None"
+    tls: _Tls | None
 
 
 class Auth:
@@ -60,7 +68,7 @@ class Auth:
         if secrets.tls:
             # gRPC's type stubs do not say that the callback may return None.
             self.credentials = grpc.dynamic_ssl_server_credentials(
-                secrets.tls,
+                secrets.tls.for_grpc,
                 self._newer_tls,  # type: ignore[arg-type]
                 bool(config.tls_client_ca),
             )
@@ -80,6 +88,19 @@ class Auth:
             ConfigError: A file cannot be used. Nothing has then changed.
         """
         self._secrets = _read_secrets(self._config, self._secrets)
+
+    def http_tls(self) -> ssl.SSLContext | None:
+        """Return the TLS settings for HTTP. Each handshake switches to the newest certificates."""
+        if not self._secrets.tls:
+            return None
+
+        def use_newest(connection: Any, server_name: str | None, context: object) -> None:
+            assert self._secrets.tls
+            connection.context = self._secrets.tls.for_http
+
+        first = self._secrets.tls.for_http
+        first.sni_callback = use_newest
+        return first
 
     def refusal(self, headers: Headers, access: Access) -> RequestError | None:
         """Return the error with which to refuse an RPC, or None if its token allows it.
@@ -129,7 +150,7 @@ class Auth:
         if tls is self._tls_in_use:
             return None
         self._tls_in_use = tls
-        return tls
+        return tls.for_grpc if tls else None
 
 
 def _read_secrets(config: Config, old: _Secrets | None = None) -> _Secrets:
@@ -164,12 +185,24 @@ def _cannot_be_read_again(*files: Path | None) -> bool:
     return bool(gone)
 
 
-def _read_tls(config: Config) -> "grpc.ServerCertificateConfiguration | None":
+def _read_tls(config: Config) -> _Tls | None:
     if not (config.tls_cert and config.tls_key):
         return None
     identity = read_identity(config.tls_cert, config.tls_key)
     clients = read_authorities(config.tls_client_ca) if config.tls_client_ca else None
-    return grpc.ssl_server_certificate_configuration([identity], clients)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    if config.http_port is not None:
+        # A resumed session would skip the check of a client whose authority has been withdrawn.
+        context.options |= ssl.OP_NO_TICKET
+        context.num_tickets = 0
+        try:
+            context.load_cert_chain(config.tls_cert, config.tls_key)
+            if clients:
+                context.load_verify_locations(config.tls_client_ca)
+                context.verify_mode = ssl.CERT_REQUIRED
+        except OSError as error:
+            raise ValueError(f"HTTP cannot use {config.tls_cert}: {error}") from None
+    return _Tls(grpc.ssl_server_certificate_configuration([identity], clients), context)
 
 
 def _digests_of(token: str | None, file: Path | None) -> list[bytes]:

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from grpc import StatusCode
 
 from gnnserve.errors import RequestError
+from gnnserve.frontend.tracing import record_call
 from gnnserve.metrics import STAGES, Metrics, Timings
-from gnnserve_client.wire import REQUEST_ID, REQUEST_ID_HEADER
+from gnnserve_client.wire import REQUEST_ID, REQUEST_ID_HEADER, pb
 from gnnserve_client.wire.reasons import STATUS_CODES, Reason
+from gnnserve_client.wire.tracing import TRACE_HEADER, current_tracer
 
 log = logging.getLogger("gnnserve")
 
@@ -37,8 +39,7 @@ class RequestContext:
     Attributes:
         read_headers: This returns the call's headers, as pairs of a name and a value.
         deadline: This says when the caller gives up, on `time.monotonic`.
-        given_id: This is a request id from the message itself, which overrides the one in the
-            headers.
+        given_id, given_traceparent: These come from the message itself, and override the headers.
         nodes: This says how many ids the request has, once that is known.
     """
 
@@ -49,13 +50,15 @@ class RequestContext:
     timings: Timings = field(default_factory=Timings)
     nodes: int = 0
     request_bytes: int = 0
+    given_traceparent: str = ""
 
-    def for_one_call(self, method: str, timeout_seconds: float, given_id: str) -> "RequestContext":
+    def for_one_call(self, method: str, call: pb.Query | pb.UpdateCall) -> "RequestContext":
         """Return the context of one of the calls that this RPC carries. A timeout of 0 is none."""
         deadline = self.deadline
-        if timeout_seconds > 0:
-            deadline = min(deadline, time.monotonic() + timeout_seconds)
-        context = RequestContext(method, self.read_headers, deadline, given_id)
+        if call.timeout_seconds > 0:
+            deadline = min(deadline, time.monotonic() + call.timeout_seconds)
+        context = RequestContext(method, self.read_headers, deadline, call.request_id)
+        context.given_traceparent = call.traceparent
         context.timings.started = self.timings.started
         return context
 
@@ -87,6 +90,11 @@ class RequestContext:
             self.given_id = header if REQUEST_ID.fullmatch(header) else secrets.token_hex(8)
         return self.given_id
 
+    @property
+    def traceparent(self) -> str:
+        """Return the header that continues the caller's trace, or "" if there is none."""
+        return self.given_traceparent or dict(self.read_headers() or ()).get(TRACE_HEADER, "")
+
 
 @dataclass
 class _Throttle:
@@ -114,7 +122,7 @@ class _Throttle:
 
 
 class Reporter:
-    """A `Reporter` counts every request, and logs those that failed or were slow.
+    """A `Reporter` counts and traces every request, and logs those that failed or were slow.
 
     Only the event loop may use it.
     """
@@ -148,6 +156,8 @@ class Reporter:
     ) -> None:
         seconds = time.perf_counter() - context.timings.started
         self._metrics.observe(context.method, code, seconds)
+        if (tracer := current_tracer()) and (parent := context.traceparent):
+            record_call(tracer, parent, context.method, code, context.request_id, context.timings)
         is_slow = seconds >= self._slow_seconds
         # UNAVAILABLE is not logged, because callers poll a server that is warming up.
         if not is_slow and code in ("OK", "UNAVAILABLE"):

@@ -118,7 +118,7 @@ def fail(reporter: Reporter, context: RequestContext, error: Exception, into: pb
 def _query_of(message: pb.Query, rpc: RequestContext) -> Query:
     is_links = message.HasField("links")
     method = "ScoreLinks" if is_links else "Predict"
-    context = rpc.for_one_call(method, message.timeout_seconds, message.request_id)
+    context = rpc.for_one_call(method, message)
     return LinksQuery(message.links, context) if is_links else NodesQuery(message.nodes, context)
 
 

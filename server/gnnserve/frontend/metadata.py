@@ -8,6 +8,7 @@ import gnnserve
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.errors import RequestError
 from gnnserve.explaining.means import ColumnMeans
+from gnnserve.frontend.drift import Distributions
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.overlay import ChangedEdges, ChangedNodes
@@ -16,6 +17,7 @@ from gnnserve.graph.view import GraphView
 from gnnserve.sizes import MIB
 from gnnserve_client.wire import ENVELOPE_BYTES, pb
 from gnnserve_client.wire.changes import EDGE_KINDS, NODE_KINDS, Kind
+from gnnserve_client.wire.labels import ClassReader
 from gnnserve_client.wire.reasons import Reason
 from gnnserve_client.wire.tensors import DATA_TYPES
 
@@ -70,6 +72,10 @@ class ModelMetadata:
             )
             for name, labelling in model.servable.labellings.items()
         }
+        self.distributions = Distributions(
+            {name: ClassReader.of(spec) for name, spec in self.output_specs.items()},
+            {link.edge_type: shape for link, shape in model.score_shapes.items()},
+        )
         largest_spec_bytes = max(spec.ByteSize() for spec in self.output_specs.values())
         self.envelope_bytes = ENVELOPE_BYTES + largest_spec_bytes
         self.id_limits = {raw: self._id_limit(raw) for raw in (True, False)}

@@ -159,6 +159,8 @@ class NodesQuery(Query):
             response.output_spec.CopyFrom(self._metadata.output_specs[self._node_type])
         metrics = self._model.metrics
         metrics.nodes.inc(len(outputs))
+        if self.context.method != "PredictAll":  # An export would swamp what callers ask about.
+            self._metadata.distributions.of_nodes[self._node_type].add(outputs)
         # An unknown id's row is filled with NaN too. Such rows are subtracted, so that the metric
         # counts only the model's own outputs.
         num_non_finite = count_non_finite(outputs) - len(missing)
@@ -222,6 +224,7 @@ class LinksQuery(_PairsQuery):
         sources, targets, self._missing = self._find_rows(
             link, *ends, allow_missing=self.request.allow_missing
         )
+        self._link = link
         self._scoring = Scoring(self._model, self._read, link)
         self._scoring.start(sources, targets)
         self._waiters = self._scoring.waiters
@@ -232,6 +235,7 @@ class LinksQuery(_PairsQuery):
         encode_tensor(scores, response.scores, raw=self.request.raw_outputs)
         response.missing_positions.extend(self._missing.tolist())
         self._model.metrics.links.inc(len(scores))
+        self._metadata.distributions.of_links[self._link.edge_type].add(scores)
 
     def _decode_ids(self) -> tuple[NodeIds, NodeIds]:
         request = self.request

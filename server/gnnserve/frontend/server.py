@@ -9,7 +9,7 @@ from typing import Self
 from gnnserve.config import Config
 from gnnserve.device import select_device
 from gnnserve.errors import DeviceFailedError, GnnServeError, summary
-from gnnserve.frontend.grpc.grpc_server import GrpcServer
+from gnnserve.frontend.ports import Ports
 from gnnserve.live.background import BackgroundTasks
 from gnnserve.live.runtime import Runtime
 from gnnserve.metrics import Metrics
@@ -27,6 +27,7 @@ class Server:
     Attributes:
         address: This is the "host:port" to give to a `Client`.
         metrics_address: This is the "host:port" of the Prometheus endpoint, whose path is /metrics.
+        http_address: This is the "host:port" of HTTP and the console, or None without `http_port`.
     """
 
     def __init__(self, load: Callable[[], Servable], config: Config) -> None:
@@ -38,11 +39,12 @@ class Server:
         self._stop_lock = threading.Lock()
         # The stack's callbacks run in reverse order, when the server stops or if its start fails.
         with ExitStack() as stack:
-            grpc_server = GrpcServer(config, metrics)
-            self._grpc_server = grpc_server
-            stack.callback(grpc_server.close)
-            self.address: str = grpc_server.address
-            self.metrics_address: str = grpc_server.metrics_address
+            ports = Ports(config, metrics)
+            self._ports = ports
+            stack.callback(ports.close)
+            self.address: str = ports.address
+            self.metrics_address: str = ports.metrics_address
+            self.http_address: str | None = ports.http_address
             log.info("Listening on %s, not serving yet", self.address)
 
             state_store = None
@@ -53,15 +55,18 @@ class Server:
             stack.callback(runtime.stop)
             tasks = BackgroundTasks(runtime, self._fail)
             self._tasks = tasks
-            stack.callback(lambda: grpc_server.on_loop(tasks.stop()))
-            grpc_server.on_loop(tasks.start())
-            grpc_server.open(tasks)
-            stack.callback(grpc_server.drain, config.shutdown_grace_seconds)
+            stack.callback(lambda: ports.on_loop(tasks.stop()))
+            ports.on_loop(tasks.start())
+            ports.open(tasks)
+            stack.callback(ports.drain, config.shutdown_grace_seconds)
             stack.callback(log.info, "Stopping")
             self._running = stack.pop_all()
         log.info(
             "Ready on %s, with metrics at http://%s/metrics", self.address, self.metrics_address
         )
+        if self.http_address:
+            scheme = "https" if config.tls_cert else "http"
+            log.info("The console and HTTP are at %s://%s/", scheme, self.http_address)
 
     def stop(self) -> None:
         """Report NOT_SERVING, let the calls in flight finish, and free the ports."""
@@ -92,7 +97,7 @@ class Server:
 
     def _reload(self) -> None:
         """Reload the bundle, as the Reload RPC does. Raise RequestError if the reload fails."""
-        self._grpc_server.on_loop(self._tasks.reload())
+        self._ports.on_loop(self._tasks.reload())
 
     def _fail(self, error: BaseException) -> None:
         """Stop serving after a fatal error. Any thread may call this method.
@@ -103,7 +108,7 @@ class Server:
         def give_up() -> None:
             with self._stop_lock:
                 if not self._stopped.is_set():
-                    self._grpc_server.drain(0)
+                    self._ports.drain(0)
                 self._stopped.set()
 
         # gnnserve's own errors explain themselves, so they are logged without a traceback. A device

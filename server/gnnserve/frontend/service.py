@@ -25,6 +25,7 @@ from gnnserve.frontend.queries import (
 )
 from gnnserve.frontend.updates import UpdateCall, erase, update_many
 from gnnserve.frontend.watching import WatchCall
+from gnnserve.graph.overlay import Overlay
 from gnnserve.graph.view import GraphView
 from gnnserve.live.background import BackgroundTasks
 from gnnserve_client.wire import pb
@@ -43,13 +44,18 @@ class Service:
 
     def __init__(self, tasks: BackgroundTasks, reporter: Reporter) -> None:
         runtime = tasks.runtime
-        self.metadata = ModelMetadata(runtime.model)
         self._tasks = tasks
         self._reporter = reporter
         self._graph = runtime.graph
         self._pages = runtime.pages
         self._runtime = runtime
+        self._use_model(runtime.model)
         runtime.on_new_model = self._use_model
+
+    @property
+    def structure(self) -> Overlay:
+        """Return the graph, of which only the types may be read without the version lock."""
+        return self._graph.structure
 
     async def _read(self, query: Query | ManyQueries, response: Response) -> Response:
         """Answer a query from one view of the graph. This is the whole path of a read."""
@@ -180,6 +186,7 @@ class Service:
 
     def _use_model(self, model: ServedModel) -> None:
         self.metadata = ModelMetadata(model)
+        model.metrics.collect_distributions = self.metadata.distributions.collect
 
     async def _wait_for_version(self, min_version: int, context: RequestContext) -> None:
         """Give a replica that is behind a moment to catch up. If it does not, the read fails."""

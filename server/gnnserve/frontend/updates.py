@@ -55,6 +55,7 @@ class UpdateCall:
                 _digest(steps, events),
                 context.request_bytes,
                 context.deadline,
+                context.timings,
                 self._written,
             )
             self._tasks.submit(update)
@@ -80,7 +81,7 @@ async def update_many(
     _require_within_limits(request)
     unfinished = []
     for message in request.calls:
-        context = rpc.for_one_call("Update", message.timeout_seconds, message.request_id)
+        context = rpc.for_one_call("Update", message)
         context.request_bytes = message.ByteSize()
         unfinished.append(UpdateCall(message.update, context, tasks))
     response = pb.UpdateManyResponse()

@@ -60,11 +60,7 @@ def find_edge_type(asked: Sequence[str], usable: Collection[EdgeType], that: str
     Raises:
         RequestError: No usable edge type matches, or several do.
     """
-    matches = [
-        edge_type
-        for edge_type in usable
-        if all(name in ("", actual) for name, actual in zip(asked, edge_type, strict=True))
-    ]
+    matches = matching_edge_types(asked, usable)
     if len(matches) == 1:
         return matches[0]
 
@@ -80,6 +76,14 @@ def find_edge_type(asked: Sequence[str], usable: Collection[EdgeType], that: str
         candidates = [tuple(edge_type) for edge_type in matches or usable]
         message += f": use {choices(candidates)}"
     raise invalid(message)
+
+
+def matching_edge_types(asked: Sequence[str], usable: Collection[EdgeType]) -> list[EdgeType]:
+    return [
+        edge_type
+        for edge_type in usable
+        if all(name in ("", actual) for name, actual in zip(asked, edge_type, strict=True))
+    ]
 
 
 def find_rows(graph: AnyGraph, node_type: str, ids: NodeIds) -> Indices:

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gnnserve.metrics import Timings
 from gnnserve_client.wire.changes import Step
 
 
@@ -43,4 +44,5 @@ class Update:
     digest: bytes
     nbytes: int
     deadline: float
+    timings: Timings
     done: asyncio.Future[Written]

@@ -89,6 +89,7 @@ class Writer:
                 await runtime.apply(draft, timings)
         runtime.metrics.record(timings)
         for update, outcome in outcomes.items():
+            update.timings.share([timings])
             resolve(update.done, outcome)
 
     def _next_group(self) -> list[Update]:

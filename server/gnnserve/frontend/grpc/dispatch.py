@@ -6,7 +6,7 @@ It checks the token, parses the request, serialises the response, and turns an e
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet
 
@@ -15,24 +15,19 @@ from google.protobuf.message import DecodeError, Message
 
 from gnnserve.config import Config
 from gnnserve.errors import RequestError
-from gnnserve.frontend.auth import Access, Auth
+from gnnserve.frontend.auth import Auth
 from gnnserve.frontend.context import Reporter, RequestContext
 from gnnserve.frontend.grpc.health_service import Health
 from gnnserve.frontend.grpc.parsing import parse
 from gnnserve.frontend.kserve import SERVICE as KSERVE
 from gnnserve.frontend.kserve import adapter
 from gnnserve.frontend.kserve import open_inference_pb2 as oip
+from gnnserve.frontend.rpcs import CARRIERS, KSERVE_RPCS, RPCS, Rpc, warming_up
 from gnnserve.frontend.service import Service
-from gnnserve_client.wire import REQUEST_ID_HEADER, SERVICE, pb
-from gnnserve_client.wire.reasons import REASON_TRAILER, Reason
+from gnnserve_client.wire import REQUEST_ID_HEADER, SERVICE
+from gnnserve_client.wire.reasons import REASON_TRAILER
 
 GrpcHandler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-
-
-class Rpc(NamedTuple):
-    request_type: type[Message]
-    handle: Callable[[Service, Any, RequestContext], Awaitable[Message]]
-    access: Access = Access.READ
 
 
 class HealthCheck(NamedTuple):
@@ -45,28 +40,8 @@ class HealthCheck(NamedTuple):
     handle: Callable[[Service | None, Any], Message]
 
 
-_RPCS = {
-    f"/{SERVICE}/Predict": Rpc(pb.PredictRequest, Service.predict),
-    f"/{SERVICE}/ScoreLinks": Rpc(pb.ScoreLinksRequest, Service.score_links),
-    f"/{SERVICE}/TopLinks": Rpc(pb.TopLinksRequest, Service.top_links),
-    f"/{SERVICE}/PredictMany": Rpc(pb.PredictManyRequest, Service.predict_many),
-    f"/{SERVICE}/PredictAll": Rpc(pb.PredictAllRequest, Service.predict_all),
-    f"/{SERVICE}/GetNodes": Rpc(pb.GetNodesRequest, Service.get_nodes, Access.SEE_GRAPH),
-    f"/{SERVICE}/GetEdges": Rpc(pb.GetEdgesRequest, Service.get_edges, Access.SEE_GRAPH),
-    f"/{SERVICE}/Explain": Rpc(pb.ExplainRequest, Service.explain, Access.SEE_GRAPH),
-    f"/{SERVICE}/Describe": Rpc(pb.DescribeRequest, Service.describe),
-    f"/{SERVICE}/Update": Rpc(pb.UpdateRequest, Service.update, Access.WRITE),
-    f"/{SERVICE}/UpdateMany": Rpc(pb.UpdateManyRequest, Service.update_many, Access.WRITE),
-    f"/{SERVICE}/Offsets": Rpc(pb.OffsetsRequest, Service.offsets),
-    f"/{SERVICE}/Changes": Rpc(pb.ChangesRequest, Service.changes, Access.SEE_GRAPH),
-    f"/{SERVICE}/Watch": Rpc(pb.WatchRequest, Service.watch),
-    f"/{SERVICE}/Erase": Rpc(pb.EraseRequest, Service.erase, Access.WRITE),
-    f"/{SERVICE}/Snapshot": Rpc(pb.SnapshotRequest, Service.snapshot, Access.WRITE),
-    f"/{SERVICE}/Reload": Rpc(pb.ReloadRequest, Service.reload, Access.WRITE),
-    f"/{KSERVE}/ServerMetadata": Rpc(oip.ServerMetadataRequest, adapter.server_metadata),
-    f"/{KSERVE}/ModelMetadata": Rpc(oip.ModelMetadataRequest, adapter.model_metadata),
-    f"/{KSERVE}/ModelInfer": Rpc(oip.ModelInferRequest, adapter.model_infer),
-}
+_RPCS = {f"/{SERVICE}/{method}": rpc for method, rpc in RPCS.items()}
+_RPCS |= {f"/{KSERVE}/{method}": rpc for method, rpc in KSERVE_RPCS.items()}
 _HEALTH_CHECKS = {
     f"/{KSERVE}/ServerLive": HealthCheck(oip.ServerLiveRequest, adapter.server_live),
     f"/{KSERVE}/ServerReady": HealthCheck(oip.ServerReadyRequest, adapter.server_ready),
@@ -114,9 +89,7 @@ class Dispatcher(grpc.GenericRpcHandler):
 
     def _handler(self, path: str, rpc: Rpc) -> GrpcHandler:
         method = path.rpartition("/")[2]
-        # The metrics and the log count each call within a PredictMany or an UpdateMany. The RPC
-        # itself is reported only if it fails as a whole, for example because it cannot be parsed.
-        reports_itself = method not in ("PredictMany", "UpdateMany")
+        reports_itself = method not in CARRIERS
 
         async def answer(payload: bytes, call: Any) -> bytes:
             remaining = call.time_remaining()
@@ -125,7 +98,7 @@ class Dispatcher(grpc.GenericRpcHandler):
             context.request_bytes = len(payload)
             try:
                 if self.target is None:
-                    raise RequestError("the server is warming up", Reason.NOT_SERVING)
+                    raise warming_up()
                 request = parse(rpc.request_type, payload, self._config)
                 response = await rpc.handle(self.target, request, context)
                 encoded = response.SerializeToString()

@@ -13,16 +13,12 @@ from google.protobuf.message import DecodeError, Message
 
 from gnnserve.config import Config
 from gnnserve.errors import RequestError
+from gnnserve.frontend.limits import MIN_VALUES, max_values, require_within_size
 from gnnserve.graph.kernels import Array, compiled_for, kernel
 from gnnserve.graph.naming import invalid
-from gnnserve.sizes import MIB, format_size
 from gnnserve_client.wire.reasons import Reason
 
 M = TypeVar("M", bound=Message)
-
-# A request may hold one value for every 16 bytes of --max-message-size, and at least `_MIN_VALUES`.
-_BYTES_PER_VALUE = 16
-_MIN_VALUES = 64 * MIB // _BYTES_PER_VALUE
 
 # These codes say what a length-delimited protobuf field holds, if it is not a nested message.
 # `_OPAQUE` means bytes that count as one value, such as a string. `_VARINTS` means packed integers,
@@ -44,17 +40,14 @@ def parse(kind: type[M], payload: bytes, config: Config) -> M:
     Raises:
         RequestError: The request has too many bytes or too many values, or is malformed.
     """
-    limit = config.max_message_size
-    if len(payload) > limit:
-        size = f"{len(payload):,} bytes, and --max-message-size is {format_size(limit)}"
-        raise RequestError(f"the request has {size}", Reason.OVER_LIMIT)
-    # Each value takes at least one byte. A request of at most `_MIN_VALUES` bytes therefore cannot
+    require_within_size(len(payload), config)
+    # Each value takes at least one byte. A request of at most `MIN_VALUES` bytes therefore cannot
     # have too many values, and they need not be counted.
-    if len(payload) > _MIN_VALUES:
-        max_values = max(limit // _BYTES_PER_VALUE, _MIN_VALUES) + config.max_ids_per_call
-        if _holds_more(np.frombuffer(payload, np.uint8), _layout(kind.DESCRIPTOR), max_values):
+    if len(payload) > MIN_VALUES:
+        limit = max_values(config)
+        if _holds_more(np.frombuffer(payload, np.uint8), _layout(kind.DESCRIPTOR), limit):
             raise RequestError(
-                f"the request has over the {max_values:,} separate values that --max-message-size"
+                f"the request has over the {limit:,} separate values that --max-message-size"
                 " allows. Send fewer, or integers as raw bytes",
                 Reason.OVER_LIMIT,
             )
