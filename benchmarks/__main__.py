@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from benchmarks import (
     changing,
+    explaining,
     overloading,
     reading,
     release,
@@ -50,6 +51,23 @@ def transport(contest: Contest) -> Iterator[Ratio]:
             )
     p50 = lone[OURS.name].milliseconds(50) / lone[NOOP.name].milliseconds(50)
     yield Ratio(f"{LONE}: p50 over no-op", p50)
+
+
+def http(contest: Contest) -> Iterator[Ratio]:
+    unmerged, as_json = Entrant("gRPC, merge=False", merge=False), Entrant("HTTP", over_http=True)
+    loads = [BATCHES, SINGLES, LONE]
+    tables = contest.run(loads, [Entrant("gRPC"), unmerged, as_json], rounds=8)
+    for load, scores in zip(loads, tables, strict=True):
+        ratio = scores[as_json.name].nodes_per_second / scores[unmerged.name].nodes_per_second
+        yield Ratio(f"{load}: HTTP over gRPC with merge=False", ratio)
+
+
+def explanations(contest: Contest) -> Iterator[Ratio]:
+    outcomes = explaining.compare(contest)
+    ours = outcomes.pop(explaining.OURS)
+    for name, peer in outcomes.items():
+        yield Ratio(f"explain: precision over {name}", ours.precision / peer.precision)
+        yield Ratio("its speed over the same", peer.seconds / ours.seconds)
 
 
 def peers(contest: Contest) -> Iterator[Ratio]:
@@ -234,7 +252,7 @@ def curves(contest: Contest) -> Iterator[Ratio]:
 def main() -> None:
     every = transport, peers, subgraph, fanout, typed, loader, warm, kept, live, what_if, edges
     every += fresh, window, window_memory, alerts, overload, tables, scale, replicas
-    every += last_release, crowded, start, curves
+    every += http, explanations, last_release, crowded, start, curves
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))

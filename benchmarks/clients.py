@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
+import aiohttp
 import numpy as np
+import orjson
 
 from gnnserve_client import AsyncClient
 
@@ -39,4 +41,21 @@ async def through_tritonclient(address: str) -> AsyncIterator[Predict]:
                     if await client.is_model_ready("default"):
                         break
                 await asyncio.sleep(0.5)
+        yield predict
+
+
+@asynccontextmanager
+async def through_http(address: str) -> AsyncIterator[Predict]:
+    async def predict(ids: np.ndarray) -> np.ndarray:
+        async with session.post("/v1/predict", json={"ids": ids.tolist()}) as response:
+            response.raise_for_status()
+            return np.array(orjson.loads(await response.read())["outputs"], np.float32)
+
+    async with aiohttp.ClientSession(f"http://{address}") as session:
+        async with asyncio.timeout(_READY_SECONDS):
+            while True:
+                with suppress(aiohttp.ClientError):
+                    await session.get("/v2/health/ready", raise_for_status=True)
+                    break
+                await asyncio.sleep(0.1)
         yield predict

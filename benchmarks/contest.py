@@ -23,7 +23,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import workload
-from benchmarks.clients import through_sdk, through_tritonclient
+from benchmarks.clients import through_http, through_sdk, through_tritonclient
 from gnnserve.cli.load import Load, Result, draw, drive
 from gnnserve.cli.load_results import as_table
 
@@ -48,6 +48,7 @@ class Entrant:
     merge: bool = True
     sampled: bool = False
     text_ids: bool = False
+    over_http: bool = False
 
 
 @dataclass(frozen=True)
@@ -123,11 +124,13 @@ class Contest:
         """Put a server under `result.load`, add the timings to `result`, and check every answer."""
         entrant, answers = server.entrant, []
         calls = draw(np.arange(len(self.reference(entrant.model))), result.load, seed)
-        connection = (
-            through_tritonclient(server.address)
-            if entrant.kind == "triton"
-            else through_sdk(server.address, entrant.merge and entrant.kind == "gnnserve", timeout)
-        )
+        if entrant.over_http:
+            connection = through_http(server.address)
+        elif entrant.kind == "triton":
+            connection = through_tritonclient(server.address)
+        else:
+            merges = entrant.merge and entrant.kind == "gnnserve"
+            connection = through_sdk(server.address, merges, timeout)
 
         async def main() -> None:
             async def record(ids: np.ndarray) -> None:
@@ -153,7 +156,8 @@ class Contest:
             port, metrics_port = a.getsockname()[1], b.getsockname()[1]
         command = ["benchmarks.peers", entrant.kind, port, self.device]
         if entrant.kind == "gnnserve":
-            flags = ["--port", port, "--metrics-port", metrics_port, "--device", self.device]
+            flags = ["--port", 0, "--http-port", port] if entrant.over_http else ["--port", port]
+            flags += ["--metrics-port", metrics_port, "--device", self.device]
             command = ["gnnserve", "serve", self.bundle(entrant.model), *flags]
         # Triton's Python backend needs LD_LIBRARY_PATH to find libpython.
         env = os.environ | (
