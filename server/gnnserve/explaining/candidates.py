@@ -29,6 +29,7 @@ T = TypeVar("T")
 SMALL = 256
 
 # Otherwise this many are tried for each one that is to be reported, and at least the second number.
+# The targets' own edges are all tried besides, unless there are over `SMALL` of those too.
 _TRIES_A_RESULT = 3
 _MIN_TRIES = 32
 
@@ -83,7 +84,7 @@ class CandidateSearch:
         model = self._plan.forward.trimmed.model
         edge_scores: dict[Edge, float] = {}
         reset_scores: dict[Reset, float] = {}
-        num_edges = num_values = 0
+        num_edges = num_values = edge_limit = 0
         samplers = self._samplers()
         for sampler in samplers:
             yield
@@ -92,7 +93,8 @@ class CandidateSearch:
             guesses = guess(model, self._subject, column, batch, self._field, means)
             by_type = {edge_type: guesses.edges[edge_type] for edge_type in removable}
             num_edges = sum(map(len, by_type.values()))
-            for edge_type, position, score in _best(by_type, self._limit_for(num_edges)):
+            edge_limit = self._limit_for(num_edges) + self._favour_own_edges(by_type, subgraph)
+            for edge_type, position, score in _best(by_type, edge_limit):
                 edge = _edge_at(self._view.structure, subgraph, edge_type, position)
                 edge_scores[edge] = max(score, edge_scores.get(edge, 0))
             num_values = sum(int((each >= 0).sum()) for each in guesses.features.values())
@@ -101,7 +103,7 @@ class CandidateSearch:
 
         is_complete = bool(self._plan.receptive_field) and not samplers[0].sampling
         return Candidates(
-            _sorted_keys(edge_scores)[: self._limit_for(num_edges)],
+            _sorted_keys(edge_scores)[:edge_limit],
             _sorted_keys(reset_scores)[: self._limit_for(num_values)],
             subgraph if is_complete else None,
             is_complete and num_edges <= self._small and len(removable) == len(subgraph.edges),
@@ -110,6 +112,18 @@ class CandidateSearch:
 
     def _limit_for(self, count: int) -> int:
         return self._small if count <= self._small else self._few
+
+    def _favour_own_edges(self, scores: dict[EdgeType, Array], subgraph: Subgraph) -> int:
+        """Rank the targets' own edges first if they are few, and return how many were raised.
+
+        They usually matter most. And a gradient misses what they do to a mean or to attention.
+        """
+        counts = {edge_type: subgraph.edges[edge_type].cum_sampled_edges[0] for edge_type in scores}
+        if sum(counts.values()) > self._small:
+            return 0
+        for edge_type, count in counts.items():
+            scores[edge_type][:count] = np.inf
+        return sum(counts.values())
 
     def _samplers(self) -> list[Sampler]:
         """Return a sampler of the whole neighbourhood if that fits in a pass, or else of samples.

@@ -31,7 +31,7 @@ log = logging.getLogger("gnnserve")
 
 # One pass over copies may use about this much memory. Copies pay only if this many fit in it.
 _PASS_BYTES = 64 * MIB
-_MIN_COPIES = 16
+_MIN_COPIES = 64
 
 
 class Trials:
@@ -103,7 +103,9 @@ class Trials:
         plan = self._executor.plan
         if not plan.divisible or plan.exactness == "sampled":
             return 0
-        copy_bytes = plan.forward.footprint.of(neighbourhood.num_nodes, neighbourhood.num_edges)
+        # A compiled plan's own footprint is not that of the model, which the copies are run on.
+        footprint = plan.forward.plain_footprint if plan.is_compiled else plan.forward.footprint
+        copy_bytes = footprint.of(neighbourhood.num_nodes, neighbourhood.num_edges)
         return int(min(_PASS_BYTES, plan.forward.memory_bytes) / copy_bytes)
 
     def _on_copies(
