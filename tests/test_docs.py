@@ -26,6 +26,7 @@ import gnnserve
 from gnnserve_client import Change, Client, Links, Nodes
 from tests import typed
 from tests.graphs import FEATURES, directed_graph
+from tests.http.calling import call
 from tests.servers import GNNSERVE, TRITON_PYTHON, Command, Served, ServedBundle
 from tests.waiting import run
 
@@ -210,7 +211,7 @@ class Terminal(ExitStack):
 def follow_readme(reader):
     """Pack after the training in karate.py, then serve and call, and check the output shown."""
     [console_block] = blocks_of(ROOT / "README.md", "console")
-    pack, call = reader.blocks
+    pack, calling = reader.blocks
     training = (ROOT / "examples/karate.py").read_text().partition("# 2. Pack")[0]
     Path("train.py").write_text(training + pack)
     runpy.run_path("train.py")
@@ -219,8 +220,8 @@ def follow_readme(reader):
     with Command(*arguments, "--device", "cpu") as server:
         assert_shows(log_with_default_addresses(server), shown_lines)
         printed = []
-        exec(call.replace(ADDRESS, server.address), {"print": printed.append})
-    assert list(map(str, printed)) == re.findall(r"\)  # (.*)", call)
+        exec(calling.replace(ADDRESS, server.address), {"print": printed.append})
+    assert list(map(str, printed)) == re.findall(r"\)  # (.*)", calling)
     reader.blocks.clear()
 
 
@@ -256,6 +257,33 @@ def follow_changing(reader):
     before = reader.served.client.describe().model_version
     reader.run(train=lambda *_: Net(), labels_for=len)
     assert reader.served.client.describe().model_version != before
+
+
+def follow_explaining(reader):
+    reader.serve(plain_bundle(ids=NAMES))
+    printed = []
+    reader.run(print=printed.append)
+    assert len(printed) == 10
+    reader.run()
+    assert reader.names["edges"].total > 20
+
+
+def follow_http(reader):
+    """Run the shell's example and the what-if on the README's bundle, and then Triton's client."""
+    if not TRITON_PYTHON.exists() or not shutil.which("curl"):
+        pytest.skip("needs curl, and tritonclient: use `make test-all`")
+    page = ROOT / "docs/http.md"
+    runpy.run_path(str(ROOT / "examples/karate.py"), run_name="__main__")
+    reader.serve("karate.bundle", http_port=0)
+    _, command, shown = blocks_of(page, "console")[0].splitlines()
+    _, *curl = shlex.split(command.replace("127.0.0.1:8080", reader.served.http_address))
+    assert_shows(run(*curl, "--noproxy", "*").stdout, [shown])
+    assert call(reader.served, "predict", **json.loads(blocks_of(page, "json")[0]))["labels"]
+
+    reader.serve(plain_bundle(), http_port=0)
+    reader.blocks[0] = reader.blocks[0].replace("127.0.0.1:8080", reader.served.http_address)
+    printed = run(TRITON_PYTHON, reader.next_script()).stdout
+    assert printed == f"{reader.served.predict([7, 3])}\n"
 
 
 def follow_files(reader):
