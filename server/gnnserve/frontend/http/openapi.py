@@ -74,7 +74,8 @@ def openapi_document() -> Schema:
         for status in sorted({*STATUSES.values(), int(HTTPStatus.UNSUPPORTED_MEDIA_TYPE)}):
             responses[str(status)] = _content("The call has failed.", _ref("Error"))
         shared = {"summary": _SUMMARIES[method.name], "responses": responses}
-        body = _content("", _refer(method.input_type, schemas)) | {"required": True}
+        body = _content("", _refer(method.input_type, schemas))
+        body["required"] = True
         if example := _EXAMPLES.get(method.name):
             body["content"]["application/json"]["example"] = example
         operations = {"post": shared | {"operationId": method.name, "requestBody": body}}
