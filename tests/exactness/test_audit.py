@@ -77,13 +77,14 @@ def test_damaged_state_is_left_behind(sage, tmp_path):
         assert audits(served, "mismatch") == 1
 
 
-def test_a_label_that_rounding_decides_is_no_mismatch():
+@pytest.mark.parametrize("seed", range(5))
+def test_a_label_that_rounding_decides_is_no_mismatch(seed):
     class Tied(Stack):
         def forward(self, x, edge_index):
             first, second = (layer(x, edge_index) for layer in self.layers)
             return (first > second)[:, 0].long()
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = Tied(SAGEConv(FEATURES, 1, aggr="sum"), SAGEConv(FEATURES, 1, aggr="sum"))
     model.layers[1].load_state_dict(model.layers[0].state_dict())
     with Served(model, directed_graph(), **OFTEN) as served:

@@ -48,6 +48,8 @@ _SAMPLE_NODES = 8
 
 # The weights are nudged by this share of their size, to see how much rounding can move an output.
 _NUDGE = 1e-5
+# The nudges of one random direction can cancel out in some node's output, so several are tried.
+_NUM_DIRECTIONS = 4
 
 
 def audit(model: ServedModel, view: GraphView, rng: np.random.Generator) -> Result:
@@ -76,9 +78,12 @@ class _Audit:
         rows, reference, expected = self._compute_reference(self._draw_sample(rng))
         served = self._model.executor.get(self._view, {self._node_type: rows}, Timings())
         actual = served[self._node_type]
-        allowed: Array = np.full(expected.shape, TOLERANCE * scale_of(torch.from_numpy(expected)))
-        if _wrong_rows(actual, expected, allowed).any():
-            allowed = allowed + self._effect_of_rounding(reference, expected)
+        tolerance = TOLERANCE * scale_of(torch.from_numpy(expected))
+        allowed: Array = np.full(expected.shape, tolerance)
+        for seed in range(_NUM_DIRECTIONS):
+            if _wrong_rows(actual, expected, allowed).any():
+                effect = self._effect_of_rounding(reference, expected, seed)
+                allowed = np.maximum(allowed, tolerance + effect)
         is_wrong = _wrong_rows(actual, expected, allowed)
         if not is_wrong.any():
             return "match"
@@ -148,14 +153,14 @@ class _Audit:
         targets = {self._node_type: rows}
         return compute_plainly(self._plan, self._view, targets, field, max_edges)[self._node_type]
 
-    def _effect_of_rounding(self, reference: _Reference, expected: Array) -> Array:
+    def _effect_of_rounding(self, reference: _Reference, expected: Array, seed: int) -> Array:
         """Return how far each output moves when the weights are nudged one way and then the other.
 
         An output that moves much is at the mercy of rounding, as a label is when two classes tie.
         """
         effect = np.zeros(expected.shape)
         for nudge in (_NUDGE, -_NUDGE):
-            generator = torch.Generator().manual_seed(0)
+            generator = torch.Generator().manual_seed(seed)
             with self._plan.forward.trimmed.model.altered(partial(_nudged, nudge, generator)):
                 moved = _distance(reference(), expected)
             effect = np.maximum(effect, np.nan_to_num(moved, posinf=0))
