@@ -41,13 +41,23 @@ def test_they_agree_with_the_sdk(width, options):
     x = x.softmax(1) if options.get("probabilities") else x
     with Served(Same(), Data(x=x), **options) as served:
         list(served.client.predict_all())  # An export is not counted, and nor is an unknown id.
-        prediction = served.client.predict([*range(300), -1], missing="nan")
-        labels = [str(it) for label in prediction.labels[:-1] for it in np.ravel(label)]
+        labels, ranked = [], []
+        for first in range(0, 300, 3):
+            prediction = served.client.predict([-1, *range(first, first + 3)], missing="nan")
+            labels += [str(it) for label in prediction.labels[1:] for it in np.ravel(label)]
+            ranked += prediction.top_k(2)[1:]
         assert served_labels(served) == Counter(labels)
-        ranked = prediction.top_k(2)[:-1]
         numbers = [dict(row)["yes"] if width == 1 else row[0][1] for row in ranked]
         assert_histogram(served, "gnnserve_served_probability", numbers, 0.6)
         assert served.metric("gnnserve_served_probability_sum") == pytest.approx(sum(numbers))
+
+
+def test_a_large_call_counts_every_label_and_samples_the_probabilities():
+    sure, unsure = [9.0, 0.0], [0.0, 0.1]
+    with Served(Same(), Data(x=torch.tensor([sure] * 75 + [unsure] * 25))) as served:
+        served.predict(range(100))
+        assert served_labels(served) == {"0": 75, "1": 25}
+        assert_histogram(served, "gnnserve_served_probability", [1.0] * 75 + [0.52] * 25, 0.6)
 
 
 def test_the_labels_are_bounded():

@@ -13,6 +13,9 @@ from gnnserve_client.wire.labels import ClassReader
 
 # A node type's classes beyond this many are counted together, under the label "other".
 _MAX_LABELS = 64
+# A softmax costs more than the look-up of a cached answer. So a call takes at most this many, and
+# each stands for the rows up to the next.
+_MAX_SOFTMAXES = 4
 
 _PROBABILITY_BOUNDS = np.array(
     [0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99]
@@ -116,25 +119,48 @@ def _count(
 ) -> None:
     even_odds = 0.5 if are_probabilities else 0.0
     last_label = len(labels) - 1
+    needs_softmax = mode == _ONE_CLASS and not are_probabilities
+    rows_per_sample = math.ceil(len(rows) / _MAX_SOFTMAXES) if needs_softmax else 1
+    num_counted = 0
     for row in rows:
-        if not math.isfinite(row.sum()):
+        best = _best_column(row)
+        if best < 0:
             continue
-        best = row.argmax()
-        number = float(row[best])
         if mode == _ONE_CLASS:
             labels[min(best, last_label)] += 1
         elif mode == _YES_OR_NO:
-            labels[int(number > even_odds)] += 1
+            labels[int(row[best] > even_odds)] += 1
         elif mode == _ANY_CLASSES:
             for column, value in enumerate(row):
                 labels[min(column, last_label)] += value > even_odds
 
-        if mode == _ONE_CLASS and not are_probabilities:
-            total = 0.0
-            for value in row:
-                total += math.exp(value - row[best])
-            number = 1 / total
-        elif mode != _RAW and not are_probabilities:
-            number = 1 / (1 + math.exp(-number))
-        histogram[np.searchsorted(bounds, number)] += 1
+        if num_counted % rows_per_sample == 0:
+            number = float(row[best])
+            if needs_softmax:
+                number = 1 / _sum_of_exponentials(row, number)
+            elif mode != _RAW and not are_probabilities:
+                number = 1 / (1 + math.exp(-number))
+            bucket = np.searchsorted(bounds, number)
+        histogram[bucket] += 1
         histogram[-1] += number
+        num_counted += 1
+
+
+@brief_kernel
+def _best_column(row: Array) -> int:
+    """Return the column of the largest value, or -1 if any value is not finite."""
+    best, largest, is_finite = 0, row[0], True
+    for column in range(len(row)):
+        value = row[column]
+        is_finite &= math.isfinite(value)
+        best = column if value > largest else best
+        largest = max(largest, value)
+    return best if is_finite else -1
+
+
+@brief_kernel
+def _sum_of_exponentials(row: Array, shift: float) -> float:
+    total = 0.0
+    for value in row:
+        total += math.exp(value - shift)
+    return total
