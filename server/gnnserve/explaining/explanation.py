@@ -10,9 +10,9 @@ from gnnserve.engine.served_model import ServedModel
 from gnnserve.explaining.candidates import CandidateSearch
 from gnnserve.explaining.means import ColumnMeans
 from gnnserve.explaining.saliency import ByAttribute
-from gnnserve.explaining.subject import Edge, Removal, Reset, Subject
+from gnnserve.explaining.subject import Removal, Reset, Subject
 from gnnserve.explaining.trials import Trials
-from gnnserve.graph.edge_search import way_back
+from gnnserve.explaining.ways_back import with_ways_back
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
@@ -65,7 +65,7 @@ def explain(
 
     removals = [Removal((edge,)) for edge in candidates.edges]
     if undirected:
-        removals = _with_ways_back(model, view, candidates.edges)
+        removals = with_ways_back(view, model.constraints.reverses, candidates.edges)
     resets = candidates.resets
     answers = yield from trials.run([*removals, *resets], served, candidates.neighbourhood)
     output = float(served[column])
@@ -90,20 +90,6 @@ def _means_of_inputs(
             if name in names and stored.dtype.kind == "f":
                 found[node_type, name] = yield from means.of(view, node_type, name)
     return found
-
-
-def _with_ways_back(model: ServedModel, view: GraphView, edges: Sequence[Edge]) -> list[Removal]:
-    """Pair each edge with its way back, if it has one. A pair is listed only once."""
-    removals: dict[frozenset[Edge], Removal] = {}
-    for edge in edges:
-        edge_type, edge_id, source, target = edge
-        pair: tuple[Edge, ...] = (edge,)
-        reverse = model.constraints.reverses.get(edge_type, edge_type)
-        back_id = way_back(view.structure, edge_type, reverse, edge_id, source, target)
-        if back_id is not None:
-            pair += (Edge(reverse, back_id, target, source),)
-        removals.setdefault(frozenset(pair), Removal(pair))
-    return list(removals.values())
 
 
 def _strongest(

@@ -20,7 +20,7 @@ from gnnserve.graph.overlay import ChangedEdges, Edit, Overlay
 from gnnserve.graph.sorted_runs import SortedRuns
 from gnnserve.graph.store import Direction, Edges, EdgeType
 from gnnserve_client.wire.changes import Kind
-from gnnserve_client.wire.ids import NodeIds, as_list, pick
+from gnnserve_client.wire.ids import NodeIds, pick
 
 AnyEdges: TypeAlias = Edges | ChangedEdges
 
@@ -88,31 +88,6 @@ def edges_at(
     adjacency = graph.edges[edge_type].adjacency(direction)
     _, far_rows, slots = adjacency.edges_of(np.array([row]))
     return far_rows, adjacency.edge_ids_at(slots)
-
-
-def way_back(
-    graph: Overlay, edge_type: EdgeType, reverse: EdgeType, edge_id: int, source: int, target: int
-) -> int | None:
-    """Return the id of an edge's way back in the type `reverse`, or None if it has none.
-
-    The way back shares the edge's key. Parallel edges that have no key pair off in order.
-    """
-    if reverse.source != edge_type.target or (reverse == edge_type and source == target):
-        return None
-
-    def parallel(name: EdgeType, start: int, end: int) -> dict[int, object]:
-        far_rows, edge_ids = edges_at(graph, name, Direction.IN, end)
-        edge_ids = np.sort(edge_ids[far_rows == start])
-        key_by_id: dict[int, object] = dict.fromkeys(edge_ids.tolist())
-        if keys := keys_of(graph.edges[name], edge_ids):
-            key_by_id.update(zip(keys.edge_ids.tolist(), as_list(keys.as_ids()), strict=True))
-        return key_by_id
-
-    forth = parallel(edge_type, source, target)
-    alike_forth = [each for each, key in forth.items() if key == forth[edge_id]]
-    back = parallel(reverse, target, source)
-    alike_back = [each for each, key in back.items() if key == forth[edge_id]]
-    return dict(zip(alike_forth, alike_back, strict=False)).get(edge_id)
 
 
 def build_indexes(graph: Overlay, like: Overlay | None = None) -> None:
