@@ -1,5 +1,7 @@
 """`get_nodes` and `get_edges` show what the server holds."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -73,6 +75,29 @@ def test_a_hubs_edges_come_in_pages_while_the_graph_changes(sage, tmp_path, conn
         client.update(Change().remove_edges(expected[:1], [0]))
         with pytest.raises(InvalidRequestError, match="Start again"):
             client.get_edges(0, page_token=token)
+
+
+@pytest.mark.parametrize("keys", [None, list("abcd")])
+def test_no_parallel_edge_is_skipped_when_an_earlier_one_expires(keys, tmp_path):
+    with Served(Summing(), payments(), keep=["time"], state_dir=tmp_path) as served:
+        client = served.client
+        client.update(Change().add_edges([0] * 4, [4] * 4, keys=keys, amount=1, time=[1, 2, 3, 4]))
+        token = client.get_edges(4, limit=2).next_page_token
+        assert [it.attributes["time"] for it in client.get_edges(4, page_token=token)] == [3, 4]
+        client.update(Change().remove_edges_before("time", 2))
+        with pytest.raises(InvalidRequestError, match="Start again"):
+            client.get_edges(4, page_token=token)
+
+
+def test_a_page_token_belongs_to_its_question(sage_server):
+    others = [10, 11, 12]
+    both_ways = Change().add_edges(others * 2, [398] * 3 + [399] * 3, undirected=True)
+    ask = partial(sage_server.client.get_edges, limit=2, assuming=both_ways)
+    token = ask(399, direction="out").next_page_token
+    assert [edge.target for edge in ask(399, direction="out", page_token=token)] == [12]
+    for id, direction in ((399, "in"), (398, "out")):
+        with pytest.raises(InvalidRequestError, match="this id, direction and edge_type"):
+            ask(id, direction=direction, page_token=token)
 
 
 def test_answers_stay_within_a_message(sage):

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from abc import abstractmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -35,6 +35,9 @@ _VALUE_BYTES = 8
 
 # The scheduler counts one of these queries as this share of a batch.
 _SLICE_SIZE = 1 / 32
+
+# A `_Group` holds the type, the ids and the `edge_index` of a node's edges in one direction.
+_Group: TypeAlias = tuple[EdgeType, Indices, Indices]
 
 
 class _GraphQuery(Query):
@@ -95,7 +98,7 @@ class GetNodesQuery(_GraphQuery):
 class GetEdgesQuery(_GraphQuery):
     """A `GetEdgesQuery` lists one page of a node's edges.
 
-    A page token holds the number of edges before the page, and a hash of their far ends. So it
+    A page token holds the number of edges before the page, and a hash that stands for them. So it
     stays valid, on any replica, as long as those earlier edges stay as they were.
     """
 
@@ -119,28 +122,44 @@ class GetEdgesQuery(_GraphQuery):
 
     def _write(self, response: pb.GetEdgesResponse) -> None:
         view = self._read.view
-        groups = []
+        self._groups: list[_Group] = []
         far_ends = []
         for edge_type, direction, _, far_type in self._ways:
             far_rows, edge_ids = self._edges_of(edge_type, direction)
             ends = [far_rows, np.full(len(far_rows), self._row)]
             edge_index = np.array(ends if direction is Direction.IN else ends[::-1])
-            groups.append((edge_type, edge_ids, edge_index))
+            self._groups.append((edge_type, edge_ids, edge_index))
             far_ends.append(view.structure.nodes[far_type].ids.identities(far_rows))
-        identities = np.concatenate([np.zeros(0, np.int64), *far_ends])
+        self._far_ends = np.concatenate([np.zeros(0, np.int64), *far_ends])
 
-        start = self._start_of_page(identities)
-        stop = min(start + self._page_size(), len(identities))
-        response.num_edges = len(identities)
-        if stop < len(identities):
-            response.next_page_token = f"{stop}.{_hash_of(identities[:stop])}"
-        for edge_type, edge_ids, edge_index in groups:
+        response.num_edges = len(self._far_ends)
+        start = self._start_of_page()
+        stop = min(start + self._page_size(), response.num_edges)
+        if stop < response.num_edges:
+            response.next_page_token = f"{stop}.{self._hash_of_first(stop)}"
+        self._write_between(start, stop, response, raw=self.request.raw_outputs)
+
+    def _write_between(self, start: int, stop: int, into: pb.GetEdgesResponse, raw: bool) -> None:
+        for edge_type, edge_ids, edge_index in self._groups:
             part = slice(max(start, 0), max(stop, 0))
             if len(edge_ids[part]):
                 edges = edge_type, edge_ids[part], edge_index[:, part]
-                write_edges(view, *edges, response.edges.add(), raw=self.request.raw_outputs)
+                write_edges(self._read.view, *edges, into.edges.add(), raw=raw)
             start -= len(edge_ids)
             stop -= len(edge_ids)
+
+    def _hash_of_first(self, count: int) -> str:
+        """Hash the question, the far ends of the first edges, and all of the last of those edges.
+
+        That edge's key and attributes show whether parallel edges have moved up in the list.
+        """
+        question = [(*edge_type, direction.name) for edge_type, direction, *_ in self._ways]
+        last = pb.GetEdgesResponse()
+        self._write_between(count - 1, count, last, raw=True)
+        digest = hashlib.blake2b(repr(question).encode(), digest_size=8)
+        digest.update(self._far_ends[:count].tobytes())
+        digest.update(last.SerializeToString(deterministic=True))
+        return digest.hexdigest()
 
     def _edges_of(self, edge_type: EdgeType, direction: Direction) -> tuple[Indices, Indices]:
         """Return the far ends and the ids of the node's edges, with the oldest first."""
@@ -158,14 +177,14 @@ class GetEdgesQuery(_GraphQuery):
         limit = self.request.limit or _DEFAULT_EDGES
         return max(min(limit, fitting, self._model.config.max_ids_per_call), 1)
 
-    def _start_of_page(self, identities: Indices) -> int:
+    def _start_of_page(self) -> int:
         if not self.request.page_token:
             return 0
         match = _TOKEN.fullmatch(self.request.page_token)
-        if not match or match[2] != _hash_of(identities[: int(match[1])]):
+        if not match or match[2] != self._hash_of_first(int(match[1])):
             raise invalid(
-                "page_token is not valid, or the edges on the earlier pages have changed."
-                " Start again from the first page"
+                "page_token is not valid for this id, direction and edge_type, or the edges on the"
+                " earlier pages have changed. Start again from the first page"
             )
         return int(match[1])
 
@@ -214,7 +233,3 @@ def _write_attributes(
         if name != TABLE_ROW:
             values = view.features.read(store_key, name, rows)
             encode_tensor(sendable(values), into.attributes[name], raw=raw)
-
-
-def _hash_of(identities: Indices) -> str:
-    return hashlib.blake2b(identities.tobytes(), digest_size=8).hexdigest()
