@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.nn import GraphSAGE, SAGEConv, to_hetero
+from torch_geometric.nn import GCN, GraphSAGE, SAGEConv, to_hetero
 
 import gnnserve
 from gnnserve.errors import DataError
@@ -71,6 +71,22 @@ def test_an_edge_can_go_together_with_its_way_back(has_keys):
     outputs = [model(data.x_dict, {buys: it, bought: it.flip(0)})["user"][0, 0] for it in rest]
     withouts = sorted(it.without for it in explanation.edges)
     assert_exact(np.array(withouts), np.sort(torch.stack(outputs).detach()))
+
+
+def test_parallel_edges_pair_off_by_their_attributes_and_then_in_order():
+    torch.manual_seed(0)
+    model, x = GCN(2, 4, 2, 2, normalize=False), torch.randn(2, 2).abs()
+    index = torch.tensor([[1, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]])
+    weights = torch.tensor([1.0, 5, 2, 3, 5, 1])
+    data = Data(x=x, edge_index=index, edge_weight=weights)
+    with Served(model, data, inputs={"edge_weight": "edge_weight"}) as served:
+        explanation = served.client.explain(0, column=0, undirected=True)
+    assert len(explanation.edges) == 3
+    for effect in explanation.edges:
+        weight = float(effect.attributes["edge_weight"])
+        kept = ~torch.isin(weights, torch.tensor([2, 3] if weight in (2, 3) else [weight]))
+        expected = model(x, index[:, kept], weights[kept])[0, 0].item()
+        assert effect.without == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow_after_first
@@ -202,6 +218,8 @@ def test_the_command_prints_it():
         as_json = json.loads(cli("explain", "b", "--top", 1, "--json", *address).stdout)
         link = json.loads(cli("explain", "b", "--target", "c", "--json", *address).stdout)
         unknown = cli("explain", "z", *address)
+        half_a_link = cli("explain", "b", "--edge-type", "to", *address)
+    assert half_a_link.returncode == 2 and "needs --target" in half_a_link.stderr
     lines = [" ".join(line.split()) for line in printed.stdout.splitlines()]
     assert "b: the output for paid is 7, at graph version 0" in lines
     assert "[bold]a b y 3 -4" in lines

@@ -131,6 +131,27 @@ def test_large_integers_and_nan_survive_the_trip(tmp_path):
     assert added["attributes"] == {"amount": 2, "time": str(big)}
 
 
+def test_a_whole_float_does_not_round_the_integers_beside_it():
+    times = [str(2**53 + 1), 1.0]
+    edges = {"sources": [0, 1], "targets": [4, 4], "attributes": {"amount": 1, "time": times}}
+    with Served(Summing(), payments(), keep="time", http_port=0) as served:
+        listed = call(served, "get_edges", id=4, **stepping(add_edges=edges))["edges"]
+    assert [edge["attributes"]["time"] for edge in listed] == times
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "message"),
+    [
+        ("describe?min_version=9", None, "no query string"),
+        ("explain", {"id": 0, "edge_type": "to"}, "needs the link's target"),
+        ("explain", {"id": 0, "target": 1, "node_type": "user"}, "the link's source type"),
+    ],
+)
+def test_no_option_is_silently_ignored(web, path, body, message):
+    status, failure, _ = send(web, f"/v1/{path}", body)
+    assert status == 400 and message in failure["error"]
+
+
 def test_text_ids_that_look_like_numbers_stay_text():
     with Served(Summing(), payments(), ids=["7", "007", "NaN", "é", "1"], http_port=0) as served:
         answer = call(served, "predict", ids=["007", "7"])
@@ -153,7 +174,8 @@ def stepping(**step):
         ({"ids": 7}, "ids is 7, but must be a list"),
         ({"ids": [1.5]}, "must be all whole numbers"),
         ({"ids": [True]}, "must be a list of integers or texts"),
-        ({"ids": [1, "a"]}, "or all text"),
+        ({"ids": ["1", "a"]}, "must be all whole numbers."),
+        ({"ids": [2.0**53]}, "beyond 2^53 as text"),
         ({"ids": [2**63]}, "does not fit in 64 signed bits"),
         ({"ids": ["\ud800"]}, "not valid Unicode"),
         ({"min_version": -1}, "must be 0 or more"),
@@ -161,7 +183,8 @@ def stepping(**step):
         (stepping(add_nodes={}, remove_nodes={}), "cannot go with"),
         (stepping(add_edges={"edge_type": ["a"]}), "steps[0].add_edges.edge_type is ['a']"),
         (stepping(set_features={"attributes": {"x": [[1], [1, 2]]}}), "equally long"),
-        (stepping(set_features={"attributes": {"x": [None]}}), "lists of numbers"),
+        (stepping(set_features={"attributes": {"x": [None]}}), 'a number, or "NaN"'),
+        (stepping(set_features={"attributes": {"x": [10**400]}}), "fit in 64 bits"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -34,6 +34,10 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show the edges and features that matter most to an answer, and the answer without each."""
+    if edge_type and target is None:
+        raise typer.BadParameter("--edge-type is for a link, so it needs --target")
+    if node_type and target is not None:
+        raise typer.BadParameter("a link takes --edge-type, and not --node-type")
     with Client(**connection.client_options(writes=True), timeout=timeout) as client:
         node_types = client.describe().node_types
         options: dict[str, Any] = {"column": column, "top": top, "undirected": undirected}

@@ -50,6 +50,8 @@ class ExplainQuery(Query):
         await self._model.run(self._read, partial(self._explain, response), _SLICE_SIZE)
 
     def _find_node(self) -> tuple[Subject, tuple[int, ...]]:
+        if self.request.edge_type.ByteSize():
+            raise invalid("edge_type names a link's type, so it needs the link's target too")
         view = self._read.view
         node_type = self._model.find_node_type(view, self.request.node_type)
         row = one_row(view, node_type, self.request.id, "id")
@@ -60,6 +62,8 @@ class ExplainQuery(Query):
         name = self.request.edge_type
         link = self._model.find_link((name.source, name.relation, name.target))
         source_type, _, target_type = link.edge_type
+        if self.request.node_type not in ("", source_type):
+            raise invalid(f"node_type must be the link's source type, {source_type!r}, if given")
         source = source_type, one_row(view, source_type, self.request.id, "id")
         target = target_type, one_row(view, target_type, self.request.target, "target", position=1)
         return Subject((source, target), link), self._model.score_shapes[link]

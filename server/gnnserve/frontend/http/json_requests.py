@@ -130,11 +130,12 @@ def _read_ids(document: dict[str, Any], into: Any, name: str, service: Service) 
     if kinds - {int}:
         has_numbers = kinds != {str}
         is_integer_type = _id_kinds(into, name, "target" in document, service) == {"integer"}
-        if has_numbers or (is_integer_type and all(map(is_decimal, ids))):
+        if has_numbers or (is_integer_type and any(map(is_decimal, ids))):
             try:
                 ids = list(map(read_integer, ids))
             except ValueError:
-                raise ValueError("all whole numbers, or all text") from None
+                wanted = "all whole numbers" + ("" if is_integer_type else ", or all text")
+                raise ValueError(f"{wanted}. Write a number beyond 2^53 as text") from None
     try:
         checked = as_node_ids(ids)
     except ValueError as error:

@@ -80,7 +80,7 @@ def read_integer(value: Any) -> int:
     is_whole_float = type(value) is float and value.is_integer() and abs(value) <= _MAX_SAFE_INTEGER
     if type(value) is int or is_whole_float or is_decimal(value):
         return int(value)
-    raise ValueError("a whole number")
+    raise ValueError("a whole number, which must be written as text beyond 2^53")
 
 
 def read_float(value: Any) -> float:
@@ -98,20 +98,34 @@ def is_decimal(value: Any) -> bool:
 
 def read_array(value: Any) -> Array:
     """Return a number, or nested lists of numbers, as an array that a Tensor message can hold."""
+    uneven = ValueError("a number, or lists of numbers that are equally long")
     try:
         # An array of objects comes first, because an array of text would pad every element to the
         # length of the longest.
         elements = np.array(value, object)
-        flat = elements.reshape(-1).tolist()
-        if not set(map(type, flat)) <= {int, float, bool}:
-            flat = list(map(_read_element, flat))
-        array = np.array(flat)
-        return sendable(array if array.dtype != object else array.astype(float)).reshape(
-            elements.shape
-        )
-    except (ValueError, OverflowError, RuntimeError):
-        raise ValueError("a number, or lists of numbers that are equally long") from None
+    except (ValueError, RuntimeError):
+        raise uneven from None
+    flat = elements.reshape(-1).tolist()
+    kinds = set(map(type, flat))
+    if list in kinds:
+        raise uneven
+    if not kinds <= {int, float, bool}:
+        flat = list(map(_read_element, flat))
+    try:
+        return sendable(_without_rounding(flat)).reshape(elements.shape)
+    except (ValueError, OverflowError):
+        raise ValueError("numbers that fit in 64 bits") from None
 
 
 def _read_element(value: Any) -> int | float:
     return int(value) if isinstance(value, int) or is_decimal(value) else read_float(value)
+
+
+def _without_rounding(numbers: list[int | float]) -> Array:
+    """Return numbers as an array, in which a float such as 1.0 does not round a large integer."""
+    array = np.array(numbers)
+    if array.dtype.kind == "f" and (np.abs(array) > _MAX_SAFE_INTEGER).any():
+        has_integers = any(type(number) is int for number in numbers)
+        if has_integers and (array == np.floor(array)).all() and np.isfinite(array).all():
+            array = np.array(list(map(int, numbers)))
+    return array.astype(float) if array.dtype == object else array

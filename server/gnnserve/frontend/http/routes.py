@@ -189,6 +189,8 @@ class Routes:
         body: bytes,
         context: RequestContext,
     ) -> web.Response:
+        if request.query_string:
+            raise invalid("a call takes no query string. POST its fields as a JSON object")
         rpc = RPCS[method]
         message = rpc.request_type()
 
