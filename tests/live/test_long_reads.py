@@ -175,7 +175,7 @@ def test_a_change_of_many_steps_stops_at_its_deadline(sage, tmp_path, monkeypatc
                 served.predict([2], assuming=change, timeout=1)
         caller_has_gone.set()
         assert served.client.update(Change().set_features([0], np.ones((1, FEATURES)))) == 1
-        assert served.metric("gnnserve_queue_nodes") == 0
+        wait_until(lambda: served.metric("gnnserve_queue_nodes") == 0)
     assert 1 <= len(made) < 100
 
 
