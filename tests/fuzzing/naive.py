@@ -35,6 +35,8 @@ def apply(mirror, change):
     """To a `Mirror` of a typed graph whose nodes have only an x, and whose edges have nothing."""
     for step in change.steps:
         kind = step.WhichOneof("kind")
+        if kind == "erase_nodes":  # A random digest matches no node.
+            continue
         (_edges if kind.endswith("edges") else _nodes)(mirror, kind, getattr(step, kind))
 
 

@@ -221,7 +221,8 @@ def test_a_type_with_a_reverse_must_be_told_either_way(state):
     assert added == {typed.BUYS: 1, typed.SELLS: 1, stocks: 1, typed.KNOWS: 3}
 
 
-EVERY = ("add_nodes", "set_features", "remove_nodes")
+EVERY = ("add_nodes", "set_features", "remove_nodes", "add_to_features")
+FEATURES_ONLY = ("set_features", "add_to_features")
 
 
 @pytest.mark.slow_after_first
@@ -230,7 +231,7 @@ EVERY = ("add_nodes", "set_features", "remove_nodes")
     [
         ("lightgcn", ("remove_nodes",), Change().add_nodes([500]), "table with a row for each"),
         ("table-by-n-id", ("remove_nodes",), Change().add_nodes([500]), "table with a row"),
-        ("edge-parameter", ("set_features",), Change().add_edges([1], [2]), "packed one's size"),
+        ("edge-parameter", FEATURES_ONLY, Change().add_edges([1], [2]), "packed one's size"),
         ("integer-features", EVERY, Change().add_nodes([500], X * 20), "20 for 500.*model's table"),
         ("integer-features", EVERY, Change().add_nodes([500], X / 2), "no value of int64"),
     ],

@@ -56,8 +56,8 @@ def test_the_demo_is_healthy_and_exact_and_prometheus_scrapes_it(stack):
     assert f"over gRPC: {np.mean(classes == data.y[test_ids].numpy()):.1%}" in log
 
     assert "<title>gnnserve" in fetch("http://127.0.0.1:8080/")
-    description = json.loads(fetch("http://127.0.0.1:8080/v1/describe"))
-    assert int(description["num_nodes"]) == data.num_nodes
+    [nodes] = json.loads(fetch("http://127.0.0.1:8080/v1/describe"))["node_types"]
+    assert nodes["num_nodes"] == data.num_nodes
 
     wait_until(lambda: from_prometheus('up{job="gnnserve"}') == [1])
     wait_until(lambda: from_prometheus("sum(gnnserve_request_duration_seconds_count) > 200"))
