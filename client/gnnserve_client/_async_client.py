@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any, Literal, Self
 
 from gnnserve_client._arguments import EdgeTypeName, EventOffsets
+from gnnserve_client._base_client import LONG_SECONDS, BaseClient
 from gnnserve_client._change import Change
-from gnnserve_client._client import LONG_SECONDS, BaseClient
 from gnnserve_client._core import Cursor
 from gnnserve_client._description import Description
 from gnnserve_client._prediction import Prediction

@@ -103,7 +103,7 @@ class LocalPlanMaker:
         uses = self._probe.value_uses
         outputs = [(name, self._field.hops, names) for name, names in uses.by_output.items()]
         depths = uses.depths([*kept, *outputs])
-        return replace(forward, value_depths=depths, check_values=self._probe.program_guard())
+        return replace(forward, value_depths=depths, program_guard=self._probe.program_guard())
 
     @cached_property
     def _optimised(self) -> TrimmedModel:

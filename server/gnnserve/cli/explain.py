@@ -39,15 +39,16 @@ def explain(
     if node_type and target is not None:
         raise typer.BadParameter("a link takes --edge-type, and not --node-type")
     with Client(**connection.client_options(writes=True), timeout=timeout) as client:
-        node_types = client.describe().node_types
+        description = client.describe()
+        node_types = description.node_types
         options: dict[str, Any] = {"column": column, "top": top, "undirected": undirected}
         if target is None:
-            nodes = find_node_type(client, node_type)
+            nodes = find_node_type(client, description, node_type)
             [node_id] = typed_ids([id], nodes.id_kind)
             explanation = client.explain(node_id, node_type, **options)
             subject = f"{id}: the output {_name_of_column(explanation.column, nodes)}"
         else:
-            link_type = find_link_type(client, edge_type)
+            link_type = find_link_type(client, description, edge_type)
             [source_id] = typed_ids([id], node_types[link_type[0]].id_kind)
             [target_id] = typed_ids([target], node_types[link_type[2]].id_kind)
             explanation = client.explain_link(source_id, target_id, link_type, **options)

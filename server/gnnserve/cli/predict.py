@@ -75,7 +75,7 @@ def predict(
     if output and as_json:
         raise ConfigError("--output cannot go with --json")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        nodes = find_node_type(client, node_type)
+        nodes = find_node_type(client, client.describe(), node_type)
         with_labels = bool(nodes.output and nodes.output.classes)
 
         asked = typed_ids(ids or [], nodes.id_kind)

@@ -34,8 +34,8 @@ def links(
     if not targets and not top:
         raise ConfigError("give some targets, or --top K")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        link_type = find_link_type(client, edge_type)
         description = client.describe()
+        link_type = find_link_type(client, description, edge_type)
         source_type, _, target_type = link_type
         [source_id] = typed_ids([source], description.node_types[source_type].id_kind)
         target_ids = typed_ids(targets or [], description.node_types[target_type].id_kind)

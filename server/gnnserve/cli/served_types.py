@@ -4,23 +4,25 @@ Each function first makes a call about nothing. If the type is wrong, or is need
 given, the server's error then explains the problem.
 """
 
-from gnnserve_client import Client, NodeType
+from gnnserve_client import Client, Description, NodeType
 
 
-def find_node_type(client: Client, name: str | None) -> NodeType:
+def find_node_type(client: Client, description: Description, name: str | None) -> NodeType:
     client.predict([], name)
-    node_types = client.describe().node_types
+    node_types = description.node_types
     if name:
         return node_types[name]
     return next(nodes for nodes in node_types.values() if nodes.output)
 
 
-def find_link_type(client: Client, flag: str | None) -> tuple[str, str, str]:
+def find_link_type(
+    client: Client, description: Description, flag: str | None
+) -> tuple[str, str, str]:
     """`flag` is RELATION, or SOURCE,TARGET, or SOURCE,RELATION,TARGET, or None if it is absent."""
     names = flag.split(",") if flag else []
     client.score_links([], names if len(names) > 1 else flag)
     matches = []
-    for link_type in client.describe().link_types:
+    for link_type in description.link_types:
         source, relation, target = link_type
         if names in ([], [relation], [source, target], [source, relation, target]):
             matches.append(link_type)

@@ -172,10 +172,14 @@ class Nodes:
         if self.index.listed != len(self.index):
             raise DataError(f"an added node would have no {self.options.say('node_attributes')}")
         self._used_columns += table.named.columns
-        table_rows = rows
-        if table.rows is not None:
-            table_rows = table.rows if rows is None else table.rows[rows]
-        return dict(table.named.take(table_rows, self.account, optional=rows is not None))
+        return table.named.take(self._table_rows(rows), self.account, optional=rows is not None)
+
+    def _table_rows(self, rows: Array | None) -> Array | None:
+        """Return the rows of the table that hold some nodes. None stands for every row."""
+        assert self._table
+        if rows is None:
+            return self._table.rows
+        return self._without_repeats(np.arange(self._table.count))[rows]
 
     def _refuse_options_of_a_table(self) -> None:
         """Raise DataError if an option names a column although there is no table of nodes."""
@@ -308,14 +312,11 @@ class Nodes:
         table = self._table
         if not table or not table.features.columns:
             return {}, []
-        table_rows = table.rows
-        if rows is not None:
-            table_rows = self._without_repeats(np.arange(table.count))[rows]
         # A column that is empty for all of these nodes is dropped in two cases. The first is that
         # the user did not list the feature columns. The second is that the nodes are split into
         # types, because the column may then hold a feature of another type.
         optional = self.options.features is None or rows is not None
-        values, origins = table.features.take(table_rows, optional=optional)
+        values, origins = table.features.take(self._table_rows(rows), optional=optional)
         used = list(dict.fromkeys(origins))
         if not used:
             return {}, []

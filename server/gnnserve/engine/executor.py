@@ -114,7 +114,7 @@ class Executor:
         """
         has_found_some = False
         try:
-            _check_values(self.plan, view)
+            self.plan.forward.check_values(view.features)
             has_found_some = self.plan.refresh(view, timings)
         except Diverged as error:
             self.move_to(_plan_after(error, self.plan, view))
@@ -205,7 +205,7 @@ class Executor:
         plan = self.plan
         while True:
             try:
-                _check_values(plan, view)
+                plan.forward.check_values(view.features)
                 return plan.compute(view, targets, timings)
             except Diverged as error:
                 plan = _plan_after(error, plan, view)
@@ -242,11 +242,6 @@ class Executor:
         if self.plan.knows_differences_of(view):
             return self.plan.differs(view, node_type, rows)
         return np.ones(len(rows), np.bool_)
-
-
-def _check_values(plan: Plan, view: GraphView) -> None:
-    if check := plan.forward.check_values:
-        check(view.features.constants)
 
 
 def _second_try(

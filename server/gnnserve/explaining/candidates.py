@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -55,11 +55,11 @@ class Candidates:
         has_every_edge, has_every_feature: These say whether nothing that could matter is left out.
     """
 
-    edges: list[Edge] = field(default_factory=list)
-    resets: list[Reset] = field(default_factory=list)
-    neighbourhood: Subgraph | None = None
-    has_every_edge: bool = False
-    has_every_feature: bool = False
+    edges: list[Edge]
+    resets: list[Reset]
+    neighbourhood: Subgraph | None
+    has_every_edge: bool
+    has_every_feature: bool
 
 
 class CandidateSearch:

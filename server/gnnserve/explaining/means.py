@@ -13,7 +13,7 @@ _SLICE_VALUES = 1 << 21
 
 
 class _Known(NamedTuple):
-    """`totals` holds for a node type that has had `num_edits` edits since the base's version."""
+    """A `_Known` holds one attribute's totals, and the state of the nodes that they are for."""
 
     base_version: int
     num_edits: int

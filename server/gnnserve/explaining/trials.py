@@ -118,8 +118,7 @@ class Trials:
         forward = self._executor.plan.forward
         num_copies = len(trials) + 1
         try:
-            if forward.check_values:
-                forward.check_values(self._view.features.constants)
+            forward.check_values(self._view.features)
             copies = _copies_of(neighbourhood, trials, forward.sorted_by_target)
             batch = gather(self._view.features, copies)
             for copy, trial in enumerate(trials):

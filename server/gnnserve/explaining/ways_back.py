@@ -33,7 +33,7 @@ def with_ways_back(
 def _ways_back(
     view: GraphView, edge_type: EdgeType, reverse: EdgeType, source: int, target: int
 ) -> dict[int, int]:
-    """Lead from the id of each edge between two rows to the id of its way back.
+    """Map the id of each edge between two rows to the id of its way back.
 
     A way back shares its edge's key. Among edges that have no key, those with equal attributes pair
     off first. The rest pair off in order.

@@ -85,6 +85,7 @@ class Distributions:
         self, readers: dict[str, ClassReader], score_shapes: dict[EdgeType, tuple[int, ...]]
     ) -> None:
         self.of_nodes = {name: Distribution(reader) for name, reader in readers.items()}
+        # A link's score is counted only if it is one number. The shape (0,) counts nothing.
         self.of_links = {
             edge_type: Distribution(ClassReader((1,) if not shape else (0,), (), "softmax", False))
             for edge_type, shape in score_shapes.items()

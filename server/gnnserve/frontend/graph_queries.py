@@ -149,9 +149,10 @@ class GetEdgesQuery(_GraphQuery):
             stop -= len(edge_ids)
 
     def _hash_of_first(self, count: int) -> str:
-        """Hash the question, the far ends of the first edges, and all of the last of those edges.
+        """Hash the question, and the far ends of the first `count` edges.
 
-        That edge's key and attributes show whether parallel edges have moved up in the list.
+        The last of those edges is hashed whole, because its key and its attributes show whether
+        parallel edges have moved up in the list.
         """
         question = [(*edge_type, direction.name) for edge_type, direction, *_ in self._ways]
         last = pb.GetEdgesResponse()

@@ -145,10 +145,6 @@ class Follower:
 
     def _read_log(self) -> tuple[Overlay, int]:
         """Return an overlay with the next changes from the log, and the log's newest version."""
-        graph = self._runtime.graph
         head = self._store.log.extent().head
-        draft = Overlay(graph.structure)
-        last = min(head, draft.version + _MAX_ROUND_CHANGES)
-        self._store.replay(draft, self._runtime.model.constraints, last)
-        graph.reserve(draft)
-        return draft, head
+        last = min(head, self._runtime.graph.version + _MAX_ROUND_CHANGES)
+        return self._runtime.draft_from_log(last), head

@@ -135,17 +135,20 @@ class Runtime:
         self.may_need_compaction.set()
         timings.lap("apply")
 
+    def draft_from_log(self, version: int) -> Overlay:
+        """Return a draft with the log's changes up to a version, which is ready for `apply`.
+
+        This method blocks. The caller must hold `write_lock`.
+        """
+        draft = Overlay(self.graph.structure)
+        self.require_state_store().replay(draft, self.model.constraints, version)
+        self.graph.reserve(draft)
+        return draft
+
     async def replay_up_to(self, version: int) -> None:
         """Apply the log's changes up to a version. The caller must hold `write_lock`."""
-
-        def read_log() -> None:
-            self.require_state_store().replay(draft, self.model.constraints, version)
-            self.graph.reserve(draft)
-
         if version > self.graph.version:
-            draft = Overlay(self.graph.structure)
-            await self.in_background(read_log)
-            await self.apply(draft, Timings())
+            await self.apply(await self.in_background(self.draft_from_log, version), Timings())
 
     async def write(self, change: Callable[[], None], *, is_brief: bool = False) -> None:
         """Run `change`, which alters the graph or the model, while the engine thread is paused.

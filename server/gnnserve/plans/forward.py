@@ -32,7 +32,7 @@ class Forward:
         plain_footprint: This is the memory that a pass needs without any optimisation.
         sorted_by_target: The model may rely on the edges of these types being sorted by target.
         value_depths: This says which results depend on each graph-level value.
-        check_values: This function takes a view's graph-level values, and raises OtherProgram if
+        program_guard: This function takes a view's graph-level values, and raises OtherProgram if
             what is known about the model does not hold for them.
     """
 
@@ -44,7 +44,7 @@ class Forward:
     plain_footprint: Footprint
     sorted_by_target: list[EdgeType]
     value_depths: ValueDepths = field(default_factory=dict)
-    check_values: Callable[[dict[str, Any]], None] | None = None
+    program_guard: Callable[[dict[str, Any]], None] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -58,6 +58,11 @@ class Forward:
     @property
     def max_edges(self) -> float:
         return self.memory_bytes / self.footprint.edge_bytes
+
+    def check_values(self, features: Features) -> None:
+        """Raise OtherProgram if the graph-level values make the model run other operations."""
+        if self.program_guard:
+            self.program_guard(features.constants)
 
     def without_optimisations(self) -> "Forward":
         plain = self.trimmed.using(Optimisations())

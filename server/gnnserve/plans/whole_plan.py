@@ -31,7 +31,7 @@ class WholePlan(Plan):
     def __init__(
         self, forward: Forward, receptive_field: ReceptiveField | None, reason: str
     ) -> None:
-        forward = replace(forward, trimmed=forward.trimmed.for_whole_graph(), check_values=None)
+        forward = replace(forward, trimmed=forward.trimmed.for_whole_graph(), program_guard=None)
         super().__init__(forward, receptive_field, Grounds("proven", reason, "the plan is whole"))
 
     def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:

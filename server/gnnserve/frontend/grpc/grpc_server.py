@@ -1,7 +1,6 @@
 """This module listens on the gRPC port, and bounds its connections."""
 
 import asyncio
-import socket
 
 import grpc
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
@@ -13,6 +12,7 @@ from gnnserve.frontend.grpc.dispatch import Dispatcher
 from gnnserve.frontend.grpc.health_service import Health
 from gnnserve.frontend.grpc.reflection import enable_reflection
 from gnnserve.frontend.service import Service
+from gnnserve.frontend.sockets import listening_socket
 from gnnserve_client.wire import KEEPALIVE_MS
 from gnnserve_client.wire.addresses import join_address
 
@@ -52,9 +52,7 @@ class GrpcServer:
         # The port is tried with a plain socket first, for two reasons. gRPC does not say why it
         # cannot bind. And if a host name has several addresses, gRPC reports success as long as it
         # can bind any one of them.
-        found = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)
-        family, *_, socket_address = found[0]
-        socket.create_server(socket_address, family=family).close()
+        listening_socket(config.host, config.port).close()
         address = join_address(config.host, config.port)
         if credentials := self._auth.credentials:
             port = server.add_secure_port(address, credentials)

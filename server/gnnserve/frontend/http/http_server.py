@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -15,6 +14,7 @@ from gnnserve.frontend.context import Reporter
 from gnnserve.frontend.grpc.health_service import Health
 from gnnserve.frontend.http.routes import Routes
 from gnnserve.frontend.service import Service
+from gnnserve.frontend.sockets import listening_socket
 
 # A peer that connects and then sends no request is disconnected after this time.
 _HANDSHAKE_SECONDS = 10
@@ -52,10 +52,7 @@ class HttpServer:
 
     async def listen(self, max_connections: int) -> int:
         """Start to listen, and return the port. Raise OSError if it cannot be bound."""
-        config = self._config
-        found = socket.getaddrinfo(config.host, config.http_port, type=socket.SOCK_STREAM)
-        family, *_, address = found[0]
-        listening = socket.create_server(address, family=family)
+        listening = listening_socket(self._config.host, self._config.http_port)
 
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -1,5 +1,6 @@
 """This module says where the JSON form of a message differs from its definition in the proto."""
 
+from functools import cache
 from typing import Any
 
 # JSON has only one way to write numbers, and its answers always have their labels.
@@ -9,6 +10,7 @@ _HIDDEN = ("raw_outputs", "known_model_version", "output_spec")
 SINGLE_IDS = ("id", "target")
 
 
+@cache
 def fields_of(descriptor: Any) -> dict[str, Any]:
     """Return the fields that a message has in JSON, by name."""
     return {field.name: field for field in descriptor.fields if field.name not in _HIDDEN}

@@ -5,7 +5,6 @@ The private readers raise ValueError, with a message that completes the phrase "
 
 import difflib
 from collections.abc import Collection
-from functools import cache
 from reprlib import repr as brief
 from typing import Any
 
@@ -20,8 +19,6 @@ from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import as_node_ids, count_ids, encode_ids
 from gnnserve_client.wire.tensors import decode_tensor, encode_tensor
 
-_fields_of = cache(fields_of)
-
 # These requests are about the pairs that the model scores, which need not be edges of the graph.
 _ABOUT_LINKS = (pb.ScoreLinksRequest, pb.TopLinksRequest, pb.ExplainRequest)
 # In these requests, the node type may be left out if only one type has outputs.
@@ -30,7 +27,7 @@ _ABOUT_OUTPUTS = (pb.PredictRequest, pb.WatchRequest, pb.ExplainRequest)
 
 def read_request(document: Any, into: Any, service: Service, path: str = "") -> None:
     """Fill in a message. Raise RequestError, with the path of the field, at any fault."""
-    fields = _fields_of(into.DESCRIPTOR)
+    fields = fields_of(into.DESCRIPTOR)
     if not isinstance(document, dict):
         raise invalid(f"{path.rstrip('.')} is {brief(document)}, but must be an object")
     into.SetInParent()
