@@ -149,3 +149,15 @@ REFUSED = {
 def test_a_faulty_step_is_refused(served, message):
     with pytest.raises(InvalidRequestError, match=message):
         paid(served, assuming=REFUSED[message])
+
+
+def test_a_time_column_in_any_letter_case_belongs_to_the_edges(tmp_path):
+    # The graph has as many edges as nodes, so the column's length does not show whose it is.
+    (tmp_path / "edges.csv").write_text("source,target,Amount,Time\na,b,1,1\nb,c,1,2\nc,a,1,3\n")
+    data, ids = gnnserve.read_graph(
+        edges=tmp_path / "edges.csv", edge_attributes="amount,time", dtype="float32"
+    )
+    data.x = torch.zeros(3, 2)
+    with Served(Summing(), data, ids=ids, keep=["time"]) as served:
+        expired = Change().remove_edges_before("time", 2)
+        assert [len(served.client.get_edges(id, assuming=expired)) for id in "abc"] == [1, 0, 1]

@@ -26,6 +26,9 @@ class NamedColumns:
 
     The numbers are float64, which holds a Unix time exactly, unless the option `dtype` is set. A
     column of integers that float64 would round, such as times in nanoseconds, is int64.
+
+    Attributes:
+        names: Each column maps to the name of its attribute.
     """
 
     def __init__(
@@ -35,7 +38,7 @@ class NamedColumns:
         self.columns = table.select(option, selectors)
         # A heading matches in any letter case. The attribute is then spelled as the user asked.
         asked = {plain_name(name): name for name in selectors if isinstance(name, str)}
-        self._names = {column: asked.get(column.name, column.heading) for column in self.columns}
+        self.names = {column: asked.get(column.name, column.heading) for column in self.columns}
         for column in self.columns:
             if not column.heading or column.heading in (EDGE_INDEX, EDGE_KEYS, "num_nodes"):
                 raise DataError(
@@ -67,9 +70,9 @@ class NamedColumns:
                 if column in self._integers and np.abs(values).max(initial=0) >= 2**53:
                     rows_of_numbers = np.concatenate(self._integers[column])
                     rows_of_numbers = rows_of_numbers if rows is None else rows_of_numbers[rows]
-                attributes[self._names[column]] = torch.from_numpy(rows_of_numbers)
+                attributes[self.names[column]] = torch.from_numpy(rows_of_numbers)
                 account.add(
-                    self._names[column], f"{rows_of_numbers.dtype}, from {columns([column])}"
+                    self.names[column], f"{rows_of_numbers.dtype}, from {columns([column])}"
                 )
         return attributes
 

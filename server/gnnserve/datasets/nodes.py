@@ -87,7 +87,7 @@ class Nodes:
 
     @property
     def named_attributes(self) -> list[str]:
-        return [column.heading for column in self._table.named.columns] if self._table else []
+        return list(self._table.named.names.values()) if self._table else []
 
     @property
     def may_count_from_1(self) -> bool:

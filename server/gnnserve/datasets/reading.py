@@ -115,7 +115,7 @@ def _read_tables(
 
 def _record_owners(data: Data, of_nodes: list[str], edges: EdgeTable) -> None:
     """Record whose each named attribute is. Its length cannot show that if the counts are equal."""
-    of_edges = [column.heading for column in edges.named.columns]
+    of_edges = list(edges.named.names.values())
     if in_both := set(of_nodes) & set(of_edges):
         raise DataError(f"the nodes and the edges cannot both have an attribute {min(in_both)!r}")
     if owners := dict.fromkeys(of_nodes, "node") | dict.fromkeys(of_edges, "edge"):
