@@ -9,6 +9,7 @@ For example, this prints the model's outputs for the nodes with ids 7 and 3:
 from gnnserve_client._async_client import AsyncClient
 from gnnserve_client._change import Change
 from gnnserve_client._client import Client
+from gnnserve_client._comparison import Comparison, Move
 from gnnserve_client._description import (
     Attribute,
     Description,
@@ -41,6 +42,7 @@ __all__ = [
     "AuthError",
     "Change",
     "Client",
+    "Comparison",
     "DeadlineExceededError",
     "Description",
     "Edge",
@@ -56,6 +58,7 @@ __all__ = [
     "LinkScores",
     "LinkType",
     "Links",
+    "Move",
     "NodeRecords",
     "NodeType",
     "Nodes",

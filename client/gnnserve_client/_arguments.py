@@ -1,13 +1,17 @@
 """This module checks callers' arguments. A bad one raises InvalidRequestError before any RPC."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gnnserve_client._errors import InvalidRequestError
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import NodeIds, as_node_ids
+from gnnserve_client.wire.tensors import sendable
 
 EdgeTypeName: TypeAlias = Sequence[str] | str | None
 
@@ -30,6 +34,18 @@ class EventOffsets(NamedTuple):
                 raise InvalidRequestError(f"a source needs an offset of 0 or more, not {value!r}")
 
 
+class Asked(NamedTuple):
+    """`Asked` says whose outputs a call over all nodes is about. A name may be empty."""
+
+    node_type: str
+    output: str
+    model: str
+
+    @classmethod
+    def of(cls, node_type: str | None, output: str | None, model: str | None) -> "Asked":
+        return cls(*map(checked_name, cls._fields, (node_type, output, model)))
+
+
 def checked_ids(ids: Any) -> NodeIds:
     try:
         return as_node_ids(ids)
@@ -37,10 +53,53 @@ def checked_ids(ids: Any) -> NodeIds:
         raise InvalidRequestError(str(error)) from None
 
 
+def checked_keys(keys: Any) -> NodeIds:
+    try:
+        return as_node_ids(keys, "key")
+    except ValueError as error:
+        raise InvalidRequestError(str(error)) from None
+
+
+def checked_name(argument: str, name: str | None) -> str:
+    if not isinstance(name, str | None):
+        raise InvalidRequestError(f"{argument} must be text, not {name!r}")
+    return name or ""
+
+
 def checked_node_type(node_type: str | None) -> str:
-    if not isinstance(node_type, str | None):
-        raise InvalidRequestError(f"node_type must be text, not {node_type!r}")
-    return node_type or ""
+    return checked_name("node_type", node_type)
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InvalidRequestError(f"{name} must be a whole number from {least} up, not {value!r}")
+    return min(int(value), 2**32 - 1)
+
+
+def checked_array(name: str, values: Any) -> NDArray[Any]:
+    """Copy an attribute into an array that can be sent."""
+    try:
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidRequestError(f"{name} must be a dense array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise InvalidRequestError(f"{name} must hold numbers, not {array.dtype}")
+    return sendable(array)
+
+
+def checked_rows(attributes: Any, count: int, noun: str) -> dict[str, NDArray[Any]]:
+    """Return a decoder's attributes with a row for each of `count` pairs or sources."""
+    if attributes is None:
+        return {}
+    if not isinstance(attributes, Mapping) or not all(isinstance(it, str) for it in attributes):
+        raise InvalidRequestError("attributes must be a dict from a parameter's name to its rows")
+    checked = {}
+    for name, values in attributes.items():
+        array = checked_array(name, values)
+        checked[name] = array if array.ndim else array.repeat(count)
+        if len(checked[name]) != count:
+            raise InvalidRequestError(f"{name} has {len(array):,} rows, for {count:,} {noun}")
+    return checked
 
 
 def checked_edge_type(edge_type: EdgeTypeName) -> tuple[str, str, str]:

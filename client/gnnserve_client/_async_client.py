@@ -5,16 +5,17 @@ that the method needs. A `TaskSender` then makes those RPCs.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, Literal, Self
 
-from gnnserve_client._arguments import EdgeTypeName, EventOffsets
+from gnnserve_client._arguments import Asked, EdgeTypeName, EventOffsets
 from gnnserve_client._base_client import LONG_SECONDS, BaseClient
 from gnnserve_client._change import Change
+from gnnserve_client._comparison import Comparison, compare_request
 from gnnserve_client._core import Cursor
 from gnnserve_client._description import Description
 from gnnserve_client._prediction import Prediction
-from gnnserve_client._queries import Links, Nodes, TopQuery
+from gnnserve_client._queries import EdgesQuery, Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._seeing import (
     Edges,
@@ -46,14 +47,34 @@ class AsyncClient(BaseClient):
         missing: Literal["raise", "nan"] = "raise",
         assuming: Change | None = None,
         min_version: int | None = None,
+        output: str | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Prediction:
         """This is the asyncio form of `Client.predict`.
 
         Cancelling the task cancels the call on the server too.
         """
-        options = self._core.read_options(missing, assuming, min_version)
-        return await self._sender.run(self._core.predict(Nodes(ids, node_type), options, timeout))
+        nodes = Nodes(ids, node_type, output=output)
+        options = self._core.read_options(missing, assuming, min_version, model)
+        return await self._sender.run(self._core.predict(nodes, options, timeout))
+
+    async def predict_edges(
+        self,
+        keys: Iterable[Any],
+        edge_type: EdgeTypeName = None,
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        assuming: Change | None = None,
+        min_version: int | None = None,
+        output: str | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
+    ) -> Prediction:
+        """This is the asyncio form of `Client.predict_edges`."""
+        edges = EdgesQuery(keys, edge_type, output)
+        options = self._core.read_options(missing, assuming, min_version, model)
+        return await self._sender.run(self._core.predict_edges(edges, options, timeout))
 
     async def score_links(
         self,
@@ -63,13 +84,14 @@ class AsyncClient(BaseClient):
         missing: Literal["raise", "nan"] = "raise",
         assuming: Change | None = None,
         min_version: int | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> LinkScores:
         """This is the asyncio form of `Client.score_links`."""
-        options = self._core.read_options(missing, assuming, min_version)
-        return await self._sender.run(
-            self._core.score_links(Links(pairs, edge_type), options, timeout)
-        )
+        links = Links(pairs, edge_type, attributes=attributes)
+        options = self._core.read_options(missing, assuming, min_version, model)
+        return await self._sender.run(self._core.score_links(links, options, timeout))
 
     async def top_links(
         self,
@@ -82,11 +104,25 @@ class AsyncClient(BaseClient):
         exclude_self: bool = False,
         assuming: Change | None = None,
         min_version: int | None = None,
+        exclude: Iterable[Any] | None = None,
+        missing: Literal["raise", "skip"] = "raise",
+        attributes: Mapping[str, Any] | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> TopLinks:
         """This is the asyncio form of `Client.top_links`."""
-        query = TopQuery(ids, k, edge_type, candidates, exclude_existing, exclude_self)
-        options = self._core.read_options("raise", assuming, min_version)
+        query = TopQuery(
+            ids,
+            k,
+            edge_type,
+            candidates,
+            exclude_existing,
+            exclude_self,
+            exclude,
+            attributes,
+            missing,
+        )
+        options = self._core.read_options("raise", assuming, min_version, model)
         return await self._sender.run(self._core.top_links(query, options, timeout))
 
     async def predict_many(
@@ -96,24 +132,53 @@ class AsyncClient(BaseClient):
         missing: Literal["raise", "nan"] = "raise",
         assuming: Change | None = None,
         min_version: int | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
         """This is the asyncio form of `Client.predict_many`."""
-        options = self._core.read_options(missing, assuming, min_version)
+        options = self._core.read_options(missing, assuming, min_version, model)
         return await self._sender.run(self._core.predict_many(queries, options, timeout))
 
     async def predict_all(
-        self, node_type: str | None = None, *, timeout: float | None = None
+        self,
+        node_type: str | None = None,
+        *,
+        output: str | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
     ) -> AsyncIterator[Prediction]:
         """This is the asyncio form of `Client.predict_all`."""
+        asked = Asked.of(node_type, output, model)
         cursor: Cursor | None = Cursor()
         while cursor:
-            page, cursor = await self._sender.run(self._core.page(node_type, cursor, timeout))
+            page, cursor = await self._sender.run(self._core.page(asked, cursor, timeout))
             yield page
 
-    async def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
+    async def ids(
+        self,
+        node_type: str | None = None,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+    ) -> list[Any]:
         """This is the asyncio form of `Client.ids`."""
-        return await self._sender.run(self._core.ids(node_type, timeout))
+        return await self._sender.run(self._core.ids(Asked.of(node_type, None, model), timeout))
+
+    async def compare(
+        self,
+        model: str,
+        other: str,
+        node_type: str | None = None,
+        *,
+        output: str | None = None,
+        top: int = 10,
+        min_version: int | None = None,
+        timeout: float = LONG_SECONDS,
+    ) -> Comparison:
+        """This is the asyncio form of `Client.compare`."""
+        request = compare_request(other, node_type, output, top)
+        options = self._core.read_options("raise", None, min_version, model)
+        return await self._sender.run(self._core.compare(request, options, timeout))
 
     async def get_nodes(
         self,
@@ -122,11 +187,12 @@ class AsyncClient(BaseClient):
         *,
         assuming: Change | None = None,
         min_version: int | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> NodeRecords:
         """This is the asyncio form of `Client.get_nodes`."""
         request = nodes_request(ids, node_type)
-        options = self._core.read_options("raise", assuming, min_version)
+        options = self._core.read_options("raise", assuming, min_version, model)
         return await self._sender.run(self._core.get_nodes(request, options, timeout))
 
     async def get_edges(
@@ -140,11 +206,12 @@ class AsyncClient(BaseClient):
         page_token: str | None = None,
         assuming: Change | None = None,
         min_version: int | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Edges:
         """This is the asyncio form of `Client.get_edges`."""
         request = edges_request(id, node_type, edge_type, direction, limit, page_token)
-        options = self._core.read_options("raise", assuming, min_version)
+        options = self._core.read_options("raise", assuming, min_version, model)
         return await self._sender.run(self._core.get_edges(request, options, timeout))
 
     async def explain(
@@ -157,11 +224,13 @@ class AsyncClient(BaseClient):
         *,
         undirected: bool = False,
         min_version: int | None = None,
+        output: str | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Explanation:
         """This is the asyncio form of `Client.explain`."""
-        request = explain_request([id], node_type, None, column, top, undirected)
-        options = self._core.read_options("raise", assuming, min_version)
+        request = explain_request([id], node_type, None, column, top, undirected, output)
+        options = self._core.read_options("raise", assuming, min_version, model)
         return await self._sender.run(self._core.explain(request, options, timeout))
 
     async def explain_link(
@@ -175,11 +244,15 @@ class AsyncClient(BaseClient):
         *,
         undirected: bool = False,
         min_version: int | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Explanation:
         """This is the asyncio form of `Client.explain_link`."""
-        request = explain_request([source, target], None, edge_type, column, top, undirected)
-        options = self._core.read_options("raise", assuming, min_version)
+        request = explain_request(
+            [source, target], None, edge_type, column, top, undirected, attributes=attributes
+        )
+        options = self._core.read_options("raise", assuming, min_version, model)
         return await self._sender.run(self._core.explain(request, options, timeout))
 
     async def update(
@@ -215,10 +288,14 @@ class AsyncClient(BaseClient):
         column: int = 0,
         node_type: str | None = None,
         *,
+        output: str | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> AsyncIterator[Prediction]:
         """This is the asyncio form of `Client.watch`. Use it with `async for`."""
-        return self._iterate(self._core.watch(above, column, node_type, timeout))
+        return self._iterate(
+            self._core.watch(above, column, Asked.of(node_type, output, model), timeout)
+        )
 
     async def erase(
         self, ids: Iterable[Any], node_type: str | None = None, *, timeout: float = LONG_SECONDS
@@ -226,19 +303,21 @@ class AsyncClient(BaseClient):
         """This is the asyncio form of `Client.erase`."""
         return await self._sender.run(self._core.erase(ids, node_type, timeout))
 
-    async def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
+    async def snapshot(self, *, model: str | None = None, timeout: float = LONG_SECONDS) -> str:
         """This is the asyncio form of `Client.snapshot`."""
         await asyncio.to_thread(self._core.require_one_server, "snapshot")
-        return await self._sender.run(self._core.snapshot(timeout))
+        return await self._sender.run(self._core.snapshot(model, timeout))
 
-    async def reload(self, *, timeout: float = LONG_SECONDS) -> str:
+    async def reload(self, *, model: str | None = None, timeout: float = LONG_SECONDS) -> str:
         """This is the asyncio form of `Client.reload`."""
         await asyncio.to_thread(self._core.require_one_server, "reload")
-        return await self._sender.run(self._core.reload(timeout))
+        return await self._sender.run(self._core.reload(model, timeout))
 
-    async def describe(self, *, timeout: float | None = None) -> Description:
+    async def describe(
+        self, *, model: str | None = None, timeout: float | None = None
+    ) -> Description:
         """This is the asyncio form of `Client.describe`."""
-        return await self._sender.run(self._core.describe(timeout))
+        return await self._sender.run(self._core.describe(model, timeout))
 
     async def is_serving(self, *, timeout: float | None = None) -> bool:
         """This is the asyncio form of `Client.is_serving`."""

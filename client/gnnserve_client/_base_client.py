@@ -11,8 +11,8 @@ from gnnserve_client._timing import Latency
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-# This is the default timeout of `erase`, `snapshot` and `reload`. It is long because they take more
-# time on a larger graph.
+# This is the default timeout of `compare`, `erase`, `snapshot` and `reload`. It is long because
+# they take more time on a larger graph.
 LONG_SECONDS = 600
 
 

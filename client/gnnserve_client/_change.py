@@ -4,19 +4,19 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gnnserve_client._arguments import (
     EdgeTypeName,
+    checked_array,
     checked_edge_type,
     checked_ids,
+    checked_keys,
     checked_node_type,
 )
 from gnnserve_client._errors import GnnServeError, InvalidRequestError
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.changes import ID_FIELDS, Kind, Step, decode_steps, encode_steps
-from gnnserve_client.wire.ids import NodeIds, as_node_ids, pick_across
-from gnnserve_client.wire.tensors import sendable
+from gnnserve_client.wire.ids import pick_across
 
 
 class Change:
@@ -201,15 +201,15 @@ class Change:
                     " Give attributes and types by name"
                 )
         is_by_key = ID_FIELDS[kind] == ("keys",)
-        ids = tuple(map(_checked_keys if is_by_key else checked_ids, id_lists))
+        ids = tuple(map(checked_keys if is_by_key else checked_ids, id_lists))
         attributes = {}
         for name, values in attrs.items():
             if values is not None:
-                array = _attribute_array(name, values)
+                array = checked_array(name, values)
                 is_for_all_rows = ids and not array.ndim
                 attributes[name] = array.repeat(len(ids[0])) if is_for_all_rows else array
         both_ways = None if undirected is None else bool(undirected)
-        new_keys = None if keys is None else _checked_keys(keys)
+        new_keys = None if keys is None else checked_keys(keys)
         if new_keys is not None and len(new_keys) != len(ids[0]):
             raise InvalidRequestError(f"there are {len(new_keys):,} keys for {len(ids[0]):,} edges")
         step = Step(kind, store_key, ids, attributes, both_ways, bool(lenient), new_keys)
@@ -254,21 +254,3 @@ def _name_or_attribute(argument: str, value: Any, attrs: dict[str, Any]) -> Any:
         return value
     attrs[argument] = value
     return None
-
-
-def _checked_keys(keys: Iterable[Any]) -> NodeIds:
-    try:
-        return as_node_ids(keys, "key")
-    except ValueError as error:
-        raise InvalidRequestError(str(error)) from None
-
-
-def _attribute_array(name: str, values: Any) -> NDArray[Any]:
-    """Copy an attribute into an array that can be sent."""
-    try:
-        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidRequestError(f"{name} must be a dense array of numbers: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise InvalidRequestError(f"{name} must hold numbers, not {array.dtype}")
-    return sendable(array)

@@ -20,6 +20,8 @@ _METHODS: dict[str, tuple[str, Any]] = {
     "TopLinks": (SERVICE, pb.TopLinksResponse),
     "PredictMany": (SERVICE, pb.PredictManyResponse),
     "PredictAll": (SERVICE, pb.PredictAllResponse),
+    "PredictEdges": (SERVICE, pb.PredictEdgesResponse),
+    "Compare": (SERVICE, pb.CompareResponse),
     "GetNodes": (SERVICE, pb.GetNodesResponse),
     "GetEdges": (SERVICE, pb.GetEdgesResponse),
     "Explain": (SERVICE, pb.ExplainResponse),

@@ -4,16 +4,17 @@ The methods hold no logic of their own. Each gets a generator from `_core`, whic
 that the method needs. A `ThreadSender` then makes those RPCs.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
-from gnnserve_client._arguments import EdgeTypeName, EventOffsets
+from gnnserve_client._arguments import Asked, EdgeTypeName, EventOffsets
 from gnnserve_client._base_client import LONG_SECONDS, BaseClient
 from gnnserve_client._change import Change
+from gnnserve_client._comparison import Comparison, compare_request
 from gnnserve_client._core import Cursor
 from gnnserve_client._description import Description
 from gnnserve_client._prediction import Prediction
-from gnnserve_client._queries import Links, Nodes, TopQuery
+from gnnserve_client._queries import EdgesQuery, Links, Nodes, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._seeing import (
     Edges,
@@ -44,6 +45,8 @@ class Client(BaseClient):
         missing: Literal["raise", "nan"] = "raise",
         assuming: Change | None = None,
         min_version: int | None = None,
+        output: str | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Prediction:
         """Get the model's output for each node.
@@ -57,6 +60,9 @@ class Client(BaseClient):
             min_version: The answer comes from this version of the graph or a later one. `update`
                 returns such a version. If the servers are replicas, the client also asks for a
                 version that includes its own updates. Pass 0 to turn that off.
+            output: This names the output, if the model was packed with `outputs`. By default it is
+                the first.
+            model: This names the model that answers. The default is "default".
             timeout: The call may take this many seconds. The default is the client's timeout.
 
         Raises:
@@ -65,8 +71,39 @@ class Client(BaseClient):
                 the call cannot be answered within the server's limits.
             OverloadedError, UnavailableError, DeadlineExceededError: No answer came in time.
         """
-        options = self._core.read_options(missing, assuming, min_version)
-        return self._sender.run(self._core.predict(Nodes(ids, node_type), options, timeout))
+        nodes = Nodes(ids, node_type, output=output)
+        options = self._core.read_options(missing, assuming, min_version, model)
+        return self._sender.run(self._core.predict(nodes, options, timeout))
+
+    def predict_edges(
+        self,
+        keys: Iterable[Any],
+        edge_type: EdgeTypeName = None,
+        *,
+        missing: Literal["raise", "nan"] = "raise",
+        assuming: Change | None = None,
+        min_version: int | None = None,
+        output: str | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
+    ) -> Prediction:
+        """Get the output for each edge, from a model that gives a row for each edge.
+
+        The keywords work as in `predict`. To ask about an edge that is not stored, add it with a
+        key in `assuming`.
+
+        Args:
+            keys: Give any number of edge keys. If an edge shares its key with its way back, the key
+                stands for the one that was added first.
+            edge_type: Name it as for `score_links`. It may be left out if only one has outputs.
+
+        Raises:
+            UnknownNodeError: No edge has one of the keys. The error's `ids` lists those keys.
+            GnnServeError: The call also fails in the same ways as `predict`.
+        """
+        edges = EdgesQuery(keys, edge_type, output)
+        options = self._core.read_options(missing, assuming, min_version, model)
+        return self._sender.run(self._core.predict_edges(edges, options, timeout))
 
     def score_links(
         self,
@@ -76,11 +113,13 @@ class Client(BaseClient):
         missing: Literal["raise", "nan"] = "raise",
         assuming: Change | None = None,
         min_version: int | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> LinkScores:
         """Score pairs of nodes, with the decoder that was given to `gnnserve.pack` as `links`.
 
-        `assuming`, `min_version` and `timeout` work as in `predict`.
+        `assuming`, `min_version`, `model` and `timeout` work as in `predict`.
 
         Args:
             pairs: Give any number of (source, target) ids, or an array of shape [pairs, 2].
@@ -88,12 +127,15 @@ class Client(BaseClient):
                 "buys" or ("user", "item"), is enough if it matches only one of the types that the
                 server scores. Leave the argument out if the server scores only one type.
             missing: With "nan", a pair with an unknown id scores NaN, and has False in `.found`.
+            attributes: The decoder's parameters of these names get these values, which have a row
+                for each pair. A single number stands for the same value in every row.
 
         Raises:
             GnnServeError: The call fails in the same ways as `predict`.
         """
-        options = self._core.read_options(missing, assuming, min_version)
-        return self._sender.run(self._core.score_links(Links(pairs, edge_type), options, timeout))
+        links = Links(pairs, edge_type, attributes=attributes)
+        options = self._core.read_options(missing, assuming, min_version, model)
+        return self._sender.run(self._core.score_links(links, options, timeout))
 
     def top_links(
         self,
@@ -106,11 +148,15 @@ class Client(BaseClient):
         exclude_self: bool = False,
         assuming: Change | None = None,
         min_version: int | None = None,
+        exclude: Iterable[Any] | None = None,
+        missing: Literal["raise", "skip"] = "raise",
+        attributes: Mapping[str, Any] | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> TopLinks:
         """Get each source's `k` best-scoring destinations, by scoring every candidate.
 
-        `assuming`, `min_version` and `timeout` work as in `predict`.
+        `assuming`, `min_version`, `model` and `timeout` work as in `predict`.
 
         Args:
             ids: These are the ids of the source nodes.
@@ -121,12 +167,26 @@ class Client(BaseClient):
                 has an edge of this type.
             exclude_self: If true, a source is not offered as its own destination. This matters
                 only where sources and destinations are of one node type.
+            exclude: No source is offered any of these ids. An unknown id is ignored.
+            missing: With "skip", an unknown candidate is passed over, and an unknown source gets an
+                empty list and False in `.found`.
+            attributes: Give these as for `score_links`, but with a row for each source.
 
         Raises:
             GnnServeError: The call fails in the same ways as `predict`.
         """
-        query = TopQuery(ids, k, edge_type, candidates, exclude_existing, exclude_self)
-        options = self._core.read_options("raise", assuming, min_version)
+        query = TopQuery(
+            ids,
+            k,
+            edge_type,
+            candidates,
+            exclude_existing,
+            exclude_self,
+            exclude,
+            attributes,
+            missing,
+        )
+        options = self._core.read_options("raise", assuming, min_version, model)
         return self._sender.run(self._core.top_links(query, options, timeout))
 
     def predict_many(
@@ -136,6 +196,7 @@ class Client(BaseClient):
         missing: Literal["raise", "nan"] = "raise",
         assuming: Change | None = None,
         min_version: int | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> list[Any]:
         """Answer several queries in one round trip, all from one version of the graph and model.
@@ -150,29 +211,68 @@ class Client(BaseClient):
             GnnServeError: A query failed. The error is that of the first query to fail, and is one
                 of the errors that `predict` raises.
         """
-        options = self._core.read_options(missing, assuming, min_version)
+        options = self._core.read_options(missing, assuming, min_version, model)
         return self._sender.run(self._core.predict_many(queries, options, timeout))
 
     def predict_all(
-        self, node_type: str | None = None, *, timeout: float | None = None
+        self,
+        node_type: str | None = None,
+        *,
+        output: str | None = None,
+        model: str | None = None,
+        timeout: float | None = None,
     ) -> Iterator[Prediction]:
         """Get every node's output, a page at a time. `timeout` applies to each page.
 
         Raises:
             GnnServeError: A page fails in the same ways as `predict`.
         """
+        asked = Asked.of(node_type, output, model)
         cursor: Cursor | None = Cursor()
         while cursor:
-            page, cursor = self._sender.run(self._core.page(node_type, cursor, timeout))
+            page, cursor = self._sender.run(self._core.page(asked, cursor, timeout))
             yield page
 
-    def ids(self, node_type: str | None = None, *, timeout: float | None = None) -> list[Any]:
+    def ids(
+        self,
+        node_type: str | None = None,
+        *,
+        model: str | None = None,
+        timeout: float | None = None,
+    ) -> list[Any]:
         """Get every node's id, without computing any output.
 
         Raises:
             GnnServeError: The call fails in the same ways as `predict`.
         """
-        return self._sender.run(self._core.ids(node_type, timeout))
+        return self._sender.run(self._core.ids(Asked.of(node_type, None, model), timeout))
+
+    def compare(
+        self,
+        model: str,
+        other: str,
+        node_type: str | None = None,
+        *,
+        output: str | None = None,
+        top: int = 10,
+        min_version: int | None = None,
+        timeout: float = LONG_SECONDS,
+    ) -> Comparison:
+        """Evaluate two models on every node at one version of the graph, and say how they differ.
+
+        Args:
+            model, other: These are the models' names, such as "default" and "v2".
+            node_type: By default, every type is compared that both models give outputs for.
+            output: The default is the first output that has class names, or else the first.
+            top: The result lists at most this many of the nodes that moved most.
+
+        Raises:
+            InvalidRequestError: A model is not served, or the two have no outputs to compare.
+            GnnServeError: The call also fails in the same ways as `predict`.
+        """
+        request = compare_request(other, node_type, output, top)
+        options = self._core.read_options("raise", None, min_version, model)
+        return self._sender.run(self._core.compare(request, options, timeout))
 
     def get_nodes(
         self,
@@ -181,6 +281,7 @@ class Client(BaseClient):
         *,
         assuming: Change | None = None,
         min_version: int | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> NodeRecords:
         """Get the attributes that the server holds for some nodes, all from one graph version.
@@ -193,7 +294,7 @@ class Client(BaseClient):
             GnnServeError: The call also fails in the same ways as `predict`.
         """
         request = nodes_request(ids, node_type)
-        options = self._core.read_options("raise", assuming, min_version)
+        options = self._core.read_options("raise", assuming, min_version, model)
         return self._sender.run(self._core.get_nodes(request, options, timeout))
 
     def get_edges(
@@ -207,6 +308,7 @@ class Client(BaseClient):
         page_token: str | None = None,
         assuming: Change | None = None,
         min_version: int | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Edges:
         """List a node's edges, by type and with the oldest first.
@@ -222,7 +324,7 @@ class Client(BaseClient):
             GnnServeError: The call also fails in the same ways as `get_nodes`.
         """
         request = edges_request(id, node_type, edge_type, direction, limit, page_token)
-        options = self._core.read_options("raise", assuming, min_version)
+        options = self._core.read_options("raise", assuming, min_version, model)
         return self._sender.run(self._core.get_edges(request, options, timeout))
 
     def explain(
@@ -235,6 +337,8 @@ class Client(BaseClient):
         *,
         undirected: bool = False,
         min_version: int | None = None,
+        output: str | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Explanation:
         """Find the edges and the feature values that matter most to a node's output.
@@ -249,8 +353,8 @@ class Client(BaseClient):
         Raises:
             GnnServeError: The call fails in the same ways as `get_nodes`.
         """
-        request = explain_request([id], node_type, None, column, top, undirected)
-        options = self._core.read_options("raise", assuming, min_version)
+        request = explain_request([id], node_type, None, column, top, undirected, output)
+        options = self._core.read_options("raise", assuming, min_version, model)
         return self._sender.run(self._core.explain(request, options, timeout))
 
     def explain_link(
@@ -264,11 +368,15 @@ class Client(BaseClient):
         *,
         undirected: bool = False,
         min_version: int | None = None,
+        attributes: Mapping[str, Any] | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Explanation:
         """Explain the score that `score_links` gives a pair, as `explain` does for a node."""
-        request = explain_request([source, target], None, edge_type, column, top, undirected)
-        options = self._core.read_options("raise", assuming, min_version)
+        request = explain_request(
+            [source, target], None, edge_type, column, top, undirected, attributes=attributes
+        )
+        options = self._core.read_options("raise", assuming, min_version, model)
         return self._sender.run(self._core.explain(request, options, timeout))
 
     def update(
@@ -341,6 +449,8 @@ class Client(BaseClient):
         column: int = 0,
         node_type: str | None = None,
         *,
+        output: str | None = None,
+        model: str | None = None,
         timeout: float | None = None,
     ) -> Iterator[Prediction]:
         """Yield the nodes whose raw output is above a threshold, and then those that cross it.
@@ -359,7 +469,9 @@ class Client(BaseClient):
         Raises:
             GnnServeError: The iteration fails in the same ways as `predict`.
         """
-        return self._iterate(self._core.watch(above, column, node_type, timeout))
+        return self._iterate(
+            self._core.watch(above, column, Asked.of(node_type, output, model), timeout)
+        )
 
     def erase(
         self, ids: Iterable[Any], node_type: str | None = None, *, timeout: float = LONG_SECONDS
@@ -378,8 +490,8 @@ class Client(BaseClient):
         """
         return self._sender.run(self._core.erase(ids, node_type, timeout))
 
-    def snapshot(self, *, timeout: float = LONG_SECONDS) -> str:
-        """Write the current graph and model as a bundle, and return its path on the server.
+    def snapshot(self, *, model: str | None = None, timeout: float = LONG_SECONDS) -> str:
+        """Write the current graph and one model as a bundle, and return its path on the server.
 
         Raises:
             InvalidRequestError: The server has no state folder to write the bundle in, or was not
@@ -389,10 +501,10 @@ class Client(BaseClient):
             UnavailableError, DeadlineExceededError: The bundle may or may not have been written.
         """
         self._core.require_one_server("snapshot")
-        return self._sender.run(self._core.snapshot(timeout))
+        return self._sender.run(self._core.snapshot(model, timeout))
 
-    def reload(self, *, timeout: float = LONG_SECONDS) -> str:
-        """Have the server read its bundle again, and return the version of the model now served.
+    def reload(self, *, model: str | None = None, timeout: float = LONG_SECONDS) -> str:
+        """Have the server read one model's bundle again, and return the version now served.
 
         The server also reads its token files and its certificates again.
 
@@ -403,15 +515,15 @@ class Client(BaseClient):
             UnavailableError, DeadlineExceededError: The server may or may not have reloaded.
         """
         self._core.require_one_server("reload")
-        return self._sender.run(self._core.reload(timeout))
+        return self._sender.run(self._core.reload(model, timeout))
 
-    def describe(self, *, timeout: float | None = None) -> Description:
-        """Get the server's plan (its way of computing outputs), device, graph schema and limits.
+    def describe(self, *, model: str | None = None, timeout: float | None = None) -> Description:
+        """Get one model's plan (its way of computing outputs), the graph's schema and the limits.
 
         Raises:
             UnavailableError, DeadlineExceededError: No answer came in time.
         """
-        return self._sender.run(self._core.describe(timeout))
+        return self._sender.run(self._core.describe(model, timeout))
 
     def is_serving(self, *, timeout: float | None = None) -> bool:
         """Return whether the server passes a health check, which needs no token.

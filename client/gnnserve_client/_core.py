@@ -13,8 +13,15 @@ from typing import Any, NamedTuple
 
 from google.protobuf.empty_pb2 import Empty
 
-from gnnserve_client._arguments import EventOffsets, checked_ids, checked_node_type
+from gnnserve_client._arguments import (
+    Asked,
+    EventOffsets,
+    checked_ids,
+    checked_name,
+    checked_node_type,
+)
 from gnnserve_client._change import Change, encode_change, ids_at
+from gnnserve_client._comparison import Comparison
 from gnnserve_client._description import Description
 from gnnserve_client._errors import (
     DeadlineExceededError,
@@ -26,7 +33,7 @@ from gnnserve_client._errors import (
 from gnnserve_client._fetching import Fetcher, ReadOptions
 from gnnserve_client._flows import Call, Caller
 from gnnserve_client._prediction import OutputSpec, Prediction
-from gnnserve_client._queries import Links, Nodes, Query, TopQuery
+from gnnserve_client._queries import EdgesQuery, Links, Nodes, Query, TopQuery
 from gnnserve_client._scores import LinkScores, TopLinks
 from gnnserve_client._seeing import Edges, Explanation, NodeRecords, asked_ids
 from gnnserve_client._steps import SERVING, Flow
@@ -86,7 +93,7 @@ class Core:
         return summarise(self._round_trips.copy())
 
     def read_options(
-        self, missing: str, assuming: Change | None, min_version: int | None
+        self, missing: str, assuming: Change | None, min_version: int | None, model: str | None
     ) -> ReadOptions:
         """Check the options of a read, and return them as `ReadOptions`.
 
@@ -103,7 +110,9 @@ class Core:
             # A `min_version` of 0 skips this branch. By passing 0, the caller accepts any version
             # of the graph, even a version that lacks this client's writes.
             min_version = max(min_version, self._written_version)
-        return ReadOptions(missing == "nan", assuming, int(min_version))
+        return ReadOptions(
+            missing == "nan", assuming, int(min_version), checked_name("model", model)
+        )
 
     def wait_ready(self, timeout: float) -> Flow[None]:
         return self._call("wait_ready", timeout, self._wait_ready, timeout)
@@ -111,13 +120,24 @@ class Core:
     def is_serving(self, timeout: float | None) -> Flow[bool]:
         return self._call("is_serving", timeout, self._is_serving)
 
-    def describe(self, timeout: float | None) -> Flow[Description]:
-        return self._call("describe", timeout, self._fetcher.describe, self._written_version)
+    def describe(self, model: str | None, timeout: float | None) -> Flow[Description]:
+        model = checked_name("model", model)
+        return self._call("describe", timeout, self._fetcher.describe, model, self._written_version)
 
     def predict(
         self, nodes: Nodes, options: ReadOptions, timeout: float | None
     ) -> Flow[Prediction]:
         return self._call("predict", timeout, self._predict, nodes, options)
+
+    def predict_edges(
+        self, edges: EdgesQuery, options: ReadOptions, timeout: float | None
+    ) -> Flow[Prediction]:
+        return self._call("predict_edges", timeout, self._fetch_one, edges, options)
+
+    def compare(
+        self, request: pb.CompareRequest, options: ReadOptions, timeout: float
+    ) -> Flow[Comparison]:
+        return self._call("compare", timeout, self._see, "Compare", request, options, Comparison)
 
     def score_links(
         self, links: Links, options: ReadOptions, timeout: float | None
@@ -169,30 +189,30 @@ class Core:
     def changes(self, since: int, follow: bool, timeout: float | None) -> LogStream:
         return LogStream(self._caller, since, follow, timeout)
 
-    def watch(
-        self, above: float, column: int, node_type: str | None, timeout: float | None
-    ) -> WatchStream:
-        return WatchStream(self._caller, above, column, node_type, self._written_version, timeout)
+    def watch(self, above: float, column: int, asked: Asked, timeout: float | None) -> WatchStream:
+        return WatchStream(self._caller, above, column, asked, self._written_version, timeout)
 
     def erase(self, ids: Iterable[Any], node_type: str | None, timeout: float) -> Flow[list[str]]:
         request = pb.EraseRequest(node_type=checked_node_type(node_type))
         encode_ids(checked_ids(ids), request.ids)
         return self._call("erase", timeout, self._erase, request)
 
-    def snapshot(self, timeout: float) -> Flow[str]:
-        return self._call("snapshot", timeout, self._admin_rpc, "Snapshot", "path")
+    def snapshot(self, model: str | None, timeout: float) -> Flow[str]:
+        request = pb.SnapshotRequest(model=checked_name("model", model))
+        return self._call("snapshot", timeout, self._admin_rpc, "Snapshot", request, "path")
 
-    def reload(self, timeout: float) -> Flow[str]:
-        return self._call("reload", timeout, self._admin_rpc, "Reload", "model_version")
+    def reload(self, model: str | None, timeout: float) -> Flow[str]:
+        request = pb.ReloadRequest(model=checked_name("model", model))
+        return self._call("reload", timeout, self._admin_rpc, "Reload", request, "model_version")
 
     def page(
-        self, node_type: str | None, cursor: Cursor, timeout: float | None
+        self, asked: Asked, cursor: Cursor, timeout: float | None
     ) -> Flow[tuple[Prediction, Cursor | None]]:
         """Return one page of all nodes' outputs, and the next page's cursor or None at the end."""
-        return self._call("predict_all", timeout, self._page, checked_node_type(node_type), cursor)
+        return self._call("predict_all", timeout, self._page, asked, cursor)
 
-    def ids(self, node_type: str | None, timeout: float | None) -> Flow[list[Any]]:
-        return self._call("ids", timeout, self._ids, checked_node_type(node_type))
+    def ids(self, asked: Asked, timeout: float | None) -> Flow[list[Any]]:
+        return self._call("ids", timeout, self._ids, asked)
 
     def _wait_ready(self, call: Call, timeout: float) -> Flow[None]:
         """Poll the addresses in turn until a server is ready.
@@ -253,9 +273,10 @@ class Core:
         options: ReadOptions,
         result: Callable[..., Any],
     ) -> Flow[Any]:
-        """Make one of the RPCs that show the graph, and turn its response into a `result`."""
+        """Make a read that is never split, and turn its response into a `result`."""
         request.raw_outputs = True
         request.min_version = options.min_version
+        request.model = options.model
         if options.assuming is not None:
             encode_change(options.assuming, request.assuming)
         try:
@@ -328,35 +349,35 @@ class Core:
             if version > self._written_version or (log_was_restored and no_write_since):
                 self._written_version = version
 
-    def _admin_rpc(self, call: Call, method: str, field: str) -> Flow[str]:
-        """Make a Snapshot or Reload RPC, whose request is empty, and return one response field."""
-        response = yield from self._rpc(call, method, Empty())
+    def _admin_rpc(self, call: Call, method: str, request: Any, field: str) -> Flow[str]:
+        """Make a Snapshot or Reload RPC, and return one field of its response."""
+        response = yield from self._rpc(call, method, request)
         return str(getattr(response, field))
 
     def _page(
-        self, call: Call, node_type: str, cursor: Cursor
+        self, call: Call, asked: Asked, cursor: Cursor
     ) -> Flow[tuple[Prediction, Cursor | None]]:
-        request = self._page_request(node_type, cursor)
+        request = self._page_request(asked, cursor)
         page = yield from self._rpc(call, "PredictAll", request)
         ids = decode_ids(page.ids)
         spec = OutputSpec._of(page.nodes.output_spec)
         prediction = Prediction(ids, [page.nodes], spec, call)
         return prediction, _next_cursor(page)
 
-    def _ids(self, call: Call, node_type: str) -> Flow[list[Any]]:
+    def _ids(self, call: Call, asked: Asked) -> Flow[list[Any]]:
         found: list[Any] = []
         cursor: Cursor | None = Cursor()
         while cursor:
-            request = self._page_request(node_type, cursor)
+            request = self._page_request(asked, cursor)
             request.ids_only = True
             page = yield from self._rpc(call, "PredictAll", request)
             found += as_list(decode_ids(page.ids))
             cursor = _next_cursor(page)
         return found
 
-    def _page_request(self, node_type: str, cursor: Cursor) -> pb.PredictAllRequest:
+    def _page_request(self, asked: Asked, cursor: Cursor) -> pb.PredictAllRequest:
         return pb.PredictAllRequest(
-            node_type=node_type,
+            **asked._asdict(),
             page_token=cursor.token,
             raw_outputs=True,
             min_version=max(cursor.version, self._written_version),

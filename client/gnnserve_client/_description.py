@@ -9,22 +9,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gnnserve_client._prediction import OutputSpec
-from gnnserve_client.wire import pb
+from gnnserve_client.wire import DEFAULT_MODEL, pb
 
 _ID_KINDS = {pb.ID_KIND_INTEGER: "integer", pb.ID_KIND_TEXT: "text"}
 
 
 @dataclass(frozen=True)
 class Attribute:
-    """An `Attribute` describes an array of node or edge features that the model reads.
+    """An `Attribute` describes an array of node or edge features, or a pair's value.
 
     Attributes:
         dtype: This is NumPy's name for the type of the elements, such as "float32".
         shape: This is the shape of the row for one node or edge.
+        optional: If true, a caller may leave the attribute out, because it has a default.
     """
 
     dtype: str
     shape: tuple[int, ...]
+    optional: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class NodeType:
         accepts: These are the names of the methods of `Change` that are allowed for this type.
         transformed: If true, a change gives raw values for `x`, and the server passes them through
             the transform that was packed with the model.
+        outputs: These are all of the type's outputs, by name. `output` is the first of them.
     """
 
     num_nodes: int
@@ -45,6 +48,7 @@ class NodeType:
     output: OutputSpec | None
     accepts: tuple[str, ...] = field(default=(), compare=False)
     transformed: bool = field(default=False, compare=False)
+    outputs: dict[str, OutputSpec] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class EdgeType:
         reverse: This names another edge type, which holds the same edges in the opposite direction,
             such as "rev_buys" for "buys". It is None if the graph has no such type.
         key_kind: The edges' keys are "integer" or "text". It is None until an edge has had a key.
+        outputs: The model gives these outputs for each edge, by name.
     """
 
     num_edges: int
@@ -63,6 +68,7 @@ class EdgeType:
     accepts: tuple[str, ...] = field(default=(), compare=False)
     reverse: tuple[str, str, str] | None = field(default=None, compare=False)
     key_kind: str | None = field(default=None, compare=False)
+    outputs: dict[str, OutputSpec] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -72,10 +78,12 @@ class LinkType:
     Attributes:
         decoder: This is "dot", "cosine", or the path of the model's own decoder.
         shape: This is the shape of one pair's score. It is empty if a score is one number.
+        attributes: The decoder also takes these values of each pair.
     """
 
     decoder: str
     shape: tuple[int, ...]
+    attributes: dict[str, Attribute] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -113,6 +121,8 @@ class Description:
             the rows that need them. It is false if the server calls the model itself.
         graph_attributes: These values belong to the whole graph, and `Change.set_graph` can replace
             them. Each shape is that of the whole value.
+        model: This is the name of the model that is described.
+        models: These are the names of all the models on this graph.
     """
 
     server_version: str
@@ -131,6 +141,8 @@ class Description:
     exactness: str = field(default="", compare=False)
     compiled: bool = field(default=False, compare=False)
     graph_attributes: dict[str, Attribute] = field(default_factory=dict, compare=False)
+    model: str = field(default=DEFAULT_MODEL, compare=False)
+    models: tuple[str, ...] = field(default=(DEFAULT_MODEL,), compare=False)
 
 
 def decode_description(message: pb.DescribeResponse) -> Description:
@@ -148,13 +160,17 @@ def decode_description(message: pb.DescribeResponse) -> Description:
         edge_types={_triple(spec): _edge_type(spec) for spec in message.edge_types},
         limits=Limits(limits.max_ids_per_call, limits.max_message_bytes, limits.max_queue_nodes),
         link_types={
-            _triple(spec.edge_type): LinkType(spec.decoder, tuple(spec.shape))
+            _triple(spec.edge_type): LinkType(
+                spec.decoder, tuple(spec.shape), _attributes(spec.attributes)
+            )
             for spec in message.link_types
         },
         writable=message.writable,
         exactness=message.exactness,
         compiled=message.compiled,
         graph_attributes=_attributes(message.graph_attributes),
+        model=message.model or DEFAULT_MODEL,
+        models=tuple(message.models) or (DEFAULT_MODEL,),
     )
 
 
@@ -166,6 +182,7 @@ def _node_type(spec: pb.NodeTypeSpec) -> NodeType:
         output=OutputSpec._of(spec.output) if spec.HasField("output") else None,
         accepts=tuple(spec.accepts),
         transformed=spec.transformed,
+        outputs=_outputs(spec.outputs),
     )
 
 
@@ -176,7 +193,12 @@ def _edge_type(spec: pb.EdgeTypeSpec) -> EdgeType:
         accepts=tuple(spec.accepts),
         reverse=_triple(spec.reverse) if spec.HasField("reverse") else None,
         key_kind=_ID_KINDS.get(spec.key_kind),
+        outputs=_outputs(spec.outputs),
     )
+
+
+def _outputs(specs: Iterable[pb.OutputSpec]) -> dict[str, OutputSpec]:
+    return {spec.name: OutputSpec._of(spec) for spec in specs}
 
 
 def _triple(name: pb.EdgeTypeName | pb.EdgeTypeSpec) -> tuple[str, str, str]:
@@ -184,4 +206,4 @@ def _triple(name: pb.EdgeTypeName | pb.EdgeTypeSpec) -> tuple[str, str, str]:
 
 
 def _attributes(specs: Iterable[pb.AttributeSpec]) -> dict[str, Attribute]:
-    return {spec.name: Attribute(spec.dtype, tuple(spec.shape)) for spec in specs}
+    return {spec.name: Attribute(spec.dtype, tuple(spec.shape), spec.optional) for spec in specs}

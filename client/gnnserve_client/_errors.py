@@ -137,6 +137,8 @@ def translate(failure: RpcError, address: str) -> GnnServeError:
         hint = _connection_hint(details)
         details = f"no answer from a gnnserve server at {address}{hint}: {details}"
     error_class = _ERRORS.get(code, GnnServeError)
+    if reason == Reason.UNKNOWN_MODEL:
+        error_class = InvalidRequestError
     error = error_class(details, reason)
     if isinstance(error, UnknownNodeError):
         _read_unknown_positions(trailers, error)

@@ -23,6 +23,7 @@ from gnnserve_client._steps import Flow
 from gnnserve_client.wire import ENVELOPE_BYTES, MAX_QUERIES, pb
 from gnnserve_client.wire.ids import NodeIds, describe_unknown, pick_across
 from gnnserve_client.wire.reasons import Reason
+from gnnserve_client.wire.tensors import encode_tensor
 
 # A call with at most this many ids is sent without first asking the server for its limits.
 _SMALL_CALL_IDS = 1024
@@ -34,6 +35,7 @@ class ReadOptions(NamedTuple):
     allow_missing: bool
     assuming: Change | None
     min_version: int
+    model: str
 
 
 class _Part(NamedTuple):
@@ -43,11 +45,13 @@ class _Part(NamedTuple):
         query_number: This is the position of the query among the call's queries.
         columns: These are the part's ids, sliced from the query's `_columns`. A query for nodes has
             one list of ids, and a query for links has the sources and the targets.
+        start: This is the position of the part's first item in the query.
     """
 
     query_number: int
     query: Query
     columns: Sequence[NodeIds]
+    start: int = 0
 
     @property
     def num_ids(self) -> int:
@@ -75,22 +79,23 @@ class Fetcher:
 
     def __init__(self, caller: Caller) -> None:
         self._rpc = caller.rpc
-        self._limits: Limits | None = None
+        self._limits: dict[str, Limits] = {}  # Each model has limits of its own.
         self._specs: Specs = {}
 
-    def describe(self, call: Call, min_version: int = 0) -> Flow[Description]:
+    def describe(self, call: Call, model: str = "", min_version: int = 0) -> Flow[Description]:
         """Return the server's description, and cache the limits in it."""
-        request = pb.DescribeRequest(min_version=min_version)
+        request = pb.DescribeRequest(min_version=min_version, model=model)
         response = yield from self._rpc(call, "Describe", request)
         description = decode_description(response)
-        self._limits = description.limits
+        self._limits[model] = description.limits
         return description
 
     def fetch(self, call: Call, queries: Sequence[Query], options: ReadOptions) -> Flow[list[Any]]:
         """Return a result for each query, all from one version of the graph and of the model."""
         unsplit = [_Part(number, query, query._columns) for number, query in enumerate(queries)]
-        if self._limits is None and sum(part.num_ids for part in unsplit) > _SMALL_CALL_IDS:
-            yield from self.describe(call)
+        model = options.model
+        if model not in self._limits and sum(part.num_ids for part in unsplit) > _SMALL_CALL_IDS:
+            yield from self.describe(call, model)
         assumed = pb.Change()
         if options.assuming is not None:
             encode_change(options.assuming, assumed)
@@ -100,7 +105,7 @@ class Fetcher:
         lenient = options.allow_missing
         restarts = 0
         while restarts <= call.retries:
-            limits = self._limits
+            limits = self._limits.get(model)
             specs = dict(self._specs)
             parts: list[_Part] = []
             for whole in unsplit:
@@ -119,7 +124,7 @@ class Fetcher:
             chunks: list[Any] = []
             try:
                 for group in groups:
-                    requests = _requests(group, lenient, specs, options.min_version)
+                    requests = _requests(group, lenient, specs, options)
                     chunks += yield from self._send_group(call, group, requests, assumed)
             except UnknownNodeError as error:
                 if options.assuming and error._step is not None:
@@ -139,7 +144,7 @@ class Fetcher:
                 # The server found a request too large. Fetch the server's limits, and split the
                 # queries again if the cached limits were missing or out of date. If the limits are
                 # unchanged, the same requests would fail again.
-                description = yield from self.describe(call)
+                description = yield from self.describe(call, model)
                 if description.limits == limits:
                     raise
                 continue
@@ -148,7 +153,7 @@ class Fetcher:
             if len(versions) <= 1:
                 if lenient and not options.allow_missing:
                     _require_known(parts, chunks)
-                results = _results(call, queries, parts, chunks, specs)
+                results = _results(call, queries, parts, chunks, model, specs)
                 self._specs = specs
                 return results
             restarts += 1
@@ -193,19 +198,29 @@ class Fetcher:
         return list(map(unpack, reply.outcomes))
 
 
-def _requests(group: list[_Part], lenient: bool, specs: Specs, min_version: int) -> list[Any]:
+def _requests(group: list[_Part], lenient: bool, specs: Specs, options: ReadOptions) -> list[Any]:
     """Build the request message for each part of a group."""
     requests = []
     for part in group:
-        request = part.query._request(part.columns, lenient, specs)
-        if min_version:
-            request.min_version = min_version
+        request = part.query._request(part.columns, lenient, options.model, specs)
+        if options.min_version:
+            request.min_version = options.min_version
+        if options.model:
+            request.model = options.model
+        for name, rows in part.query._attributes.items():
+            own_rows = rows[part.start : part.start + len(part.columns[0])]
+            encode_tensor(own_rows, request.attributes[name], raw=True)
         requests.append(request)
     return requests
 
 
 def _results(
-    call: Call, queries: Sequence[Query], parts: list[_Part], chunks: list[Any], specs: Specs
+    call: Call,
+    queries: Sequence[Query],
+    parts: list[_Part],
+    chunks: list[Any],
+    model: str,
+    specs: Specs,
 ) -> list[Any]:
     """Return one result for each query, by joining the responses to that query's parts."""
     chunks_by_query: list[list[Any]] = [[] for _ in queries]
@@ -213,7 +228,7 @@ def _results(
         chunks_by_query[part.query_number].append(chunk)
     results = []
     for query, query_chunks in zip(queries, chunks_by_query, strict=True):
-        results.append(query._result(query_chunks, call, specs))
+        results.append(query._result(query_chunks, call, model, specs))
     return results
 
 
@@ -227,8 +242,8 @@ def _require_known(parts: list[_Part], chunks: list[Any]) -> None:
     """Raise UnknownNodeError if any response reports a missing id. The error lists them all."""
     unknown: list[Any] = []
     for part, chunk in zip(parts, chunks, strict=True):
-        if positions := getattr(chunk, "missing_positions", ()):
-            unknown += part.ids_at(positions)
+        if not part.query._skips_missing:
+            unknown += part.ids_at(chunk.missing_positions)
     if unknown:
         raise UnknownNodeError(
             describe_unknown(unknown, len(unknown)), Reason.UNKNOWN_NODE, unknown
@@ -249,13 +264,14 @@ def _split(whole: _Part, limits: Limits | None, change_bytes: int) -> list[_Part
         return [whole]
     free_bytes = limits.max_message_bytes - ENVELOPE_BYTES - change_bytes
     free_bytes -= sum(len(ids) * _id_bytes(ids) for ids in whole.query._shared)
-    most_by_bytes = free_bytes // sum(map(_id_bytes, whole.columns))
+    row_bytes = sum(rows[0].nbytes for rows in whole.query._attributes.values())
+    most_by_bytes = free_bytes // (sum(map(_id_bytes, whole.columns)) + row_bytes)
     most_by_ids = limits.max_ids_per_call // whole.query._ids_per_item
     size = max(1, min(most_by_ids, most_by_bytes))
     if size >= num_items:
         return [whole]
     return [
-        whole._replace(columns=[ids[start : start + size] for ids in whole.columns])
+        whole._replace(columns=[ids[start : start + size] for ids in whole.columns], start=start)
         for start in range(0, num_items, size)
     ]
 

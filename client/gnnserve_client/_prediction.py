@@ -27,33 +27,35 @@ class OutputSpec:
             is a separate yes or no.
         probabilities: If true, the model applies that activation itself, so its outputs are
             probabilities and not logits.
+        name: This is the output's name. It is empty unless the model was packed with `outputs`.
     """
 
     shape: tuple[int, ...]
     classes: tuple[str, ...]
     activation: str
     probabilities: bool = field(default=False, compare=False)
+    name: str = field(default="", compare=False)
 
     @classmethod
     def _of(cls, message: pb.OutputSpec) -> Self:
-        return cls(*ClassReader.of(message))
+        return cls(*ClassReader.of(message), message.name)
 
     @property
     def _reader(self) -> ClassReader:
-        return ClassReader(**vars(self))
+        return ClassReader(self.shape, self.classes, self.activation, self.probabilities)
 
 
 class Prediction(Result):
     """A `Prediction` holds the model's outputs for some nodes, in the order of the ids asked for.
+
+    From `predict_edges`, it holds those of some edges, and its `ids` are their keys.
 
     Attributes:
         outputs: This array has a row for each id, exactly as the model returns it. The row of an
             unknown id is NaN.
     """
 
-    def __init__(
-        self, ids: NodeIds, chunks: Sequence[pb.PredictResponse], spec: OutputSpec, call: Call
-    ) -> None:
+    def __init__(self, ids: NodeIds, chunks: Sequence[Any], spec: OutputSpec, call: Call) -> None:
         super().__init__(chunks, call)
         self.outputs: NDArray[Any] = joined([chunk.outputs for chunk in chunks])
         self._ids = ids

@@ -66,13 +66,16 @@ class TopLinks(Result):
             source has too few candidates.
         scores: This array has a row for each source, with the scores of its destinations. NaN pads
             the row of a source with a shorter list.
+        found: This says whether each source is in the graph. One that is not has an empty list.
     """
 
     def __init__(self, chunks: Sequence[pb.TopLinksResponse], call: Call) -> None:
         super().__init__(chunks, call)
         self.scores: NDArray[Any] = joined([chunk.scores for chunk in chunks])
         self.ids: list[list[Any]] = []
+        self.found: NDArray[np.bool_] = np.ones(len(self.scores), np.bool_)
         for chunk in chunks:
+            self.found[len(self.ids) :][chunk.missing_positions[:]] = False
             ids = as_list(decode_ids(chunk.ids))
             bounds = accumulate(chunk.counts, initial=0)
             self.ids += [ids[start:stop] for start, stop in pairwise(bounds)]

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 from numpy.typing import NDArray
 
 from gnnserve_client._arguments import (
     EdgeTypeName,
+    checked_count,
     checked_ids,
+    checked_name,
     checked_node_type,
+    checked_rows,
     edge_type_message,
 )
 from gnnserve_client._errors import InvalidRequestError
@@ -18,6 +20,7 @@ from gnnserve_client._flows import Call
 from gnnserve_client._result import Result, joined
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import as_list, decode_ids, encode_ids
+from gnnserve_client.wire.tensors import encode_tensor
 
 _DIRECTIONS = {"in": pb.DIRECTION_IN, "out": pb.DIRECTION_OUT, "both": pb.DIRECTION_BOTH}
 
@@ -153,7 +156,7 @@ def edges_request(
         node_type=checked_node_type(node_type),
         edge_type=edge_type_message(edge_type),
         direction=_DIRECTIONS[direction],
-        limit=_count("limit", limit, 1),
+        limit=checked_count("limit", limit, 1),
         page_token=page_token,
     )
     encode_ids(checked_ids([id]), request.id)
@@ -167,15 +170,20 @@ def explain_request(
     column: int | None,
     top: int,
     undirected: bool,
+    output: str | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> pb.ExplainRequest:
     """Ask about the node in `ends`, or about the link from its first node to its second."""
     request = pb.ExplainRequest(
         node_type=checked_node_type(node_type),
         edge_type=edge_type_message(edge_type),
-        column=None if column is None else _count("column", column, 0),
-        top=_count("top", top, 1),
+        column=None if column is None else checked_count("column", column, 0),
+        top=checked_count("top", top, 1),
         undirected=bool(undirected),
+        output=checked_name("output", output),
     )
+    for name, rows in checked_rows(attributes, 1, "pair").items():
+        encode_tensor(rows, request.attributes[name], raw=True)
     for end, message in zip(ends, (request.id, request.target), strict=False):
         encode_ids(checked_ids([end]), message)
     return request
@@ -186,12 +194,6 @@ def asked_ids(request: Any, positions: list[int]) -> list[Any]:
     fields = [name for name in ("ids", "id", "target") if hasattr(request, name)]
     ids = [id for name in fields for id in as_list(decode_ids(getattr(request, name)))]
     return [ids[position] for position in positions]
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InvalidRequestError(f"{name} must be a whole number from {least} up, not {value!r}")
-    return min(int(value), 2**32 - 1)
 
 
 def _arrays(tensors: Mapping[str, pb.Tensor]) -> dict[str, NDArray[Any]]:

@@ -9,7 +9,7 @@ import time
 from numbers import Integral, Real
 from typing import Any, Protocol
 
-from gnnserve_client._arguments import checked_node_type
+from gnnserve_client._arguments import Asked
 from gnnserve_client._change import Change, decode_change
 from gnnserve_client._errors import InvalidRequestError
 from gnnserve_client._flows import Call, Caller
@@ -78,7 +78,7 @@ class WatchStream:
         caller: Caller,
         above: float,
         column: int,
-        node_type: str | None,
+        asked: Asked,
         min_version: int,
         timeout: float | None,
     ) -> None:
@@ -87,7 +87,7 @@ class WatchStream:
         self._caller = caller
         self._timeout = timeout
         self._request = pb.WatchRequest(
-            node_type=checked_node_type(node_type),
+            **asked._asdict(),
             above=float(above),
             column=int(column),
             min_version=min_version,

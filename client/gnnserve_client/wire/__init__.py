@@ -21,6 +21,10 @@ ENVELOPE_BYTES = 512
 # One PredictMany or UpdateMany RPC may carry at most this many calls.
 MAX_QUERIES = 1024
 
+# This is the name of the model that a server is started with, and that answers unless a request
+# names another.
+DEFAULT_MODEL = "default"
+
 REQUEST_ID_HEADER = "x-request-id"
 # A request id in a header must be 1 to 128 printable ASCII characters, with no space.
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -34,6 +38,7 @@ LATENCY_BUCKETS_SECONDS = (
 )
 
 __all__ = [
+    "DEFAULT_MODEL",
     "ENVELOPE_BYTES",
     "KEEPALIVE_MS",
     "LATENCY_BUCKETS_SECONDS",

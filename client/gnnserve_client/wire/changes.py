@@ -27,6 +27,9 @@ class Kind(StrEnum):
     ADD_TO_FEATURES = "add_to_features"
     SET_GRAPH = "set_graph"
     ERASE_NODES = "erase_nodes"
+    ADD_NODE_ATTRIBUTE = "add_node_attribute"
+    ADD_EDGE_ATTRIBUTE = "add_edge_attribute"
+    ADD_GRAPH_ATTRIBUTE = "add_graph_attribute"
 
 
 NODE_KINDS = (
@@ -43,6 +46,7 @@ EDGE_KINDS = (
     Kind.SET_EDGE_FEATURES,
     Kind.REMOVE_EDGES_BEFORE,
 )
+ATTRIBUTE_KINDS = (Kind.ADD_NODE_ATTRIBUTE, Kind.ADD_EDGE_ATTRIBUTE, Kind.ADD_GRAPH_ATTRIBUTE)
 
 # For each kind of step, these fields of its message hold the lists in `Step.ids`.
 ID_FIELDS = {
@@ -57,6 +61,9 @@ ID_FIELDS = {
     Kind.SET_EDGE_FEATURES: ("keys",),
     Kind.REMOVE_EDGES_BEFORE: (),
     Kind.SET_GRAPH: (),
+    Kind.ADD_NODE_ATTRIBUTE: ("ids",),
+    Kind.ADD_EDGE_ATTRIBUTE: ("sources", "targets"),
+    Kind.ADD_GRAPH_ATTRIBUTE: (),
 }
 
 # A *lenient* step skips an item that would otherwise be an error, such as a new node that already
@@ -67,6 +74,13 @@ _LENIENCE = {
     Kind.REMOVE_EDGES_BY_KEY: "missing_ok",
     Kind.SET_EDGE_FEATURES: "missing_ok",
 }
+
+
+class Declaration(NamedTuple):
+    """A `Declaration` gives a new attribute's NumPy dtype, and its default row if it has one."""
+
+    dtype: str
+    default: NDArray[Any] | None
 
 
 class Step(NamedTuple):
@@ -84,6 +98,7 @@ class Step(NamedTuple):
         keys: These are the keys of the edges that the step adds, if they have any.
         from_log: If true, another server has accepted the step. So `x` has been through its
             transform already, and the keys have been checked.
+        declaration: This is set in a step that adds an attribute.
     """
 
     kind: Kind
@@ -94,6 +109,7 @@ class Step(NamedTuple):
     lenient: bool = False
     keys: NodeIds | None = None
     from_log: bool = False
+    declaration: Declaration | None = None
 
     @property
     def size(self) -> int:
@@ -105,9 +121,9 @@ def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
     for step in steps:
         message = getattr(into.steps.add(), step.kind)
         message.SetInParent()
-        if step.kind in NODE_KINDS:
+        if isinstance(step.store_key, str):
             message.node_type = step.store_key
-        elif step.kind in EDGE_KINDS:
+        elif step.store_key:
             name = message.edge_type
             name.source, name.relation, name.target = step.store_key
         for field, ids in zip(ID_FIELDS[step.kind], step.ids, strict=True):
@@ -122,6 +138,10 @@ def encode_steps(steps: Iterable[Step], into: pb.Change) -> None:
             encode_ids(step.keys, message.keys)
         if step.from_log:
             message.from_log = True
+        if step.declaration:
+            message.declaration.dtype, default = step.declaration
+            if default is not None:
+                encode_tensor(default, message.declaration.default, raw=True)
 
 
 def decode_steps(change: pb.Change) -> list[Step]:
@@ -146,12 +166,18 @@ def _decoded(step: pb.Step) -> Step:
     lenient = kind in _LENIENCE and getattr(message, _LENIENCE[kind])
     ids = tuple([decode_ids(getattr(message, field)) for field in ID_FIELDS[kind]])
     from_log = getattr(message, "from_log", False)
+    store_key = getattr(message, "node_type", None)
+    if type_name := getattr(message, "edge_type", None):
+        store_key = (type_name.source, type_name.relation, type_name.target)
+    if kind in ATTRIBUTE_KINDS:
+        declared = message.declaration
+        default = decode_tensor(declared.default) if declared.HasField("default") else None
+        declaration = Declaration(declared.dtype, default)
+        return Step(kind, store_key, ids, attributes, declaration=declaration)
     if kind not in EDGE_KINDS:
-        node_type = getattr(message, "node_type", None)
-        return Step(kind, node_type, ids, attributes, lenient=lenient, from_log=from_log)
-    type_name = message.edge_type
-    edge_type = (type_name.source, type_name.relation, type_name.target)
+        return Step(kind, store_key, ids, attributes, lenient=lenient, from_log=from_log)
+
     undirected = message.undirected if message.HasField("undirected") else None
     has_keys = kind is Kind.ADD_EDGES and message.HasField("keys")
     keys = decode_ids(message.keys) if has_keys else None
-    return Step(kind, edge_type, ids, attributes, undirected, lenient, keys, from_log)
+    return Step(kind, store_key, ids, attributes, undirected, lenient, keys, from_log)

@@ -94,9 +94,9 @@ def preview(ids: Sequence[int | str]) -> str:
     return shown + (", ..." if len(ids) > _IDS_SHOWN else "")
 
 
-def describe_unknown(ids: Sequence[int | str], count: int) -> str:
+def describe_unknown(ids: Sequence[int | str], count: int, noun: str = "id") -> str:
     """Return the error message for `count` unknown ids. `ids` may hold just the first few."""
-    subject = "id is" if count == 1 else "ids are"
+    subject = f"{noun} is" if count == 1 else f"{noun}s are"
     return f"{count:,} {subject} not in the graph: {preview(ids)}"
 
 

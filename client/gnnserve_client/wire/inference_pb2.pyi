@@ -47,7 +47,7 @@ ID_KIND_INTEGER: IdKind
 ID_KIND_TEXT: IdKind
 
 class PredictRequest(_message.Message):
-    __slots__ = ("ids", "node_type", "allow_missing", "raw_outputs", "known_model_version", "assuming", "min_version")
+    __slots__ = ("ids", "node_type", "allow_missing", "raw_outputs", "known_model_version", "assuming", "min_version", "model", "output")
     IDS_FIELD_NUMBER: _ClassVar[int]
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     ALLOW_MISSING_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,8 @@ class PredictRequest(_message.Message):
     KNOWN_MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     ASSUMING_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     ids: NodeIds
     node_type: str
     allow_missing: bool
@@ -62,7 +64,9 @@ class PredictRequest(_message.Message):
     known_model_version: str
     assuming: Change
     min_version: int
-    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., allow_missing: bool = ..., raw_outputs: bool = ..., known_model_version: _Optional[str] = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    output: str
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., allow_missing: bool = ..., raw_outputs: bool = ..., known_model_version: _Optional[str] = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class PredictResponse(_message.Message):
     __slots__ = ("outputs", "missing_positions", "graph_version", "model_version", "timing", "output_spec")
@@ -81,7 +85,14 @@ class PredictResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Union[Tensor, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., output_spec: _Optional[_Union[OutputSpec, _Mapping]] = ...) -> None: ...
 
 class ScoreLinksRequest(_message.Message):
-    __slots__ = ("sources", "targets", "edge_type", "allow_missing", "raw_outputs", "assuming", "min_version")
+    __slots__ = ("sources", "targets", "edge_type", "allow_missing", "raw_outputs", "assuming", "min_version", "model", "attributes")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +100,8 @@ class ScoreLinksRequest(_message.Message):
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ASSUMING_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     sources: NodeIds
     targets: NodeIds
     edge_type: EdgeTypeName
@@ -96,7 +109,9 @@ class ScoreLinksRequest(_message.Message):
     raw_outputs: bool
     assuming: Change
     min_version: int
-    def __init__(self, sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., allow_missing: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    attributes: _containers.MessageMap[str, Tensor]
+    def __init__(self, sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., allow_missing: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class ScoreLinksResponse(_message.Message):
     __slots__ = ("scores", "missing_positions", "graph_version", "model_version", "timing")
@@ -113,7 +128,14 @@ class ScoreLinksResponse(_message.Message):
     def __init__(self, scores: _Optional[_Union[Tensor, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
 
 class TopLinksRequest(_message.Message):
-    __slots__ = ("sources", "k", "edge_type", "candidates", "include_existing", "exclude_self", "raw_outputs", "assuming", "min_version")
+    __slots__ = ("sources", "k", "edge_type", "candidates", "include_existing", "exclude_self", "raw_outputs", "assuming", "min_version", "model", "attributes", "exclude", "allow_missing")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
     EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +145,10 @@ class TopLinksRequest(_message.Message):
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ASSUMING_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_MISSING_FIELD_NUMBER: _ClassVar[int]
     sources: NodeIds
     k: int
     edge_type: EdgeTypeName
@@ -132,23 +158,29 @@ class TopLinksRequest(_message.Message):
     raw_outputs: bool
     assuming: Change
     min_version: int
-    def __init__(self, sources: _Optional[_Union[NodeIds, _Mapping]] = ..., k: _Optional[int] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., candidates: _Optional[_Union[NodeIds, _Mapping]] = ..., include_existing: bool = ..., exclude_self: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    attributes: _containers.MessageMap[str, Tensor]
+    exclude: NodeIds
+    allow_missing: bool
+    def __init__(self, sources: _Optional[_Union[NodeIds, _Mapping]] = ..., k: _Optional[int] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., candidates: _Optional[_Union[NodeIds, _Mapping]] = ..., include_existing: bool = ..., exclude_self: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., exclude: _Optional[_Union[NodeIds, _Mapping]] = ..., allow_missing: bool = ...) -> None: ...
 
 class TopLinksResponse(_message.Message):
-    __slots__ = ("ids", "counts", "scores", "graph_version", "model_version", "timing")
+    __slots__ = ("ids", "counts", "scores", "graph_version", "model_version", "timing", "missing_positions")
     IDS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    MISSING_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     ids: NodeIds
     counts: _containers.RepeatedScalarFieldContainer[int]
     scores: Tensor
     graph_version: int
     model_version: str
     timing: Timing
-    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    missing_positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., counts: _Optional[_Iterable[int]] = ..., scores: _Optional[_Union[Tensor, _Mapping]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class EdgeTypeName(_message.Message):
     __slots__ = ("source", "relation", "target")
@@ -220,18 +252,22 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., reason: _Optional[str] = ..., details: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class PredictAllRequest(_message.Message):
-    __slots__ = ("node_type", "page_token", "raw_outputs", "ids_only", "min_version")
+    __slots__ = ("node_type", "page_token", "raw_outputs", "ids_only", "min_version", "model", "output")
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     node_type: str
     page_token: str
     raw_outputs: bool
     ids_only: bool
     min_version: int
-    def __init__(self, node_type: _Optional[str] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ..., ids_only: bool = ..., min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    output: str
+    def __init__(self, node_type: _Optional[str] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ..., ids_only: bool = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class PredictAllResponse(_message.Message):
     __slots__ = ("ids", "nodes", "next_page_token", "num_nodes", "graph_version")
@@ -247,19 +283,109 @@ class PredictAllResponse(_message.Message):
     graph_version: int
     def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., nodes: _Optional[_Union[PredictResponse, _Mapping]] = ..., next_page_token: _Optional[str] = ..., num_nodes: _Optional[int] = ..., graph_version: _Optional[int] = ...) -> None: ...
 
+class PredictEdgesRequest(_message.Message):
+    __slots__ = ("keys", "edge_type", "allow_missing", "raw_outputs", "assuming", "min_version", "model", "output")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_MISSING_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMING_FIELD_NUMBER: _ClassVar[int]
+    MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    keys: NodeIds
+    edge_type: EdgeTypeName
+    allow_missing: bool
+    raw_outputs: bool
+    assuming: Change
+    min_version: int
+    model: str
+    output: str
+    def __init__(self, keys: _Optional[_Union[NodeIds, _Mapping]] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., allow_missing: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
+
+class PredictEdgesResponse(_message.Message):
+    __slots__ = ("outputs", "missing_positions", "graph_version", "model_version", "timing", "output_spec")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_SPEC_FIELD_NUMBER: _ClassVar[int]
+    outputs: Tensor
+    missing_positions: _containers.RepeatedScalarFieldContainer[int]
+    graph_version: int
+    model_version: str
+    timing: Timing
+    output_spec: OutputSpec
+    def __init__(self, outputs: _Optional[_Union[Tensor, _Mapping]] = ..., missing_positions: _Optional[_Iterable[int]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., output_spec: _Optional[_Union[OutputSpec, _Mapping]] = ...) -> None: ...
+
+class CompareRequest(_message.Message):
+    __slots__ = ("model", "other_model", "node_type", "output", "top", "raw_outputs", "min_version")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OTHER_MODEL_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    other_model: str
+    node_type: str
+    output: str
+    top: int
+    raw_outputs: bool
+    min_version: int
+    def __init__(self, model: _Optional[str] = ..., other_model: _Optional[str] = ..., node_type: _Optional[str] = ..., output: _Optional[str] = ..., top: _Optional[int] = ..., raw_outputs: bool = ..., min_version: _Optional[int] = ...) -> None: ...
+
+class CompareResponse(_message.Message):
+    __slots__ = ("num_nodes", "labels_changed", "max_difference", "moved", "graph_version", "model_version", "other_model_version", "timing")
+    NUM_NODES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_CHANGED_FIELD_NUMBER: _ClassVar[int]
+    MAX_DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    OTHER_MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    num_nodes: int
+    labels_changed: int
+    max_difference: float
+    moved: _containers.RepeatedCompositeFieldContainer[Move]
+    graph_version: int
+    model_version: str
+    other_model_version: str
+    timing: Timing
+    def __init__(self, num_nodes: _Optional[int] = ..., labels_changed: _Optional[int] = ..., max_difference: _Optional[float] = ..., moved: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., other_model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Move(_message.Message):
+    __slots__ = ("id", "node_type", "difference", "label", "other_label")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    OTHER_LABEL_FIELD_NUMBER: _ClassVar[int]
+    id: NodeIds
+    node_type: str
+    difference: float
+    label: str
+    other_label: str
+    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., difference: _Optional[float] = ..., label: _Optional[str] = ..., other_label: _Optional[str] = ...) -> None: ...
+
 class GetNodesRequest(_message.Message):
-    __slots__ = ("ids", "node_type", "raw_outputs", "assuming", "min_version")
+    __slots__ = ("ids", "node_type", "raw_outputs", "assuming", "min_version", "model")
     IDS_FIELD_NUMBER: _ClassVar[int]
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ASSUMING_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     ids: NodeIds
     node_type: str
     raw_outputs: bool
     assuming: Change
     min_version: int
-    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, ids: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class GetNodesResponse(_message.Message):
     __slots__ = ("attributes", "feature_names", "graph_version", "model_version", "timing")
@@ -283,7 +409,7 @@ class GetNodesResponse(_message.Message):
     def __init__(self, attributes: _Optional[_Mapping[str, Tensor]] = ..., feature_names: _Optional[_Iterable[str]] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
 
 class GetEdgesRequest(_message.Message):
-    __slots__ = ("id", "node_type", "edge_type", "direction", "limit", "page_token", "raw_outputs", "assuming", "min_version")
+    __slots__ = ("id", "node_type", "edge_type", "direction", "limit", "page_token", "raw_outputs", "assuming", "min_version", "model")
     ID_FIELD_NUMBER: _ClassVar[int]
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +419,7 @@ class GetEdgesRequest(_message.Message):
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ASSUMING_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     id: NodeIds
     node_type: str
     edge_type: EdgeTypeName
@@ -302,7 +429,8 @@ class GetEdgesRequest(_message.Message):
     raw_outputs: bool
     assuming: Change
     min_version: int
-    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., direction: _Optional[_Union[Direction, str]] = ..., limit: _Optional[int] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., direction: _Optional[_Union[Direction, str]] = ..., limit: _Optional[int] = ..., page_token: _Optional[str] = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class GetEdgesResponse(_message.Message):
     __slots__ = ("edges", "num_edges", "next_page_token", "graph_version", "model_version", "timing")
@@ -344,7 +472,14 @@ class Edges(_message.Message):
     def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., keys: _Optional[_Union[NodeIds, _Mapping]] = ..., keyed_positions: _Optional[_Iterable[int]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class ExplainRequest(_message.Message):
-    __slots__ = ("id", "node_type", "target", "edge_type", "column", "top", "undirected", "raw_outputs", "assuming", "min_version")
+    __slots__ = ("id", "node_type", "target", "edge_type", "column", "top", "undirected", "raw_outputs", "assuming", "min_version", "model", "output", "attributes")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -355,6 +490,9 @@ class ExplainRequest(_message.Message):
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     ASSUMING_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     id: NodeIds
     node_type: str
     target: NodeIds
@@ -365,7 +503,10 @@ class ExplainRequest(_message.Message):
     raw_outputs: bool
     assuming: Change
     min_version: int
-    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., target: _Optional[_Union[NodeIds, _Mapping]] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., column: _Optional[int] = ..., top: _Optional[int] = ..., undirected: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    output: str
+    attributes: _containers.MessageMap[str, Tensor]
+    def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., target: _Optional[_Union[NodeIds, _Mapping]] = ..., edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., column: _Optional[int] = ..., top: _Optional[int] = ..., undirected: bool = ..., raw_outputs: bool = ..., assuming: _Optional[_Union[Change, _Mapping]] = ..., min_version: _Optional[int] = ..., model: _Optional[str] = ..., output: _Optional[str] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class ExplainResponse(_message.Message):
     __slots__ = ("column", "output", "edges", "features", "tried_every_edge", "tried_every_feature", "graph_version", "model_version", "timing")
@@ -418,13 +559,15 @@ class FeatureEffect(_message.Message):
     def __init__(self, id: _Optional[_Union[NodeIds, _Mapping]] = ..., node_type: _Optional[str] = ..., attribute: _Optional[str] = ..., column: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., mean: _Optional[float] = ..., without: _Optional[float] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("min_version",)
+    __slots__ = ("min_version", "model")
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     min_version: int
-    def __init__(self, min_version: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, min_version: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits", "link_types", "writable", "exactness", "compiled", "graph_attributes")
+    __slots__ = ("server_version", "model_version", "graph_version", "device", "plan", "plan_reason", "hops", "fanout", "node_types", "edge_types", "limits", "link_types", "writable", "exactness", "compiled", "graph_attributes", "model", "models")
     SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     GRAPH_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -441,6 +584,8 @@ class DescribeResponse(_message.Message):
     EXACTNESS_FIELD_NUMBER: _ClassVar[int]
     COMPILED_FIELD_NUMBER: _ClassVar[int]
     GRAPH_ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     server_version: str
     model_version: str
     graph_version: int
@@ -457,7 +602,9 @@ class DescribeResponse(_message.Message):
     exactness: str
     compiled: bool
     graph_attributes: _containers.RepeatedCompositeFieldContainer[AttributeSpec]
-    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., link_types: _Optional[_Iterable[_Union[LinkTypeSpec, _Mapping]]] = ..., writable: bool = ..., exactness: _Optional[str] = ..., compiled: bool = ..., graph_attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ...) -> None: ...
+    model: str
+    models: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, server_version: _Optional[str] = ..., model_version: _Optional[str] = ..., graph_version: _Optional[int] = ..., device: _Optional[str] = ..., plan: _Optional[str] = ..., plan_reason: _Optional[str] = ..., hops: _Optional[int] = ..., fanout: _Optional[_Iterable[int]] = ..., node_types: _Optional[_Iterable[_Union[NodeTypeSpec, _Mapping]]] = ..., edge_types: _Optional[_Iterable[_Union[EdgeTypeSpec, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., link_types: _Optional[_Iterable[_Union[LinkTypeSpec, _Mapping]]] = ..., writable: bool = ..., exactness: _Optional[str] = ..., compiled: bool = ..., graph_attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., model: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
     __slots__ = ("change", "request_id", "source", "offset", "first_offset")
@@ -539,7 +686,7 @@ class ChangesResponse(_message.Message):
     def __init__(self, changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
-    __slots__ = ("node_type", "above", "column", "token", "known_above", "wait_seconds", "min_version", "raw_outputs")
+    __slots__ = ("node_type", "above", "column", "token", "known_above", "wait_seconds", "min_version", "raw_outputs", "model", "output")
     NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
     ABOVE_FIELD_NUMBER: _ClassVar[int]
     COLUMN_FIELD_NUMBER: _ClassVar[int]
@@ -548,6 +695,8 @@ class WatchRequest(_message.Message):
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
     RAW_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     node_type: str
     above: float
     column: int
@@ -556,7 +705,9 @@ class WatchRequest(_message.Message):
     wait_seconds: float
     min_version: int
     raw_outputs: bool
-    def __init__(self, node_type: _Optional[str] = ..., above: _Optional[float] = ..., column: _Optional[int] = ..., token: _Optional[str] = ..., known_above: _Optional[_Union[NodeIds, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., min_version: _Optional[int] = ..., raw_outputs: bool = ...) -> None: ...
+    model: str
+    output: str
+    def __init__(self, node_type: _Optional[str] = ..., above: _Optional[float] = ..., column: _Optional[int] = ..., token: _Optional[str] = ..., known_above: _Optional[_Union[NodeIds, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., min_version: _Optional[int] = ..., raw_outputs: bool = ..., model: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class WatchResponse(_message.Message):
     __slots__ = ("ids", "nodes", "token", "has_more", "replicated")
@@ -593,8 +744,10 @@ class EraseResponse(_message.Message):
     def __init__(self, paths: _Optional[_Iterable[str]] = ..., graph_version: _Optional[int] = ..., replicated: bool = ...) -> None: ...
 
 class SnapshotRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class SnapshotResponse(_message.Message):
     __slots__ = ("path", "graph_version", "model_version")
@@ -607,8 +760,10 @@ class SnapshotResponse(_message.Message):
     def __init__(self, path: _Optional[str] = ..., graph_version: _Optional[int] = ..., model_version: _Optional[str] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class ReloadResponse(_message.Message):
     __slots__ = ("model_version", "graph_version")
@@ -625,7 +780,7 @@ class Change(_message.Message):
     def __init__(self, steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("add_nodes", "set_features", "remove_nodes", "add_edges", "remove_edges", "remove_edges_by_key", "set_edge_features", "remove_edges_before", "add_to_features", "set_graph", "erase_nodes")
+    __slots__ = ("add_nodes", "set_features", "remove_nodes", "add_edges", "remove_edges", "remove_edges_by_key", "set_edge_features", "remove_edges_before", "add_to_features", "set_graph", "erase_nodes", "add_node_attribute", "add_edge_attribute", "add_graph_attribute")
     ADD_NODES_FIELD_NUMBER: _ClassVar[int]
     SET_FEATURES_FIELD_NUMBER: _ClassVar[int]
     REMOVE_NODES_FIELD_NUMBER: _ClassVar[int]
@@ -637,6 +792,9 @@ class Step(_message.Message):
     ADD_TO_FEATURES_FIELD_NUMBER: _ClassVar[int]
     SET_GRAPH_FIELD_NUMBER: _ClassVar[int]
     ERASE_NODES_FIELD_NUMBER: _ClassVar[int]
+    ADD_NODE_ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
+    ADD_EDGE_ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
+    ADD_GRAPH_ATTRIBUTE_FIELD_NUMBER: _ClassVar[int]
     add_nodes: AddNodes
     set_features: SetFeatures
     remove_nodes: RemoveNodes
@@ -648,7 +806,10 @@ class Step(_message.Message):
     add_to_features: AddToFeatures
     set_graph: SetGraph
     erase_nodes: EraseNodes
-    def __init__(self, add_nodes: _Optional[_Union[AddNodes, _Mapping]] = ..., set_features: _Optional[_Union[SetFeatures, _Mapping]] = ..., remove_nodes: _Optional[_Union[RemoveNodes, _Mapping]] = ..., add_edges: _Optional[_Union[AddEdges, _Mapping]] = ..., remove_edges: _Optional[_Union[RemoveEdges, _Mapping]] = ..., remove_edges_by_key: _Optional[_Union[RemoveEdgesByKey, _Mapping]] = ..., set_edge_features: _Optional[_Union[SetEdgeFeatures, _Mapping]] = ..., remove_edges_before: _Optional[_Union[RemoveEdgesBefore, _Mapping]] = ..., add_to_features: _Optional[_Union[AddToFeatures, _Mapping]] = ..., set_graph: _Optional[_Union[SetGraph, _Mapping]] = ..., erase_nodes: _Optional[_Union[EraseNodes, _Mapping]] = ...) -> None: ...
+    add_node_attribute: AddNodeAttribute
+    add_edge_attribute: AddEdgeAttribute
+    add_graph_attribute: AddGraphAttribute
+    def __init__(self, add_nodes: _Optional[_Union[AddNodes, _Mapping]] = ..., set_features: _Optional[_Union[SetFeatures, _Mapping]] = ..., remove_nodes: _Optional[_Union[RemoveNodes, _Mapping]] = ..., add_edges: _Optional[_Union[AddEdges, _Mapping]] = ..., remove_edges: _Optional[_Union[RemoveEdges, _Mapping]] = ..., remove_edges_by_key: _Optional[_Union[RemoveEdgesByKey, _Mapping]] = ..., set_edge_features: _Optional[_Union[SetEdgeFeatures, _Mapping]] = ..., remove_edges_before: _Optional[_Union[RemoveEdgesBefore, _Mapping]] = ..., add_to_features: _Optional[_Union[AddToFeatures, _Mapping]] = ..., set_graph: _Optional[_Union[SetGraph, _Mapping]] = ..., erase_nodes: _Optional[_Union[EraseNodes, _Mapping]] = ..., add_node_attribute: _Optional[_Union[AddNodeAttribute, _Mapping]] = ..., add_edge_attribute: _Optional[_Union[AddEdgeAttribute, _Mapping]] = ..., add_graph_attribute: _Optional[_Union[AddGraphAttribute, _Mapping]] = ...) -> None: ...
 
 class AddNodes(_message.Message):
     __slots__ = ("node_type", "ids", "attributes", "exist_ok", "from_log")
@@ -825,6 +986,69 @@ class SetGraph(_message.Message):
     attributes: _containers.MessageMap[str, Tensor]
     def __init__(self, attributes: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
+class AddNodeAttribute(_message.Message):
+    __slots__ = ("node_type", "ids", "attributes", "declaration")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    NODE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    DECLARATION_FIELD_NUMBER: _ClassVar[int]
+    node_type: str
+    ids: NodeIds
+    attributes: _containers.MessageMap[str, Tensor]
+    declaration: Declaration
+    def __init__(self, node_type: _Optional[str] = ..., ids: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., declaration: _Optional[_Union[Declaration, _Mapping]] = ...) -> None: ...
+
+class AddEdgeAttribute(_message.Message):
+    __slots__ = ("edge_type", "sources", "targets", "attributes", "declaration")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    DECLARATION_FIELD_NUMBER: _ClassVar[int]
+    edge_type: EdgeTypeName
+    sources: NodeIds
+    targets: NodeIds
+    attributes: _containers.MessageMap[str, Tensor]
+    declaration: Declaration
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., sources: _Optional[_Union[NodeIds, _Mapping]] = ..., targets: _Optional[_Union[NodeIds, _Mapping]] = ..., attributes: _Optional[_Mapping[str, Tensor]] = ..., declaration: _Optional[_Union[Declaration, _Mapping]] = ...) -> None: ...
+
+class AddGraphAttribute(_message.Message):
+    __slots__ = ("attributes", "declaration")
+    class AttributesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+    DECLARATION_FIELD_NUMBER: _ClassVar[int]
+    attributes: _containers.MessageMap[str, Tensor]
+    declaration: Declaration
+    def __init__(self, attributes: _Optional[_Mapping[str, Tensor]] = ..., declaration: _Optional[_Union[Declaration, _Mapping]] = ...) -> None: ...
+
+class Declaration(_message.Message):
+    __slots__ = ("dtype", "default")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    default: Tensor
+    def __init__(self, dtype: _Optional[str] = ..., default: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
 class NodeIds(_message.Message):
     __slots__ = ("integers", "texts", "raw_integers")
     INTEGERS_FIELD_NUMBER: _ClassVar[int]
@@ -866,21 +1090,23 @@ class Timing(_message.Message):
     def __init__(self, total_seconds: _Optional[float] = ..., lookup_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ..., gather_seconds: _Optional[float] = ..., forward_seconds: _Optional[float] = ..., score_seconds: _Optional[float] = ...) -> None: ...
 
 class OutputSpec(_message.Message):
-    __slots__ = ("shape", "classes", "activation", "dtype", "probabilities")
+    __slots__ = ("shape", "classes", "activation", "dtype", "probabilities", "name")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     classes: _containers.RepeatedScalarFieldContainer[str]
     activation: Activation
     dtype: DataType
     probabilities: bool
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Activation, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., probabilities: bool = ...) -> None: ...
+    name: str
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Activation, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., probabilities: bool = ..., name: _Optional[str] = ...) -> None: ...
 
 class NodeTypeSpec(_message.Message):
-    __slots__ = ("name", "num_nodes", "id_kind", "attributes", "output", "accepts", "transformed")
+    __slots__ = ("name", "num_nodes", "id_kind", "attributes", "output", "accepts", "transformed", "outputs")
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUM_NODES_FIELD_NUMBER: _ClassVar[int]
     ID_KIND_FIELD_NUMBER: _ClassVar[int]
@@ -888,6 +1114,7 @@ class NodeTypeSpec(_message.Message):
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_FIELD_NUMBER: _ClassVar[int]
     TRANSFORMED_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_nodes: int
     id_kind: IdKind
@@ -895,10 +1122,11 @@ class NodeTypeSpec(_message.Message):
     output: OutputSpec
     accepts: _containers.RepeatedScalarFieldContainer[str]
     transformed: bool
-    def __init__(self, name: _Optional[str] = ..., num_nodes: _Optional[int] = ..., id_kind: _Optional[_Union[IdKind, str]] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., output: _Optional[_Union[OutputSpec, _Mapping]] = ..., accepts: _Optional[_Iterable[str]] = ..., transformed: bool = ...) -> None: ...
+    outputs: _containers.RepeatedCompositeFieldContainer[OutputSpec]
+    def __init__(self, name: _Optional[str] = ..., num_nodes: _Optional[int] = ..., id_kind: _Optional[_Union[IdKind, str]] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., output: _Optional[_Union[OutputSpec, _Mapping]] = ..., accepts: _Optional[_Iterable[str]] = ..., transformed: bool = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ...) -> None: ...
 
 class EdgeTypeSpec(_message.Message):
-    __slots__ = ("source", "relation", "target", "num_edges", "attributes", "accepts", "reverse", "key_kind")
+    __slots__ = ("source", "relation", "target", "num_edges", "attributes", "accepts", "reverse", "key_kind", "outputs")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     RELATION_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -907,6 +1135,7 @@ class EdgeTypeSpec(_message.Message):
     ACCEPTS_FIELD_NUMBER: _ClassVar[int]
     REVERSE_FIELD_NUMBER: _ClassVar[int]
     KEY_KIND_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     source: str
     relation: str
     target: str
@@ -915,27 +1144,32 @@ class EdgeTypeSpec(_message.Message):
     accepts: _containers.RepeatedScalarFieldContainer[str]
     reverse: EdgeTypeName
     key_kind: IdKind
-    def __init__(self, source: _Optional[str] = ..., relation: _Optional[str] = ..., target: _Optional[str] = ..., num_edges: _Optional[int] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., accepts: _Optional[_Iterable[str]] = ..., reverse: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., key_kind: _Optional[_Union[IdKind, str]] = ...) -> None: ...
+    outputs: _containers.RepeatedCompositeFieldContainer[OutputSpec]
+    def __init__(self, source: _Optional[str] = ..., relation: _Optional[str] = ..., target: _Optional[str] = ..., num_edges: _Optional[int] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ..., accepts: _Optional[_Iterable[str]] = ..., reverse: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., key_kind: _Optional[_Union[IdKind, str]] = ..., outputs: _Optional[_Iterable[_Union[OutputSpec, _Mapping]]] = ...) -> None: ...
 
 class LinkTypeSpec(_message.Message):
-    __slots__ = ("edge_type", "decoder", "shape")
+    __slots__ = ("edge_type", "decoder", "shape", "attributes")
     EDGE_TYPE_FIELD_NUMBER: _ClassVar[int]
     DECODER_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     edge_type: EdgeTypeName
     decoder: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., decoder: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    attributes: _containers.RepeatedCompositeFieldContainer[AttributeSpec]
+    def __init__(self, edge_type: _Optional[_Union[EdgeTypeName, _Mapping]] = ..., decoder: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., attributes: _Optional[_Iterable[_Union[AttributeSpec, _Mapping]]] = ...) -> None: ...
 
 class AttributeSpec(_message.Message):
-    __slots__ = ("name", "dtype", "shape")
+    __slots__ = ("name", "dtype", "shape", "optional")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    OPTIONAL_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    optional: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., optional: bool = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_ids_per_call", "max_message_bytes", "max_queue_nodes")

@@ -48,15 +48,20 @@ class ClassReader(NamedTuple):
         names = self.classes or range(scores.shape[1])
         labels: list[Any]
         if self.gives_lists:
-            even_odds = 0.5 if self.probabilities else 0
-            labels = []
-            for row in scores:
-                columns = np.flatnonzero(row > even_odds)
-                labels.append([names[column] for column in columns])
+            labels = [[names[at] for at in np.flatnonzero(row)] for row in self.chosen(outputs)]
         else:
             labels = [names[column] for column in scores.argmax(axis=1)]
         finite = _are_finite(scores)
         return [label if usable else None for label, usable in zip(labels, finite, strict=True)]
+
+    def chosen(self, outputs: NDArray[Any]) -> NDArray[np.bool_]:
+        """Return whether each row has each class. A row that is not finite has none."""
+        scores = self._class_scores(outputs)
+        if self.gives_lists:
+            is_chosen = scores > (0.5 if self.probabilities else 0)
+        else:
+            is_chosen = np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None]
+        return np.asarray(is_chosen & _are_finite(scores)[:, None])
 
     def top_k(self, outputs: NDArray[Any], k: int) -> list[list[tuple[Any, float]]]:
         """Return each row's `k` likeliest labels with their probabilities, best first."""
