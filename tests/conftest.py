@@ -82,7 +82,7 @@ def compiled(request):
 @pytest.fixture
 def never_idle(monkeypatch):
     """Background refresh never gets a turn."""
-    monkeypatch.setattr("gnnserve.live.background._IDLE_SECONDS", 3600)
+    monkeypatch.setattr("gnnserve.live.upkeep._IDLE_SECONDS", 3600)
 
 
 @pytest.fixture(scope="session")

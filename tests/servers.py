@@ -142,7 +142,7 @@ class ServedBundle(_InProcess):
 
     def __init__(self, path, **flags):
         super().__init__(
-            lambda given: Server(lambda: load_bundle(path), Config.parse(given)), flags
+            lambda given: Server(lambda: load_bundle(Path(path)), Config.parse(given)), flags
         )
 
 

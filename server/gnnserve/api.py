@@ -38,13 +38,18 @@ def pack(
     classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     activation: str | Mapping[str, str] = "softmax",
     probabilities: bool | Mapping[str, bool] | None = None,
-    links: str | Mapping[tuple[str, str, str], str] | None = None,
+    links: CallableOrName | Mapping[tuple[str, str, str], CallableOrName] | None = None,
     transform: CallableOrName | Mapping[str, CallableOrName] | None = None,
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None,
     weights_key: str | None = None,
     edge_keys: Any = None,
     keep: Sequence[str] = (),
     feature_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    outputs: Mapping[str, int | str] | None = None,
+    link_output: str | None = None,
+    link_attributes: Mapping[str, Any] | None = None,
+    defaults: Mapping[Any, Any] | None = None,
+    default_row: int | str | Mapping[str, int | str] | None = None,
 ) -> Path:
     """Write a model and its graph as a bundle for `gnnserve serve`, and return its path.
 
@@ -64,7 +69,7 @@ def pack(
         include: These source files or folders are kept whole. They run when the bundle is loaded.
         ids: Give the nodes' ids in row order, all integers or all text. By default, a node's id is
             its row number.
-        method: This names the method that runs the model, and gives one output row for each node.
+        method: This names the method that runs the model, and gives one row for each node or edge.
             Give a dotted path on the model, such as "encode", or a function in any form that
             `build` takes. A function is called as fn(model, data).
         output: If `method` returns a tuple or a dict, this is the index or the key to take from it.
@@ -79,8 +84,9 @@ def pack(
             apply the activation again. By default `pack` finds out, and warns if the model's
             outputs are already probabilities.
         links: This says how to score a pair of nodes from their outputs. Give "dot", "cosine", or a
-            dotted path on the model that takes (z_src, z_dst), (z, index), (z_dict, index) or
-            (z_src, z_dst, index). A dict by edge type limits scoring to those types.
+            decoder that takes (z_src, z_dst), (z, index), (z_dict, index) or (z_src, z_dst, index).
+            The decoder may be a dotted path on the model, a separate module or a function. It may
+            also take values of each pair. A dict by edge type limits scoring to those types.
         transform: This function lets callers send raw features to a running server, which applies
             it to the `x` of each change to the graph. It takes a tensor and returns a tensor, and
             must treat each row on its own. It is never applied to `data`. Give it in any form that
@@ -95,9 +101,20 @@ def pack(
             a time by which edges expire.
         feature_names: Give a name for each column of `x`, for explanations to show. By default, the
             names are those that `read_graph` or `load_graph` has left in `data.feature_names`.
+        outputs: This names several outputs, in place of `output`. For example, {"embedding": 0,
+            "genre": 1} takes both items of a returned tuple. The first is served by default.
+        link_output: Links are scored from the output of this name. The default is the first.
+        link_attributes: This maps a parameter of the decoder to an example of its values, with a
+            row for each pair, or to the name of such an attribute of `data`. It is needed only if
+            `pack` cannot tell what the parameter takes.
+        defaults: This maps an attribute to the number or the row that a node or an edge gets if it
+            is added without one. That includes those added since the snapshot that `data` is from.
+        default_row: A node that the model's embedding tables have no row for gets this row. Give
+            "mean", "zeros", or the number of a row that the tables have.
 
-    For a `HeteroData`, `ids`, `expect`, `classes`, `activation`, `probabilities`, `transform` and
-    `feature_names` may each be a dict by node type.
+    For a `HeteroData`, `ids`, `expect`, `classes`, `activation`, `probabilities`, `transform`,
+    `feature_names`, `defaults` and `default_row` may each be a dict by type. With `outputs`, each
+    of `expect`, `classes`, `activation` and `probabilities` may be a dict by the outputs' names.
 
     Raises:
         ModelError: The model cannot be rebuilt, or does not give the same answers.
@@ -195,7 +212,7 @@ def serve(model: Module | StrPath, data: Data | HeteroData, **options: Any) -> S
         data: The server shares this graph's arrays, so leave them unchanged until it stops.
         **options: Give any option of `pack`, and any flag of `gnnserve serve` as a keyword, such as
             `port=0` or `answer_cache=False`. The environment is not read, so pass tokens as
-            `read_token` and `write_token`.
+            `read_token` and `write_token`. Give further models as `models={"v2": bundle}`.
 
     Raises:
         ConfigError: An option is unknown or not valid, a port is taken, or the plan is inexact.

@@ -26,6 +26,7 @@ from gnnserve.settings import (
     switch,
 )
 from gnnserve.sizes import GIB, KIB, MIB
+from gnnserve_client.wire import DEFAULT_MODEL
 from gnnserve_client.wire.security import checked_token
 
 ENV_PREFIX = "GNNSERVE_"
@@ -57,6 +58,25 @@ def _host_names(value: Any) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else str(value).split(",")
     parse = matching(r"\*|[\w.-]+", "host names with no port, such as gnn.internal,gnnserve")
     return tuple(parse(str(item).strip().lower()) for item in items)
+
+
+def _models(value: Any) -> tuple[tuple[str, Path], ...]:
+    """Parse a dict of bundles by name, or NAME=BUNDLE as a list or with commas between them."""
+    wanted = (
+        f"NAME=BUNDLE, with a NAME of letters, digits, _, . and - that is not {DEFAULT_MODEL!r}"
+    )
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        pairs = [(name.strip(), it) for name, _, it in (str(item).partition("=") for item in items)]
+    for name, bundle in pairs:
+        is_name = isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII)
+        if not is_name or name == DEFAULT_MODEL or not isinstance(bundle, str | Path) or not bundle:
+            raise ValueError(wanted)
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("NAME=BUNDLE with another NAME each time")
+    return tuple((name, path(bundle).expanduser()) for name, bundle in pairs)
 
 
 def _audit_share(value: Any) -> float:
@@ -119,6 +139,13 @@ class Config:
         _host_names,
         "NAME,NAME",
         "The names by which HTTP may be called, besides localhost and IP addresses. * allows all.",
+    )
+    models: tuple[tuple[str, Path], ...] = setting(
+        (),
+        _models,
+        "NAME=BUNDLE",
+        "Also serve this bundle's model on the same graph, under this name. Repeatable.",
+        repeats_as="--model",
     )
     device: str = setting(
         "auto",
@@ -281,7 +308,9 @@ class Config:
             require_known(name, settings)
             if value is not None:
                 has_flag = "help" in settings[name].metadata
-                origin = flag(name) if has_flag else name
+                origin = settings[name].metadata.get("repeats_as") or (
+                    flag(name) if has_flag else name
+                )
                 given[name] = origin, value
 
         parsed = {

@@ -20,7 +20,7 @@ from prometheus_client import (
     ProcessCollector,
 )
 
-from gnnserve_client.wire import LATENCY_BUCKETS_SECONDS
+from gnnserve_client.wire import DEFAULT_MODEL, LATENCY_BUCKETS_SECONDS
 
 STAGES = ("decode", "lookup", "queue", "sample", "gather", "forward", "score", "encode")
 CHANGE_STAGES = ("commit", "apply")
@@ -126,6 +126,14 @@ class Metrics:
         for code in ("OK", "RESOURCE_EXHAUSTED", "DEADLINE_EXCEEDED", "INTERNAL"):
             self._requests("Predict", code)
         self._requests("Update", "UNAVAILABLE")
+        model_requests = Histogram(
+            "gnnserve_model_request_duration_seconds",
+            "As gnnserve_request_duration_seconds, for the reads of one model.",
+            ["model", "method", "code"],
+            buckets=LATENCY_BUCKETS_SECONDS,
+            registry=registry,
+        )
+        self._model_requests = cache(model_requests.labels)
         stages = Histogram(
             "gnnserve_stage_duration_seconds",
             "Time in one stage, of a call, a batch or a group of changes.",
@@ -201,12 +209,33 @@ class Metrics:
             ["result"],
             registry=registry,
         )
-        self.audits = {result: audits.labels(result) for result in AUDIT_RESULTS}
+        self._audits = {result: audits.labels(result) for result in AUDIT_RESULTS}
+        self._model_audits = Counter(
+            "gnnserve_model_audits",
+            "As gnnserve_audits, for one model.",
+            ["model", "result"],
+            registry=registry,
+        )
+
+        def by_model(name: str, help: str) -> Gauge:
+            return Gauge(f"gnnserve_model_{name}", help, ["model"], registry=registry)
+
+        self.model_queue_nodes = by_model("queue_nodes", "Nodes waiting for one model.")
+        self.model_stale_nodes = by_model("stale_nodes", "One model's stale answers.")
+        self.model_state_bytes = by_model("state_bytes", "One model's weights and kept results.")
         self.serving = Gauge(
             "gnnserve_serving", "1 if health is SERVING, and else 0.", registry=registry
         )
-        self.model = Info("gnnserve_model", "The model being served, and how.", registry=registry)
-        # The service replaces this function with the one of the model in service.
+        self._default_model = Info(
+            "gnnserve_model", "The default model, and how it is served.", registry=registry
+        )
+        self._models = Info(
+            "gnnserve_served_model",
+            "Each model, and how it is served.",
+            ["model"],
+            registry=registry,
+        )
+        # The service replaces this function with one that collects from the models in service.
         self.collect_distributions: Callable[[], Iterable[Metric]] = tuple
         registry.register(self)
 
@@ -214,9 +243,25 @@ class Metrics:
         """Give a scrape the distributions of the served answers. The registry calls this."""
         return self.collect_distributions()
 
-    def observe(self, method: str, code: str, seconds: float) -> None:
-        """Record how long one RPC took, under its method and its gRPC status code."""
+    def observe(self, method: str, code: str, seconds: float, model: str = "") -> None:
+        """Record how long one RPC took, under its method, its gRPC status code and any model."""
         self._requests(method, code).observe(seconds)
+        if model:
+            self._model_requests(model, method, code).observe(seconds)
+
+    def describe_model(self, name: str, version: str, plan: str, device: str) -> None:
+        facts = {"version": version, "plan": plan, "device": device}
+        self._models.labels(name).info(facts)
+        if name == DEFAULT_MODEL:
+            self._default_model.info(facts)
+        # As in the constructor, these series start at zero, so that `rate` sees their first counts.
+        self._model_requests(name, "Predict", "OK")
+        for result in AUDIT_RESULTS:
+            self._model_audits.labels(name, result)
+
+    def count_audit(self, model: str, result: str) -> None:
+        self._audits[result].inc()
+        self._model_audits.labels(model, result).inc()
 
     @contextmanager
     def counting(self, task: str) -> Iterator[None]:

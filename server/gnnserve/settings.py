@@ -15,14 +15,20 @@ T = TypeVar("T")
 
 
 def setting(
-    default: T, parse: Callable[[Any], T], metavar: str, help: str, *, shown: bool = True
+    default: T,
+    parse: Callable[[Any], T],
+    metavar: str,
+    help: str,
+    *,
+    shown: bool = True,
+    repeats_as: str | None = None,
 ) -> T:
     """Return a dataclass field that declares a setting.
 
     An empty `metavar` makes the flag an on/off switch. If `shown` is false, no message quotes the
-    setting's value.
+    setting's value. `repeats_as` is the flag of a setting that is given once for each of its items.
     """
-    metadata = {"parse": parse, "metavar": metavar, "help": help}
+    metadata = {"parse": parse, "metavar": metavar, "help": help, "repeats_as": repeats_as}
     return field(default=default, repr=shown, metadata=metadata)
 
 

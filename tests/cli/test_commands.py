@@ -178,7 +178,8 @@ def test_long_steps_log_their_share_elsewhere(caplog, monkeypatch):
 
 def test_help_spells_out_every_flag_in_80_columns():
     shown = cli("serve", "--help", env=os.environ | {"COLUMNS": "80"}).stdout
-    flags = [flag(name) for name, it in settings_of(Config).items() if "help" in it.metadata]
+    settings = {name: it.metadata for name, it in settings_of(Config).items()}
+    flags = [it["repeats_as"] or flag(name) for name, it in settings.items() if "help" in it]
     assert set(flags) <= set(shown.split())
     assert "--no-allow-anonymous-writes" in shown
     assert max(map(len, shown.splitlines())) <= 80

@@ -21,7 +21,7 @@ OFTEN = {"audit_share": 0.5}
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("gnnserve.live.background._MIN_AUDIT_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("gnnserve.live.upkeep._MIN_AUDIT_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture(params=["whole graph", "subgraph"])

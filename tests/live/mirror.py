@@ -25,7 +25,8 @@ def _rows(store, count):
 class Mirror:
     """`nodes[type][id]` is a dict of attributes, and `edges[type]` a list of (src, dst, dict).
 
-    An edge's dict has its key, if it has one, as "key".
+    An edge's dict has its key, if it has one, as "key". `defaults[type]` has the attributes that
+    a model has brought since. The random changes know nothing of those.
     """
 
     def __init__(self, data, ids=None):
@@ -58,6 +59,7 @@ class Mirror:
             for at, key in enumerate(store["edge_keys"].tolist() if "edge_keys" in store else ()):
                 source, target, row = self.edges[of][at]
                 self.edges[of][at] = source, target, row | {"key": key}
+        self.defaults = {of: {} for of in self._examples}
         self.now = getattr(data, "now", None)
         self._gone, self._serial = {name: [] for name in self.nodes}, 10_000
 
@@ -70,7 +72,8 @@ class Mirror:
 
     def data(self):
         def stacked(of, rows):
-            like = self._examples[of][0]
+            like = self._examples[of][0] | self.defaults[of]
+            rows = [self.defaults[of] | row for row in rows]
             return {k: torch.stack([like[k], *(row[k] for row in rows)])[1:] for k in like}
 
         data = HeteroData() if self.typed else Data()
@@ -147,7 +150,8 @@ class Mirror:
         ids = list(dict.fromkeys(self._some(name, rng, 3)))
         rows, attributes = self._draw(name, rng, len(ids))
         change.set_features(ids, node_type=name, **attributes)
-        self.nodes[name].update(zip(ids, rows, strict=True))
+        for id, row in zip(ids, rows, strict=True):
+            self.nodes[name][id] = self.nodes[name][id] | row
 
     def _remove_nodes(self, change, name, rng):
         ids = set(self._some(name, rng, 2 * (len(self.nodes[name]) > 4)))

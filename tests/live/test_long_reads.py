@@ -146,7 +146,7 @@ def test_look_ups_pass_an_update_that_waits_for_a_cancelled_batch(tmp_path, pool
             served.predict([HELD], timeout=0.5)
         assert served.gate.entered.wait(PATIENCE_SECONDS)
         update = pool.submit(writer.update, Change().set_features([7], [[100]]))
-        wait_until(lambda: served.server._tasks.runtime.worker._is_paused)
+        wait_until(lambda: served.server._tasks.runtime.default.worker._num_pauses)
         assert served.predict([7], timeout=10).tolist() == [[14]]
         assert not update.done()
         served.gate.released.set()

@@ -119,7 +119,7 @@ def test_a_repacked_snapshot_keeps_its_keys_and_belongs_to_the_log(tmp_path, sta
         served.client.update(Change().add_edges([0], [2], keys=["a"], amount=16))
         data, ids = gnnserve.load_graph(served.client.snapshot())
         gnnserve.pack(bundle, data=data, ids=ids, edge_keys=[None] * 5, **options)
-        with pytest.raises(InvalidRequestError, match="does not belong"):
+        with pytest.raises(InvalidRequestError, match="lacks edge_keys"):
             served.client.reload()
         gnnserve.pack(bundle, data=data, ids=ids, **options)
     with ServedBundle(bundle, state_dir=state) as served:

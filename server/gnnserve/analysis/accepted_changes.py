@@ -13,11 +13,12 @@ from gnnserve.graph.constraints import Constraints, Range
 from gnnserve.graph.convert import ADJ_T, TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.non_finite import nan_everywhere
-from gnnserve.graph.store import Graph, StoreKey
+from gnnserve.graph.store import AttributeKey, Graph, StoreKey
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.embedding_tables import why_tied_to_graph
 from gnnserve.model.preprocessing import on_arrays
 from gnnserve.model.servable import Servable
+from gnnserve.model.sparse import SPARSE_TENSOR_WITHOUT_VALUES
 from gnnserve_client.wire.changes import EDGE_KINDS, Kind
 
 
@@ -33,10 +34,11 @@ def find_constraints(servable: Servable, *, allow_nan: bool = False) -> Constrai
     return Constraints(
         refusals=_refusals(servable.bound),
         ranges=_ranges(servable.bound),
-        defaults=_defaults(servable.bound.graph),
+        defaults=find_defaults(servable.bound.graph),
         transforms=transforms,
         reverses=servable.reverses,
         non_finite=non_finite,
+        attributes=servable.select().attributes,
     )
 
 
@@ -54,28 +56,33 @@ def _refusals(bound: BoundModel) -> dict[tuple[Kind, StoreKey], str]:
             refused += [(kind, node_type) for node_type in graph.nodes]
         return dict.fromkeys(refused, reason)
     return {
-        (Kind.ADD_NODES, name): "the model has a table with a row for each node, and no new row"
+        (Kind.ADD_NODES, name): "the model has a table with a row for each node, and no new row."
+        " Pack it with default_row="
         for name, nodes in graph.nodes.items()
-        if TABLE_ROW in nodes.attributes
+        if TABLE_ROW in nodes.attributes and name not in bound.model.signature.default_rows
     }
 
 
-def _defaults(graph: Graph) -> dict[tuple[StoreKey, str], float]:
-    """Return the value to use for an attribute when a change adds an edge without giving one.
+def find_defaults(graph: Graph) -> dict[AttributeKey, Array]:
+    """Return the row to use for an attribute when a change adds a node or an edge without one.
 
-    Only `adj_t` can have a default. If all of its values are 1, the graph is unweighted, so a new
-    edge gets 1 too.
+    These are the defaults that the graph was packed with. Besides, if all the values of an `adj_t`
+    are 1, the graph is unweighted, so a new edge gets 1 too.
     """
-    return {
-        (edge_type, ADJ_T): 1
-        for edge_type, edges in graph.edges.items()
-        if ADJ_T in edges.attributes and (edges.attributes[ADJ_T] == 1).all()
-    }
+    defaults: dict[AttributeKey, Array] = {}
+    for edge_type, edges in graph.edges.items():
+        values = edges.attributes.get(ADJ_T)
+        if values is not None and (values == 1).all():
+            defaults[edge_type, ADJ_T] = np.ones(values.shape[1:], values.dtype)
+    return defaults | graph.defaults
 
 
-def _ranges(bound: BoundModel) -> dict[tuple[StoreKey, str], list[Range]]:
+def _ranges(bound: BoundModel) -> dict[AttributeKey, list[Range]]:
     """Return the limits on each attribute that the model uses as an index or as a category."""
-    ranges = defaultdict(list)
+    ranges: dict[AttributeKey, list[Range]] = defaultdict(list)
+    if bound.model.signature.sparse_layout == SPARSE_TENSOR_WITHOUT_VALUES:
+        only_one = Range(np.ones(()), np.ones(()), "not 1, and the model's matrix has no values")
+        ranges.update({(edge_type, ADJ_T): [only_one] for edge_type in bound.graph.edges})
     for use in find_indices(capture(bound.model, bound.golden_graph)):
         store_key, name = use.attribute
         if name == TABLE_ROW:

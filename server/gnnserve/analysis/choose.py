@@ -15,6 +15,7 @@ from gnnserve.analysis.probe import Probe, start_probe
 from gnnserve.config import Config
 from gnnserve.device import CPU, require_working
 from gnnserve.errors import ConfigError, GnnServeError, ModelRaised, Unsuitable
+from gnnserve.graph.selection import Selection
 from gnnserve.graph.store import Graph
 from gnnserve.model.embedding_tables import why_tied_to_graph
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
@@ -22,7 +23,7 @@ from gnnserve.model.servable import Servable
 from gnnserve.model.trace import Trace
 from gnnserve.plans.footprint import Footprint
 from gnnserve.plans.outfitting import Outfitter
-from gnnserve.plans.placement import MemoryBudget, MemoryTier
+from gnnserve.plans.placement import MemoryBudget
 from gnnserve.plans.plan import Plan
 from gnnserve.plans.whole_plan import WholePlan
 from gnnserve.progress import phase
@@ -37,7 +38,7 @@ def choose_plan(
     config: Config,
     device: torch.device,
     budget: MemoryBudget | None = None,
-    feature_tier: MemoryTier | None = None,
+    selection: Selection | None = None,
     packed_graph: Graph | None = None,
     ruled_out: Mapping[str, str] | None = None,
 ) -> Plan:
@@ -45,8 +46,7 @@ def choose_plan(
 
     Args:
         budget: This is the server's memory budget. By default, free memory is measured now.
-        feature_tier: If the model will share its features with an earlier model, as in a reload,
-            this says which kind of memory they are already in.
+        selection: This is needed if `servable` is no longer on the graph that it came with.
         packed_graph: This is the bundle's own graph, if `servable` is bound to a later version of
             it. If the model fails on the later version's features, it is probed on this graph
             instead.
@@ -58,7 +58,7 @@ def choose_plan(
         ModelError: The model does not run on the device.
     """
     budget = budget or MemoryBudget(config, device)
-    chooser = _Chooser(Outfitter(servable, config, budget, feature_tier))
+    chooser = _Chooser(Outfitter(servable, config, budget, selection or servable.select()))
     with phase("Probing the model"):
         return chooser.choose(packed_graph, ruled_out or {})
 
@@ -99,6 +99,10 @@ class _Chooser:
         config = self._config
         assert self._probe
         sampler = Sampler(self._graph, receptive_field, _sampling(config, receptive_field))
+        # Kept layers and compiled stages give the outputs of nodes, and not those of edges.
+        if all(head.is_by_edge for head in self._servable.bound.heads):
+            why = "the model gives only a row for each edge"
+            ruled_out = {**ruled_out, "layered": why, COMPILED: why}
         maker = LocalPlanMaker(self._probe, sampler, self._outfitter, ruled_out.get(COMPILED))
         reason = f"an answer depends on {receptive_field}"
         if sampler.sampling:

@@ -38,6 +38,7 @@ class LocalPlanMaker:
         self._sampler = sampler
         self._field = sampler.receptive_field
         self._outfitter = outfitter
+        self._edge_field = probe.find_edge_field(self._field)
         self._why_not_compiled = why_not_compiled
         if not outfitter.config.compile:
             self._why_not_compiled = "--no-compile was given"
@@ -96,14 +97,17 @@ class LocalPlanMaker:
     def _with_values(
         self, forward: Forward, kept: Iterable[tuple[str, int, Iterable[str]]]
     ) -> Forward:
-        """Tell a `Forward` what depends on each graph-level value.
+        """Tell a `Forward` what depends on each graph-level value, and what an edge depends on.
 
         `kept` holds the node type, the depth and the graph-level values of each kept result.
         """
         uses = self._probe.value_uses
         outputs = [(name, self._field.hops, names) for name, names in uses.by_output.items()]
         depths = uses.depths([*kept, *outputs])
-        return replace(forward, value_depths=depths, program_guard=self._probe.program_guard())
+        guard = self._probe.program_guard()
+        return replace(
+            forward, value_depths=depths, program_guard=guard, edge_field=self._edge_field
+        )
 
     @cached_property
     def _optimised(self) -> TrimmedModel:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from gnnserve.analysis.compilation import Compilation
+from gnnserve.analysis.edge_field import find_edge_field
 from gnnserve.analysis.graph_values import ProgramGuard, find_value_uses
 from gnnserve.analysis.layerwise_trial import Case, find_layerwise_models, from_first_exact
 from gnnserve.analysis.proof.verdict import Proof, prove
@@ -34,6 +35,7 @@ from gnnserve.model.layerwise import LayerwiseModel
 from gnnserve.model.optimisations import Optimisations, TrimmedModel
 from gnnserve.model.runner import Model
 from gnnserve.model.trace import Trace, trace
+from gnnserve.plans.edge_outputs import EdgeField
 from gnnserve.plans.footprint import FootprintMeter
 from gnnserve.sampling.batch import gather
 from gnnserve.sampling.probe_graph import ProbeGraph, make_probe_graph
@@ -139,6 +141,11 @@ class Probe:
         if receptive_field != proven:
             return f"the proof found only {proven}, which the probe did not confirm"
         return None
+
+    def find_edge_field(self, receptive_field: ReceptiveField) -> EdgeField:
+        self._model.to(CPU)
+        graph = self._probe_graphs[0].graph
+        return find_edge_field(self._model, self.proof, receptive_field, graph)
 
     def program_guard(self) -> ProgramGuard | None:
         """Return a check for new graph-level values, unless the program shows all their uses."""

@@ -12,6 +12,7 @@ import typer
 
 import gnnserve
 from gnnserve.cli.bench import bench
+from gnnserve.cli.compare import compare
 from gnnserve.cli.demo import demo
 from gnnserve.cli.explain import explain
 from gnnserve.cli.health import health
@@ -31,7 +32,7 @@ from gnnserve.logs import log, logs_are_json, show_logs
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     *(demo, pack, inspect, verify, serve),
-    *(predict, links, explain, update, bench),
+    *(predict, links, explain, compare, update, bench),
     *(health, describe, reload, snapshot, trim),
 ):
     app.command(cls=PlainHelpCommand)(command)

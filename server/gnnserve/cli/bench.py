@@ -14,7 +14,7 @@ import numpy as np
 import typer
 import uvloop
 
-from gnnserve.cli.connection import Address, Connection, NodeType, with_connection
+from gnnserve.cli.connection import Address, Connection, Model, NodeType, with_connection
 from gnnserve.cli.load import Load, Result, draw, drive
 from gnnserve.cli.load_results import PLOT_SUFFIXES, as_json, as_table, plot
 from gnnserve.errors import ConfigError, GnnServeError
@@ -46,6 +46,7 @@ def bench(
     ] = None,
     ids_per_call: Annotated[int, typer.Option(min=1, max=1 << 20, help="Nodes in a call.")] = 32,
     node_type: NodeType = None,
+    model: Model = None,
     skewed: Annotated[bool, typer.Option("--skewed", help="Draw ids by Zipf's law.")] = False,
     seconds: Annotated[float, typer.Option(help="The length of each run.")] = 5,
     seed: Annotated[int, typer.Option(min=0, help="Which ids are drawn.")] = 0,
@@ -74,7 +75,7 @@ def bench(
     options = connection.client_options(server) | {"timeout": timeout, "merge": merge, "retries": 0}
     heading = loads[0].calls
     try:
-        description = uvloop.run(_run(options, node_type, results, seconds, seed))
+        description = uvloop.run(_run(options, node_type, model, results, seconds, seed))
     except KeyboardInterrupt:
         if finished := [result for result in results if result.seconds]:
             print(_results_table(heading, finished), file=sys.stderr if to_json else sys.stdout)
@@ -90,7 +91,12 @@ def bench(
 
 
 async def _run(
-    options: dict[str, Any], node_type: str | None, results: list[Result], seconds: float, seed: int
+    options: dict[str, Any],
+    node_type: str | None,
+    model: str | None,
+    results: list[Result],
+    seconds: float,
+    seed: int,
 ) -> Description:
     """Run the benchmark once for each of `results`, and return the server's description.
 
@@ -98,8 +104,8 @@ async def _run(
     measurements to it.
     """
     async with AsyncClient(**options) as client:
-        description = await client.describe()
-        ids = await client.ids(node_type)
+        description = await client.describe(model=model)
+        ids = await client.ids(node_type, model=model)
         population = np.array(ids, object if isinstance(ids[0], str) else np.int64)
         for number, result in enumerate(results):
             calls = draw(population, result.load, seed + number)
@@ -107,7 +113,12 @@ async def _run(
             # the server's latency. `gc.freeze` makes later collections skip all existing objects.
             gc.freeze()
             with phase(str(result.load)):
-                await drive(partial(client.predict, node_type=node_type), calls, seconds, result)
+                await drive(
+                    partial(client.predict, node_type=node_type, model=model),
+                    calls,
+                    seconds,
+                    result,
+                )
             _warn_if_lagging(result)
     return description
 

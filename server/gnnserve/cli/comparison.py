@@ -5,13 +5,14 @@ The reference is a second copy of the model, which runs without hooks on a snaps
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gnnserve.config import Config
 from gnnserve.device import is_out_of_memory
@@ -19,15 +20,17 @@ from gnnserve.errors import ConfigError, ModelError, summary
 from gnnserve.frontend.server import Server
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.features import Features
-from gnnserve.graph.kernels import Array, Indices
+from gnnserve.graph.kernels import NOTHING, Array, Indices
 from gnnserve.graph.store import Edges, Graph, Nodes
-from gnnserve.model.accuracy import Outputs, deviation, worst_row
+from gnnserve.model.accuracy import deviation, worst_row
+from gnnserve.model.heads import Head
 from gnnserve.model.servable import Servable
 from gnnserve.packing.verification import small_batches
 from gnnserve.sampling.batch import gather
-from gnnserve.sampling.subgraph import whole
+from gnnserve.sampling.subgraph import Subgraph, whole
 from gnnserve.storage.bundle import load_bundle, open_bundle
-from gnnserve_client import Change, Client, Description
+from gnnserve_client import Change, Client, Description, Prediction
+from gnnserve_client.wire.ids import pick
 
 _ROWS_A_STEP = 8
 # The SDK's methods have parameters of these names, so they cannot send such an attribute.
@@ -36,17 +39,17 @@ _TIMEOUT_SECONDS = 3600
 
 
 class Comparison(NamedTuple):
-    """A `Comparison` holds the largest difference from plain PyG for one node type and version."""
+    """A `Comparison` holds the largest difference from plain PyG for one output and version."""
 
     when: str
-    node_type: str
-    num_nodes: int
+    kind: str
+    num_answers: int
     difference: float
     worst_id: Any
 
     def __str__(self) -> str:
         return (
-            f"{self.when}: {self.num_nodes:,} {self.node_type} answers differ by at most"
+            f"{self.when}: {self.num_answers:,} {self.kind} answers differ by at most"
             f" {self.difference:.2g}, at {self.worst_id!r}"
         )
 
@@ -104,24 +107,48 @@ def _compare_once(
     when: str, reference: Servable, client: Client, device: torch.device
 ) -> Iterator[Comparison]:
     graph = reference.bound.graph
-    for node_type, expected in _plain_outputs(reference, device).items():
-        nodes = graph.nodes[node_type]
-        batches = [_ids(nodes, rows) for rows in small_batches(np.arange(nodes.count))]
-        served = [client.predict(ids, node_type).outputs for ids in batches]
+    subgraph = _whole_of(reference)
+    for head, expected in _plain_outputs(reference, subgraph, device).items():
+        ask: Callable[..., Prediction]
+        if head.is_by_edge:
+            keys, positions = _first_of_each_key(graph.edges[head.store_key], subgraph, head)
+            asked, expected, ask = keys, expected[positions], client.predict_edges
+        else:
+            nodes = graph.nodes[head.node_type]
+            asked, ask = _ids(nodes, np.arange(nodes.count)), client.predict
+        if not asked:
+            raise ModelError("no edge has a key to ask about it by: pack with edge_keys=")
+        batches = [pick(asked, rows) for rows in small_batches(np.arange(len(asked)))]
+        served = [ask(batch, head.store_key, output=head.name).outputs for batch in batches]
         actual = torch.from_numpy(np.concatenate(served))
-        worst_id = nodes.ids.id_of(worst_row(actual, expected))
-        yield Comparison(when, node_type, nodes.count, deviation(actual, expected), worst_id)
+        kind = f"{'edge' if head.is_by_edge else head.node_type} {head.name}".strip()
+        worst_id = asked[worst_row(actual, expected)]
+        yield Comparison(when, kind, len(asked), deviation(actual, expected), worst_id)
 
 
-def _plain_outputs(reference: Servable, device: torch.device) -> Outputs:
-    graph = reference.bound.graph
+def _first_of_each_key(edges: Edges, subgraph: Subgraph, head: Head) -> tuple[list[Any], Indices]:
+    """Return each distinct key, and the position in `subgraph` of the edge that it stands for."""
+    if not edges.keys:
+        return [], NOTHING
+    _, first = np.unique(edges.keys.identities(), return_index=True)
+    positions = subgraph.edges[head.store_key].e_id.argsort()[edges.keys.edge_ids[first]]
+    return pick(edges.keys.as_ids(), first), positions
+
+
+def _whole_of(reference: Servable) -> Subgraph:
     # The model may rely on edges that were sorted by target when it was packed.
     golden_edges = reference.bound.golden_graph.edges
     sorted_types = [name for name, edges in golden_edges.items() if edges.is_sorted_by_target]
-    subgraph = whole(graph, by_target=sorted_types)
+    return whole(reference.bound.graph, by_target=sorted_types, keeps_edge_ids=True)
+
+
+def _plain_outputs(
+    reference: Servable, subgraph: Subgraph, device: torch.device
+) -> dict[Head, Tensor]:
+    graph = reference.bound.graph
     model = reference.bound.model
     try:
-        return model.run(model.feed(gather(Features(graph, device), subgraph)))
+        return model.run_heads(model.feed(gather(Features(graph, device), subgraph)))
     except Exception as error:
         if is_out_of_memory(error):
             raise ConfigError(f"plain PyG cannot run on the whole graph on {device}") from None

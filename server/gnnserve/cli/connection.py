@@ -28,6 +28,15 @@ EdgeType = Annotated[
 ]
 
 
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The model, if not the default one.")
+]
+OutputName = Annotated[
+    str | None,
+    typer.Option("--output-name", metavar="NAME", help="The output, if the model has several."),
+]
+
+
 @dataclass(frozen=True)
 class Connection:
     """A `Connection` holds the values of a command's connection flags."""

@@ -8,9 +8,16 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from gnnserve.cli.connection import Connection, EdgeType, NodeType, with_connection
+from gnnserve.cli.connection import (
+    Connection,
+    EdgeType,
+    Model,
+    NodeType,
+    OutputName,
+    with_connection,
+)
 from gnnserve.cli.served_types import find_link_type, find_node_type
-from gnnserve.cli.values import as_text, finite, typed_ids
+from gnnserve.cli.values import PairAttributes, as_text, finite, rows_for, typed_ids
 from gnnserve_client import Client, Explanation
 
 
@@ -23,6 +30,9 @@ def explain(
         str | None, typer.Option(metavar="ID", help="Explain the link to this node.")
     ] = None,
     edge_type: EdgeType = None,
+    model: Model = None,
+    output_name: OutputName = None,
+    attributes: PairAttributes = None,
     column: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="The output. Default: the largest.")
     ] = None,
@@ -36,21 +46,29 @@ def explain(
     """Show the edges and features that matter most to an answer, and the answer without each."""
     if edge_type and target is None:
         raise typer.BadParameter("--edge-type is for a link, so it needs --target")
-    if node_type and target is not None:
-        raise typer.BadParameter("a link takes --edge-type, and not --node-type")
+    if attributes and target is None:
+        raise typer.BadParameter("--attributes is for a link, so it needs --target")
+    if (node_type or output_name) and target is not None:
+        raise typer.BadParameter("a link takes --edge-type, and not --node-type or --output-name")
     with Client(**connection.client_options(writes=True), timeout=timeout) as client:
-        description = client.describe()
+        description = client.describe(model=model)
         node_types = description.node_types
-        options: dict[str, Any] = {"column": column, "top": top, "undirected": undirected}
+        options: dict[str, Any] = {
+            "column": column,
+            "top": top,
+            "undirected": undirected,
+            "model": model,
+        }
         if target is None:
-            nodes = find_node_type(client, description, node_type)
+            nodes = find_node_type(client, description, node_type, output_name)
             [node_id] = typed_ids([id], nodes.id_kind)
-            explanation = client.explain(node_id, node_type, **options)
+            explanation = client.explain(node_id, node_type, output=output_name, **options)
             subject = f"{id}: the output {_name_of_column(explanation.column, nodes)}"
         else:
             link_type = find_link_type(client, description, edge_type)
             [source_id] = typed_ids([id], node_types[link_type[0]].id_kind)
             [target_id] = typed_ids([target], node_types[link_type[2]].id_kind)
+            options["attributes"] = rows_for(attributes, 1)
             explanation = client.explain_link(source_id, target_id, link_type, **options)
             subject = f"{id} to {target}: the score"
     if as_json:

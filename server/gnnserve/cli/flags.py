@@ -99,13 +99,17 @@ def _flag(name: str, declared: Field[Any], panel: str | None) -> inspect.Paramet
         default = "on" if default else "off"
     elif default and metavar == "SIZE":
         default = format_size(default)
+    repeats_as = declared.metadata["repeats_as"]
     option = typer.Option(
+        *[repeats_as] if repeats_as else [],
         help=help if default in (None, ()) else f"{help} Default: {default}.",
         metavar=metavar or None,
         rich_help_panel=panel,
         hidden=not panel,
     )
-    kind = (str | None) if metavar else (bool | None)
+    kind: Any = (str | None) if metavar else (bool | None)
+    if repeats_as:
+        kind = list[str] | None
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]
     )

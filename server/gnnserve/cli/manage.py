@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from gnnserve.cli.connection import Address, Connection, with_connection
+from gnnserve.cli.connection import Address, Connection, Model, with_connection
 from gnnserve.sizes import format_size
-from gnnserve_client import Attribute, Client, Description
+from gnnserve_client import Attribute, Client, Description, OutputSpec
 
 Timeout = Annotated[
     float, typer.Option(min=0.001, help="Seconds to wait. The server finishes its work regardless.")
@@ -19,11 +19,12 @@ Timeout = Annotated[
 def describe(
     connection: Connection,
     server: Address = None,
+    model: Model = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every field, as JSON.")] = False,
 ) -> None:
     """Show what a running server serves: its model, its graph, its plan and its limits."""
     with Client(**connection.client_options(server)) as client:
-        description = client.describe()
+        description = client.describe(model=model)
     if as_json:
         print(json.dumps(_as_json(description), indent=2))
         return
@@ -32,17 +33,21 @@ def describe(
 
 
 @with_connection
-def reload(connection: Connection, server: Address = None, timeout: Timeout = 600) -> None:
-    """Have a server read its bundle, tokens and certificates again, while it keeps serving."""
+def reload(
+    connection: Connection, server: Address = None, model: Model = None, timeout: Timeout = 600
+) -> None:
+    """Have a server read a bundle, its tokens and its certificates again, while it serves on."""
     with Client(**connection.client_options(server, writes=True)) as client:
-        print(f"Model {client.reload(timeout=timeout)} is serving")
+        print(f"Model {client.reload(model=model, timeout=timeout)} is serving")
 
 
 @with_connection
-def snapshot(connection: Connection, server: Address = None, timeout: Timeout = 600) -> None:
-    """Have a server write its graph and model as a bundle, and print that bundle's path there."""
+def snapshot(
+    connection: Connection, server: Address = None, model: Model = None, timeout: Timeout = 600
+) -> None:
+    """Have a server write its graph and a model as a bundle, and print that bundle's path there."""
     with Client(**connection.client_options(server, writes=True)) as client:
-        print(client.snapshot(timeout=timeout))
+        print(client.snapshot(model=model, timeout=timeout))
 
 
 def _as_json(description: Description) -> dict[str, Any]:
@@ -62,7 +67,7 @@ def _lines(description: Description) -> list[tuple[str, str]]:
     limits = description.limits
     lines = [
         ("server", f"gnnserve {description.server_version}"),
-        ("model", description.model_version),
+        ("model", description.model_version + _among(description)),
         ("plan", f"{description.plan} on {description.device}: {description.plan_reason}"),
         ("exact", description.exactness or "unknown"),
         ("compiled", "yes" if description.compiled else "no"),
@@ -70,18 +75,29 @@ def _lines(description: Description) -> list[tuple[str, str]]:
     ]
     for name, nodes in description.node_types.items():
         facts = f"{nodes.num_nodes:,} with {nodes.id_kind} ids{_attributes(nodes.attributes)}"
-        output = f"; outputs {list(nodes.output.shape)}" if nodes.output else ""
-        lines.append(("nodes", f"{name}: {facts}{output}"))
+        lines.append(("nodes", f"{name}: {facts}{_outputs(nodes.outputs)}"))
     for triple, edges in description.edge_types.items():
         keys = f" with {edges.key_kind} keys" if edges.key_kind else ""
-        facts = f"{edges.num_edges:,}{keys}{_attributes(edges.attributes)}"
+        facts = f"{edges.num_edges:,}{keys}{_attributes(edges.attributes)}{_outputs(edges.outputs)}"
         lines.append(("edges", f"{', '.join(triple)}: {facts}"))
     if description.graph_attributes:
         lines.append(("values", _attributes(description.graph_attributes).removeprefix("; ")))
     for triple, links in description.link_types.items():
-        lines.append(("links", f"{', '.join(triple)}: {links.decoder}"))
+        lines.append(
+            ("links", f"{', '.join(triple)}: {links.decoder}{_attributes(links.attributes)}")
+        )
     facts = f"{limits.max_ids_per_call:,} ids and {format_size(limits.max_message_bytes)} an RPC"
     return [*lines, ("limits", facts)]
+
+
+def _among(description: Description) -> str:
+    others = [name for name in description.models if name != description.model]
+    return f", as {description.model}, beside {', '.join(others)}" if others else ""
+
+
+def _outputs(outputs: dict[str, OutputSpec]) -> str:
+    shapes = ", ".join(f"{name} {list(spec.shape)}".strip() for name, spec in outputs.items())
+    return f"; outputs {shapes}" if shapes else ""
 
 
 def _attributes(attributes: dict[str, Attribute]) -> str:

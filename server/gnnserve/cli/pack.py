@@ -59,10 +59,13 @@ def pack(
         list[Path] | None, _model("A source file or folder to keep whole. Repeatable.", "PATH")
     ] = None,
     method: Annotated[
-        str, _model("What yields one row a node. Default: forward.", "NAME")
+        str, _model("What yields one row a node or an edge. Default: forward.", "NAME")
     ] = "forward",
     output: Annotated[
         str | None, _model("The index or key to take from its result.", "KEY")
+    ] = None,
+    outputs: Annotated[
+        str | None, _model("A name for each index or key to take from its result.", "JSON")
     ] = None,
     inputs: Annotated[
         str | None, _model("The graph's attribute for each parameter.", "JSON")
@@ -80,7 +83,18 @@ def pack(
         str | None,
         _model("Whether the model ends in its activation. Default: found out.", "true|false|JSON"),
     ] = None,
-    links: Annotated[str | None, _model("dot, cosine, or the model's decoder.", "NAME")] = None,
+    links: Annotated[
+        str | None, _model("dot, cosine, the model's decoder, or FILE:NAME.", "NAME")
+    ] = None,
+    link_output: Annotated[
+        str | None, _model("Which of --outputs links are scored from. Default: the first.", "NAME")
+    ] = None,
+    link_attributes: Annotated[
+        str | None, _model("Example rows for each further parameter of the decoder.", "JSON")
+    ] = None,
+    default_row: Annotated[
+        str | None, _model("The embedding of a new node: mean, zeros, or a row's number.", "ROW")
+    ] = None,
     transform: Annotated[
         str | None, _model("For the x of each change. The graph's is left as it is.", "FILE:NAME")
     ] = None,
@@ -99,6 +113,14 @@ def pack(
             rich_help_panel="Graph",
         ),
     ] = None,
+    defaults: Annotated[
+        str | None,
+        typer.Option(
+            help="The value of each attribute that a new node or edge may leave out.",
+            metavar="JSON",
+            rich_help_panel="Graph",
+        ),
+    ] = None,
 ) -> None:
     """Make a bundle from a checkpoint and a graph's files: tables, such as CSV, or a saved one."""
     sources = describe({"graph": graph, "nodes": nodes, "edges": edges, **tables}, Wording("flag"))
@@ -110,6 +132,11 @@ def pack(
         "probabilities": _probabilities(probabilities),
         "transform": transform and _json_or_text("transform", transform),
         "output": output and _index_or_key(output),
+        "outputs": outputs and _json("outputs", outputs),
+        "link_output": link_output,
+        "link_attributes": link_attributes and _json("link_attributes", link_attributes),
+        "defaults": defaults and _json("defaults", defaults),
+        "default_row": default_row and _default_row(default_row),
     }
     # The path of the weights is checked first, so that a wrong path is reported before the graph is
     # read, which can take a long time.
@@ -185,6 +212,11 @@ def _classes(text: str) -> Any:
     if isinstance(value, str):
         return [name.strip() for name in value.split(",")]
     return value
+
+
+def _default_row(text: str) -> Any:
+    value = _json_or_text("default_row", text)
+    return _index_or_key(value) if isinstance(value, str) else value
 
 
 def _index_or_key(text: str) -> int | str:

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from gnnserve.cli.connection import Connection, NodeType, with_connection
+from gnnserve.cli.connection import Connection, Model, NodeType, OutputName, with_connection
 from gnnserve.cli.flags import expand, flags_for
 from gnnserve.cli.served_types import find_node_type
 from gnnserve.cli.values import as_text, finite, typed_ids
@@ -61,6 +61,8 @@ def predict(
         ),
     ] = None,
     node_type: NodeType = None,
+    model: Model = None,
+    output_name: OutputName = None,
     output: Annotated[Path | None, typer.Option(help="Write to a .parquet or .csv file.")] = None,
     timeout: Annotated[
         float, typer.Option(help="Seconds to wait for the answer, or for each page of --all.")
@@ -75,7 +77,8 @@ def predict(
     if output and as_json:
         raise ConfigError("--output cannot go with --json")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        nodes = find_node_type(client, client.describe(), node_type)
+        nodes = find_node_type(client, client.describe(model=model), node_type, output_name)
+        which: dict[str, Any] = {"node_type": node_type, "model": model, "output": output_name}
         with_labels = bool(nodes.output and nodes.output.classes)
 
         asked = typed_ids(ids or [], nodes.id_kind)
@@ -90,21 +93,21 @@ def predict(
 
         try:
             if output:
-                pages = _pages(client, asked, node_type) if asked else client.predict_all(node_type)
+                pages = _pages(client, asked, which) if asked else client.predict_all(**which)
                 _export(pages, len(asked) or nodes.num_nodes, output, with_labels)
             elif as_json:
-                print(json.dumps(_as_json(client.predict(asked, node_type), with_labels)))
+                print(json.dumps(_as_json(client.predict(asked, **which), with_labels)))
             else:
-                show(client.predict(asked, node_type), with_labels)
+                show(client.predict(asked, **which), with_labels)
         except UnknownNodeError as error:
             if id_file and error.ids:
                 raise id_file.explain(error) from None
             raise error from None
 
 
-def _pages(client: Client, ids: list[Any], node_type: str | None) -> Iterator[Prediction]:
+def _pages(client: Client, ids: list[Any], which: dict[str, Any]) -> Iterator[Prediction]:
     for start in range(0, len(ids), _PAGE_IDS):
-        yield client.predict(ids[start : start + _PAGE_IDS], node_type)
+        yield client.predict(ids[start : start + _PAGE_IDS], **which)
 
 
 def _export(pages: Iterable[Prediction], count: int, path: Path, with_labels: bool) -> None:

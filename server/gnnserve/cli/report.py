@@ -11,6 +11,7 @@ from gnnserve.device import select_device
 from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType, Graph
+from gnnserve.model.heads import Head
 from gnnserve.model.labelling import Labelling
 from gnnserve.model.loader_fields import DESCRIPTIONS
 from gnnserve.model.servable import Servable
@@ -59,11 +60,12 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
         ],
         "inputs": _inputs(model.signature),
         "output": [
-            f"{about(name)}{list(answers.shape[1:])} a node, {_labels(servable.labellings[name])}"
-            for name, answers in servable.bound.answers.items()
+            f"{about(head.store_key)}{_output(head)}, {_labels(labelling)}"
+            for head, labelling in servable.labellings.items()
         ],
         "links": [
             f"{about(link.edge_type)}{link.decoder}{link.form or ''}"
+            + "".join(f"; {it.name} {it.dtype}{list(it.shape)}" for it in link.attributes)
             for link in model.signature.links
         ],
         "reach": [str(plan.receptive_field or "the whole graph")],
@@ -79,6 +81,10 @@ def report(bundle: Path, config: Config) -> dict[str, list[str]]:
         ],
     }
     return {heading: lines for heading, lines in sections.items() if lines}
+
+
+def _output(head: Head) -> str:
+    return f"{head.name} {list(head.shape)} {'an edge' if head.is_by_edge else 'a node'}".strip()
 
 
 def _labels(labelling: Labelling) -> str:

@@ -8,9 +8,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from gnnserve.cli.connection import Connection, EdgeType, with_connection
+from gnnserve.cli.connection import Connection, EdgeType, Model, with_connection
 from gnnserve.cli.served_types import find_link_type
-from gnnserve.cli.values import as_text, finite, typed_ids
+from gnnserve.cli.values import PairAttributes, as_text, finite, rows_for, typed_ids
 from gnnserve.errors import ConfigError
 from gnnserve_client import Client
 
@@ -27,6 +27,8 @@ def links(
         typer.Option(min=1, metavar="K", help="Find the K best that it has no edge to yet."),
     ] = None,
     edge_type: EdgeType = None,
+    model: Model = None,
+    attributes: PairAttributes = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for the answer.")] = 30,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
@@ -34,18 +36,27 @@ def links(
     if not targets and not top:
         raise ConfigError("give some targets, or --top K")
     with Client(**connection.client_options(), timeout=timeout) as client:
-        description = client.describe()
+        description = client.describe(model=model)
         link_type = find_link_type(client, description, edge_type)
         source_type, _, target_type = link_type
         [source_id] = typed_ids([source], description.node_types[source_type].id_kind)
         target_ids = typed_ids(targets or [], description.node_types[target_type].id_kind)
         if top:
-            best = client.top_links([source_id], top, link_type, target_ids or None)
+            best = client.top_links(
+                [source_id],
+                top,
+                link_type,
+                target_ids or None,
+                attributes=rows_for(attributes, 1),
+                model=model,
+            )
             target_ids = best.ids[0]
             scores = best.scores[0][: len(target_ids)]
         else:
             pairs = [(source_id, target_id) for target_id in target_ids]
-            scores = client.score_links(pairs, link_type).scores
+            scores = client.score_links(
+                pairs, link_type, attributes=rows_for(attributes, len(pairs)), model=model
+            ).scores
     if as_json:
         document = {"source": source_id, "targets": target_ids, "scores": finite(scores.tolist())}
         print(json.dumps(document))

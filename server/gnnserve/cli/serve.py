@@ -22,7 +22,7 @@ Bundle = Annotated[Path, typer.Argument(help="A folder made by gnnserve pack or 
 
 @with_config()
 def serve(bundle: Bundle, config: Config) -> None:
-    """Serve a bundle until SIGTERM or Ctrl-C. SIGHUP reloads it, the tokens and the TLS files."""
+    """Serve a bundle until SIGTERM or Ctrl-C. SIGHUP reloads all models, tokens and TLS files."""
     if sys.platform == "linux":
         # By default, LLVM's OpenMP threads busy-wait for 200 ms after each torch operation, which
         # takes CPU time from the server's event loop. KMP_BLOCKTIME shortens that wait. 400

@@ -1,13 +1,31 @@
 """This module parses ids from a command line, and makes values safe for a terminal or for JSON."""
 
+import json
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from rich.text import Text
 
+from gnnserve.errors import ConfigError
 from gnnserve_client import InvalidRequestError
+
+PairAttributes = Annotated[
+    str | None,
+    typer.Option(
+        metavar="JSON", help="""The decoder's values, such as '{"edge_attr": [9.5, 1]}'."""
+    ),
+]
+
+
+def rows_for(attributes: str | None, count: int) -> dict[str, Any]:
+    """Parse --attributes, and give each of `count` pairs the same values."""
+    try:
+        return {name: [row] * count for name, row in json.loads(attributes or "{}").items()}
+    except (ValueError, AttributeError):
+        raise ConfigError(f"--attributes must be a JSON object, not {attributes!r}") from None
 
 
 def typed_ids(texts: Sequence[str], id_kind: str) -> list[Any]:

@@ -3,9 +3,10 @@
 from gnnserve.compiler.evaluation import Evaluation, Limits
 from gnnserve.compiler.expressions import Attribute, Walk
 from gnnserve.graph.adjacency import Adjacency, Compressed
+from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Indices
+from gnnserve.graph.overlay import AnyGraph
 from gnnserve.graph.store import Direction, EdgeType
-from gnnserve.graph.view import GraphView
 from gnnserve.sampling.subgraph import Subgraph
 
 
@@ -15,8 +16,10 @@ class SampledEvaluation(Evaluation):
     Its "rows" are the indices of nodes in the subgraph.
     """
 
-    def __init__(self, view: GraphView, subgraph: Subgraph, limits: Limits) -> None:
-        super().__init__(view.structure, view.features, limits)
+    def __init__(
+        self, graph: AnyGraph, features: Features, subgraph: Subgraph, limits: Limits
+    ) -> None:
+        super().__init__(graph, features, limits)
         self._subgraph = subgraph
         self._adjacencies: dict[tuple[EdgeType, Direction], Compressed] = {}
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from gnnserve.plans.safer import compute_plainly, safer_plan
 from gnnserve.sampling.subgraph import Targets, halves
 
 log = logging.getLogger("gnnserve")
+
+T = TypeVar("T")
 
 _MAX_BATCH_NODES = 8192
 
@@ -40,7 +43,7 @@ class RowTooLargeError(TooLargeError):
 class Executor:
     """An `Executor` gets one model's outputs, from its output caches or from its plan.
 
-    Only the engine thread may call `get`, `refresh` and `move_to`. Any thread may call the rest.
+    Only the engine thread may call `get`, `refresh`, `on_safe_plan` and `move_to`.
 
     Attributes:
         on_new_plan: This is called on the engine thread once a safer plan has taken over.
@@ -114,7 +117,7 @@ class Executor:
         """
         has_found_some = False
         try:
-            self.plan.forward.check_values(view.features)
+            self.plan.forward.check_values(view)
             has_found_some = self.plan.refresh(view, timings)
         except Diverged as error:
             self.move_to(_plan_after(error, self.plan, view))
@@ -125,6 +128,19 @@ class Executor:
                 self._refresh_rows(view, {name: rows}, timings)
                 has_found_some = True
         return has_found_some
+
+    def on_safe_plan(self, view: GraphView, compute: Callable[[Plan], T]) -> T:
+        """Run the plan, or a safer one if the model makes calls that the plan cannot follow."""
+        plan = self.plan
+        while True:
+            try:
+                plan.forward.check_values(view)
+                return compute(plan)
+            except Diverged as error:
+                plan = _plan_after(error, plan, view)
+                # A what-if's change is never stored, so it must not slow other callers down.
+                if not view.parent:
+                    self.move_to(plan)
 
     def move_to(self, plan: Plan) -> None:
         """Replace the plan with a safer one, and distrust every output that has been cached."""
@@ -201,21 +217,17 @@ class Executor:
     def _compute_or_fall_back(
         self, view: GraphView, targets: Targets, timings: Timings
     ) -> HostOutputs:
-        """Run the plan, or a safer one if the model makes calls that the plan cannot follow."""
-        plan = self.plan
-        while True:
+        def compute(plan: Plan) -> HostOutputs:
             try:
-                plan.forward.check_values(view.features)
                 return plan.compute(view, targets, timings)
-            except Diverged as error:
-                plan = _plan_after(error, plan, view)
-                # A what-if's change is never stored, so it must not slow other callers down.
-                if not view.parent:
-                    self.move_to(plan)
+            except Diverged:
+                raise
             except Exception as error:
                 if outputs := _second_try(plan, view, targets, error):
                     return outputs
                 raise
+
+        return self.on_safe_plan(view, compute)
 
     def _publish(self, view: GraphView, targets: Targets, outputs: HostOutputs) -> None:
         """Cache those outputs that are valid for the current view.

@@ -102,13 +102,23 @@ def in_one_slice(work: Callable[[], T]) -> Slices[T]:
     return work()
 
 
+class SliceClock:
+    """A `SliceClock` runs out a few milliseconds after it is made, when a slice should end."""
+
+    def __init__(self) -> None:
+        self._ends_at = time.monotonic() + _SLICE_SECONDS
+
+    def has_run_out(self) -> bool:
+        return time.monotonic() >= self._ends_at
+
+
 def in_timed_slices(steps: Iterable[None]) -> Slices[None]:
     """Run many small steps, and yield only every few milliseconds."""
-    slice_ends_at = time.monotonic() + _SLICE_SECONDS
+    clock = SliceClock()
     for _ in steps:
-        if time.monotonic() >= slice_ends_at:
+        if clock.has_run_out():
             yield
-            slice_ends_at = time.monotonic() + _SLICE_SECONDS
+            clock = SliceClock()
 
 
 def resolve(done: asyncio.Future[Any], outcome: Any) -> None:

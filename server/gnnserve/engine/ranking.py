@@ -1,8 +1,8 @@
 """This module finds each source's best destinations, by scoring all candidates a tile at a time.
 
 A *tile* is one part of the matrix of scores: a group of sources, scored against a group of
-candidates. The engine thread scores one tile at a time, and may serve other calls and changes
-between two tiles. Only each source's best k scores so far are kept, on the model's device.
+candidates. Every few milliseconds, the engine thread serves other calls and changes between two
+tiles. Only each source's best k scores so far are kept, on the model's device.
 """
 
 import math
@@ -15,15 +15,17 @@ import torch
 from torch import Tensor
 
 from gnnserve.device import CPU
-from gnnserve.engine.jobs import Read, Slices
+from gnnserve.engine.jobs import Read, SliceClock, Slices
+from gnnserve.engine.leaders import Leaders
 from gnnserve.engine.served_model import ServedModel
+from gnnserve.graph.adjacency import among
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import alive
 from gnnserve.graph.store import Direction
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
-from gnnserve.model.links import score_all
-from gnnserve.model.signature import Link
+from gnnserve.model.link import Link
+from gnnserve.model.links import as_tensors, score_all
 from gnnserve.sampling.blocks import split_by_cost
 
 # A tile is one group of sources, scored against one group of candidates. These limits keep a tile
@@ -42,7 +44,12 @@ _SPAN_ROWS = 1 << 18
 
 @dataclass(frozen=True)
 class Ranking:
-    """A `Ranking` asks for the best destinations. If `candidates` is None, all nodes compete."""
+    """A `Ranking` asks for the best destinations. If `candidates` is None, all nodes compete.
+
+    Attributes:
+        excluded: No source gets any of these rows.
+        attributes: Each of these has a row for each source.
+    """
 
     link: Link
     sources: Indices
@@ -50,6 +57,8 @@ class Ranking:
     candidates: Indices | None
     exclude_existing: bool
     exclude_self: bool
+    excluded: Indices
+    attributes: dict[str, Array]
 
 
 class Ranked(NamedTuple):
@@ -66,13 +75,13 @@ async def rank(model: ServedModel, read: Read, ranking: Ranking) -> Ranked:
     """Return each source's best destinations. Raise RequestError if, say, the queue is full."""
 
     def work(timings: Timings) -> Slices[Ranked]:
-        return _Ranker(model, read.view, ranking, timings).slices()
+        return (yield from Ranker(model, read.view, ranking, timings).slices())
 
     return await model.run(read, work, slice_size=1)
 
 
-class _Ranker:
-    """A `_Ranker` carries out one `Ranking`. All its methods run on the engine thread."""
+class Ranker:
+    """A `Ranker` carries out one `Ranking`. All its methods run on the engine thread."""
 
     def __init__(
         self, model: ServedModel, view: GraphView, ranking: Ranking, timings: Timings
@@ -83,55 +92,63 @@ class _Ranker:
         self._timings = timings
         self._link = ranking.link
         self._device = model.device
+        self._clock = SliceClock()
 
     def slices(self) -> Slices[Ranked]:
         ranking = self._ranking
         source_type, _, target_type = self._link.edge_type
-        sources, as_asked = np.unique(ranking.sources, return_inverse=True)
         if ranking.candidates is None:
             candidates = alive(self._view.structure.nodes[target_type])
         else:
             candidates = np.unique(ranking.candidates)
+        if len(ranking.excluded):
+            candidates = candidates[~among(candidates, ranking.excluded)]
         k = min(ranking.k, len(candidates))
-        if not k or not len(sources):
-            nothing = np.empty((len(as_asked), k), self._model.caches[source_type].dtype)
+        if not k or not len(ranking.sources):
+            nothing = np.empty((len(ranking.sources), k), self._model.caches[source_type].dtype)
             return Ranked(nothing.astype(np.int64), nothing)
 
+        distinct, as_asked = np.unique(ranking.sources, return_inverse=True)
         source_outputs = []
-        for _, z in self._outputs(source_type, sources, _SPAN_ROWS):
+        for _, z in self._outputs(source_type, distinct, _SPAN_ROWS):
             source_outputs.append(z.clone())
-            yield
-        z_src = torch.cat(source_outputs)
-        scores, places = yield from self._best_of(z_src, sources, candidates, k)
-
+            yield from self._pause_if_due()
+        z_src = torch.cat(source_outputs)[torch.from_numpy(as_asked).to(self._device)]
+        scores, places = yield from self._best_of(z_src, candidates, k)
         rows = np.where(scores == -math.inf, -1, candidates[places])
-        return Ranked(rows[as_asked], np.where(rows < 0, np.nan, scores)[as_asked])
+        return Ranked(rows, np.where(rows < 0, np.nan, scores))
 
-    def _best_of(
-        self, z_src: Tensor, sources: Indices, candidates: Indices, k: int
-    ) -> Slices[tuple[Array, Indices]]:
+    def _best_of(self, z_src: Tensor, candidates: Indices, k: int) -> Slices[tuple[Array, Indices]]:
         """Return each source's best k scores, and their positions among the candidates."""
         model = self._model.servable.bound.model
-        excluded = self._excluded_pairs(sources, candidates)
-        best = z_src.new_full((len(sources), k), -math.inf)
-        places = torch.zeros(best.shape, dtype=torch.int64, device=self._device)
-        height, width = self._tile_shape(len(sources))
+        num_sources = len(z_src)
+        excluded = self._excluded_pairs(self._ranking.sources, candidates)
+        leaders = Leaders(z_src, num_sources, k)
+        height, width = self._tile_shape(num_sources)
         for left, z_dst in self._outputs(self._link.edge_type.target, candidates, width):
-            if len(sources) > height:
+            if num_sources > height:
                 # `z_dst` may be the output cache's own memory, and several tiles will use it. It is
                 # copied, because a write may change the cache between those tiles.
                 z_dst = z_dst.clone()
             first, last = excluded[1].searchsorted([left, left + len(z_dst)])
             in_strip = excluded[:, first:last]
-            for top in range(0, len(sources), height):
+            for top in range(0, num_sources, height):
                 rows = slice(top, top + height)
-                in_tile = in_strip[:, (in_strip[0] >= top) & (in_strip[0] < top + height)]
-                tile = score_all(model, self._link, z_src[rows], z_dst)
-                tile = _without(tile, in_tile - np.array([[top], [left]]))
-                best[rows], places[rows] = _merged(best[rows], places[rows], tile, left)
+                attributes = as_tensors(self._ranking.attributes, rows, self._device)
+                tile = score_all(model, self._link, z_src[rows], z_dst, attributes)
+                if last > first:
+                    in_tile = in_strip[:, (in_strip[0] >= top) & (in_strip[0] < top + height)]
+                    tile = _without(tile, in_tile - np.array([[top], [left]]))
+                leaders.offer(tile, rows, left)
                 self._timings.lap("score")
-                yield
-        return best.cpu().numpy(), places.cpu().numpy()
+                yield from self._pause_if_due()
+        return leaders.sorted()
+
+    def _pause_if_due(self) -> Slices[None]:
+        # The host does not wait for a GPU, so the clock cannot time the work that is queued there.
+        if self._clock.has_run_out() or self._device != CPU:
+            yield
+            self._clock = SliceClock()
 
     def _tile_shape(self, num_sources: int) -> tuple[int, int]:
         """Return how many sources and how many candidates a tile has."""
@@ -205,23 +222,8 @@ class _Ranker:
 
 
 def _without(tile: Tensor, pairs: Indices) -> Tensor:
-    """Set the scores of `pairs` to minus infinity, so that those pairs rank last.
-
-    Each NaN is replaced in the same way, because torch would rank a NaN first.
-    """
-    tile = tile.nan_to_num(-math.inf, math.inf, -math.inf)
+    """Set the scores of `pairs` to minus infinity, so that those pairs are never chosen."""
     sources, candidates = torch.from_numpy(pairs).to(tile.device)
+    tile = tile.contiguous()  # A decoder may have returned an expanded view.
     tile[sources, candidates] = -math.inf
     return tile
-
-
-def _merged(best: Tensor, places: Tensor, tile: Tensor, left: int) -> tuple[Tensor, Tensor]:
-    """Merge a tile's scores into each source's best scores so far.
-
-    Return the new best scores, and their positions among the candidates. `left` is the position of
-    the tile's first candidate.
-    """
-    k = best.size(1)
-    scores, columns = tile.topk(min(k, tile.size(1)), sorted=False)
-    best, picked = torch.cat([best, scores], dim=1).topk(k)
-    return best, torch.cat([places, columns + left], dim=1).gather(1, picked)

@@ -12,8 +12,8 @@ from gnnserve.engine.jobs import Read, Slices, StaleRows
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.metrics import Timings
-from gnnserve.model.links import COSINE_EPSILON, score
-from gnnserve.model.signature import Link
+from gnnserve.model.link import Link
+from gnnserve.model.links import COSINE_EPSILON, as_tensors, link_rows, score
 
 # A model's own decoder scores at most this many pairs at a time. Other calls may run in between.
 _SLICE_PAIRS = 8192
@@ -22,7 +22,10 @@ _SLICE_PAIRS = 8192
 class Scoring:
     """A `Scoring` scores one query's pairs. Call `start`, and then await `scores`."""
 
-    def __init__(self, model: ServedModel, read: Read, link: Link) -> None:
+    def __init__(
+        self, model: ServedModel, read: Read, link: Link, attributes: dict[str, Array]
+    ) -> None:
+        self._attributes = attributes
         self._model = model
         self._read = read
         self._link = link
@@ -71,6 +74,9 @@ class Scoring:
             decode = partial(self._decode, z_src, z_dst)
             scores[self._known] = await model.run(self._read, decode, slice_size)
         else:
+            source_type, _, target_type = self._link.edge_type
+            z_src = link_rows(model.servable.bound.model, source_type, z_src)
+            z_dst = link_rows(model.servable.bound.model, target_type, z_dst)
             scores[self._known] = _similarities(z_src, z_dst, self._link.decoder == "cosine")
             self._read.timings.lap("score")
         return scores
@@ -91,7 +97,10 @@ class Scoring:
             sources = torch.from_numpy(z_src[start : start + _SLICE_PAIRS]).to(device)
             targets = torch.from_numpy(z_dst[start : start + _SLICE_PAIRS]).to(device)
             index = torch.arange(len(sources), device=device).repeat(2, 1)
-            parts.append(score(model, self._link, sources, targets, index).cpu().numpy())
+            pairs = self._known[start : start + _SLICE_PAIRS]
+            attributes = as_tensors(self._attributes, pairs, device)
+            scores = score(model, self._link, sources, targets, index, attributes)
+            parts.append(scores.cpu().numpy())
             timings.lap("score")
         return np.concatenate(parts)
 

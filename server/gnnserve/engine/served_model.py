@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from reprlib import repr as brief
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -19,13 +20,15 @@ from gnnserve.graph.columns import Column
 from gnnserve.graph.constraints import Constraints
 from gnnserve.graph.editor import Editor
 from gnnserve.graph.kernels import Indices
-from gnnserve.graph.naming import find_edge_type, find_node_type, invalid
+from gnnserve.graph.naming import choices, find_edge_type, find_node_type, invalid
 from gnnserve.graph.overlay import Edit, Overlay
-from gnnserve.graph.store import StoreKey
+from gnnserve.graph.selection import Selection
+from gnnserve.graph.store import EdgeType, StoreKey
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Metrics, Timings
+from gnnserve.model.heads import Head
+from gnnserve.model.link import Link
 from gnnserve.model.servable import Servable
-from gnnserve.model.signature import Link
 from gnnserve.plans.plan import Plan
 from gnnserve.sampling.affected import Affected
 from gnnserve.sizes import format_size
@@ -34,6 +37,7 @@ from gnnserve_client.wire.ids import preview
 from gnnserve_client.wire.reasons import Reason
 
 T = TypeVar("T")
+K = TypeVar("K", bound=StoreKey)
 
 # For a what-if with up to this many targets, computing them all is quicker than finding out which
 # of them the change affects.
@@ -56,6 +60,8 @@ class ServedModel:
 
     Attributes:
         constraints: These say which changes to the graph this model can accept.
+        what_if_constraints: These refuse the same, but prepare values as an update does.
+        heads: These are the outputs of each node type and edge type that has any.
         caches: This holds an output cache for each node type that has outputs.
         score_shapes: This holds the shape of one pair's score, for each link. Warm-up fills this
             in.
@@ -65,6 +71,7 @@ class ServedModel:
     def __init__(
         self,
         servable: Servable,
+        selection: Selection,
         constraints: Constraints,
         plan: Plan,
         config: Config,
@@ -72,7 +79,14 @@ class ServedModel:
         worker: Worker,
     ) -> None:
         self.servable = servable
+        self.name = servable.name
+        self.selection = selection
         self.constraints = constraints
+        self.what_if_constraints = constraints
+        self.heads: dict[StoreKey, list[Head]] = {}
+        for head in servable.bound.heads:
+            self.heads.setdefault(head.store_key, []).append(head)
+        self.node_types = [key for key in self.heads if isinstance(key, str)]
         self.config = config
         self.metrics = metrics
         self.device = plan.forward.device
@@ -87,14 +101,50 @@ class ServedModel:
     def plan(self) -> Plan:
         return self.executor.plan
 
+    @property
+    def num_stale_nodes(self) -> int:
+        return sum(int(np.count_nonzero(cache.is_due.array)) for cache in self.caches.values())
+
+    @property
+    def state_bytes(self) -> int:
+        """Return the size of the weights and of all kept results. Any thread may read this."""
+        arrays = sum(column.tensor.nbytes for _, column in self.columns())
+        return self.plan.forward.placement.weight_bytes + self.plan.cache_bytes + arrays
+
     # The event loop calls the methods in this section, while it holds the version lock for reading.
 
-    def find_node_type(self, view: GraphView, name: str) -> str:
-        """Return the node type that a caller has named.
+    def find_head(self, view: GraphView, node_type: str, output: str) -> Head:
+        """Return the output of nodes that a caller has named, or raise RequestError."""
+        if not self.node_types:
+            raise invalid(
+                "this model gives a row for each edge, and not for each node: ask PredictEdges"
+            )
+        usable = self._having(output, self.node_types)
+        if output and node_type in self.node_types:
+            usable = [node_type]
+        return self._named(find_node_type(node_type, usable, view.structure), output)
 
-        This raises RequestError unless the model gives outputs for that type.
-        """
-        return find_node_type(name, self.caches, view.structure)
+    def find_edge_head(self, asked: Sequence[str], output: str) -> Head:
+        """Return the output of edges that a caller has named, or raise RequestError."""
+        edge_types = [key for key in self.heads if isinstance(key, EdgeType)]
+        if not edge_types:
+            raise invalid("this model gives no row for each edge: ask Predict or ScoreLinks")
+        usable = self._having(output, edge_types)
+        return self._named(find_edge_type(asked, usable, "has outputs"), output)
+
+    def _having(self, output: str, types: list[K]) -> list[K]:
+        """Return the types that have an output. If none has, return them all."""
+        having = [key for key in types if output and output in [it.name for it in self.heads[key]]]
+        return having or types
+
+    def _named(self, store_key: StoreKey, output: str) -> Head:
+        heads = self.heads[store_key]
+        for head in heads:
+            if output in ("", head.name):
+                return head
+        names = [head.name for head in heads if head.name]
+        advice = f"use {choices(names)}" if names else "the model was packed without outputs="
+        raise invalid(f"there is no output {brief(output)}: {advice}")
 
     def find_link(self, asked: Sequence[str]) -> Link:
         """Return the link that a caller means. Raise RequestError unless the model scores it."""
@@ -170,11 +220,11 @@ class ServedModel:
     async def what_if(self, read: Read, steps: Sequence[Step], num_targets: float) -> GraphView:
         """Return the read's view with a change on top. Raise RequestError if it is not valid."""
         draft = Overlay(read.view.structure)
-        editor = Editor(draft, self.constraints, read.view)
+        editor = Editor(draft, self.what_if_constraints, read.view)
         view = editor.view
         assert view
         has_few_targets = num_targets <= _FEW_TARGETS
-        if has_few_targets and not self.constraints.transforms and _is_light(steps):
+        if has_few_targets and not editor.constraints.transforms and _is_light(steps):
             # Making so small a change here, on the event loop, is quicker than handing it to the
             # engine thread.
             make_change(editor, steps)
@@ -207,6 +257,9 @@ class ServedModel:
     def on_edits(
         self, view: GraphView, edits: Sequence[Edit], frozen_views: Sequence[GraphView]
     ) -> None:
+        edits = list(filter(self.selection.is_touched_by, edits))
+        if not edits:
+            return
         affected = self.plan.affected_by(view.structure, edits)
         self.last_affected = affected
         for frozen in frozen_views:
@@ -226,18 +279,21 @@ class ServedModel:
         # Pointing the servable at the new base graph lets the old base graph be freed.
         self.servable = self.servable.on(view.structure.base)
         self.last_affected = {}
+        self.plan.forward.inputs.on_rebase(dead)
         self.plan.on_rebase(view)
 
 
 def _empty_caches(servable: Servable, plan: Plan, config: Config) -> dict[str, OutputCache]:
     placement = plan.forward.placement
+    asked_about = {head.store_key for head in servable.bound.heads}
     caches = {}
     for name, sample in servable.bound.answers.items():
         num_nodes = servable.bound.graph.nodes[name].count
-        num_rows = num_nodes if config.answer_cache else 0
+        enabled = config.answer_cache and name in asked_about
+        num_rows = num_nodes if enabled else 0
         shape = (num_rows, *sample.shape[1:])
         values = placement.zeros(placement.outputs, shape, plan.forward.dtype)
-        caches[name] = OutputCache(values, num_nodes, enabled=config.answer_cache)
+        caches[name] = OutputCache(values, num_nodes, enabled=enabled)
     return caches
 
 

@@ -22,6 +22,7 @@ from gnnserve.graph.overlay import Edit, alive
 from gnnserve.graph.store import StoreKey
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
+from gnnserve.model.heads import Head
 from gnnserve.sampling.affected import Affected
 from gnnserve.sampling.blocks import split_by_cost
 from gnnserve_client.wire.changes import Kind
@@ -43,9 +44,13 @@ _MAX_PENDING_PARTS = 1024
 class Threshold(NamedTuple):
     """A node is *above* a `Threshold` if its output in `column` is greater than `value`."""
 
-    node_type: str
+    head: Head
     column: int
     value: float
+
+    @property
+    def node_type(self) -> str:
+        return self.head.node_type
 
 
 class Crossings(NamedTuple):
@@ -115,7 +120,8 @@ class Watch:
         self, view: GraphView, rows: Indices, timings: Timings
     ) -> Slices[list[tuple[Indices, Array]]]:
         """Find which of some rows have crossed, with their outputs, on the engine thread."""
-        node_type, column, value = self.threshold
+        head, column, value = self.threshold
+        node_type = head.node_type
         executor = self._executor
         parts: list[tuple[Indices, Array]] = []
         for start in range(0, len(rows), _SPAN_ROWS):
@@ -125,7 +131,7 @@ class Watch:
             for block in split_by_cost(span, sizes, SLICE_SIZE):
                 if parts:
                     yield
-                outputs = executor.get(view, {node_type: block}, timings)[node_type]
+                outputs = head.of(executor.get(view, {node_type: block}, timings)[node_type])
                 with np.errstate(over="ignore"):
                     rounded = outputs.dtype.type(value)  # NumPy and torch compare in this way too.
                 is_above = outputs.reshape(len(block), -1)[:, column] > rounded

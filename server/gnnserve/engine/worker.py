@@ -1,4 +1,4 @@
-"""The worker runs the engine thread, which alone touches the model that is in service."""
+"""The worker runs one model's engine thread, which alone touches that model while in service."""
 
 import asyncio
 import threading
@@ -61,16 +61,23 @@ class Worker:
         self._on_fatal = on_fatal
         self._thread: threading.Thread | None = None
         self._is_stopping = False
-        self._is_paused = False
+        self._num_pauses = 0
         self._is_in_batch = False
+        self._batch_started_at = 0.0
+        self._last_batch_seconds = 0.0
         # `paused` waits on this future for the running batch to end.
         self._batch_ended: asyncio.Future[None] | None = None
         self._work_in_pause: Job[Task] | None = None
-        metrics.queue_nodes.set_function(lambda: self.scheduler.queue_nodes)
 
     @property
     def is_busy(self) -> bool:
         return self._is_in_batch or self.scheduler.queue_nodes > 0
+
+    @property
+    def batch_seconds(self) -> float:
+        """Return how long the last batch took, or the running one so far if that is longer."""
+        running = time.monotonic() - self._batch_started_at if self._is_in_batch else 0
+        return max(self._last_batch_seconds, running)
 
     def start(self, prepare: Callable[[], T]) -> T:
         """Run `prepare` on the engine thread, and return its result. The thread then takes work."""
@@ -133,7 +140,7 @@ class Worker:
         """Wait for the running batch to end, and start no other during the block."""
         batch_ended = None
         with self.queue_lock:
-            self._is_paused = True
+            self._num_pauses += 1
             if self._is_in_batch:
                 batch_ended = self._batch_ended = asyncio.get_running_loop().create_future()
         try:
@@ -142,17 +149,17 @@ class Worker:
             yield
         finally:
             with self.queue_lock:
-                self._is_paused = False
+                self._num_pauses -= 1
                 if self.scheduler.queue_nodes:
                     self.queue_lock.notify()
 
-    async def perform_in_pause(self, work: Callable[[], None]) -> None:
+    async def perform_in_pause(self, work: Callable[[], T]) -> T:
         """Run work on the engine thread at once. The caller must be within `paused`."""
         task = Task(in_one_slice(work), Timings())
         with self.queue_lock:
             self._work_in_pause = Job(task, np.zeros(1))
             self.queue_lock.notify()
-        await task.result()
+        return cast(T, await task.result())
 
     def _withdraw(self, job: Job[Any]) -> None:
         with self.queue_lock:
@@ -171,7 +178,7 @@ class Worker:
             self._use_threads(is_parallel=True)
 
     def _has_work(self) -> bool:
-        has_batch = self.scheduler.queue_nodes > 0 and not self._is_paused
+        has_batch = self.scheduler.queue_nodes > 0 and not self._num_pauses
         return has_batch or self._work_in_pause is not None or self._is_stopping
 
     def _step(self) -> bool:
@@ -189,6 +196,7 @@ class Worker:
             if not work_in_pause:
                 now = time.monotonic()
                 parts, expired = self.scheduler.take(now)
+                self._batch_started_at = now
                 self._is_in_batch = True
         if work_in_pause:
             _wake(self._run_slice(work_in_pause))
@@ -202,6 +210,8 @@ class Worker:
 
         with self.queue_lock:
             self._is_in_batch = False
+            if any(part.size for part in parts):
+                self._last_batch_seconds = time.monotonic() - now
             batch_ended = self._batch_ended
             self._batch_ended = None
         if batch_ended:

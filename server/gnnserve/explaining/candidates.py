@@ -89,7 +89,7 @@ class CandidateSearch:
         for sampler in samplers:
             yield
             subgraph = sampler.extract(self._subject.targets)
-            batch = gather(self._view.features, subgraph)
+            batch = gather(self._plan.forward.inputs.features_of(self._view), subgraph)
             guesses = guess(model, self._subject, column, batch, self._field, means)
             by_type = {edge_type: guesses.edges[edge_type] for edge_type in removable}
             num_edges = sum(map(len, by_type.values()))

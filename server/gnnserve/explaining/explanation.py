@@ -65,7 +65,7 @@ def explain(
 
     removals = [Removal((edge,)) for edge in candidates.edges]
     if undirected:
-        removals = with_ways_back(view, model.constraints.reverses, candidates.edges)
+        removals = with_ways_back(view, model.what_if_constraints.reverses, candidates.edges)
     resets = candidates.resets
     answers = yield from trials.run([*removals, *resets], served, candidates.neighbourhood)
     output = float(served[column])
@@ -85,9 +85,9 @@ def _means_of_inputs(
     """Return the column means of each float attribute of the nodes that the model reads."""
     names = model.servable.bound.model.signature.attributes
     found: ByAttribute = {}
-    for node_type, nodes in view.structure.nodes.items():
-        for name, stored in nodes.attributes.items():
-            if name in names and stored.dtype.kind == "f":
+    for node_type in view.structure.nodes:
+        for name, dtype in model.selection.dtypes[node_type].items():
+            if name in names and dtype.kind == "f":
                 found[node_type, name] = yield from means.of(view, node_type, name)
     return found
 

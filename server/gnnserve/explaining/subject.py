@@ -1,6 +1,6 @@
 """This module defines what is explained, and the small changes that are tried on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType
 from gnnserve.model.accuracy import Outputs
-from gnnserve.model.links import score
+from gnnserve.model.heads import Head
+from gnnserve.model.link import Link
+from gnnserve.model.links import as_tensors, score
 from gnnserve.model.runner import Model
-from gnnserve.model.signature import Link
 from gnnserve.sampling.subgraph import Targets
 
 
@@ -22,10 +24,14 @@ class Subject:
 
     Attributes:
         nodes: This holds the type and the row of the node, or of the link's source and target.
+        head: This is the node's output that is explained.
+        attributes: The link's decoder gets these, each of which has one row.
     """
 
     nodes: tuple[tuple[str, int], ...]
     link: Link | None = None
+    head: Head | None = None
+    attributes: dict[str, Array] = field(default_factory=dict)
 
     @cached_property
     def targets(self) -> Targets:
@@ -44,9 +50,11 @@ class Subject:
             start = num_copies * int(self.targets[node_type].searchsorted(row))
             ends.append(outputs[node_type][start : start + num_copies])
         if not self.link:
-            return ends[0].reshape(num_copies, -1)
+            assert self.head
+            return self.head.of(ends[0]).reshape(num_copies, -1)
         index = torch.arange(num_copies, device=ends[0].device).repeat(2, 1)
-        return score(model, self.link, ends[0], ends[1], index).reshape(num_copies, -1)
+        attributes = as_tensors(self.attributes, [0] * num_copies, index.device)
+        return score(model, self.link, ends[0], ends[1], index, attributes).reshape(num_copies, -1)
 
 
 class Edge(NamedTuple):

@@ -118,9 +118,9 @@ class Trials:
         forward = self._executor.plan.forward
         num_copies = len(trials) + 1
         try:
-            forward.check_values(self._view.features)
+            forward.check_values(self._view)
             copies = _copies_of(neighbourhood, trials, forward.sorted_by_target)
-            batch = gather(self._view.features, copies)
+            batch = gather(forward.inputs.features_of(self._view), copies)
             for copy, trial in enumerate(trials):
                 if isinstance(trial, Reset):
                     index = int((neighbourhood.nodes[trial.node_type].n_id == trial.row).argmax())

@@ -41,6 +41,7 @@ class RequestContext:
         deadline: This says when the caller gives up, on `time.monotonic`.
         given_id, given_traceparent: These come from the message itself, and override the headers.
         nodes: This says how many ids the request has, once that is known.
+        model: This names the model that a read is for, once that is known to be served.
     """
 
     method: str
@@ -51,6 +52,7 @@ class RequestContext:
     nodes: int = 0
     request_bytes: int = 0
     given_traceparent: str = ""
+    model: str = ""
 
     def for_one_call(self, method: str, call: pb.Query | pb.UpdateCall) -> "RequestContext":
         """Return the context of one of the calls that this RPC carries. A timeout of 0 is none."""
@@ -155,7 +157,7 @@ class Reporter:
         self, context: RequestContext, code: str, reason: str = "", cause: Exception | None = None
     ) -> None:
         seconds = time.perf_counter() - context.timings.started
-        self._metrics.observe(context.method, code, seconds)
+        self._metrics.observe(context.method, code, seconds, context.model)
         if (tracer := current_tracer()) and (parent := context.traceparent):
             record_call(tracer, parent, context.method, code, context.request_id, context.timings)
         is_slow = seconds >= self._slow_seconds

@@ -1,7 +1,7 @@
 """This module counts the labels and the scores that are served, so that a drift in them shows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 
 from gnnserve.graph.kernels import Array, brief_kernel, compiled_for
 from gnnserve.graph.store import EdgeType
+from gnnserve.model.heads import Head
+from gnnserve_client.wire import DEFAULT_MODEL
 from gnnserve_client.wire.labels import ClassReader
 
 # A node type's classes beyond this many are counted together, under the label "other".
@@ -23,6 +25,9 @@ _PROBABILITY_BOUNDS = np.array(
 _POSITIVE_BOUNDS = [0.1, 0.25, 0.5, 0.75, 1, 2, 3, 5, 10, 30, 100, 1e3, 1e4, 1e6]
 _SCORE_BOUNDS = np.array([*(-bound for bound in reversed(_POSITIVE_BOUNDS)), 0, *_POSITIVE_BOUNDS])
 
+# The scores of links count as an output of this name.
+_LINKS = "(links)"
+
 # These say how a row of outputs gives its labels, and its one number for the histogram.
 _RAW = 0  # The row has no label, and the number is its only value.
 _ONE_CLASS = 1  # The label is the largest column, and the number is that column's probability.
@@ -31,7 +36,7 @@ _ANY_CLASSES = 3  # Each likely column is a label, and the number is the highest
 
 
 class Distribution:
-    """A `Distribution` counts the answers of one node type or one link type."""
+    """A `Distribution` counts the answers of one output or one link type."""
 
     def __init__(self, reader: ClassReader) -> None:
         self._width = math.prod(reader.shape)
@@ -60,7 +65,7 @@ class Distribution:
     def add(self, outputs: Array) -> None:
         """Count some served rows, and pass over any that is not finite."""
         if self._width == 1 or (self._width and not self.is_raw):
-            rows = outputs.reshape(len(outputs), self._width)
+            rows = np.ascontiguousarray(outputs).reshape(len(outputs), self._width)
             counts = self._label_counts, self._bounds, self._histogram
             _count(rows, self._mode, self._are_probabilities, *counts)
 
@@ -82,33 +87,61 @@ class Distributions:
     """`Distributions` holds one model's counts. The event loop adds, and a scrape only reads."""
 
     def __init__(
-        self, readers: dict[str, ClassReader], score_shapes: dict[EdgeType, tuple[int, ...]]
+        self, readers: dict[Head, ClassReader], score_shapes: dict[EdgeType, tuple[int, ...]]
     ) -> None:
-        self.of_nodes = {name: Distribution(reader) for name, reader in readers.items()}
+        self.of_heads = {head: Distribution(reader) for head, reader in readers.items()}
         # A link's score is counted only if it is one number. The shape (0,) counts nothing.
         self.of_links = {
             edge_type: Distribution(ClassReader((1,) if not shape else (0,), (), "softmax", False))
             for edge_type, shape in score_shapes.items()
         }
 
-    def collect(self) -> Iterator[Metric]:
-        labels = CounterMetricFamily(
-            "gnnserve_served_labels", "Labels in served answers.", labels=["node_type", "label"]
-        )
-        probabilities = HistogramMetricFamily(
-            "gnnserve_served_probability", "Probabilities in served answers.", labels=["node_type"]
-        )
-        scores = HistogramMetricFamily(
-            "gnnserve_served_score", "Served answers that are one raw number.", labels=["type"]
-        )
-        for node_type, distribution in self.of_nodes.items():
-            for label, count in distribution.labels().items():
-                labels.add_metric([node_type, label], count)
-            family = scores if distribution.is_raw else probabilities
-            family.add_metric([node_type], **distribution.histogram())
+    def listed(self) -> Iterator[tuple[str, str, Distribution]]:
+        """Yield each distribution after its output's name and its type, as the metrics write it."""
+        for head, distribution in self.of_heads.items():
+            type_name = ",".join(head.store_key) if head.is_by_edge else head.store_key
+            yield head.name, type_name, distribution
         for edge_type, distribution in self.of_links.items():
-            scores.add_metric([",".join(edge_type)], **distribution.histogram())
-        yield from (labels, probabilities, scores)
+            yield _LINKS, ",".join(edge_type), distribution
+
+
+def collect(by_model: Mapping[str, Distributions]) -> Iterator[Metric]:
+    """Yield the metrics of every output, and those of the default model's first outputs."""
+    every = []
+    first: dict[str, Distribution] = {}
+    for model, distributions in by_model.items():
+        for output, type_name, distribution in distributions.listed():
+            every.append(([model, output, type_name], distribution))
+            if model == DEFAULT_MODEL:
+                first.setdefault(type_name, distribution)
+    yield from _families(
+        "gnnserve_served", ["node_type"], ["type"], [([k], it) for k, it in first.items()]
+    )
+    keys = ["model", "output", "type"]
+    yield from _families("gnnserve_model_served", keys, keys, every)
+
+
+def _families(
+    prefix: str,
+    class_keys: list[str],
+    score_keys: list[str],
+    series: list[tuple[list[str], Distribution]],
+) -> list[Metric]:
+    labels = CounterMetricFamily(
+        f"{prefix}_labels", "Labels in served answers.", labels=[*class_keys, "label"]
+    )
+    probabilities = HistogramMetricFamily(
+        f"{prefix}_probability", "Probabilities in served answers.", labels=class_keys
+    )
+    scores = HistogramMetricFamily(
+        f"{prefix}_score", "Served answers that are one raw number.", labels=score_keys
+    )
+    for values, distribution in series:
+        for label, count in distribution.labels().items():
+            labels.add_metric([*values, label], count)
+        family = scores if distribution.is_raw else probabilities
+        family.add_metric(values, **distribution.histogram())
+    return [labels, probabilities, scores]
 
 
 @compiled_for(

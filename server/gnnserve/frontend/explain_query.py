@@ -9,6 +9,7 @@ from gnnserve.engine.jobs import Slices
 from gnnserve.explaining.explanation import Explanation, Question, explain
 from gnnserve.explaining.subject import Reset, Subject
 from gnnserve.frontend.graph_queries import one_row, write_edges
+from gnnserve.frontend.link_queries import pair_attributes
 from gnnserve.frontend.queries import Query
 from gnnserve.graph.naming import invalid
 from gnnserve.metrics import Timings
@@ -52,10 +53,12 @@ class ExplainQuery(Query):
     def _find_node(self) -> tuple[Subject, tuple[int, ...]]:
         if self.request.edge_type.ByteSize():
             raise invalid("edge_type names a link's type, so it needs the link's target too")
+        if self.request.attributes:
+            raise invalid("attributes are for a link's decoder, so they need the link's target too")
         view = self._read.view
-        node_type = self._model.find_node_type(view, self.request.node_type)
-        row = one_row(view, node_type, self.request.id, "id")
-        return Subject(((node_type, row),)), self._model.caches[node_type].shape
+        head = self._model.find_head(view, self.request.node_type, self.request.output)
+        row = one_row(view, head.node_type, self.request.id, "id")
+        return Subject(((head.node_type, row),), head=head), head.shape
 
     def _find_link(self) -> tuple[Subject, tuple[int, ...]]:
         view = self._read.view
@@ -66,7 +69,12 @@ class ExplainQuery(Query):
             raise invalid(f"node_type must be the link's source type, {source_type!r}, if given")
         source = source_type, one_row(view, source_type, self.request.id, "id")
         target = target_type, one_row(view, target_type, self.request.target, "target", position=1)
-        return Subject((source, target), link), self._model.score_shapes[link]
+        if self.request.output:
+            raise invalid("output is for a node: a link is scored from the one that was packed")
+        attributes = pair_attributes(link, self.request.attributes, 1)
+        return Subject((source, target), link, attributes=attributes), self._model.score_shapes[
+            link
+        ]
 
     def _explain(self, response: pb.ExplainResponse, timings: Timings) -> Slices[None]:
         means = self._metadata.column_means

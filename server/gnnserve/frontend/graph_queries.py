@@ -10,7 +10,6 @@ import numpy as np
 from gnnserve.engine.jobs import in_one_slice
 from gnnserve.errors import RequestError
 from gnnserve.frontend.queries import Query, decoded_ids
-from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.edge_search import edges_at, keys_of
 from gnnserve.graph.kernels import Indices
 from gnnserve.graph.naming import find_edge_type, find_node_type, find_rows, invalid, unknown_ids
@@ -231,6 +230,5 @@ def _write_attributes(
     raw: bool,
 ) -> None:
     for name in view.structure.stores[store_key].attributes:
-        if name != TABLE_ROW:
-            values = view.features.read(store_key, name, rows)
-            encode_tensor(sendable(values), into.attributes[name], raw=raw)
+        values = view.features.read(store_key, name, rows)
+        encode_tensor(sendable(values), into.attributes[name], raw=raw)

@@ -4,14 +4,16 @@ Each query succeeds or fails by itself, and counts as a call of its own in the m
 """
 
 import asyncio
+from contextlib import ExitStack
 
 from gnnserve.errors import RequestError
 from gnnserve.frontend.context import Reporter, RequestContext
-from gnnserve.frontend.metadata import ModelMetadata
-from gnnserve.frontend.queries import LinksQuery, NodesQuery, Query
+from gnnserve.frontend.link_queries import LinksQuery
+from gnnserve.frontend.metadata import Models
+from gnnserve.frontend.queries import NodesQuery, Query
 from gnnserve.graph.naming import invalid
 from gnnserve.graph.view import GraphView
-from gnnserve_client.wire import MAX_QUERIES, pb
+from gnnserve_client.wire import DEFAULT_MODEL, MAX_QUERIES, pb
 from gnnserve_client.wire.reasons import Reason
 
 
@@ -44,31 +46,42 @@ class ManyQueries:
     def count_targets(self) -> float:
         return sum(query.count_targets() for query in self._queries)
 
-    def require_room(self, metadata: ModelMetadata) -> None:
-        """Raise RequestError unless all the answers fit in one message together."""
-        limits = metadata.id_limits
-        envelopes_bytes = len(self._queries) * metadata.envelope_bytes
-        share = envelopes_bytes / metadata.model.config.max_message_size
-        for query in self._queries:
-            share += query.count_targets() / max(limits[query.request.raw_outputs].num_ids, 1)
-        if share > 1:
-            message = f"together, the queries are over {limits[True].setting}"
-            raise RequestError(message, Reason.OVER_LIMIT)
+    @property
+    def model_name(self) -> str:
+        """Return the one model that drafts a what-if. Raise RequestError if there are several."""
+        names = {query.model_name for query in self._queries} or {DEFAULT_MODEL}
+        if len(names) > 1:
+            raise invalid("with assuming, the queries must all name the same model")
+        return names.pop()
 
-    def is_lookup(self, metadata: ModelMetadata, view: GraphView) -> bool:
+    def require_room(self, models: Models) -> None:
+        """Raise RequestError unless all the answers fit in one message together."""
+        default = models[DEFAULT_MODEL]
+        share = 0.0
+        for query in self._queries:
+            metadata = models.get(query.model_name, default)
+            limit = metadata.id_limits[query.request.raw_outputs]
+            share += metadata.envelope_bytes / default.model.config.max_message_size
+            share += query.count_targets() / max(limit.num_ids, 1)
+        if share > 1:
+            raise RequestError(f"together, the queries are over {limit.setting}", Reason.OVER_LIMIT)
+
+    def is_lookup(self, models: Models, view: GraphView) -> bool:
         if self.request.HasField("assuming"):
             return False
-        return all(query.is_lookup(metadata, view) for query in self._queries)
+        return all(query.is_lookup(models, view) for query in self._queries)
 
-    def start(self, metadata: ModelMetadata, view: GraphView) -> None:
-        with metadata.model.in_one_batch():
+    def start(self, models: Models, view: GraphView) -> None:
+        with ExitStack() as one_batch:
+            for metadata in models.values():
+                one_batch.enter_context(metadata.model.in_one_batch())
             for message, query in zip(self.request.queries, self._queries, strict=True):
                 try:
                     _require_plain_query(message, query)
                     # `skip` discards the time spent on the earlier queries, so that it is not
                     # counted towards any stage of this query.
                     query.context.timings.skip()
-                    query.start(metadata, view)
+                    query.start(models, view)
                 except Exception as error:
                     self._start_errors[query] = error
 

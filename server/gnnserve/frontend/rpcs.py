@@ -27,6 +27,8 @@ RPCS = {
     "TopLinks": Rpc(pb.TopLinksRequest, Service.top_links),
     "PredictMany": Rpc(pb.PredictManyRequest, Service.predict_many),
     "PredictAll": Rpc(pb.PredictAllRequest, Service.predict_all),
+    "PredictEdges": Rpc(pb.PredictEdgesRequest, Service.predict_edges),
+    "Compare": Rpc(pb.CompareRequest, Service.compare),
     "GetNodes": Rpc(pb.GetNodesRequest, Service.get_nodes, Access.SEE_GRAPH),
     "GetEdges": Rpc(pb.GetEdgesRequest, Service.get_edges, Access.SEE_GRAPH),
     "Explain": Rpc(pb.ExplainRequest, Service.explain, Access.SEE_GRAPH),

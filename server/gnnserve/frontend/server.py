@@ -3,12 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Self
 
 from gnnserve.config import Config
 from gnnserve.device import select_device
-from gnnserve.errors import DeviceFailedError, GnnServeError, summary
+from gnnserve.errors import DeviceFailedError, GnnServeError, RequestError, summary
 from gnnserve.frontend.ports import Ports
 from gnnserve.live.background import BackgroundTasks
 from gnnserve.live.runtime import Runtime
@@ -51,8 +51,8 @@ class Server:
             if config.writable:
                 state_store = stack.enter_context(StateStore(config.state_dir, config.database))
             runtime = Runtime(state_store, config, device, metrics, self._fail)
-            runtime.start(load())
             stack.callback(runtime.stop)
+            runtime.start(load())
             tasks = BackgroundTasks(runtime, self._fail)
             self._tasks = tasks
             stack.callback(lambda: ports.on_loop(tasks.stop()))
@@ -96,8 +96,10 @@ class Server:
         self.stop()
 
     def _reload(self) -> None:
-        """Reload the bundle, as the Reload RPC does. Raise RequestError if the reload fails."""
-        self._ports.on_loop(self._tasks.reload())
+        """Reload each model in turn, as the Reload RPC does. One that fails logs its own error."""
+        for name in self._tasks.runtime.slots:
+            with suppress(RequestError):
+                self._ports.on_loop(self._tasks.reload(name))
 
     def _fail(self, error: BaseException) -> None:
         """Stop serving after a fatal error. Any thread may call this method.

@@ -3,31 +3,38 @@
 Each handler takes a request message and returns a response message, or raises RequestError.
 """
 
+from collections.abc import Iterator
 from typing import TypeVar
 
 from google.protobuf.message import Message
+from prometheus_client import Metric
 
 from gnnserve.engine.jobs import Read
 from gnnserve.engine.served_model import ServedModel
+from gnnserve.frontend import drift
+from gnnserve.frontend.compare_query import compare
 from gnnserve.frontend.context import Reporter, RequestContext
+from gnnserve.frontend.description import Describer
+from gnnserve.frontend.edges_query import EdgesQuery
 from gnnserve.frontend.explain_query import ExplainQuery
 from gnnserve.frontend.graph_queries import GetEdgesQuery, GetNodesQuery
+from gnnserve.frontend.link_queries import LinksQuery, TopQuery
 from gnnserve.frontend.log_reading import read_changes, read_offsets
 from gnnserve.frontend.many import ManyQueries
-from gnnserve.frontend.metadata import ModelMetadata
+from gnnserve.frontend.metadata import ModelMetadata, Models
 from gnnserve.frontend.queries import (
-    LinksQuery,
     NodesQuery,
     Query,
-    TopQuery,
     decoded_steps,
     require_version,
 )
 from gnnserve.frontend.updates import UpdateCall, erase, update_many
 from gnnserve.frontend.watching import WatchCall
+from gnnserve.graph.naming import find_model
 from gnnserve.graph.overlay import Overlay
 from gnnserve.graph.view import GraphView
 from gnnserve.live.background import BackgroundTasks
+from gnnserve.model.heads import Head
 from gnnserve_client.wire import pb
 from gnnserve_client.wire.ids import encode_ids
 
@@ -38,7 +45,7 @@ class Service:
     """A `Service` has a handler for each RPC. Only the event loop may use it.
 
     Attributes:
-        metadata: This holds the model in service, and its limits. A reload replaces this attribute,
+        models: These are the models in service, with their limits. A reload replaces this dict,
             so a read must fetch it once and use that same object throughout.
     """
 
@@ -49,7 +56,8 @@ class Service:
         self._graph = runtime.graph
         self._pages = runtime.pages
         self._runtime = runtime
-        self._use_model(runtime.model)
+        self.models: Models = {name: ModelMetadata(it.model) for name, it in runtime.slots.items()}
+        runtime.metrics.collect_distributions = self._collect_distributions
         runtime.on_new_model = self._use_model
 
     @property
@@ -63,13 +71,13 @@ class Service:
         await self._wait_for_version(query.min_version, context)
 
         def is_lookup() -> bool:
-            return query.is_lookup(self.metadata, self._graph.view)
+            return query.is_lookup(self.models, self._graph.view)
 
         async with self._graph.read(is_lookup, context.timings) as view:
-            metadata = self.metadata
+            models = self.models
             if query.request.HasField("assuming"):
-                view = await _what_if(metadata.model, view, query)
-            query.start(metadata, view)  # This copies the fresh outputs, and queues the stale ones.
+                view = await _what_if(find_model(models, query.model_name).model, view, query)
+            query.start(models, view)  # This copies the fresh outputs, and queues the stale ones.
             await query.finish(response)  # type: ignore[arg-type]
         return response
 
@@ -77,6 +85,33 @@ class Service:
         self, request: pb.PredictRequest, context: RequestContext
     ) -> pb.PredictResponse:
         return await self._read(NodesQuery(request, context), pb.PredictResponse())
+
+    async def predict_each(
+        self, requests: list[pb.PredictRequest], context: RequestContext
+    ) -> list[pb.PredictResponse]:
+        """Answer plain requests from one view, such as those for several outputs of some nodes."""
+        if len(requests) == 1:
+            return [await self.predict(requests[0], context)]
+        responses = [pb.PredictResponse() for _ in requests]
+        async with self._graph.read(lambda: False, context.timings) as view:
+            models = self.models
+            for request, response in zip(requests, responses, strict=True):
+                query = NodesQuery(request, context)
+                query.start(models, view)
+                await query.finish(response)
+        return responses
+
+    async def predict_edges(
+        self, request: pb.PredictEdgesRequest, context: RequestContext
+    ) -> pb.PredictEdgesResponse:
+        return await self._read(EdgesQuery(request, context), pb.PredictEdgesResponse())
+
+    async def compare(
+        self, request: pb.CompareRequest, context: RequestContext
+    ) -> pb.CompareResponse:
+        await self._wait_for_version(request.min_version, context)
+        async with self._graph.read(lambda: False, context.timings) as view:
+            return await compare(request, context, self.models, view)
 
     async def score_links(
         self, request: pb.ScoreLinksRequest, context: RequestContext
@@ -92,7 +127,7 @@ class Service:
         self, request: pb.PredictManyRequest, context: RequestContext
     ) -> pb.PredictManyResponse:
         queries = ManyQueries(request, context, self._reporter)
-        queries.require_room(self.metadata)
+        queries.require_room(self.models)
         return await self._read(queries, pb.PredictManyResponse())
 
     async def predict_all(
@@ -101,14 +136,19 @@ class Service:
         await self._wait_for_version(request.min_version, context)
         async with self._graph.read(lambda: request.ids_only, context.timings) as view:
             require_version(view, request.min_version)
-            node_type = self.metadata.model.find_node_type(view, request.node_type)
-            response = self._page_of_ids(view, node_type, request)
+            metadata = find_model(self.models, request.model)
+            head = metadata.model.find_head(view, request.node_type, request.output)
+            response = self._page_of_ids(view, metadata, head, request)
             if not request.ids_only:
                 page = pb.PredictRequest(
-                    ids=response.ids, node_type=node_type, raw_outputs=request.raw_outputs
+                    ids=response.ids,
+                    node_type=head.node_type,
+                    raw_outputs=request.raw_outputs,
+                    model=request.model,
+                    output=head.name,
                 )
                 query = NodesQuery(page, context)
-                query.start(self.metadata, view)
+                query.start(self.models, view)
                 await query.finish(response.nodes)
         return response
 
@@ -133,7 +173,9 @@ class Service:
         await self._wait_for_version(request.min_version, context)
         async with self._graph.read(lambda: True, context.timings) as view:
             require_version(view, request.min_version)
-            return self.metadata.describe(view)
+            metadata = find_model(self.models, request.model)
+            describer = Describer(metadata, view.structure, self._runtime.constraints)
+            return describer.describe(list(self.models))
 
     async def update(self, request: pb.UpdateRequest, context: RequestContext) -> pb.UpdateResponse:
         call = UpdateCall(request, context, self._tasks)
@@ -166,18 +208,18 @@ class Service:
 
     async def watch(self, request: pb.WatchRequest, context: RequestContext) -> pb.WatchResponse:
         await self._wait_for_version(request.min_version, context)
-        return await WatchCall(request, context, self._runtime, lambda: self.metadata).answer()
+        return await WatchCall(request, context, self._runtime, lambda: self.models).answer()
 
     async def snapshot(
         self, request: pb.SnapshotRequest, context: RequestContext
     ) -> pb.SnapshotResponse:
-        path, versions = await self._tasks.snapshot()
+        path, versions = await self._tasks.snapshot(request.model)
         return pb.SnapshotResponse(
             path=str(path), graph_version=versions.graph, model_version=versions.model
         )
 
     async def reload(self, request: pb.ReloadRequest, context: RequestContext) -> pb.ReloadResponse:
-        versions = await self._tasks.reload()
+        versions = await self._tasks.reload(request.model)
         return pb.ReloadResponse(graph_version=versions.graph, model_version=versions.model)
 
     def stop_waiting(self) -> None:
@@ -185,8 +227,10 @@ class Service:
         self._runtime.write_signal.close()
 
     def _use_model(self, model: ServedModel) -> None:
-        self.metadata = ModelMetadata(model)
-        model.metrics.collect_distributions = self.metadata.distributions.collect
+        self.models = {**self.models, model.name: ModelMetadata(model)}
+
+    def _collect_distributions(self) -> Iterator[Metric]:
+        return drift.collect({name: it.distributions for name, it in self.models.items()})
 
     async def _wait_for_version(self, min_version: int, context: RequestContext) -> None:
         """Give a replica that is behind a moment to catch up. If it does not, the read fails."""
@@ -195,9 +239,10 @@ class Service:
             context.timings.lap("queue")
 
     def _page_of_ids(
-        self, view: GraphView, node_type: str, request: pb.PredictAllRequest
+        self, view: GraphView, metadata: ModelMetadata, head: Head, request: pb.PredictAllRequest
     ) -> pb.PredictAllResponse:
-        count, max_id_bytes = self.metadata.page_limits(node_type, raw=request.raw_outputs)
+        node_type = head.node_type
+        count, max_id_bytes = metadata.page_limits(head, raw=request.raw_outputs)
         ids, token = self._pages.page(
             view.structure, node_type, request.page_token, count, max_id_bytes
         )

@@ -5,6 +5,7 @@
 
 import asyncio
 import hashlib
+from typing import Any
 
 import numpy as np
 
@@ -123,8 +124,8 @@ async def erase(
     await call.finish(written)
 
     paths = await asyncio.to_thread(store.snapshots_before, written.graph_version)
-    if bundle := runtime.model.servable.path:
-        paths.insert(0, bundle)
+    bundles = [slot.model.servable.path for slot in runtime.slots.values()]
+    paths = [*filter(None, bundles), *paths]
     return pb.EraseResponse(
         paths=list(dict.fromkeys(map(str, paths))),
         graph_version=written.graph_version,
@@ -162,8 +163,23 @@ def _digest(steps: list[Step], events: Events | None) -> bytes:
     field existed would get another hash.
     """
     digest = hashlib.sha256(ascii(tuple(events)).encode() if events else b"")
-    for kind, store_key, id_lists, attributes, undirected, lenient, keys, from_log in steps:
-        flags = [undirected, lenient, True] if from_log else [undirected, lenient]
+    for (
+        kind,
+        store_key,
+        id_lists,
+        attributes,
+        undirected,
+        lenient,
+        keys,
+        from_log,
+        declared,
+    ) in steps:
+        flags: list[Any] = [undirected, lenient, True] if from_log else [undirected, lenient]
+        if declared:
+            flags += [
+                declared.dtype,
+                None if declared.default is None else declared.default.tolist(),
+            ]
         if keys is not None:
             id_lists = (*id_lists, keys)
         names = sorted(attributes)

@@ -10,10 +10,10 @@ from gnnserve.engine.jobs import Read
 from gnnserve.engine.paging import as_many_as_fit
 from gnnserve.engine.watches import SLICE_SIZE, Crossings, Threshold, Watch, watch_lost
 from gnnserve.frontend.context import RequestContext
-from gnnserve.frontend.metadata import ModelMetadata
+from gnnserve.frontend.metadata import ModelMetadata, Models
 from gnnserve.frontend.queries import decoded_ids, require_version
 from gnnserve.graph.kernels import NOTHING
-from gnnserve.graph.naming import invalid
+from gnnserve.graph.naming import find_model, invalid
 from gnnserve.graph.view import GraphView
 from gnnserve.live.runtime import Runtime
 from gnnserve_client.wire import pb
@@ -29,13 +29,13 @@ class WatchCall:
         request: pb.WatchRequest,
         context: RequestContext,
         runtime: Runtime,
-        current_metadata: Callable[[], ModelMetadata],
+        current_models: Callable[[], Models],
     ) -> None:
         self._request = request
         self._context = context
         self._runtime = runtime
-        self._current_metadata = current_metadata
-        self._metadata = current_metadata()
+        self._current_models = current_models
+        self._metadata = self._current_metadata()
         self._model = self._metadata.model
         self._watch: Watch | None = None
 
@@ -47,6 +47,9 @@ class WatchCall:
             if self._watch:
                 self._model.watches.remove(self._watch)
             raise
+
+    def _current_metadata(self) -> ModelMetadata:
+        return find_model(self._current_models(), self._request.model)
 
     async def _wait_for_crossings(self) -> Crossings:
         signal = self._runtime.write_signal
@@ -66,13 +69,14 @@ class WatchCall:
         request = self._request
         self._metadata = self._current_metadata()
         model = self._model = self._metadata.model
-        node_type = model.find_node_type(view, request.node_type)
-        width = math.prod(model.caches[node_type].shape)
+        self._context.model = model.name
+        head = model.find_head(view, request.node_type, request.output)
+        width = head.width
         if request.column >= width:
             raise invalid(f"column is {request.column}, and a node's columns are 0 to {width - 1}")
         if math.isnan(request.above):
             raise invalid("above is NaN")
-        threshold = Threshold(node_type, request.column, request.above)
+        threshold = Threshold(head, request.column, request.above)
         if request.token:
             self._watch = model.watches.resume(request.token, threshold)
         else:
@@ -84,7 +88,9 @@ class WatchCall:
         node_type = watch.threshold.node_type
         cache = self._model.caches[node_type]
         pending, removed_ids = watch.take(view)
-        parts = [(NOTHING, np.full((len(removed_ids), *cache.shape), np.nan, cache.dtype))]
+        parts = [
+            (NOTHING, np.full((len(removed_ids), *watch.threshold.head.shape), np.nan, cache.dtype))
+        ]
         if len(pending):
             # A watch is never refused, because alerts matter most when a server is busy.
             read = Read(view, self._context.deadline, self._context.timings)
@@ -102,9 +108,9 @@ class WatchCall:
         watch = self._watch
         assert watch
         raw = self._request.raw_outputs
-        node_type = watch.threshold.node_type
+        head = watch.threshold.head
         ids, outputs, num_removed, version = crossings
-        max_count, max_id_bytes = self._metadata.page_limits(node_type, raw=raw)
+        max_count, max_id_bytes = self._metadata.page_limits(head, raw=raw)
         count = len(as_many_as_fit(ids[:max_count], max_id_bytes))
         watch.unsent = None
         if count < len(ids):
@@ -120,6 +126,6 @@ class WatchCall:
         nodes.missing_positions.extend(range(min(num_removed, count)))
         nodes.graph_version = version
         nodes.model_version = self._metadata.model_version
-        nodes.output_spec.CopyFrom(self._metadata.output_specs[node_type])
+        nodes.output_spec.CopyFrom(self._metadata.output_specs[head])
         response.token = self._model.watches.park(watch)
         return response

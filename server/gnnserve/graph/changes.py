@@ -8,7 +8,7 @@ checked, the step becomes one or more *edits*, which name the nodes by their row
 from collections.abc import Callable, Iterator, Sequence
 
 from gnnserve.errors import RequestError
-from gnnserve.graph import edge_steps, node_steps
+from gnnserve.graph import attribute_steps, edge_steps, node_steps
 from gnnserve.graph.editor import Editor
 from gnnserve.graph.naming import invalid
 from gnnserve.graph.overlay import Edit, Overlay
@@ -28,6 +28,9 @@ _MAKERS: dict[Kind, Callable[[Editor, Step], None]] = {
     Kind.REMOVE_EDGES_BY_KEY: edge_steps.remove_edges_by_key,
     Kind.SET_EDGE_FEATURES: edge_steps.set_edge_features,
     Kind.REMOVE_EDGES_BEFORE: edge_steps.remove_edges_before,
+    Kind.ADD_NODE_ATTRIBUTE: attribute_steps.add_node_attribute,
+    Kind.ADD_EDGE_ATTRIBUTE: attribute_steps.add_edge_attribute,
+    Kind.ADD_GRAPH_ATTRIBUTE: attribute_steps.add_graph_attribute,
 }
 
 

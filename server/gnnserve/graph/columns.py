@@ -209,7 +209,36 @@ class Shadow:
         self.put(rows, self.take(rows, _on_device_of(self.tensor, rows)))
 
 
-AnyColumn: TypeAlias = Column | Shadow
+class ComputedColumn:
+    """A `ComputedColumn` stores nothing, and cannot be written. A function gives its rows."""
+
+    def __init__(self, like: Tensor, rows_of: Callable[[Indices, Tensor | None], Tensor]) -> None:
+        """`like` has the column's dtype and row shape. `rows_of` takes the arguments of `take`."""
+        self.tensor = like
+        self._rows_of = rows_of
+
+    @classmethod
+    def filled(cls, row: Array) -> "ComputedColumn":
+        """Return a column in which every row is `row[0]`."""
+        return cls(
+            torch.from_numpy(row), lambda rows, _: torch.from_numpy(row.repeat(len(rows), 0))
+        )
+
+    @classmethod
+    def cast(cls, under: "AnyColumn", dtype: torch.dtype) -> "ComputedColumn":
+        like = under.tensor[:0].to(dtype)
+        return cls(like, lambda rows, index: under.take(rows, index).to(dtype))
+
+    def take(self, rows: Indices, index: Tensor | None = None) -> Tensor:
+        """Copy some rows, as `Column.take` does."""
+        values = self._rows_of(rows, index)
+        return values if index is None else values.to(index.device)
+
+    def put(self, rows: Indices, values: Tensor, index: Tensor | None = None) -> None:
+        raise TypeError("a computed column cannot be written")
+
+
+AnyColumn: TypeAlias = Column | Shadow | ComputedColumn
 
 
 def _on_device_of(other: Tensor | None, rows: Indices) -> Tensor | None:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gnnserve.errors import ModelError, summary
-from gnnserve.graph.convert import TABLE_ROW
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.naming import choices, invalid
 from gnnserve.graph.non_finite import MASKS, NonFinite
+from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.schema import same_structure
-from gnnserve.graph.store import EdgeType, Graph, StoreKey
+from gnnserve.graph.store import AttributeKey, EdgeType, Graph, StoreKey
 from gnnserve_client.wire.changes import Kind, Step
 from gnnserve_client.wire.ids import pick, preview
 
@@ -58,19 +58,51 @@ class Constraints:
             second is an attribute's name. The value lists the ranges that limit the attribute's
             values.
         defaults: Each attribute that a new node or edge may leave out maps to the value it gets.
+            These come before the graph's own defaults.
         transforms: Each node type whose `x` is preprocessed maps to the function that does it.
         reverses: Each edge type that has a reverse maps to the type that holds the reversed edges.
         non_finite: A change may bring these NaNs and infinities. None means that it may bring any.
+        attributes: These are the attributes that the model is given.
         is_replay: This is True for changes from the log, which have been accepted once already.
     """
 
     refusals: Mapping[tuple[Kind, StoreKey], str] = field(default_factory=dict)
-    ranges: Mapping[tuple[StoreKey, str], list[Range]] = field(default_factory=dict)
-    defaults: Mapping[tuple[StoreKey, str], float] = field(default_factory=dict)
+    ranges: Mapping[AttributeKey, list[Range]] = field(default_factory=dict)
+    defaults: Mapping[AttributeKey, Array] = field(default_factory=dict)
     transforms: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
     reverses: Mapping[EdgeType, EdgeType] = field(default_factory=dict)
     non_finite: frozenset[NonFinite] | None = frozenset()
+    attributes: frozenset[AttributeKey] = frozenset()
     is_replay: bool = False
+
+    @classmethod
+    def of_all(cls, by_model: Mapping[str, "Constraints"]) -> "Constraints":
+        """Return constraints that refuse a change if any of several models does.
+
+        The first model decides how values are prepared, so that callers need not know of the rest.
+        """
+        first, *others = by_model.values()
+        if not others:
+            return first
+        refusals: dict[tuple[Kind, StoreKey], str] = {}
+        ranges: dict[AttributeKey, list[Range]] = {}
+        defaults: dict[AttributeKey, Array] = {}
+        for name, each in reversed(list(by_model.items())):
+            refusals |= {key: f"of model {name!r}: {why}" for key, why in each.refusals.items()}
+            for attribute, limits in each.ranges.items():
+                named = [it._replace(fault=f"{it.fault}, for model {name!r}") for it in limits]
+                ranges[attribute] = named + ranges.get(attribute, [])
+            defaults |= each.defaults
+        models = by_model.values()
+        offered = {value for each in models for value in each.non_finite or ()}
+        non_finite = frozenset(it for it in offered if all(each._takes(it) for each in models))
+        return replace(
+            first, refusals=refusals, ranges=ranges, defaults=defaults, non_finite=non_finite
+        )
+
+    def _takes(self, value: NonFinite) -> bool:
+        is_given = (value.store_key, value.attribute) in self.attributes
+        return not is_given or self.non_finite is None or value in self.non_finite
 
     def for_replay(self) -> "Constraints":
         """Return the constraints for replaying changes from the log.
@@ -107,42 +139,58 @@ class Constraints:
         reasons = [why for (kind, _), why in self.refusals.items() if kind is Kind.REMOVE_NODES]
         if reasons and not same_structure(graph, packed):
             raise ModelError(f"the graph's nodes or edges have changed, and {reasons[0]}")
-        for (store_key, name), limits in self.for_replay().ranges.items():
-            for limit in limits:
-                if limit.refuses(graph.attributes_of(store_key)[name]).any():
-                    raise ModelError(
-                        f"the graph has a value of {name} that the model's table lacks"
-                    )
+        for store_key, name in self.ranges:
+            self._require_in_tables(store_key, name, graph.attributes_of(store_key)[name])
 
-    def checked(
-        self, step: Step, store_key: StoreKey, stored: dict[str, Array]
-    ) -> dict[str, Array]:
-        """Return a step's attributes with the dtypes and the row shapes of the `stored` arrays.
+    def require_takes(self, edits: Iterable[Edit]) -> None:
+        """Raise ModelError unless this model can follow edits that were checked for others."""
+        for edit in edits:
+            reason = self.refusals.get((edit.kind, edit.store_key))
+            if reason and len(edit.rows):
+                raise ModelError(
+                    f"this model cannot take a change that the graph has had, {edit.kind}, because"
+                    f" {reason}. Train and pack it on a newer snapshot"
+                )
+            for name, values in edit.attributes.items():
+                self._require_in_tables(edit.store_key, name, values)
+
+    def _require_in_tables(self, store_key: StoreKey, name: str, values: Array) -> None:
+        for limit in self.ranges.get((store_key, name), ()):
+            if limit.certain and limit.refuses(values).any():
+                raise ModelError(f"the graph has a value of {name} that the model's table lacks")
+
+    def checked(self, step: Step, store_key: StoreKey, graph: Overlay) -> dict[str, Array]:
+        """Return a step's attributes with the dtypes and the row shapes that the graph stores.
 
         Raises:
-            RequestError: An attribute is missing, is not read by the model, or has a wrong shape or
-                a refused value.
+            RequestError: An attribute is missing, is not in the graph, or has a wrong shape or a
+                refused value.
         """
-        given = dict(step.attributes)
-        names = require_stored(given, stored)
-        if step.kind not in (Kind.ADD_NODES, Kind.ADD_EDGES):
-            if not given:
-                raise invalid("it has no attribute to set")
-        else:
-            # A new node or edge needs every attribute, either from the step or by default.
-            for name in names:
-                if name not in given:
-                    given[name] = self._default_values(step, store_key, name, stored[name])
-        return {
+        stored = graph.attributes_of(store_key)
+        require_stored(step.attributes, stored)
+        checked = {
             name: self._checked_values(step, store_key, name, values, stored[name])
-            for name, values in given.items()
+            for name, values in step.attributes.items()
         }
+        if step.kind in (Kind.ADD_NODES, Kind.ADD_EDGES):
+            # A new node or edge needs every attribute, either from the step or by default.
+            for name in stored:
+                if name not in checked:
+                    checked[name] = self._default_values(step, store_key, name, graph)
+        elif not checked:
+            raise invalid("it has no attribute to set")
+        return checked
 
-    def _default_values(self, step: Step, store_key: StoreKey, name: str, stored: Array) -> Array:
+    def _default_values(self, step: Step, store_key: StoreKey, name: str, graph: Overlay) -> Array:
         """Return the default rows of an omitted attribute. Raise RequestError if it has none."""
-        if (store_key, name) not in self.defaults:
+        default = self.defaults.get((store_key, name), graph.defaults.get((store_key, name)))
+        if default is None:
             raise invalid(f"it lacks {name}, which the model reads")
-        return np.full((step.size, *stored.shape[1:]), self.defaults[store_key, name])
+        stored = graph.attributes_of(store_key)[name]
+        values = np.full((step.size, *stored.shape[1:]), default, stored.dtype)
+        for limit in self.ranges.get((store_key, name), ()):
+            _refuse_any(limit.refuses(values), step, f"the default {name}", values, limit.fault)
+        return values
 
     def _checked_values(
         self, step: Step, store_key: StoreKey, name: str, values: Array, stored: Array
@@ -208,13 +256,12 @@ class Constraints:
         raise invalid(f"the transform failed on x of shape {list(raw.shape)}: {failures[-1]}")
 
 
-def require_stored(given: Iterable[str], stored: Iterable[str]) -> list[str]:
-    """Return the attribute names that a caller may give. Raise RequestError at any other."""
-    names = [name for name in stored if name != TABLE_ROW]
+def require_stored(given: Iterable[str], stored: Iterable[str]) -> None:
+    """Raise RequestError if a caller has given an attribute that the graph does not have."""
+    names = list(stored)
     if unread := [name for name in given if name not in names]:
         reads = f"only {choices(names)}" if names else "none"
         raise invalid(f"it has the attribute {brief(unread[0])}, and the model reads {reads}")
-    return names
 
 
 def require_shape(name: str, values: Array, shape: tuple[int, ...]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.typing import SparseTensor
 
 from gnnserve.errors import DataError
 from gnnserve.graph.ids import Ids, make_ids
@@ -34,6 +35,9 @@ TABLE_ROW = "_row"
 OWNERS = "_gnnserve_owners"
 # A `Data` that gnnserve made holds its edges' keys, if any, in a NumPy array of this name.
 EDGE_KEYS = "edge_keys"
+# `load_graph` leaves the graph's defaults in an attribute of this name, for `pack` to find.
+DEFAULTS = "_gnnserve_defaults"
+
 FEATURE_NAMES = "feature_names"
 CUSTOM_METHOD_ADVICE = (
     "Where no method of the model fits, write `def embed(model, data): return ...`, which gives a"
@@ -254,16 +258,21 @@ def _from_matrix(where: str, adj_t: Any, shape: tuple[int, int]) -> tuple[Indice
     """Return the `edge_index` and the values of a transposed sparse adjacency matrix.
 
     Raises:
-        DataError: The matrix is not a CSR or COO tensor with a row for each target and a column
-            for each source.
+        DataError: The matrix is not a CSR or COO tensor or a `SparseTensor`, with a row for each
+            target and a column for each source.
     """
     num_sources, num_targets = shape
     transposed = num_targets, num_sources
+    if isinstance(adj_t, SparseTensor) and adj_t.sparse_sizes() == transposed:
+        targets, sources, values = adj_t.coo()
+        if values is None:
+            values = torch.ones(len(sources))
+        return checked_index(where, torch.stack([sources, targets]), shape), values
     layouts = (torch.sparse_csr, torch.sparse_coo)
     if getattr(adj_t, "layout", None) not in layouts or adj_t.shape[:2] != transposed:
         raise DataError(
-            f"{where}.adj_t must be a torch CSR or COO tensor of shape {list(transposed)}, such as"
-            " ToSparseTensor(layout=torch.sparse_csr) makes"
+            f"{where}.adj_t must be a torch CSR or COO tensor, or a torch_sparse.SparseTensor, of"
+            f" shape {list(transposed)}, such as ToSparseTensor makes"
         )
     adj_t = adj_t.detach().cpu()
     if adj_t.layout == torch.sparse_coo:

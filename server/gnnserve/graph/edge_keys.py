@@ -50,6 +50,13 @@ class EdgeKeys:
         """Return all that must be saved, under the names that the constructor takes."""
         return {name: array for name, array in vars(self).items() if array is not None}
 
+    def as_table(self, num_edges: int) -> Indices:
+        """Return a row for each edge, which says whether it has a key, and that key's identity."""
+        table = np.zeros((num_edges, 2), np.int64)
+        table[self.edge_ids, 0] = 1
+        table[self.edge_ids, 1] = self.identities()
+        return table
+
     def identities(self) -> Indices:
         """Return each integer key itself, or the hash of each text key."""
         return self.values if self.offsets is None else hash_texts(self.values, self.offsets)

@@ -14,13 +14,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from gnnserve.graph.edge_keys import EdgeKeys
-from gnnserve.graph.ids import identities_of
+from gnnserve.graph.ids import identities_of, kind_of
 from gnnserve.graph.kernels import NO_EDGES, NOTHING, Array, Indices
+from gnnserve.graph.naming import invalid
 from gnnserve.graph.overlay import ChangedEdges, Edit, Overlay
 from gnnserve.graph.sorted_runs import SortedRuns
 from gnnserve.graph.store import Direction, Edges, EdgeType
 from gnnserve_client.wire.changes import Kind
-from gnnserve_client.wire.ids import NodeIds, pick
+from gnnserve_client.wire.ids import NodeIds, pick, preview
 
 AnyEdges: TypeAlias = Edges | ChangedEdges
 
@@ -48,6 +49,15 @@ def find_by_key(edges: AnyEdges, keys: NodeIds) -> KeyMatches:
         is_equal = np.array([one == other for one, other in pairs])
         return KeyMatches(positions[is_equal], edge_ids[is_equal])
     return KeyMatches(positions, edge_ids)
+
+
+def require_key_kind(edges: AnyEdges, keys: NodeIds) -> None:
+    """Raise RequestError unless a caller's keys are of the same kind as those of the edges."""
+    if kind_of(keys) != edges.key_kind:
+        raise invalid(
+            f"the edges have {edges.key_kind} keys, but the request has {kind_of(keys)} keys,"
+            f" such as {preview(pick(keys, [0]))}"
+        )
 
 
 def find_below(edges: AnyEdges, name: str, threshold: np.generic) -> Indices | None:
@@ -156,6 +166,8 @@ class _ByValue(_Index):
     name: str
 
     def of_base(self, edges: Edges) -> SortedRuns:
+        if self.name not in edges.attributes:  # An edit has added the attribute since.
+            return SortedRuns()
         return SortedRuns().plus(edges.attributes[self.name].reshape(-1), np.arange(edges.count))
 
     def after(self, runs: SortedRuns, edit: Edit) -> SortedRuns:

@@ -13,15 +13,21 @@ import numpy as np
 from gnnserve.errors import RequestError
 from gnnserve.graph.adjacency import among, pair_keys
 from gnnserve.graph.edge_keys import EdgeKeys, wrongly_shared
-from gnnserve.graph.edge_search import KeyMatches, ends_of, find_below, find_by_key
+from gnnserve.graph.edge_search import (
+    KeyMatches,
+    ends_of,
+    find_below,
+    find_by_key,
+    require_key_kind,
+)
 from gnnserve.graph.editor import Editor, refuse, repeats, selected
-from gnnserve.graph.ids import identities_of, kind_of
+from gnnserve.graph.ids import identities_of
 from gnnserve.graph.kernels import NOTHING, Array, Indices, relabel
 from gnnserve.graph.naming import choices, find_edge_type, invalid
 from gnnserve.graph.overlay import Edit, Expiry
 from gnnserve.graph.store import Direction, EdgeType
 from gnnserve_client.wire.changes import Kind, Step
-from gnnserve_client.wire.ids import NodeIds, pick, preview
+from gnnserve_client.wire.ids import NodeIds, preview
 
 _ALL = slice(None)
 
@@ -203,7 +209,7 @@ def _checked_by_type(
         }
         if relevant or not step.attributes or step.kind is Kind.ADD_EDGES:
             own_step = step._replace(attributes=relevant)
-            checked[edge_type] = editor.constraints.checked(own_step, edge_type, stored)
+            checked[edge_type] = editor.constraints.checked(own_step, edge_type, editor.draft)
     return checked
 
 
@@ -249,11 +255,7 @@ def _find(editor: Editor, edge_type: EdgeType, keys: NodeIds) -> KeyMatches:
     edges = editor.draft.edges[edge_type]
     if not edges.key_kind or not len(keys):
         return KeyMatches(NOTHING, NOTHING)
-    if kind_of(keys) != edges.key_kind:
-        raise invalid(
-            f"the edges have {edges.key_kind} keys, but the request has {kind_of(keys)} keys,"
-            f" such as {preview(pick(keys, [0]))}"
-        )
+    require_key_kind(edges, keys)
     return find_by_key(edges, keys)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from gnnserve.device import CPU
-from gnnserve.graph.columns import AnyColumn, Column, Shadow
+from gnnserve.graph.columns import AnyColumn, Column, ComputedColumn, Shadow
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.store import Graph, StoreKey
-from gnnserve_client.wire.changes import Kind
+from gnnserve_client.wire.changes import ATTRIBUTE_KINDS, Kind
 
 
 class Features:
@@ -25,6 +25,7 @@ class Features:
     Attributes:
         device: This is the model's device. A column may be there or on the host.
         constants: These are the graph-level values, with their tensors on `device`.
+        hold: This function makes a column that holds an array.
     """
 
     device: torch.device
@@ -43,6 +44,7 @@ class Features:
         memory with the graph's immutable array, so no edit may be applied to it.
         """
         hold = hold or (lambda array: Column(torch.from_numpy(array).to(device)))
+        self.hold = hold
         self.device = device
         self.columns = {
             store_key: {name: hold(array) for name, array in store.attributes.items()}
@@ -66,7 +68,18 @@ class Features:
         ]
 
     def apply(self, edits: Sequence[Edit]) -> None:
-        """Write the edits' values. The columns must already have room for the rows they add."""
+        """Write the edits' values. The columns must already have room for the rows they add.
+
+        A new attribute that has no column yet gets a shadow, which holds only what is written.
+        """
+        for edit in edits:
+            if edit.kind is Kind.ADD_GRAPH_ATTRIBUTE:
+                value = torch.from_numpy(edit.first_value).to(self.device)[0]
+                self.constants = self.constants | dict.fromkeys(edit.attributes, value)
+            elif edit.kind in ATTRIBUTE_KINDS:
+                [name] = edit.attributes
+                shadow = Shadow(ComputedColumn.filled(edit.first_value))
+                self.columns[edit.store_key].setdefault(name, shadow)
         for (store_key, name), (rows, values) in _written(edits).items():
             self.columns[store_key][name].put(rows, torch.from_numpy(values))
         for edit in edits:
@@ -76,21 +89,22 @@ class Features:
                     name: self._as_constant(name, row) for name, row in edit.attributes.items()
                 }
 
+    def widened(self, graph: Graph) -> "Features":
+        """Return features with these columns, and with new ones for a graph's other attributes."""
+        columns = {
+            id(array): self.columns[store_key][name]
+            for store_key, store in graph.stores.items()
+            for name, array in store.attributes.items()
+            if name in self.columns[store_key]
+        }
+        widened = Features(graph, self.device, lambda it: columns.get(id(it)) or self.hold(it))
+        widened.hold = self.hold
+        return widened
+
     def read(self, store_key: StoreKey, name: str, rows: Indices) -> Array:
         """Copy some rows of an attribute to the host."""
         column = self.columns[store_key][name]
         return column.take(rows, torch.from_numpy(rows).to(column.tensor.device)).cpu().numpy()
-
-    def share_columns_of(self, other: "Features") -> None:
-        """Replace each column that is a `Shadow` with the same attribute's column in `other`.
-
-        The caller must make sure that these features and `other` hold the same values. Reloading a
-        model uses this method to take over the columns in service without copying them.
-        """
-        for store_key, columns in self.columns.items():
-            for name, column in columns.items():
-                if isinstance(column, Shadow):
-                    columns[name] = other.columns[store_key][name]
 
     def _as_constant(self, name: str, row: Array) -> Any:
         """Return a graph-level value, given as one row, in the form that the model takes it."""
@@ -119,9 +133,9 @@ class ShadowedFeatures(Features):
         after that version are not kept, because no reader of that version asks for them.
         """
         for (store_key, name), (rows, _) in _written(edits).items():
-            shadow = self.columns[store_key][name]
-            assert isinstance(shadow, Shadow)
-            shadow.preserve(rows[rows < structure.stores[store_key].count])
+            shadow = self.columns[store_key].get(name)
+            if isinstance(shadow, Shadow):  # The attribute may be newer than this version.
+                shadow.preserve(rows[rows < structure.stores[store_key].count])
 
 
 def _written(edits: Sequence[Edit]) -> dict[tuple[StoreKey, str], tuple[Indices, Array]]:
@@ -131,7 +145,7 @@ def _written(edits: Sequence[Edit]) -> dict[tuple[StoreKey, str], tuple[Indices,
     """
     writes = defaultdict(list)
     for edit in edits:
-        if edit.kind is Kind.SET_GRAPH:
+        if edit.kind is Kind.SET_GRAPH or edit.kind in ATTRIBUTE_KINDS:
             continue
         for name, values in edit.attributes.items():
             writes[edit.store_key, name].append((edit.rows, values))

@@ -1,16 +1,18 @@
-"""This module resolves a caller's type names and node ids to the graph's types and rows.
+"""This module resolves what a caller names: models, the graph's types, and its nodes.
 
 Every fault in what a caller names is reported as a RequestError.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from reprlib import repr as brief
+from typing import TypeVar
 
 from gnnserve.errors import RequestError
 from gnnserve.graph.ids import kind_of
 from gnnserve.graph.kernels import NOTHING, Indices
 from gnnserve.graph.overlay import AnyGraph
 from gnnserve.graph.store import NODE, EdgeType
+from gnnserve_client.wire import DEFAULT_MODEL
 from gnnserve_client.wire.ids import NodeIds, describe_unknown, pick, preview
 from gnnserve_client.wire.reasons import (
     MAX_UNKNOWN_POSITIONS,
@@ -18,6 +20,8 @@ from gnnserve_client.wire.reasons import (
     UNKNOWN_POSITIONS_TRAILER,
     Reason,
 )
+
+T = TypeVar("T")
 
 # An error message's list of choices is cut to this many bytes. gRPC sends the message in the call's
 # trailing metadata. Once that metadata is over 8 KB, gRPC may reject it, and the caller would then
@@ -28,6 +32,15 @@ _CHOICES_BYTES = 2000
 def invalid(message: str) -> RequestError:
     """Return the error for a request that is not valid."""
     return RequestError(message, Reason.INVALID_REQUEST)
+
+
+def find_model(models: Mapping[str, T], name: str) -> T:
+    """Return the model that a caller named, or raise RequestError. No name means the default."""
+    try:
+        return models[name or DEFAULT_MODEL]
+    except KeyError:
+        message = f"there is no model {brief(name)}, only {choices(list(models))}"
+        raise RequestError(message, Reason.UNKNOWN_MODEL) from None
 
 
 def find_node_type(name: str, usable: Collection[str], graph: AnyGraph) -> str:
@@ -104,7 +117,9 @@ def find_rows(graph: AnyGraph, node_type: str, ids: NodeIds) -> Indices:
     return known.rows(ids)
 
 
-def unknown_ids(lists: Sequence[NodeIds], missing: Indices) -> RequestError:
+def unknown_ids(
+    lists: Sequence[NodeIds], missing: Indices, *, noun: str = "id", advice: str = ""
+) -> RequestError:
     """Return the error for a request that names unknown ids.
 
     `missing` holds the positions of those ids, counted as if `lists` were joined into one list.
@@ -117,7 +132,7 @@ def unknown_ids(lists: Sequence[NodeIds], missing: Indices) -> RequestError:
         ids += pick(id_list, (position - start for position in listed if start <= position < end))
         start = end
     return RequestError(
-        describe_unknown(ids, len(missing)),
+        describe_unknown(ids, len(missing), noun) + advice,
         Reason.UNKNOWN_NODE,
         {
             UNKNOWN_COUNT_TRAILER: str(len(missing)),

@@ -36,7 +36,7 @@ def add_nodes(editor: Editor, step: Step) -> None:
     editor.constraints.require_accepted(step.kind, node_type)
     if nodes.count + count > MAX_NODES:
         raise invalid(f"a type may have at most {MAX_NODES:,} nodes")
-    attributes = editor.constraints.checked(step, node_type, nodes.attributes)
+    attributes = editor.constraints.checked(step, node_type, editor.draft)
     if count < len(ids):
         attributes = {name: values[is_new] for name, values in attributes.items()}
         ids = selected(ids, is_new)
@@ -49,8 +49,7 @@ def set_features(editor: Editor, step: Step) -> None:
     [rows] = editor.rows_of(step, [node_type])
     if len(rows):
         refuse(step.ids[0], repeats(rows), "given more than once")
-        stored = editor.draft.nodes[node_type].attributes
-        attributes = editor.constraints.checked(step, node_type, stored)
+        attributes = editor.constraints.checked(step, node_type, editor.draft)
         editor.apply(Edit(step.kind, node_type, rows, attributes))
 
 
@@ -103,7 +102,7 @@ def erase_nodes(editor: Editor, step: Step) -> None:
 
 
 def set_graph(editor: Editor, step: Step) -> None:
-    stored = editor.draft.base.attributes_of(GRAPH)
+    stored = editor.draft.graph_attributes
     require_stored(step.attributes, stored)
     rows = {}
     for name, value in step.attributes.items():
@@ -113,7 +112,7 @@ def set_graph(editor: Editor, step: Step) -> None:
         require_shape(name, value, shape)
         rows[name] = value[None]
     if rows:
-        rows = editor.constraints.checked(step._replace(attributes=rows), GRAPH, stored)
+        rows = editor.constraints.checked(step._replace(attributes=rows), GRAPH, editor.draft)
         editor.apply(Edit(step.kind, GRAPH, _ONE_ROW, rows))
 
 

@@ -22,8 +22,8 @@ from gnnserve.graph.edge_keys import EdgeKeys
 from gnnserve.graph.ids import ChangedIds, Ids
 from gnnserve.graph.kernels import NO_EDGES, NOTHING, Array, Indices
 from gnnserve.graph.sorted_runs import SortedRuns
-from gnnserve.graph.store import Direction, Edges, Graph, Nodes, Typed
-from gnnserve_client.wire.changes import EDGE_KINDS, NODE_KINDS, Kind
+from gnnserve.graph.store import GRAPH, AttributeKey, Direction, Edges, Graph, Nodes, Typed
+from gnnserve_client.wire.changes import ATTRIBUTE_KINDS, EDGE_KINDS, NODE_KINDS, Kind
 from gnnserve_client.wire.ids import NodeIds
 
 # These estimate the bytes that Python objects take for each edit, and for each id that an edit
@@ -52,6 +52,8 @@ class Edit(NamedTuple):
         ids: These are the caller's ids of the nodes that are added.
         edge_index: This holds the rows that the edges join, as [2, edges].
         keys: These are the keys of the edges that are added, if they have any.
+        default: An edit that adds an attribute may have this row, for later nodes or edges. Its
+            `attributes` give every present row the same first value, without taking memory.
     """
 
     kind: Kind
@@ -62,6 +64,7 @@ class Edit(NamedTuple):
     edge_index: Indices = NO_EDGES
     keys: EdgeKeys | None = None
     expiry: Expiry | None = None
+    default: Array | None = None
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +73,14 @@ class Edit(NamedTuple):
         if self.keys:
             arrays += self.keys.arrays.values()
         return _EDIT_BYTES + _ID_BYTES * len(self.ids) + sum(array.nbytes for array in arrays)
+
+    @property
+    def first_value(self) -> Array:
+        """Return the value that an edit which adds an attribute gives every row, as one row."""
+        [values] = self.attributes.values()
+        if len(values):
+            return values[:1].copy()
+        return np.zeros((1, *values.shape[1:]), values.dtype)
 
     def ends_of(self, edge_ids: Indices) -> Indices:
         """Return the `edge_index` of some of the edges that this edit adds."""
@@ -103,6 +114,7 @@ class _ChangedStore:
     def copy(self) -> Self:
         other = type(self)(self.under)
         other.count = self.count
+        other.attributes = self.attributes
         other.num_alive = self.num_alive
         other.num_edits = self.num_edits
         other._removed = list(self._removed)
@@ -211,6 +223,7 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
     Attributes:
         edits: These are the edits of this overlay in order, without those of an overlay beneath.
         nbytes: This says about how much memory those edits take.
+        attribute_edits: These are those of the edits that add an attribute to nodes or edges.
         has_erasure: This is True if one of those edits erases nodes.
     """
 
@@ -220,14 +233,23 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
         self.nodes = {name: ChangedNodes(nodes) for name, nodes in under.nodes.items()}
         self.edges = {name: ChangedEdges(edges) for name, edges in under.edges.items()}
         self.edits: list[Edit] = []
+        self.attribute_edits: list[Edit] = []
         self.nbytes = 0
         self.has_erasure = False
+        self.defaults: dict[AttributeKey, Array] = under.defaults
+        self._graph_attributes: dict[str, Array] = under.graph_attributes
+
+    @property
+    def graph_attributes(self) -> dict[str, Array]:
+        return self._graph_attributes
 
     def apply(self, edit: Edit) -> None:
         if edit.kind in EDGE_KINDS:
             self.edges[edit.store_key].apply(edit)
         elif edit.kind in NODE_KINDS:
             self.nodes[edit.store_key].apply(edit)
+        elif edit.kind in ATTRIBUTE_KINDS:
+            self._add_attribute(edit)
         self.has_erasure |= edit.kind is Kind.ERASE_NODES
         self.edits.append(edit)
         self.nbytes += edit.nbytes
@@ -248,9 +270,26 @@ class Overlay(Typed[ChangedNodes, ChangedEdges]):
         other.nodes = {name: nodes.copy() for name, nodes in self.nodes.items()}
         other.edges = {name: edges.copy() for name, edges in self.edges.items()}
         other.edits = list(self.edits)
+        other.attribute_edits = list(self.attribute_edits)
         other.nbytes = self.nbytes
         other.has_erasure = self.has_erasure
+        other.defaults = self.defaults
+        other._graph_attributes = self._graph_attributes
         return other
+
+    def _add_attribute(self, edit: Edit) -> None:
+        # Each dict is replaced and not changed, because the graph beneath shares it.
+        [name] = edit.attributes
+        if edit.default is not None:
+            self.defaults = self.defaults | {(edit.store_key, name): edit.default}
+        added = {name: edit.first_value}
+        if edit.store_key == GRAPH:
+            self._graph_attributes = self._graph_attributes | added
+        else:
+            store = self.stores[edit.store_key]
+            store.attributes = store.attributes | added
+            store.apply(edit)
+            self.attribute_edits.append(edit)
 
 
 AnyGraph: TypeAlias = Graph | Overlay

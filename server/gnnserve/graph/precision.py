@@ -37,15 +37,9 @@ def with_float_types(graph: Graph, wanted: FloatTypes) -> Graph:
                 result[name] = array.astype(wanted[owner, name], copy=False)
         return result
 
-    nodes = {
-        node_type: replace(store, attributes=converted(node_type, store.attributes))
-        for node_type, store in graph.nodes.items()
-    }
-    edges = {
-        edge_type: replace(store, attributes=converted(edge_type, store.attributes))
-        for edge_type, store in graph.edges.items()
-    }
-    return replace(graph, nodes=nodes, edges=edges, constants=converted(None, graph.constants))
+    stores = graph.stores
+    result = graph.with_attributes(lambda key: converted(key, stores[key].attributes))
+    return replace(result, constants=converted(None, graph.constants))
 
 
 def cast_floats(graph: Graph, dtype: Any, names: Collection[str] | None = None) -> Graph:

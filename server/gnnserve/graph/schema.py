@@ -14,28 +14,39 @@ import numpy as np
 from gnnserve.graph.columns import chunks
 from gnnserve.graph.convert import ADJ_T, TABLE_ROW
 from gnnserve.graph.kernels import Array
-from gnnserve.graph.store import Edges, Graph, Nodes
+from gnnserve.graph.overlay import AnyGraph
+from gnnserve.graph.store import GRAPH, AttributeKey, Edges, Graph
 
 
-def schema(graph: Graph, *, ids: bool = True) -> dict[str, Any]:
-    """Return a graph's schema as readable facts, under keys such as "the node types".
+def schema_conflict(one: Graph, other: Graph, *, ids: bool = True) -> str | None:
+    """Return the first way in which two graphs' schemas disagree, in words, or None.
 
-    The schema does not tell float32 from float64 or float16, because each model is given its floats
-    in the dtype that it was packed with.
+    Either graph may have attributes that the other lacks. The comparison does not tell float32 from
+    float64 or float16, because each model is given its floats in the dtype that it was packed with.
     """
-    facts: dict[str, Any] = {
-        "the node types": list(graph.nodes),
-        "the edge types": list(map(tuple, graph.edges)),
-        "the graph-level attributes": sorted(graph.constants),
-    }
-    for store_key, store in graph.stores.items():
-        name = repr(store_key if isinstance(store_key, str) else tuple(store_key))
-        facts[f"the attributes of {name}"] = [
-            _describe(attribute, array) for attribute, array in _sorted_attributes(store.attributes)
-        ]
-        if ids and isinstance(store, Nodes):
-            facts[f"the ids of {name}"] = store.ids.kind
-    return facts
+    facts: list[tuple[str, Any, Any]] = [
+        ("the node types", list(one.nodes), list(other.nodes)),
+        ("the edge types", list(map(tuple, one.edges)), list(map(tuple, other.edges))),
+    ]
+    for store_key in (*one.stores, GRAPH):
+        if store_key != GRAPH and store_key not in other.stores:
+            continue
+        owner = repr(store_key if isinstance(store_key, str) else tuple(store_key))
+        own, theirs = (graph.attributes_of(store_key) for graph in (one, other))
+        shared = sorted(own.keys() & theirs.keys())
+        described = [[_describe(name, it[name]) for name in shared] for it in (own, theirs)]
+        about = f"the attributes of {owner}" if store_key else "the graph-level attributes"
+        facts.append((about, described[0], described[1]))
+        if ids and store_key in one.nodes:
+            kinds = [graph.nodes[str(store_key)].ids.kind for graph in (one, other)]
+            facts.append((f"the ids of {owner}", kinds[0], kinds[1]))
+    return next((f"{about} are {a}, and not {b}" for about, a, b in facts if a != b), None)
+
+
+def lacking_attributes(graph: AnyGraph, wanted: AnyGraph) -> list[AttributeKey]:
+    """List the attributes of `wanted` that `graph` does not have. Both have the same types."""
+    present = set(graph.attribute_keys)
+    return [key for key in wanted.attribute_keys if key not in present and key[1] != TABLE_ROW]
 
 
 def _describe(name: str, array: Array) -> str:
@@ -90,10 +101,7 @@ def fingerprint(graph: Graph, floats_as: Any = None) -> str:
         for _, array in _sorted_attributes(edges.attributes):
             add(array, edge_ids)
         if edges.keys and len(edges.keys.edge_ids):
-            keys = np.zeros((edges.count, 2), np.int64)  # A row says if there is a key, and which.
-            keys[edges.keys.edge_ids, 0] = 1
-            keys[edges.keys.edge_ids, 1] = edges.keys.identities()
-            add(keys, edge_ids)
+            add(edges.keys.as_table(edges.count), edge_ids)
     return digest.hexdigest()
 
 

@@ -10,7 +10,9 @@
   `convert.py` or as they are read from disk, and are trusted from then on.
 """
 
-from dataclasses import dataclass, field
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import cache, cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
@@ -35,6 +37,9 @@ class EdgeType(NamedTuple):
 
 # A *store* holds the nodes or the edges of one type. Its key is that node type or edge type.
 StoreKey: TypeAlias = str | EdgeType
+
+# An attribute is named by its store's key, or by `GRAPH`, and its own name.
+AttributeKey: TypeAlias = tuple[StoreKey, str]
 
 # A homogeneous graph's one node type and one edge type have these names.
 NODE = "node"
@@ -154,13 +159,16 @@ class Edges:
         return Compressed.build(sources, targets, self.num_sources)
 
 
-class _Counted(Protocol):
+class _Store(Protocol):
     @property
     def count(self) -> int: ...
 
+    @property
+    def attributes(self) -> dict[str, Array]: ...
 
-N = TypeVar("N", bound=_Counted)
-E = TypeVar("E", bound=_Counted)
+
+N = TypeVar("N", bound=_Store)
+E = TypeVar("E", bound=_Store)
 
 
 class Typed(Generic[N, E]):
@@ -182,6 +190,19 @@ class Typed(Generic[N, E]):
     def stores(self) -> dict[StoreKey, N | E]:
         return dict([*self.nodes.items(), *self.edges.items()])
 
+    @property
+    @abstractmethod
+    def graph_attributes(self) -> dict[str, Array]:
+        """Return each graph-level value that holds numbers, as an array with one row."""
+
+    def attributes_of(self, store_key: StoreKey) -> dict[str, Array]:
+        """Return the attribute arrays of a node type, of an edge type or of `GRAPH`."""
+        return self.graph_attributes if store_key == GRAPH else self.stores[store_key].attributes
+
+    @property
+    def attribute_keys(self) -> list[AttributeKey]:
+        return [(key, name) for key in (*self.stores, GRAPH) for name in self.attributes_of(key)]
+
 
 @dataclass(frozen=True)
 class Graph(Typed[Nodes, Edges]):
@@ -193,6 +214,8 @@ class Graph(Typed[Nodes, Edges]):
     # the same for every node, and a change may replace those that hold numbers.
     constants: dict[str, Any] = field(default_factory=dict)
     version: int = 0
+    # A new node or edge that is given no value for one of these attributes gets this row.
+    defaults: dict[AttributeKey, Array] = field(default_factory=dict)
 
     @property
     def base(self) -> "Graph":
@@ -203,19 +226,20 @@ class Graph(Typed[Nodes, Edges]):
         """
         return self
 
-    def attributes_of(self, store_key: StoreKey) -> dict[str, Array]:
-        """Return the attribute arrays of a node type, of an edge type or of `GRAPH`.
-
-        For `GRAPH`, each graph-level value that holds numbers is given as an array with one row.
-        """
-        if store_key != GRAPH:
-            return self.stores[store_key].attributes
+    @cached_property
+    def graph_attributes(self) -> dict[str, Array]:
         arrays = {
             name: np.asarray(value)[None]
             for name, value in self.constants.items()
             if isinstance(value, np.ndarray | int | float)
         }
         return {name: array for name, array in arrays.items() if array.dtype.kind in "biuf"}
+
+    def with_attributes(self, of_store: Callable[[StoreKey], dict[str, Array]]) -> "Graph":
+        """Return the same nodes and edges, with the arrays that a function gives for each type."""
+        nodes = {key: replace(it, attributes=of_store(key)) for key, it in self.nodes.items()}
+        edges = {key: replace(it, attributes=of_store(key)) for key, it in self.edges.items()}
+        return replace(self, nodes=nodes, edges=edges)
 
     @property
     def attribute_arrays(self) -> list[Array]:
@@ -234,3 +258,15 @@ class Graph(Typed[Nodes, Edges]):
     @property
     def attribute_bytes(self) -> int:
         return sum(array.nbytes for array in self.attribute_arrays)
+
+
+def describe_attribute(key: AttributeKey) -> str:
+    """Name an attribute for a message, such as "age" or "age of 'user'"."""
+    store_key, name = key
+    if store_key in (NODE, EDGE, GRAPH):
+        return name
+    return f"{name} of {store_key if isinstance(store_key, str) else tuple(store_key)!r}"
+
+
+def store_key_from_json(value: str | list[str]) -> StoreKey:
+    return value if isinstance(value, str) else EdgeType(*value)

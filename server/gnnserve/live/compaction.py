@@ -11,9 +11,7 @@ from contextlib import suppress
 
 from gnnserve.errors import BundleError, NoRoomError, RequestError, StateError
 from gnnserve.graph.edge_search import build_indexes
-from gnnserve.graph.kernels import Indices
 from gnnserve.graph.overlay import Overlay
-from gnnserve.graph.store import StoreKey
 from gnnserve.live.folding import EditedGraph
 from gnnserve.live.runtime import Runtime, for_a_caller
 from gnnserve.sizes import MIB
@@ -43,20 +41,9 @@ async def compact(runtime: Runtime) -> None:
     graph = runtime.graph
     async with runtime.write_lock:
         edited = EditedGraph.of(graph.structure)
-        has_erasure = graph.structure.has_erasure
-
-    def write_checkpoint() -> tuple[Overlay, dict[StoreKey, Indices]]:
-        # The checkpoint comes last. Until it is written, a restart replays the erasure, and so
-        # finishes whatever a crash has left undone.
-        if has_erasure:
-            store.delete_layer_state()
-            if not store.log.shared:
-                redact(store.log)
-        base, dead = edited.fold()
-        return Overlay(store.write_checkpoint(base)), dead
 
     def catch_up() -> None:
-        store.replay(folded, runtime.model.constraints, graph.version)
+        store.replay(folded, runtime.constraints, graph.version)
         folded.index_edges()
         build_indexes(folded, like=graph.structure)
 
@@ -64,7 +51,8 @@ async def compact(runtime: Runtime) -> None:
         runtime.pages.on_rebase(graph.structure.base.version, dead)
         graph.rebase(folded, dead)
 
-    folded, dead = await runtime.in_background(write_checkpoint)
+    base, dead = await runtime.in_background(edited.save, store)
+    folded = Overlay(base)
     # The rows of removed nodes and edges are dropped, which renumbers the rows after them. A read
     # that was still running would then use the wrong rows.
     moves_rows = any(map(len, dead.values()))
@@ -76,7 +64,7 @@ async def compact(runtime: Runtime) -> None:
         async with runtime.write_lock:
             await runtime.in_background(catch_up)
             insists = moves_rows and time.monotonic() >= polite_until
-            async with graph.lock.draining(to_the_last=insists):
+            async with runtime.draining(to_the_last=insists):
                 if not (moves_rows and graph.lock.has_readers):
                     await runtime.write(rebase)
                     break

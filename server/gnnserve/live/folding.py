@@ -14,6 +14,8 @@ from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import ChangedEdges, Edit, Overlay, alive
 from gnnserve.graph.store import Edges, Graph, Nodes, StoreKey
 from gnnserve.sampling.subgraph import whole
+from gnnserve.storage.logs.redaction import redact
+from gnnserve.storage.state_store import StateStore
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,23 @@ class EditedGraph:
     base: Graph
     edits: list[Edit]
     version: int
+    has_erasure: bool
 
     @classmethod
     def of(cls, structure: Overlay) -> Self:
         """Record the structure in service as it is now. No write may be running."""
-        return cls(structure.base, list(structure.edits), structure.version)
+        return cls(structure.base, list(structure.edits), structure.version, structure.has_erasure)
+
+    def save(self, store: StateStore) -> tuple[Graph, dict[StoreKey, Indices]]:
+        """Fold the graph into the state folder's checkpoint, and return it as `fold` does."""
+        # The checkpoint comes last. Until it is written, a restart replays the erasure, and so
+        # finishes whatever a crash has left undone.
+        if self.has_erasure:
+            store.delete_layer_state()
+            if not store.log.shared:
+                redact(store.log)
+        base, dead = self.fold()
+        return store.write_checkpoint(base), dead
 
     def fold(self) -> tuple[Graph, dict[StoreKey, Indices]]:
         """Merge the edits into a new graph, whose nodes and edges keep their order.
@@ -67,7 +81,7 @@ class EditedGraph:
             name: value.numpy() if isinstance(value, Tensor) else value
             for name, value in features.constants.items()
         }
-        return Graph(nodes, edges, constants, self.version), dead
+        return Graph(nodes, edges, constants, self.version, structure.defaults), dead
 
 
 def _renumbered_keys(edges: ChangedEdges) -> EdgeKeys | None:

@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 from weakref import WeakSet
 
-from gnnserve.graph.columns import Column
+from gnnserve.graph.columns import AnyColumn, Column
 from gnnserve.graph.features import Features
-from gnnserve.graph.kernels import Indices
+from gnnserve.graph.kernels import NOTHING, Indices
 from gnnserve.graph.overlay import Edit, Overlay
 from gnnserve.graph.store import Graph, StoreKey
 from gnnserve.graph.view import GraphView
@@ -55,6 +55,8 @@ class LiveGraph:
         # A frozen view is an older version of the graph that a read is still using. The set holds
         # weak references, so a view drops out of it once no read refers to the view.
         self._frozen_views: WeakSet[GraphView] = WeakSet()
+        # `reserve` makes the columns of a draft's new attributes, and `apply` takes them from here.
+        self._new_columns: dict[int, tuple[Edit, AnyColumn]] = {}
 
     @property
     def structure(self) -> Overlay:
@@ -66,6 +68,10 @@ class LiveGraph:
 
     def subscribe(self, subscriber: Subscriber) -> None:
         self._subscribers.append(subscriber)
+
+    def resubscribe(self, old: Subscriber, new: Subscriber) -> None:
+        """Replace a subscriber with one that has followed the same edits on the same base."""
+        self._subscribers[self._subscribers.index(old)] = new
 
     @asynccontextmanager
     async def read(
@@ -87,7 +93,7 @@ class LiveGraph:
             self.lock.leave(readers)
 
     def reserve(self, draft: Overlay) -> None:
-        """Allocate the room that `apply` will need for a draft's new nodes and edges.
+        """Allocate the room that `apply` will need for a draft's new nodes, edges and attributes.
 
         Reads may go on meanwhile, but no other write may.
 
@@ -96,10 +102,18 @@ class LiveGraph:
         """
         for column, count in self._columns_to_grow(draft):
             column.reserve(count)
+        self._new_columns = {
+            id(edit): self._new_columns.get(id(edit)) or (edit, self._column_for(edit, draft))
+            for edit in draft.attribute_edits
+        }
+        for edit, new_column in self._new_columns.values():
+            if isinstance(new_column, Column):
+                new_column.grow(draft.stores[edit.store_key].count)
 
     def has_room_for(self, draft: Overlay) -> bool:
         """Return whether `apply` can add a draft's new rows without copying any column."""
-        return all(count <= len(column.tensor) for column, count in self._columns_to_grow(draft))
+        has_room = all(count <= len(it.tensor) for it, count in self._columns_to_grow(draft))
+        return has_room and not draft.attribute_edits
 
     def freeze_view(self) -> None:
         """Leave the current view to the reads that are still using it, and go on with a copy."""
@@ -123,6 +137,11 @@ class LiveGraph:
         frozen_views = list(self._frozen_views)
         for frozen in frozen_views:
             frozen.preserve(edits)
+        if draft.attribute_edits:
+            self.reserve(draft)
+            for edit, new_column in self._new_columns.values():
+                view.features.columns[edit.store_key] |= dict.fromkeys(edit.attributes, new_column)
+            self._new_columns = {}
         view.features.apply(edits)
         for subscriber in self._subscribers:
             subscriber.on_edits(view, edits, frozen_views)
@@ -142,15 +161,19 @@ class LiveGraph:
         for subscriber in self._subscribers:
             subscriber.on_rebase(self.view, dead)
 
-    def take_over(self, successor: "LiveGraph") -> None:
-        """Take the contents and the subscribers of a graph that a reload has prepared.
+    def widen(self, base: Graph, features: Features) -> None:
+        """Switch a graph that has no edits to a base with more attributes, and to its features."""
+        self.view = GraphView(self.view.structure, features)
+        self.rebase(Overlay(base), dict.fromkeys(base.stores, NOTHING))
 
-        The successor may have read its features from the base's files, without columns of its own.
-        It is then given this graph's feature columns, so that no features are copied.
-        """
-        successor.view.features.share_columns_of(self.view.features)
+    def take_over(self, successor: "LiveGraph") -> None:
+        """Take the contents and the subscribers of a graph that a reload has prepared."""
         self.view = successor.view
         self._subscribers = successor._subscribers
+
+    def _column_for(self, edit: Edit, draft: Overlay) -> AnyColumn:
+        count = draft.stores[edit.store_key].count
+        return self.view.features.hold(edit.first_value.repeat(count, axis=0))
 
     def _columns(self) -> list[tuple[StoreKey, Column]]:
         columns = self.view.features.own_columns()

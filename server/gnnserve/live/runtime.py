@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 
 from gnnserve.config import Config
@@ -17,17 +17,26 @@ from gnnserve.device import CPU, allocated_bytes, require_working
 from gnnserve.engine.paging import Pages
 from gnnserve.engine.served_model import ServedModel
 from gnnserve.engine.worker import Worker
-from gnnserve.errors import DeviceFailedError, ModelError, RequestError
+from gnnserve.errors import DeviceFailedError, RequestError
+from gnnserve.graph.constraints import Constraints
+from gnnserve.graph.naming import find_model
 from gnnserve.graph.overlay import Overlay
+from gnnserve.graph.store import Graph
+from gnnserve.live.admission import naming_model
+from gnnserve.live.gauges import connect_gauges
 from gnnserve.live.live_graph import LiveGraph
 from gnnserve.live.polling import LogReaders, WriteSignal
+from gnnserve.live.slot import Slot
+from gnnserve.live.starting import find_base, load_models
+from gnnserve.live.version_lock import PATIENCE_SECONDS
 from gnnserve.live.warm_up import Warmer
 from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.servable import Servable
-from gnnserve.plans.placement import MemoryBudget
+from gnnserve.plans.placement import MemoryBudget, Neighbours
 from gnnserve.progress import phase
 from gnnserve.resources import release_free_memory
 from gnnserve.storage.state_store import StateStore
+from gnnserve_client.wire import DEFAULT_MODEL
 from gnnserve_client.wire.reasons import Reason
 
 log = logging.getLogger("gnnserve")
@@ -52,14 +61,15 @@ def for_a_caller(error: Exception) -> str:
 
 
 class Runtime:
-    """A `Runtime` holds the live graph, the model in service, the state store and the threads.
+    """A `Runtime` holds the live graph, the models in service, the state store and the threads.
 
     After `start`, only the event loop may use it.
 
     Attributes:
         state_store: This holds the log and the state folder. A read-only server has none.
-        write_lock: Only the task that holds this may change the graph or replace the model.
-        may_have_stale_rows: Each write sets this, to wake background refresh.
+        write_lock: Only the task that holds this may change the graph or replace a model.
+        slots: Each model's name maps to its slot. The default model comes first.
+        constraints: These refuse a change if any model does.
         may_need_compaction: Each change sets this, to have the overlay's size checked.
         checkpoint_version: This server last wrote a checkpoint at this version, if it has done so.
         on_new_model: This is called with each model that goes into service.
@@ -67,7 +77,7 @@ class Runtime:
     """
 
     graph: LiveGraph
-    model: ServedModel
+    constraints: Constraints
 
     def __init__(
         self,
@@ -81,11 +91,10 @@ class Runtime:
         self.config = config
         self.device = device
         self.metrics = metrics
-        self.worker = Worker(metrics, config, device, on_fatal)
-        self.warmer = Warmer(config, MemoryBudget(config, device), metrics, self.worker)
+        self.slots: dict[str, Slot] = {}
+        self.warmer = Warmer(config, MemoryBudget(config, device), metrics)
         self.pages = Pages()
         self.write_lock = asyncio.Lock()
-        self.may_have_stale_rows = asyncio.Event()
         self.may_need_compaction = asyncio.Event()
         self.write_signal = WriteSignal()
         self.log_readers = LogReaders()
@@ -95,22 +104,48 @@ class Runtime:
         self._on_fatal = on_fatal
         self._background = ThreadPoolExecutor(1, "gnnserve-background")
 
-    def start(self, servable: Servable) -> None:
-        """Warm up the first model, and replay the log.
+    @property
+    def default(self) -> Slot:
+        return self.slots[DEFAULT_MODEL]
+
+    @property
+    def model(self) -> ServedModel:
+        """Return the default model."""
+        return self.default.model
+
+    def start(self, default: Servable) -> None:
+        """Warm up every model, and replay the log. Call `stop` afterwards, even if this fails.
 
         Raises:
-            GnnServeError: The settings, the model and the stored state do not go together.
+            GnnServeError: The settings, the models and the stored state do not go together.
         """
-        model, self.graph = self.worker.start(partial(self._warm_first_model, servable))
-        self.put_in_service(model)
-        self.may_have_stale_rows.set()
-        self._connect_gauges()
+        servables = load_models(default, self.config)
+        base = find_base(self.state_store, servables)
+        for servable in servables:
+            with naming_model(servable.name, servable.path):
+                self._add_slot(servable, base)
+        for slot in self.slots.values():
+            self.put_in_service(slot.model)
+            slot.may_have_stale_rows.set()
+        if store := self.state_store:
+            head = store.log.extent().head
+            if head > base.version:
+                with phase(f"Replaying {head - base.version:,} of the log's changes"):
+                    self.catch_up(self.graph, self.constraints, head)
+            store.delete_layer_state(but_for=self.slots)
+            log.info("The graph is at version %d, in %s", self.graph.version, store.log.name)
+        connect_gauges(self.metrics, self.graph, self.slots.values())
+        self.metrics.device_bytes.set_function(lambda: allocated_bytes(self.device))
         release_free_memory()
 
     def stop(self) -> None:
         """Stop the threads. This waits for their work, so the event loop must not call it."""
-        self.worker.stop()
+        for slot in self.slots.values():
+            slot.worker.stop()
         self._background.shutdown(cancel_futures=True)
+
+    def find_slot(self, name: str) -> Slot:
+        return find_model(self.slots, name)
 
     def require_state_store(self) -> StateStore:
         if not self.state_store:
@@ -125,13 +160,14 @@ class Runtime:
         """
         is_brief = (
             self.device == CPU
-            and self.model.plan.divisible
+            and all(slot.model.plan.divisible for slot in self.slots.values())
             and draft.nbytes <= _MAX_BRIEF_DRAFT_BYTES
             and self.graph.has_room_for(draft)
         )
-        async with self.graph.lock.draining():
+        async with self.draining():
             await self.write(partial(self.graph.apply, draft), is_brief=is_brief)
-        self.worker.last_asked_at = time.monotonic()
+        for slot in self.slots.values():
+            slot.worker.last_asked_at = time.monotonic()
         self.may_need_compaction.set()
         timings.lap("apply")
 
@@ -141,7 +177,7 @@ class Runtime:
         This method blocks. The caller must hold `write_lock`.
         """
         draft = Overlay(self.graph.structure)
-        self.require_state_store().replay(draft, self.model.constraints, version)
+        self.require_state_store().replay(draft, self.constraints, version)
         self.graph.reserve(draft)
         return draft
 
@@ -150,15 +186,41 @@ class Runtime:
         if version > self.graph.version:
             await self.apply(await self.in_background(self.draft_from_log, version), Timings())
 
-    async def write(self, change: Callable[[], None], *, is_brief: bool = False) -> None:
-        """Run `change`, which alters the graph or the model, while the engine thread is paused.
+    @asynccontextmanager
+    async def draining(self, *, to_the_last: bool = False) -> AsyncIterator[None]:
+        """Get ready for `write`, as `VersionLock.draining` does.
 
-        The caller must hold `write_lock`, and be within the version lock's `draining`. This method
-        first waits for the running batch to end. During that wait, a read is still answered if its
+        A write must wait for every model's running batch. The batches of slow models are waited
+        for first, so that the other models go on answering meanwhile.
+        """
+        lock = self.graph.lock
+        slots = self.slots.values()
+        slow = [slot for slot in slots if slot.worker.batch_seconds > PATIENCE_SECONDS]
+        if to_the_last or len(slow) in (0, len(slots)):
+            async with lock.draining(to_the_last=to_the_last):
+                yield
+        else:
+            await lock.wait_for_room()  # A paused model could never make that room.
+            async with self.pausing(slow), lock.draining():
+                yield
+
+    @asynccontextmanager
+    async def pausing(self, slots: Iterable[Slot]) -> AsyncIterator[None]:
+        """Wait for some models' running batches to end, and start no others during the block."""
+        async with AsyncExitStack() as stack:
+            for slot in slots:
+                await stack.enter_async_context(slot.worker.paused())
+            yield
+
+    async def write(self, change: Callable[[], None], *, is_brief: bool = False) -> None:
+        """Run `change`, which alters the graph or a model, while the engine threads are paused.
+
+        The caller must hold `write_lock`, and be within `draining`. This method first waits for the
+        running batches to end. During that wait, a read is still answered if its
         outputs are all cached. No new read can start while `change` runs.
 
         A brief change runs here on the event loop, because handing it to another thread would take
-        as long as making it. Any other change runs on the engine thread, which leaves the event
+        as long as making it. Any other change runs on an engine thread, which leaves the event
         loop free to answer health checks.
         """
 
@@ -167,34 +229,43 @@ class Runtime:
                 self.graph.freeze_view()
             change()
 
-        async with self.worker.paused():
+        async with self.pausing(self.slots.values()):
             with self.graph.lock.writing() as has_reads_left_behind:
                 try:
                     if is_brief and not has_reads_left_behind:
                         change()
                     else:
-                        await self.worker.perform_in_pause(change_apart_from_old_reads)
+                        await self.default.worker.perform_in_pause(change_apart_from_old_reads)
                 except Exception as error:
                     # A half-applied change can be neither served nor undone, so the server must
                     # stop. The wait below never ends, which holds the lock and keeps reads out
                     # until the server has stopped.
                     self._on_fatal(error)
                     await asyncio.Future()
-        self.may_have_stale_rows.set()
+        for slot in self.slots.values():
+            slot.may_have_stale_rows.set()
         self.write_signal.fire()
 
     def put_in_service(self, model: ServedModel) -> None:
         """Make new reads use a model. After the start, only `write` may call this."""
-        self.model = model
-        model.executor.on_new_plan = self._take_note_of_plan
-        self._take_note_of_plan()
+        slot = self.slots[model.name]
+        slot.model = model
+        models = [each.model for each in self.slots.values()]
+        self.constraints = Constraints.of_all({each.name: each.constraints for each in models})
+        for each in models:
+            own = each.constraints
+            each.what_if_constraints = replace(
+                self.constraints, refusals=own.refusals, ranges=own.ranges
+            )
+        model.executor.on_new_plan = partial(self._take_note_of_plan, slot)
+        self._take_note_of_plan(slot)
         self.on_new_model(model)
 
-    def catch_up(self, graph: LiveGraph, model: ServedModel, version: int) -> None:
+    def catch_up(self, graph: LiveGraph, constraints: Constraints, version: int) -> None:
         """Replay the log onto a graph that is not in service yet, up to a version."""
         if self.state_store:
             draft = Overlay(graph.structure)
-            self.state_store.replay(draft, model.constraints, version)
+            self.state_store.replay(draft, constraints, version)
             graph.apply(draft)
 
     async def in_background(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -208,42 +279,23 @@ class Runtime:
         except DeviceFailedError as error:
             self._on_fatal(error)
 
-    def _take_note_of_plan(self) -> None:
-        plan = self.model.plan
-        self.worker.scheduler.max_stretch = plan.max_stretch
-        version = self.model.servable.model_version
-        self.metrics.model.info({"version": version, "plan": plan.name, "device": str(self.device)})
+    def _take_note_of_plan(self, slot: Slot) -> None:
+        plan = slot.model.plan
+        slot.worker.scheduler.max_stretch = plan.max_stretch
+        version = slot.model.servable.model_version
+        self.metrics.describe_model(slot.name, version, plan.name, str(self.device))
 
-    def _warm_first_model(self, servable: Servable) -> tuple[ServedModel, LiveGraph]:
-        store = self.state_store
-        if not store:
-            return self.warmer.warm(servable, servable.bound.graph)
-        base = store.base_for(servable.bound.graph, servable.history)
-        with suppress(ModelError):  # This skips the check if a function's source is not found.
-            store.require_same_transforms(servable.code().transforms if servable.transforms else {})
-        store.log.rely_on(base.version)
-        model, graph = self.warmer.warm(servable, base)
-        head = store.log.extent().head
-        if head > base.version:
-            with phase(f"Replaying {head - base.version:,} of the log's changes"):
-                self.catch_up(graph, model, head)
-        log.info("The graph is at version %d, in %s", graph.version, store.log.name)
-        return model, graph
-
-    def _connect_gauges(self) -> None:
-        def output_bytes() -> int:
-            return sum(cache.nbytes for cache in self.model.caches.values())
-
-        def stale_nodes() -> int:
-            caches = self.model.caches.values()
-            return sum(int(np.count_nonzero(cache.is_due.array)) for cache in caches)
-
-        metrics = self.metrics
-        metrics.cache_bytes["answer"].set_function(output_bytes)
-        metrics.cache_bytes["subgraph"].set_function(lambda: self.model.plan.cache_bytes)
-        metrics.stale_nodes.set_function(stale_nodes)
-        metrics.device_bytes.set_function(lambda: allocated_bytes(self.device))
-        metrics.graph_version.set_function(lambda: self.graph.version)
-        metrics.uncompacted_changes.set_function(
-            lambda: self.graph.version - self.graph.structure.base.version
-        )
+    def _add_slot(self, servable: Servable, base: Graph) -> None:
+        """Warm up a model on an engine thread of its own. The first one also makes the graph."""
+        placements = [slot.model.plan.forward.placement for slot in self.slots.values()]
+        tier = placements[0].features.tier if placements else None
+        features = self.graph.view.features if placements else None
+        slot = Slot(servable.name, Worker(self.metrics, self.config, self.device, self._on_fatal))
+        neighbours = Neighbours(base, tier, placements)
+        warm = partial(self.warmer.warm, servable, slot.worker, neighbours, features)
+        slot.model, graph = slot.worker.start(warm)
+        self.slots[slot.name] = slot
+        if placements:
+            self.graph.subscribe(slot.model)
+        else:
+            self.graph = graph

@@ -1,4 +1,4 @@
-"""A snapshot is a bundle of the model in service and the graph as it now is."""
+"""A snapshot is a bundle of one model in service and of the whole graph as it now is."""
 
 import logging
 from collections.abc import Callable
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from gnnserve.device import allow_tf32
+from gnnserve.engine.served_model import ServedModel
 from gnnserve.errors import BundleError, ModelError, NoRoomError, RequestError, StateError, summary
 from gnnserve.graph.history import History
 from gnnserve.graph.store import Graph
 from gnnserve.live.folding import EditedGraph
 from gnnserve.live.runtime import Runtime, Versions, for_a_caller
+from gnnserve.live.slot import Slot
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.runner import Model
@@ -29,7 +31,7 @@ T = TypeVar("T")
 _SAMPLE_DRAWS = (None, 16, 16, 4, 4, 1, 1, 1)
 
 
-async def snapshot(runtime: Runtime) -> tuple[Path, Versions]:
+async def snapshot(runtime: Runtime, slot: Slot) -> tuple[Path, Versions]:
     """Write a snapshot while calls and changes go on. Raise RequestError if that fails."""
     store = runtime.require_state_store()
     if not runtime.config.state_dir:
@@ -40,12 +42,13 @@ async def snapshot(runtime: Runtime) -> tuple[Path, Versions]:
             # Another replica may have stored an offset for a change that this one still lacks.
             await runtime.replay_up_to(max((at.version for at in positions.values()), default=0))
             edited = EditedGraph.of(runtime.graph.structure)
-        servable = runtime.model.servable
+        servable = slot.model.servable
         code = await runtime.in_background(servable.code)
         graph, _ = await runtime.in_background(edited.fold)
-        bound = await _with_new_golden_sample(runtime, servable.bound, graph)
+        graph = await runtime.in_background(_for_bundle_of, slot.model, graph)
+        bound = await _with_new_golden_sample(runtime, slot, graph)
         collect = partial(Packed.of, replace(servable, bound=bound), code, runtime.device)
-        packed = await runtime.worker.perform(partial(_exactly, runtime, collect))
+        packed = await slot.worker.perform(partial(_exactly, runtime, collect))
         history = History(positions, partial(store.log.receipts_up_to, graph.version))
         path = await runtime.in_background(store.write_snapshot, replace(packed, history=history))
     except ModelError as error:
@@ -57,7 +60,17 @@ async def snapshot(runtime: Runtime) -> tuple[Path, Versions]:
     return path, Versions(graph.version, servable.model_version)
 
 
-async def _with_new_golden_sample(runtime: Runtime, bound: BoundModel, graph: Graph) -> BoundModel:
+def _for_bundle_of(model: ServedModel, graph: Graph) -> Graph:
+    """Add what is one model's own to the shared graph."""
+    selection = model.selection
+    return replace(
+        selection.with_table_rows(graph),
+        constants=graph.constants | selection.fixed_constants,
+        defaults=graph.defaults | dict(model.what_if_constraints.defaults),
+    )
+
+
+async def _with_new_golden_sample(runtime: Runtime, slot: Slot, graph: Graph) -> BoundModel:
     """Return the model on `graph`, with a golden sample that is drawn from that graph.
 
     The old sample has feature rows of the packed graph, whose nodes may since have been removed.
@@ -65,12 +78,13 @@ async def _with_new_golden_sample(runtime: Runtime, bound: BoundModel, graph: Gr
     Raises:
         ModelError: The model fails on every sample that is drawn.
     """
+    bound = slot.model.servable.bound
     for seed, num_distinct in enumerate(_SAMPLE_DRAWS):
         draw = partial(refilled, bound.golden_graph, graph, seed, num_distinct)
-        sample = await runtime.in_background(draw)
+        sample = slot.model.selection.of_graph(await runtime.in_background(draw))
         run = partial(_outputs_on, bound.model, sample)
         try:
-            answers = await runtime.worker.perform(partial(_exactly, runtime, run))
+            answers = await slot.worker.perform(partial(_exactly, runtime, run))
         except Exception as error:
             await runtime.check_device()
             failure = summary(error)

@@ -95,7 +95,7 @@ class VersionLock:
                 await self._drain(self._patience_seconds)
                 while self._readers.count and len(self._left_behind) >= MAX_OLD_VERSIONS:
                     self._open()  # This wait may be long, so reads go on during it.
-                    await self._wait_until(lambda: len(self._left_behind) < MAX_OLD_VERSIONS)
+                    await self.wait_for_room()
                     await self._drain(self._patience_seconds)
             yield
         finally:
@@ -138,6 +138,10 @@ class VersionLock:
             if timer:
                 timer.cancel()
             self._open()
+
+    async def wait_for_room(self) -> None:
+        """Wait until a write could leave one more version behind. Reads go on meanwhile."""
+        await self._wait_until(lambda: len(self._left_behind) < MAX_OLD_VERSIONS)
 
     async def wait_for_long_reads(self) -> None:
         """Wait until the last read on any one version has ended. New reads may enter meanwhile."""

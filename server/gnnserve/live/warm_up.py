@@ -19,11 +19,11 @@ from gnnserve.errors import (
     Unsuitable,
     summary,
 )
-from gnnserve.graph.columns import AnyColumn, Column, Shadow
-from gnnserve.graph.constraints import Constraints
+from gnnserve.graph.columns import Column, Shadow
 from gnnserve.graph.edge_search import build_indexes
 from gnnserve.graph.features import Features
-from gnnserve.graph.kernels import Array, compile_kernels
+from gnnserve.graph.kernels import compile_kernels
+from gnnserve.graph.selection import Selection
 from gnnserve.graph.store import Direction, Graph
 from gnnserve.graph.view import GraphView
 from gnnserve.live.live_graph import LiveGraph
@@ -31,28 +31,11 @@ from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.divergence import Diverged, UnexpectedLayer
 from gnnserve.model.links import sample_scores
 from gnnserve.model.servable import Servable
-from gnnserve.plans.placement import MemoryBudget, MemoryTier
+from gnnserve.plans.placement import MemoryBudget, Neighbours
 from gnnserve.plans.plan import Plan
 from gnnserve.progress import phase
 
 log = logging.getLogger("gnnserve")
-
-
-@dataclass(frozen=True)
-class SharedFeatures:
-    """`SharedFeatures` tells a reload which features the graph in service holds already.
-
-    Attributes:
-        base: This is the base graph that is in service. Each of its attribute arrays is already
-            loaded into a column.
-        tier: This says whether those columns are on the device, in host memory or in mapped files.
-    """
-
-    base: Graph
-    tier: MemoryTier
-
-    def includes(self, array: Array) -> bool:
-        return any(array is own for own in self.base.attribute_arrays)
 
 
 @dataclass(frozen=True)
@@ -62,95 +45,97 @@ class Warmer:
     config: Config
     budget: MemoryBudget
     metrics: Metrics
-    worker: Worker
 
     def warm(
-        self, servable: Servable, base: Graph, shared: SharedFeatures | None = None
+        self,
+        servable: Servable,
+        worker: Worker,
+        neighbours: Neighbours,
+        features: Features | None = None,
     ) -> tuple[ServedModel, LiveGraph]:
-        """Return a warm model, and a graph at `base` that the model subscribes to.
+        """Return a warm model, and a graph at `neighbours.graph` that the model subscribes to.
 
-        `base` is the model's own graph, or a later version of it.
+        That base is the model's own graph, or a later version of it. `features` holds its values,
+        if the server has them already.
 
         Raises:
             ConfigError: The settings cannot be honoured for this model.
             ModelError: The model cannot serve this graph.
         """
-        config = self.config
+        base = neighbours.graph
+        assert base
         make_current(self.budget.device)
-        torch.set_num_threads(self.worker.max_threads)
-        constraints = find_constraints(servable, allow_nan=config.allow_nan)
-        packed_graph: Graph | None = servable.bound.graph
-        if base.nodes is servable.bound.graph.nodes:
-            packed_graph = None
-            servable = servable.on(base)
-        else:
-            constraints.require_met_by(base, servable.bound.graph)
-            servable = servable.on_later_graph(base)
-        if shared and not any(map(shared.includes, servable.bound.graph.attribute_arrays)):
-            shared = None
+        torch.set_num_threads(worker.max_threads)
+        self.budget.neighbours = neighbours
+        constraints = find_constraints(servable, allow_nan=self.config.allow_nan)
+        selection = servable.select()
+        packed_graph = servable.bound.graph
+        is_packed = all(it.ids is packed_graph.nodes[name].ids for name, it in base.nodes.items())
+        if not is_packed:
+            constraints.require_met_by(base, packed_graph)
+        servable = servable.on_later_graph(base)
 
         # A plan may prove unsuitable only during warm-up, when it first runs on every node. A safer
         # one is then chosen. The whole plan is never unsuitable, so the loop ends.
         ruled_out: dict[str, str] = {}
         while True:
-            plan = self._choose(servable, shared, packed_graph, ruled_out)
+            plan = self._choose(servable, selection, None if is_packed else packed_graph, ruled_out)
+            _log_choice(servable.name, plan, is_alone=not self.config.models)
+            hold = plan.forward.placement.hold_feature
+            graph = LiveGraph(base, features or Features(base, self.budget.device, hold))
+            model = ServedModel(
+                servable, selection, constraints, plan, self.config, self.metrics, worker
+            )
             try:
-                return self._warm_with(plan, servable, constraints, shared)
+                with phase("Warming up"):
+                    _warm_up(model, graph.view)
+                graph.subscribe(model)
+                self.budget.neighbours = Neighbours()  # This lets the base be freed in its time.
+                return model, graph
             except Unsuitable as obstacle:
                 what = "The compiled model" if plan.is_compiled else f"Plan {plan.name}"
                 log.warning("%s will not do after all, because %s", what, obstacle)
                 ruled_out[COMPILED if plan.is_compiled else plan.name] = str(obstacle)
                 if isinstance(obstacle.__cause__, UnexpectedLayer):
                     ruled_out["subgraph"] = str(obstacle)
+            del model, graph  # The next plan needs their memory.
 
     def _choose(
         self,
         servable: Servable,
-        shared: SharedFeatures | None,
+        selection: Selection,
         packed_graph: Graph | None,
         ruled_out: dict[str, str],
     ) -> Plan:
         config = self.config
         device = self.budget.device
-        tier = shared.tier if shared else None
         allow_tf32(device, False)  # TF32's rounding would upset the probe's comparisons.
         try:
-            return choose_plan(servable, config, device, self.budget, tier, packed_graph, ruled_out)
+            return choose_plan(
+                servable, config, device, self.budget, selection, packed_graph, ruled_out
+            )
         finally:
             allow_tf32(device, config.tf32)
 
-    def _warm_with(
-        self,
-        plan: Plan,
-        servable: Servable,
-        constraints: Constraints,
-        shared: SharedFeatures | None,
-    ) -> tuple[ServedModel, LiveGraph]:
-        device = self.budget.device
-        placement = plan.forward.placement
-        log.info("Plan %s on %s: %s", plan.name, device, plan.reason)
-        log.info("Exactness: %s", plan.exactness)
-        if plan.is_compiled:
-            log.info("The model is compiled")
-        else:
-            log.info("The model is not compiled, because %s", plan.why_not_compiled)
-        log.info("Memory: %s", placement)
 
-        def hold(array: Array) -> AnyColumn:
-            if shared and shared.includes(array):
-                # The server already holds this feature in a column, but writes keep changing that
-                # column. So the new model warms up on a shadow, which reads the base's mapped file.
-                # At the swap, `LiveGraph.take_over` replaces the shadow with the column in service.
-                return Shadow(Column(torch.from_numpy(array)))
-            return placement.hold_feature(array)
+def shadows_of(base: Graph, device: torch.device) -> Features:
+    """Return features that read the base's own files, for a model that warms up at a reload.
 
-        base = servable.bound.graph
-        graph = LiveGraph(base, Features(base, device, hold))
-        model = ServedModel(servable, constraints, plan, self.config, self.metrics, self.worker)
-        with phase("Warming up"):
-            _warm_up(model, graph.view)
-        graph.subscribe(model)
-        return model, graph
+    The server already holds these features in columns, but writes keep changing those columns.
+    """
+    return Features(base, device, lambda array: Shadow(Column(torch.from_numpy(array))))
+
+
+def _log_choice(name: str, plan: Plan, *, is_alone: bool) -> None:
+    if not is_alone:
+        log.info("Model %s:", name)
+    log.info("Plan %s on %s: %s", plan.name, plan.forward.device, plan.reason)
+    log.info("Exactness: %s", plan.exactness)
+    if plan.is_compiled:
+        log.info("The model is compiled")
+    else:
+        log.info("The model is not compiled, because %s", plan.why_not_compiled)
+    log.info("Memory: %s", plan.forward.placement)
 
 
 def _warm_up(model: ServedModel, view: GraphView) -> None:

@@ -123,7 +123,7 @@ class Writer:
         """Lock the log's head, replay what other replicas have appended, and append the group."""
         graph = self._runtime.graph
         store = self._runtime.require_state_store()
-        constraints = self._runtime.model.constraints
+        constraints = self._runtime.constraints
         draft = Overlay(graph.structure)
         rounds = 0
         while True:
@@ -167,7 +167,7 @@ class Writer:
         return draft, outcomes
 
     def _editor_of(self, draft: Overlay) -> Editor:
-        return Editor(draft, self._runtime.model.constraints, self._runtime.graph.view)
+        return Editor(draft, self._runtime.constraints, self._runtime.graph.view)
 
     def _check(self, update: Update, editor: Editor) -> list[Step]:
         """Make an update on the draft, and return the steps that the log is to hold for it."""

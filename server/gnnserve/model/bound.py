@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from gnnserve.graph.store import Graph
 from gnnserve.model.accuracy import Outputs
+from gnnserve.model.heads import Head
 from gnnserve.model.runner import Model
 
 
@@ -22,6 +23,10 @@ class BoundModel:
     graph: Graph
     golden_graph: Graph
     answers: Outputs
+
+    @property
+    def heads(self) -> tuple[Head, ...]:
+        return self.model.signature.heads_for(self.answers)
 
     def with_graphs(self, graph: Graph, golden_graph: Graph) -> "BoundModel":
         """Replace both graphs. A graph that is its own golden sample stays so."""

@@ -11,6 +11,8 @@ from contextlib import suppress
 from itertools import islice, product
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.nn import Embedding, Module, ParameterDict, ParameterList
 from torch.nn.parameter import is_lazy
 
@@ -42,7 +44,7 @@ def table_choices(module: Module, graph: Graph) -> list[dict[str, str]]:
         types = [name for name, nodes in graph.nodes.items() if tensor.shape[:1] == (nodes.count,)]
         if not types:
             continue
-        if _is_library_weight(module, path):
+        if is_library_weight(module, path):
             likely_weights[path] = [None, *types]
         else:
             named_in_path_first = sorted(types, key=lambda name: name not in path)
@@ -60,7 +62,7 @@ def table_choices(module: Module, graph: Graph) -> list[dict[str, str]]:
     return choices
 
 
-def _is_library_weight(module: Module, path: str) -> bool:
+def is_library_weight(module: Module, path: str) -> bool:
     """Return whether a tensor is an ordinary weight of a torch or PyG layer, such as `Linear`.
 
     `Embedding`, `ParameterDict` and `ParameterList` do not count, because they often hold tables.
@@ -68,6 +70,23 @@ def _is_library_weight(module: Module, path: str) -> bool:
     owner = module.get_submodule(path.rpartition(".")[0])
     from_library = type(owner).__module__.startswith(("torch.nn.", "torch_geometric.nn."))
     return from_library and not isinstance(owner, Embedding | ParameterDict | ParameterList)
+
+
+def append_spare_rows(model: Model) -> None:
+    """Lengthen each tensor in `Signature.spare_rows` by a row, which `fill_spare_rows` fills."""
+    for table, _ in _with_spare_rows(model):
+        table.data = torch.cat([table.data, table.data[:1]])
+
+
+def fill_spare_rows(model: Model) -> None:
+    for table, rule in _with_spare_rows(model):
+        trained = table.data[:-1]
+        table.data[-1] = trained.double().mean(dim=0).to(table.dtype) if rule == "mean" else 0
+
+
+def _with_spare_rows(model: Model) -> list[tuple[Tensor, str]]:
+    tensors = model.tensors()
+    return [(tensors[path], rule) for path, rule in model.signature.spare_rows.items()]
 
 
 def is_permutation_equivariant(model: Model, probe_graph: Graph) -> bool:

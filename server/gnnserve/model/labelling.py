@@ -4,7 +4,7 @@ It checks the names of the classes, and finds out whether the outputs are logits
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from gnnserve.errors import ModelError
 from gnnserve.model.accuracy import TOLERANCE
 from gnnserve.model.bound import BoundModel
+from gnnserve.model.heads import Head
 from gnnserve.model.trace import storage_of
 
 log = logging.getLogger("gnnserve")
@@ -27,7 +28,7 @@ _NOISE_STD = 4
 
 @dataclass(frozen=True)
 class Labelling:
-    """A `Labelling` tells clients how to turn one node type's outputs into labels.
+    """A `Labelling` tells clients how to turn one head's outputs into labels.
 
     Attributes:
         activation: This is "softmax" if a node has one class, or "sigmoid" if each class is a
@@ -41,43 +42,54 @@ class Labelling:
     probabilities: bool | None
 
 
-def label_types(
+def label_heads(
     classes: Any, activation: Any, probabilities: Any, bound: BoundModel
-) -> dict[str, Labelling]:
-    """Return each node type's labelling from `pack`'s options, which may be dicts by node type.
+) -> dict[Head, Labelling]:
+    """Return each head's labelling from `pack`'s options, which may be dicts by output or by type.
 
     Raises:
         ModelError: An option is invalid, or does not match the model's outputs.
     """
-
-    def by_type(option: str, value: Any, default: Any) -> dict[str, Any]:
-        if not isinstance(value, Mapping) or not bound.model.signature.typed:
-            return dict.fromkeys(bound.answers, value)
-        unknown = [name for name in value if name not in bound.answers]
-        if unknown:
-            raise ModelError(f"{option} has {unknown}, but the model gives {list(bound.answers)}")
-        return dict.fromkeys(bound.answers, default) | dict(value)
-
-    classes = by_type("classes", classes, None)
-    activation = by_type("activation", activation, "softmax")
-    probabilities = by_type("probabilities", probabilities, None)
     given = {
-        name: _checked(classes[name], activation[name], probabilities[name], answers.shape[1:])
-        for name, answers in bound.answers.items()
+        head: _checked(
+            option_for(head, bound, "classes", classes),
+            option_for(head, bound, "activation", activation, "softmax"),
+            option_for(head, bound, "probabilities", probabilities),
+            head,
+        )
+        for head in bound.heads
     }
     return decided(given, bound)
 
 
-def decided(labellings: dict[str, Labelling], bound: BoundModel) -> dict[str, Labelling]:
+def option_for(head: Head, bound: BoundModel, option: str, value: Any, default: Any = None) -> Any:
+    """Return one head's part of an option of `pack`, or raise ModelError for an unknown key.
+
+    The option may be a dict by the outputs' names or by type, or a dict by name of dicts by type.
+    """
+    signature = bound.model.signature
+    names = list(signature.outputs)
+    types = list(dict.fromkeys(each.store_key for each in bound.heads)) if signature.typed else []
+    if isinstance(value, Mapping) and names and all(key in names for key in value):
+        value = value.get(head.name, default)
+    if not isinstance(value, Mapping) or not (names or types):
+        return value
+    if unknown := [key for key in value if key not in types]:
+        unknown = [key for key in unknown if key not in names] or unknown
+        raise ModelError(f"{option} has {unknown}, but the model gives {names + types}")
+    return value.get(head.store_key, default)
+
+
+def decided(labellings: dict[Head, Labelling], bound: BoundModel) -> dict[Head, Labelling]:
     """Return the labellings, with each `probabilities` that is None decided as True or False."""
     return {
-        name: replace(labelling, probabilities=_are_probabilities(bound, name, labelling))
-        for name, labelling in labellings.items()
+        head: replace(labelling, probabilities=_are_probabilities(bound, head, labelling))
+        for head, labelling in labellings.items()
     }
 
 
-def _checked(classes: Any, activation: Any, probabilities: Any, shape: Sequence[int]) -> Labelling:
-    """Check one node type's options against the `shape` of a node's output, or raise ModelError."""
+def _checked(classes: Any, activation: Any, probabilities: Any, head: Head) -> Labelling:
+    """Check one head's options against its shape, or raise ModelError."""
     if activation not in ("softmax", "sigmoid"):
         raise ModelError(f"activation must be 'softmax' or 'sigmoid', not {activation!r}")
     if not isinstance(probabilities, bool | None):
@@ -87,15 +99,17 @@ def _checked(classes: Any, activation: Any, probabilities: Any, shape: Sequence[
     if isinstance(classes, str | dict | set):
         raise ModelError("classes must be a list of names, in the order of the output's columns")
     names = tuple(map(str, classes))
-    columns = list(shape) or [1]
+    columns = list(head.shape) or [1]
     yes_or_no = columns == [1] and len(names) == 2 and activation == "sigmoid"
     if columns != [len(names)] and not yes_or_no:
-        raise ModelError(f"there are {len(names)} classes, but a node's output has shape {columns}")
+        row = f"an edge's {head}" if head.is_by_edge else f"a node's {head}"
+        advice = ". Give classes as a dict by output" if head.name else ""
+        raise ModelError(f"there are {len(names)} classes, but {row} has shape {columns}{advice}")
     return Labelling(names, activation, probabilities)
 
 
-def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) -> bool:
-    """Return whether a node type's outputs are probabilities, and warn if that is a guess.
+def _are_probabilities(bound: BoundModel, head: Head, labelling: Labelling) -> bool:
+    """Return whether a head's outputs are probabilities, and warn if that is a guess.
 
     It is not enough that the outputs lie between 0 and 1, because logits may do so by chance. The
     outputs must also sum to 1 for each node, or stay between 0 and 1 when noise is added to the
@@ -103,11 +117,13 @@ def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) 
     """
     if labelling.probabilities is not None:
         return labelling.probabilities
-    answers = bound.answers[node_type]
+    answers = (
+        _golden_rows(bound, head) if head.is_by_edge else head.of(bound.answers[head.node_type])
+    )
     if answers.dim() > 2 or not answers.isfinite().any() or not _lie_in_unit_range(answers):
         return False
-    outputs = f"outputs for {node_type!r}" if bound.model.signature.typed else "outputs"
-    if _sum_to_one(answers) or _stay_in_unit_range(bound, node_type):
+    outputs = str(head).replace("output", "outputs", 1)
+    if _sum_to_one(answers) or _stay_in_unit_range(bound, head):
         log.warning(
             "The model's %s are already probabilities, so .labels and .top_k apply no %s to them."
             " Pack with probabilities=True to confirm that, or False if they are logits",
@@ -124,6 +140,11 @@ def _are_probabilities(bound: BoundModel, node_type: str, labelling: Labelling) 
     return False
 
 
+def _golden_rows(bound: BoundModel, head: Head) -> Tensor:
+    model = bound.model
+    return model.run_heads(model.feed_whole(bound.golden_graph))[head]
+
+
 def _lie_in_unit_range(outputs: Tensor) -> bool:
     """Return whether every output that is not NaN lies between 0 and 1."""
     return not bool(((outputs < -TOLERANCE) | (outputs > 1 + TOLERANCE)).any())
@@ -135,7 +156,7 @@ def _sum_to_one(outputs: Tensor) -> bool:
     return not bool(((outputs.sum(dim=1) - 1).abs() > TOLERANCE).any())
 
 
-def _stay_in_unit_range(bound: BoundModel, node_type: str) -> bool:
+def _stay_in_unit_range(bound: BoundModel, head: Head) -> bool:
     """Return whether the outputs stay between 0 and 1 when strong noise is added to the weights."""
     generator = torch.Generator().manual_seed(0)
     weights = {
@@ -153,6 +174,6 @@ def _stay_in_unit_range(bound: BoundModel, node_type: str) -> bool:
     for _ in range(_NOISY_RUNS):
         # A run that fails with noisy weights is no evidence either way, so it is ignored.
         with suppress(Exception), bound.model.altered(with_noise):
-            if not _lie_in_unit_range(bound.model.run_on(bound.golden_graph)[node_type]):
+            if not _lie_in_unit_range(_golden_rows(bound, head)):
                 return False
     return True

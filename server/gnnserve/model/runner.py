@@ -1,14 +1,15 @@
 """This module runs the user's model on a batch."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, ModuleList
 from torch.nn.parameter import is_lazy
 from torch_geometric.data import Data, HeteroData
 
@@ -21,8 +22,10 @@ from gnnserve.model import sparse
 from gnnserve.model.accuracy import Outputs
 from gnnserve.model.caches import Caches
 from gnnserve.model.graph_global import GraphGlobals, lone_reader
+from gnnserve.model.heads import UNKNOWN_TYPE, Head, by_head, find_heads, join, select
 from gnnserve.model.loader_fields import NUM_NODES, TOTAL_NODES, edge_inputs, node_inputs
 from gnnserve.model.moving import move
+from gnnserve.model.recipe import weights_of
 from gnnserve.model.redirection import Redirection, names_a_gpu
 from gnnserve.model.signature import DATA, Inputs, Signature, find_method
 from gnnserve.sampling.batch import Batch, gather
@@ -32,9 +35,11 @@ from gnnserve.sampling.subgraph import whole
 # `stores["user"]["x"]` is the users' features.
 _Stores = dict[Any, dict[str, Any]]
 
+# This type holds a run's outputs by name, and then by type.
+_Selected = dict[str, dict[Any, Tensor]]
 
-class WrongTypeError(ModelError):
-    """An output that is said to be for one node type has a row for each node of another type."""
+# The weights of separate link decoders have this prefix among a bundle's weights.
+DECODERS = "_decoders"
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Model:
         on_data: If the model takes a `Data`, it gets `on_data(data)` instead. By default that is
             the same object. Packing replaces the function, to record which fields the model reads.
         graph_globals: This gives the `Data` to the functions that read their graph from a global.
+        decoders: These link decoders are not part of the module. They are keyed by `Link.decoder`.
+        decoder_modules: This holds those of them that are modules.
     """
 
     def __init__(
@@ -83,6 +90,8 @@ class Model:
             self._call = find_method(module, signature.method)
         self.on_data: Callable[[AnyData], AnyData] = lambda data: data
         self._function = function
+        self.decoders: dict[str, Callable[..., Any]] = {}
+        self.decoder_modules = ModuleList()
         # For each pair of a method and a device, this dict says whether the method refers to some
         # other device, and so must run under a `Redirection`. The entry is filled in by the
         # method's first run on the device.
@@ -92,10 +101,24 @@ class Model:
         self._caches = Caches(module)
         self.to(CPU)
 
+    def add_decoder(self, name: str, decoder: Callable[..., Any]) -> None:
+        """Take a link decoder that is a function, or a module that no other code will use."""
+        self.decoders[name] = decoder
+        if isinstance(decoder, Module):
+            self.decoder_modules.append(decoder.eval())
+            move(decoder, self.device)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the state dict of the module, together with those of the separate decoders."""
+        of_decoders = weights_of(self.decoder_modules)
+        return weights_of(self.module) | {f"{DECODERS}.{k}": it for k, it in of_decoders.items()}
+
     def tensors(self) -> dict[str, Tensor]:
         """Return the parameters, buffers and plain tensor attributes, by their dotted paths."""
         tensors = {}
-        for path, layer in self.module.named_modules():
+        for path, layer in chain(
+            self.module.named_modules(), self.decoder_modules.named_modules(prefix=DECODERS)
+        ):
             fields = vars(layer) | layer._parameters | layer._buffers
             for name, value in fields.items():
                 if isinstance(value, Tensor) and not is_lazy(value):
@@ -109,6 +132,7 @@ class Model:
     def to(self, device: torch.device) -> None:
         """Move the module, and every tensor that it holds, to a device."""
         move(self.module, device, [self._function])
+        move(self.decoder_modules, device, self.decoders.values())
         self.device = device
 
     def altered(self, change: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
@@ -140,19 +164,16 @@ class Model:
 
         The model is the user's code, so this method may raise any exception.
         """
-        with self._running(feed) as outputs:
-            # An output may be an embedding table itself, which gets its full contents back when
-            # this context ends. Detaching the output here gives a tensor that keeps only the
-            # batch's rows.
-            return {name: output.detach().to(self.device) for name, output in outputs.items()}
+        with self._running(feed) as selected:
+            return self._detached(self._joined(selected, feed))
 
     @contextmanager
     def differentiating(self, feed: Feed) -> Iterator[Outputs]:
         """Run the model with gradients on, and yield its outputs. Take gradients in the context."""
         self._has_gradients = True
         try:
-            with self._running(feed) as outputs:
-                yield outputs
+            with self._running(feed) as selected:
+                yield self._joined(selected, feed)
         finally:
             self._has_gradients = False
 
@@ -177,35 +198,68 @@ class Model:
         finally:
             self._caches.clear()
 
-    def run_on(self, graph: Graph, device: torch.device = CPU) -> Outputs:
+    def run_heads(self, feed: Feed) -> dict[Head, Tensor]:
+        """Run the model, and return each head's own rows, which may be by node or by edge."""
+        if not self.signature.heads:
+            outputs = self.run(feed)
+            return dict(zip(self.signature.heads_for(outputs), outputs.values(), strict=True))
+        with self._running(feed) as selected:
+            found = by_head(selected, self.signature.heads)
+            return {head: output.detach().to(self.device) for head, output in found.items()}
+
+    def feed_whole(self, graph: Graph, device: torch.device = CPU) -> Feed:
+        return self.feed(gather(Features(graph, device), whole(graph)))
+
+    def run_on(
+        self, graph: Graph, device: torch.device = CPU, *, is_first: bool = False
+    ) -> Outputs:
         """Return the outputs of a plain forward pass over a whole graph.
 
-        A heterogeneous model may return a single tensor without saying which node type it is for.
-        The first pass then finds the type from the number of rows, and records it in the signature.
+        A model may return a tensor without saying which nodes or edges it is for. The first pass
+        finds that from the number of rows, and records it in the signature.
 
         Raises:
-            ModelError: An output does not have exactly one row for each node of its type.
+            ModelError: An output does not have exactly one row for each node or edge of its type.
         """
-        batch = gather(Features(graph, device), whole(graph))
-        outputs = self.run(self.feed(batch))
-        for name, output in outputs.items():
-            # A float64 attribute can make a float32 model return float64, so each float output is
-            # cast back to the dtype of the model's weights.
-            if output.is_floating_point():
-                outputs[name] = output.to(float_dtype(self.module))
-        for name, output in outputs.items():
-            node_type = self._node_type_of(output, name, graph)
-            if not name:
-                self.signature = replace(self.signature, output_type=node_type)
-                return {node_type: output}
-        return outputs
+        feed = self.feed_whole(graph, device)
+        with self._running(feed) as selected:
+            if is_first:
+                self._record_heads(selected, graph)
+            outputs = self._detached(self._joined(selected, feed))
+        find_heads({"": outputs}, graph, self.signature.method)
+        # A float64 attribute can make a float32 model return float64, so each float output is cast
+        # back to the dtype of the model's weights.
+        dtype = float_dtype(self.module)
+        return {k: it.to(dtype) if it.is_floating_point() else it for k, it in outputs.items()}
+
+    def _record_heads(self, selected: _Selected, graph: Graph) -> None:
+        signature = self.signature
+        heads = find_heads(selected, graph, signature.method)
+        if signature.outputs or any(head.is_by_edge for head in heads):
+            self.signature = replace(signature, heads=heads)
+        elif UNKNOWN_TYPE in selected[""]:
+            self.signature = replace(signature, output_type=heads[0].node_type)
 
     @contextmanager
-    def _running(self, feed: Feed) -> Iterator[Outputs]:
+    def _running(self, feed: Feed) -> Iterator[_Selected]:
         signature = self.signature
         tensors = self.tensors() if signature.tables else {}
+        selectors = signature.outputs or {"": signature.output}
+        types: list[Any] = [*feed.batch.nodes, *feed.batch.edges] if signature.typed else []
         with self.evaluating(signature.method), self._tables_cut_to(feed.batch, tensors):
-            yield _select(self._call_with(feed), signature, feed.batch.nodes)
+            result = self._call_with(feed)
+            yield {name: select(result, selector, types) for name, selector in selectors.items()}
+
+    def _joined(self, selected: _Selected, feed: Feed) -> Outputs:
+        signature = self.signature
+        if signature.heads:
+            return join(by_head(selected, signature.heads), feed.batch)
+        return {key or signature.output_type: output for key, output in selected[""].items()}
+
+    def _detached(self, outputs: Outputs) -> Outputs:
+        # An output may be an embedding table itself, which gets its full contents back when the run
+        # ends. Detaching the output before that gives a tensor that keeps only the batch's rows.
+        return {name: output.detach().to(self.device) for name, output in outputs.items()}
 
     def _tables_cut_to(
         self, batch: Batch, tensors: dict[str, Tensor]
@@ -233,33 +287,6 @@ class Model:
         if signature.form == "positions":
             return self._call(*arguments.values())
         return self._call(**arguments)
-
-    def _node_type_of(self, output: Tensor, claimed: str, graph: Graph) -> str:
-        """Return the node type whose node count equals an output's length, or raise ModelError.
-
-        `claimed` is the type that the output is said to be for, or is empty if that is not known.
-        """
-        counts = {name: nodes.count for name, nodes in graph.nodes.items()}
-        matching = [name for name, count in counts.items() if output.shape[:1] == (count,)]
-        if claimed:
-            if claimed in matching:
-                return claimed
-            if matching:
-                raise WrongTypeError(
-                    f"the output for {claimed!r} has a row for each {matching[-1]!r} node"
-                )
-            counts = {claimed: counts[claimed]}
-        elif len(matching) == 1:
-            return matching[0]
-
-        if self.signature.typed:
-            expected = [f"{count:,} {name!r} nodes" for name, count in counts.items()]
-        else:
-            expected = [f"{count:,} nodes" for count in counts.values()]
-        raise ModelError(
-            f"{self.signature.method} gave shape {list(output.shape)} for {' or '.join(expected)},"
-            " and must give one row a node. Choose another with method= or output="
-        )
 
 
 def float_dtype(module: Module) -> torch.dtype:
@@ -351,44 +378,3 @@ def _data_of(feed: Feed, signature: Signature) -> AnyData:
             for store_key, attribute in value.items():
                 data[store_key][name] = attribute
     return data
-
-
-def _select(result: Any, signature: Signature, node_types: Collection[str]) -> Outputs:
-    """Return the outputs by node type from whatever the model returned.
-
-    Raises:
-        ModelError: `signature.output` picks neither a tensor nor a dict of tensors by node type.
-    """
-    output = signature.output
-    names_a_type = signature.typed and output in node_types
-    picked = _pick(result, output, names_a_type)
-    if isinstance(picked, Tensor):
-        node_type = str(output) if names_a_type else signature.output_type
-        return {node_type: picked}
-    if signature.typed and isinstance(picked, dict):
-        # Some layers return None for a node type that no edge enters. Such a type is left out.
-        outputs = {key: value for key, value in picked.items() if isinstance(value, Tensor)}
-        if outputs and all(key in node_types for key in outputs):
-            return outputs
-
-    if isinstance(result, dict | tuple | list):
-        choices = list(result) if isinstance(result, dict) else list(range(len(result)))
-        advice = f"pass output= with the one of {choices} that has a row for each node"
-    elif isinstance(result, Tensor):
-        advice = "leave output= out"
-    else:
-        advice = "it must be a tensor"
-    raise ModelError(f"the model returned a {type(result).__name__} (output={output!r}): {advice}")
-
-
-def _pick(result: Any, output: Any, names_a_type: bool) -> Any:
-    """Return the part of a model's result that `output` names, or None if it has no such part."""
-    if output is None:
-        return result
-    if isinstance(result, Tensor):
-        # A single tensor has no parts, but `output` may say which node type the tensor is for.
-        return result if names_a_type else None
-    try:
-        return result[output]
-    except (LookupError, TypeError):
-        return None

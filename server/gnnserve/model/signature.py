@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial, reduce
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from torch.nn import Module
 from torch_geometric.data import HeteroData
@@ -18,8 +18,10 @@ from gnnserve.graph.convert import (
     AnyData,
     fields_of,
 )
-from gnnserve.graph.store import NODE, EdgeType
+from gnnserve.graph.store import NODE, store_key_from_json
 from gnnserve.model.graph_global import Readers, lone_reader
+from gnnserve.model.heads import Head, Selector
+from gnnserve.model.link import Link
 from gnnserve.model.loader_fields import (
     BATCH_SIZE,
     COMPUTED,
@@ -48,20 +50,6 @@ _DATA_NAMES = {
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-class Link(NamedTuple):
-    """A `Link` says how to score pairs of nodes for one edge type.
-
-    Attributes:
-        decoder: This is "dot", "cosine", or the dotted path of a decoder on the model.
-        form: This says which arguments the model's own decoder takes, such as "(z_src, z_dst)". It
-            is a key of `links.FORMS`, or is None for "dot" and "cosine".
-    """
-
-    edge_type: EdgeType
-    decoder: str
-    form: str | None
-
-
 @dataclass(frozen=True)
 class Signature:
     """A `Signature` says how to call the model. A bundle stores its fields under these names.
@@ -74,7 +62,7 @@ class Signature:
         inputs: This dict names the graph attribute for each parameter or field. A parameter that
             maps to None is passed None.
         output: This index or key picks the output from what the model returns.
-        sparse_layout: The model takes `adj_t` in this layout, which is "csr" or "coo".
+        sparse_layout: The model takes `adj_t` in this layout, such as "csr".
         tables: This dict maps the dotted path of each embedding table to its node type. It lists
             only tables that the model reads whole, without indexing them. On a subgraph, such a
             table is cut down to the rows of the subgraph's nodes.
@@ -86,6 +74,13 @@ class Signature:
             its parameters. This dict then names the graph attribute for each field.
         readers: These functions read the graph from a global, and get the `Data` in its place. A
             `method` that takes only `self` and has the form "data" need not be listed.
+        outputs: This dict names several outputs, in place of `output`.
+        heads: These say where each output lies in a joined row. There are none if the model has
+            one output, with a row for each node.
+        link_output: Links are scored from the output of this name, or else from a type's first.
+        default_rows: A node that the embedding tables have no row for gets this row of its type.
+        spare_rows: Each of these tensors is given one more row, to serve as a default row. The
+            value says what that row holds: "mean" or "zeros".
     """
 
     method: str
@@ -99,6 +94,11 @@ class Signature:
     links: tuple[Link, ...] = ()
     fields: Inputs = field(default_factory=dict)
     readers: Readers = field(default_factory=dict)
+    outputs: dict[str, Selector] = field(default_factory=dict)
+    heads: tuple[Head, ...] = ()
+    link_output: str = ""
+    default_rows: dict[str, int] = field(default_factory=dict)
+    spare_rows: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, entry: dict[str, Any]) -> Self:
@@ -106,22 +106,34 @@ class Signature:
         tables = entry["tables"]
         if isinstance(tables, list):  # A bundle of version 1 lists its tables without node types.
             tables = dict.fromkeys(tables, NODE)
-        links = tuple(
-            Link(EdgeType(*edge_type), *rest) for edge_type, *rest in entry.get("links", ())
+        links = tuple(map(Link.from_json, entry.get("links", ())))
+        heads = tuple(
+            Head(name, store_key_from_json(store_key), tuple(shape), start)
+            for name, store_key, shape, start in entry.get("heads", ())
         )
-        return replace(cls(**entry), tables=tables, links=links)
+        return replace(cls(**entry), tables=tables, links=links, heads=heads)
 
     def to_json(self) -> dict[str, Any]:
         """Return the signature in the form that a manifest stores and a model's version hashes.
 
-        Release 0.1.0 has no `fields` and no `readers`. They are left out if they are empty, so that
-        a model has the same version here as in that release.
+        Release 0.1.0 has no field after `links`. Those are left out if they are empty, so that a
+        model has the same version here as in that release.
         """
-        entry = asdict(self)
-        for name in ("fields", "readers"):
+        entry = asdict(self) | {"links": [link.to_json() for link in self.links]}
+        names = list(entry)
+        for name in names[names.index("links") + 1 :]:
             if not entry[name]:
                 del entry[name]
         return entry
+
+    def heads_for(self, outputs: Mapping[str, Any]) -> tuple[Head, ...]:
+        """Return the model's heads, given some of its outputs by node type."""
+        return self.heads or tuple(Head("", k, tuple(it.shape[1:])) for k, it in outputs.items())
+
+    def link_head(self, node_type: str) -> Head | None:
+        """Return the head among `heads` from which a node type's links are scored, if any is."""
+        own = (head for head in self.heads if head.store_key == node_type)
+        return next((head for head in own if self.link_output in ("", head.name)), None)
 
     @property
     def data_fields(self) -> Inputs:
@@ -342,7 +354,12 @@ def _required(parameters: dict[str, inspect.Parameter]) -> list[str]:
 
 
 def _all_parameters(method: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(method.forward if isinstance(method, Module) else method).parameters
+    try:
+        return inspect.signature(
+            method.forward if isinstance(method, Module) else method
+        ).parameters
+    except ValueError:  # A built-in function may have no signature.
+        return {}
 
 
 def _is_data(parameter: inspect.Parameter | None) -> bool:

@@ -31,13 +31,15 @@ from gnnserve.model.accuracy import TOLERANCE, worst_deviation
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.embedding_tables import is_permutation_equivariant, table_choices
 from gnnserve.model.graph_global import Readers
+from gnnserve.model.heads import WrongTypeError
 from gnnserve.model.loader_fields import COMPUTED, NUM_NODES
 from gnnserve.model.randomness import FROZEN_DROPOUT_ADVICE, has_frozen_dropout
 from gnnserve.model.recipe import load_weights, match_precision
-from gnnserve.model.runner import Model, WrongTypeError, float_dtype
+from gnnserve.model.runner import Model, float_dtype
 from gnnserve.model.signature import DATA, Signature, bind
+from gnnserve.model.sparse import layout_of
 from gnnserve.packing import optional_inputs
-from gnnserve.packing.decoders import find_links
+from gnnserve.packing.decoders import LinkOptions, bind_links
 from gnnserve.packing.fields_read import record_reads, unstorable_fields
 from gnnserve.packing.graph_readers import find_readers
 from gnnserve.sampling.probe_graph import make_probe_graph
@@ -64,8 +66,9 @@ class CallOptions:
     method: str
     function: Callable[..., Any] | None
     output: int | str | None
+    outputs: Any
     inputs: Mapping[str, str | None]
-    links: Any
+    links: LinkOptions
     readers: Readers
     has_expect: bool
 
@@ -87,9 +90,10 @@ def bind_model(
     """
     readers = find_readers(module, options.function, data, options.readers)
     signature = bind(module, data, options.method, options.inputs, readers)
-    signature = replace(signature, output=options.output)
-    if _has_coo_adj_t(data):
-        signature = replace(signature, sparse_layout="coo")
+    layout = layout_of([value for _, name, value in fields_of(data) if name == ADJ_T])
+    signature = replace(
+        signature, output=options.output, outputs=_named_outputs(options), sparse_layout=layout
+    )
     model = Model(module, signature, options.function)
     with torch.random.fork_rng(devices=[]):
         match_precision(module, weights or {})
@@ -98,11 +102,15 @@ def bind_model(
             if not model.graph_globals.was_read:
                 model.signature = _without_readers(model.signature)
         bound = _first_run(model, data, ids)
-        links = find_links(model, bound.graph, bound.answers, options.links)
-        model.signature = replace(model.signature, links=links)
+        if not any(ADJ_T in edges.attributes for edges in bound.graph.edges.values()):
+            model.signature = replace(
+                model.signature, sparse_layout="coo" if layout == "coo" else "csr"
+            )
+        bind_links(bound, data, options.links)
         if weights is not None:
             # A lazy layer has no parameters to load into until it has run once. So the weights are
-            # loaded only now, after the first run, and the outputs are computed again.
+            # loaded only now that the model and its decoders have run, and the outputs are computed
+            # again.
             load_weights(module, weights)
             bound = replace(bound, answers=model.run_on(bound.golden_graph))
         _require_deterministic(bound)
@@ -122,9 +130,23 @@ def _without_readers(signature: Signature) -> Signature:
     return replace(signature, readers={}, fields=fields)
 
 
-def _has_coo_adj_t(data: AnyData) -> bool:
-    matrices = (value for _, name, value in fields_of(data) if name == ADJ_T)
-    return any(getattr(matrix, "layout", None) == torch.sparse_coo for matrix in matrices)
+def _named_outputs(options: CallOptions) -> dict[str, Any]:
+    """Return the `outputs` option as a dict, or raise ModelError if it is not valid."""
+    outputs = options.outputs
+    if outputs is None:
+        return {}
+    if options.output is not None:
+        raise ModelError("give output= or outputs=, and not both")
+    is_valid = isinstance(outputs, Mapping) and all(
+        name and isinstance(name, str) and isinstance(selector, int | str | None)
+        for name, selector in outputs.items()
+    )
+    if not (outputs and is_valid):
+        raise ModelError(
+            "outputs must map each name to an index or a key in what the model returns, such as"
+            f' {{"embedding": 0, "genre": 1}}, not {outputs!r}'
+        )
+    return dict(outputs)
 
 
 def _require_deterministic(bound: BoundModel) -> None:
@@ -194,7 +216,8 @@ def _run_on_probe_graph(model: Model, signature: Signature, graph: Graph) -> Bou
         graph_with_rows = with_table_rows(graph, tables.values())
         golden_graph = make_probe_graph(graph_with_rows).graph
         try:
-            bound = BoundModel(model, graph_with_rows, golden_graph, model.run_on(golden_graph))
+            answers = model.run_on(golden_graph, is_first=True)
+            bound = BoundModel(model, graph_with_rows, golden_graph, answers)
             if first_to_run is None:
                 first_to_run = bound, model.signature
             if len(choices) == 1 or is_permutation_equivariant(model, golden_graph):
@@ -226,7 +249,7 @@ def _run_on_whole_graph(model: Model, signature: Signature, graph: Graph) -> Bou
     """
     model.signature = signature
     try:
-        return BoundModel(model, graph, graph, model.run_on(graph))
+        return BoundModel(model, graph, graph, model.run_on(graph, is_first=True))
     except GnnServeError:
         raise
     except Exception as error:

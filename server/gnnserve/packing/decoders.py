@@ -7,17 +7,29 @@ show which edge types a decoder can score, and its *form*: the arguments that it
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gnnserve.errors import ModelError, summary
+from gnnserve.graph.convert import AnyData
 from gnnserve.graph.store import EdgeType, Graph
 from gnnserve.model.accuracy import TOLERANCE, Outputs, deviation
-from gnnserve.model.links import FORMS, SAMPLE_PAIRS, sample_pairs, score
+from gnnserve.model.bound import BoundModel
+from gnnserve.model.link import Link
+from gnnserve.model.links import (
+    SAMPLE_PAIRS,
+    find_decoder,
+    link_rows,
+    sample_attributes,
+    sample_pairs,
+    score,
+)
 from gnnserve.model.runner import Model
-from gnnserve.model.signature import Link, find_method
+from gnnserve.model.signature import parameters_of
+from gnnserve.packing.decoder_inputs import Examples, calls_to_try, with_table_sizes
 
 _BUILT_IN = ("dot", "cosine")
 
@@ -27,24 +39,49 @@ _BUILT_IN = ("dot", "cosine")
 _MIN_ROWS = 12
 
 
-def find_links(model: Model, graph: Graph, z: Outputs, wanted: Any) -> tuple[Link, ...]:
-    """Return a `Link` for each edge type that the model will score.
+class LinkOptions(NamedTuple):
+    """These are the options of `pack` that say how to score links.
 
-    Args:
-        z: These are the model's outputs, by node type, on the small graph that it is tested with.
-        wanted: This is the `links` option of `pack`. If it names a single decoder, that decoder is
-            used for every edge type that it can score. If it is a dict from edge types to decoders,
-            every decoder must work for its edge type.
+    Attributes:
+        wanted: If this names a single decoder, that decoder is used for every edge type that it can
+            score. If it is a dict from edge types to decoders, each must work for its type.
+        separate: This holds the decoders that are not part of the model, by their names.
+        output, attributes: These are the `link_output` and `link_attributes` options.
+    """
+
+    wanted: Any
+    separate: dict[str, Any]
+    output: Any
+    attributes: Any
+
+
+def bind_links(bound: BoundModel, data: AnyData, options: LinkOptions) -> None:
+    """Record in the model's signature how each edge type is scored.
 
     Raises:
-        ModelError: `wanted` names one decoder that can score no edge type at all, or `wanted` is a
+        ModelError: The options name one decoder that can score no edge type at all, or they hold a
             dict in which some decoder cannot score its edge type.
     """
-    if wanted is None:
-        return ()
+    model = bound.model
+    if options.wanted is None:
+        if options.output is not None or options.attributes is not None:
+            raise ModelError("link_output and link_attributes need links=")
+        return
+    names = list(model.signature.outputs)
+    if options.output is not None and options.output not in names:
+        raise ModelError(f"link_output is {options.output!r}, but the named outputs are {names}")
+    for name, decoder in options.separate.items():
+        model.add_decoder(name, decoder)
+    model.signature = replace(model.signature, link_output=options.output or "")
+    links = _find_links(bound, options.wanted, Examples(data, options.attributes))
+    model.signature = replace(model.signature, links=links)
+
+
+def _find_links(bound: BoundModel, wanted: Any, examples: Examples) -> tuple[Link, ...]:
+    graph = bound.graph
     if isinstance(wanted, Mapping) and wanted:
         return tuple(
-            _bind_decoder(model, graph, _parse_edge_type(key, graph), decoder, z)
+            _bind_decoder(bound, _parse_edge_type(key, graph), decoder, examples)
             for key, decoder in wanted.items()
         )
     links = []
@@ -55,7 +92,7 @@ def find_links(model: Model, graph: Graph, z: Outputs, wanted: Any) -> tuple[Lin
             # `rev_` type it would get the sources and the targets swapped, so that type is skipped.
             continue
         try:
-            links.append(_bind_decoder(model, graph, edge_type, wanted, z))
+            links.append(_bind_decoder(bound, edge_type, wanted, examples))
         except ModelError as fault:
             faults.append(fault)
     if links:
@@ -88,18 +125,26 @@ def _parse_edge_type(key: Any, graph: Graph) -> EdgeType:
     )
 
 
-def _bind_decoder(
-    model: Model, graph: Graph, edge_type: EdgeType, decoder: Any, z: Outputs
-) -> Link:
+def _bind_decoder(bound: BoundModel, edge_type: EdgeType, decoder: Any, examples: Examples) -> Link:
     """Find how a decoder scores one edge type, or raise ModelError if it cannot."""
+    model = bound.model
     if not isinstance(decoder, str):
-        raise ModelError(f"links must be 'dot', 'cosine' or a path on the model, not {decoder!r}")
+        raise ModelError(
+            "links must be 'dot', 'cosine', a path on the model, a function or a module, not"
+            f" {decoder!r}"
+        )
     cannot = f"links={decoder!r} cannot score"
     if model.signature.typed:
         cannot += f" {tuple(edge_type)}"
+    z = {
+        name: link_rows(model, name, rows)
+        for name, rows in bound.answers.items()
+        if not model.signature.heads or model.signature.link_head(name)
+    }
     source, _, target = edge_type
     if not {source, target} <= z.keys():
-        raise ModelError(f"{cannot}: the model gives outputs only for {list(z)}")
+        given = f"outputs only for {list(z)}" if z else "no output for nodes"
+        raise ModelError(f"{cannot}: the model gives {given}")
     if decoder in _BUILT_IN:
         source_shape = list(z[source].shape[1:])
         target_shape = list(z[target].shape[1:])
@@ -111,19 +156,23 @@ def _bind_decoder(
 
     # The decoder is looked up first, so that a wrong path to it is reported once, and not again for
     # each form of arguments that is tried.
-    find_method(model.module, decoder, "links")
-    faults = ""
-    for form in FORMS:
-        link = Link(edge_type, decoder, form)
+    parameters = parameters_of(find_decoder(model, decoder))
+    widths = z[source][0].numel(), z[target][0].numel()
+    faults: dict[str | None, object] = {}
+    for link in calls_to_try(model, Link(edge_type, decoder, None), parameters, examples, widths):
         try:
             # A decoder may emit warnings when it is tried with the arguments of the wrong form.
             with warnings.catch_warnings(action="ignore"):
-                _require_pairwise(model, graph, link, z)
+                link = with_table_sizes(model, link, bound.answers)
+                _require_pairwise(model, bound.graph, link, bound.answers)
             return link
         except Exception as error:
-            cause = error if isinstance(error, ModelError) else summary(error)
-            faults += f"\n  {form}: {cause}"
-    raise ModelError(f"{cannot} in any of these forms:{faults}")
+            faults.setdefault(link.form, error if isinstance(error, ModelError) else summary(error))
+    listed = "".join(f"\n  {form}: {cause}" for form, cause in faults.items())
+    raise ModelError(
+        f"{cannot} in any of these forms:{listed}\nIf it also takes values of each pair, give an"
+        " example of each in link_attributes="
+    )
 
 
 def _require_pairwise(model: Model, graph: Graph, link: Link, z: Outputs) -> None:
@@ -178,16 +227,18 @@ def _require_same_scores_apart(model: Model, link: Link, z: Outputs) -> None:
             in small batches.
     """
     z_src, z_dst, index = sample_pairs(link.edge_type, z)
-    together = score(model, link, z_src, z_dst, index)
+    attributes = sample_attributes(link, z_src.device)
+    together = score(model, link, z_src, z_dst, index, attributes)
     if together.dim() not in (1, 2) or len(together) != SAMPLE_PAIRS:
         raise ModelError(f"it gave shape {list(together.shape)} for {SAMPLE_PAIRS} pairs")
-    if deviation(score(model, link, z_src, z_dst, index), together) > TOLERANCE:
+    if deviation(score(model, link, z_src, z_dst, index, attributes), together) > TOLERANCE:
         raise ModelError("it is random, as F.dropout is without training=self.training")
     for group in (slice(0, 1), slice(1, 4), slice(4, _MIN_ROWS)):
         sources, targets = index[:, group]
         positions = torch.arange(len(sources))
         moved_index = torch.stack([positions, positions.flip(0)])
-        apart = score(model, link, z_src[sources], z_dst[targets.flip(0)], moved_index)
+        own = {name: values[group] for name, values in attributes.items()}
+        apart = score(model, link, z_src[sources], z_dst[targets.flip(0)], moved_index, own)
         if deviation(apart, together[group]) > TOLERANCE:
             raise ModelError(
                 "a pair's score depends on more than the outputs of its two ends, as with a bias"

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from gnnserve.graph.convert import ADJ_T, EDGE_INDEX, EDGE_KEYS, OWNERS, TABLE_ROW, AnyData
+from gnnserve.graph.convert import (
+    ADJ_T,
+    DEFAULTS,
+    EDGE_INDEX,
+    EDGE_KEYS,
+    OWNERS,
+    TABLE_ROW,
+    AnyData,
+)
 from gnnserve.graph.edge_keys import EdgeKeys
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EDGE, NODE, EdgeType, Graph
@@ -39,8 +47,12 @@ def to_data(graph: Graph, signature: Signature, golden_graph: Graph) -> tuple[An
         stores[tuple(edge_type)] = _edge_store(graph, edge_type, signature, golden_graph)
     constants = _copied(graph.constants)
     if signature.typed:
-        return _heterogeneous_data(stores, constants), ids
-    return _homogeneous_data(stores[NODE], stores[EDGE], constants), ids[NODE]
+        data = _heterogeneous_data(stores, constants)
+    else:
+        data = _homogeneous_data(stores[NODE], stores[EDGE], constants)
+    if graph.defaults:
+        setattr(data, DEFAULTS, {key: np.array(row) for key, row in graph.defaults.items()})
+    return data, ids if signature.typed else ids[NODE]
 
 
 def _copied(attributes: dict[str, Any]) -> _Store:
@@ -94,7 +106,7 @@ def _key_array(keys: EdgeKeys, num_edges: int) -> Array:
     return array
 
 
-def _adj_t(index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Tensor:
+def _adj_t(index: Tensor, values: Tensor, shape: tuple[int, int], layout: str) -> Any:
     if layout == "coo":
         # The matrix is not coalesced, because that would merge repeated edges.
         return torch.sparse_coo_tensor(index.flip(0), values, (*shape, *values.shape[1:]))

@@ -20,11 +20,16 @@ def with_kept_attributes(bound: BoundModel, data: AnyData, keep: Sequence[str] |
     names = [keep] if isinstance(keep, str) else list(keep)
     if not names:
         return bound
-    present = {name for _, name, _ in fields_of(data)} - {EDGE_INDEX, ADJ_T, EDGE_KEYS}
+    present = {name for _, name, _ in fields_of(data)} - {EDGE_INDEX, EDGE_KEYS}
     if unknown := [name for name in names if name not in present]:
         raise DataError(f"keep names {unknown[0]!r}, but data has {sorted(present)}")
     # The edges must be in the same order as in the model's graph, which may come from `adj_t`.
     extra = to_graph(data, None, [*names, *({ADJ_T} & set(bound.model.signature.attributes))])
+    for edge_type, edges in extra.edges.items() if ADJ_T in names else ():
+        if not np.array_equal(edges.edge_index(), bound.graph.edges[edge_type].edge_index()):
+            raise DataError(
+                "keep names adj_t, which must list the same edges as edge_index, in order"
+            )
     graph = _joined(bound.graph, extra, with_values=True)
     return bound.with_graphs(graph, _joined(bound.golden_graph, extra, with_values=False))
 
@@ -41,9 +46,4 @@ def _joined(graph: Graph, extra: Graph, *, with_values: bool) -> Graph:
                 joined[name] = array if with_values else np.zeros(shape, array.dtype)
         return joined
 
-    return replace(
-        graph,
-        nodes={name: replace(it, attributes=attributes(name)) for name, it in graph.nodes.items()},
-        edges={name: replace(it, attributes=attributes(name)) for name, it in graph.edges.items()},
-        constants=extra.constants | graph.constants,
-    )
+    return replace(graph.with_attributes(attributes), constants=extra.constants | graph.constants)

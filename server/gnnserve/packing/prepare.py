@@ -19,9 +19,10 @@ from gnnserve.errors import ModelError
 from gnnserve.graph.convert import AnyData, edge_stores, node_counts
 from gnnserve.graph.non_finite import find_non_finite
 from gnnserve.graph.store import Graph
+from gnnserve.model import blueprint
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.graph_global import Readers, reader_name
-from gnnserve.model.labelling import label_types
+from gnnserve.model.labelling import label_heads
 from gnnserve.model.preprocessing import (
     Transform,
     find_reverses,
@@ -33,6 +34,9 @@ from gnnserve.model.servable import Code, Servable, model_version
 from gnnserve.model.source import Source
 from gnnserve.packing.binding import CallOptions, bind_model
 from gnnserve.packing.copying import private_copy
+from gnnserve.packing.decoder_names import Decoders, name_decoders
+from gnnserve.packing.decoders import LinkOptions
+from gnnserve.packing.defaults import with_default_rows, with_defaults
 from gnnserve.packing.edge_keys import with_edge_keys
 from gnnserve.packing.feature_names import find_feature_names
 from gnnserve.packing.graph_readers import SourceReaders
@@ -65,7 +69,7 @@ class Options:
     expect: Any = None
     classes: Sequence[str] | Mapping[str, Sequence[str]] | None = None
     activation: str | Mapping[str, str] = "softmax"
-    links: str | Mapping[tuple[str, str, str], str] | None = None
+    links: CallableOrName | Mapping[tuple[str, str, str], CallableOrName] | None = None
     transform: CallableOrName | Mapping[str, CallableOrName] | None = None
     reverse: Mapping[tuple[str, str, str], tuple[str, str, str]] | None = None
     weights_key: str | None = None
@@ -73,6 +77,11 @@ class Options:
     edge_keys: Any = None
     keep: Sequence[str] | str = ()
     feature_names: Any = None
+    outputs: Mapping[str, int | str] | None = None
+    link_output: str | None = None
+    link_attributes: Mapping[str, Any] | None = None
+    defaults: Mapping[Any, Any] | None = None
+    default_row: int | str | Mapping[str, int | str] | None = None
 
 
 @dataclass(frozen=True)
@@ -83,11 +92,13 @@ class _Captured:
         recipe: This says how to construct the model: which class or function to call, and with
             which arguments. It is None if the `build` option was not captured.
         method: This is a dotted path on the model, or the "module:name" of a function.
+        decoders: This holds the blueprint of each separate link decoder that was captured.
     """
 
     source: Source
     recipe: Recipe | None
     method: str
+    decoders: dict[str, Any]
 
 
 def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Options) -> None:
@@ -95,10 +106,13 @@ def pack_bundle(path: Path, model: Module | StrPath, data: AnyData, options: Opt
     if options.build is None:
         raise ModelError("pack needs build=: the model's class, or a function that makes it")
     readers = SourceReaders(data)
-    captured = _capture(options, readers.graph_names, with_builder=True, with_method=True)
+    decoders = name_decoders(options.links, model)
+    captured = _capture(
+        options, decoders, readers.graph_names, with_builder=True, with_objects=True
+    )
     with _explaining_failures_of(readers):
-        servable = _make_servable(model, data, options, captured, readers.found)
-        packed = Packed.of(servable, _bundle_code(options, captured, servable.bound))
+        servable = _make_servable(model, data, options, decoders, captured, readers.found)
+        packed = Packed.of(servable, _bundle_code(options, decoders, captured, servable.bound))
         with Folder.write(path, BUNDLE) as folder:
             with phase("Writing the bundle"):
                 write_bundle(folder, packed)
@@ -124,13 +138,13 @@ def prepare(
         raise ModelError(
             "a checkpoint needs build=: the model's class, or a function that makes it"
         )
-    method_is_named = isinstance(options.method, str)
     readers = SourceReaders(data)
+    decoders = name_decoders(options.links, model)
     captured = _capture(
-        options, readers.graph_names, with_builder=from_checkpoint, with_method=method_is_named
+        options, decoders, readers.graph_names, with_builder=from_checkpoint, with_objects=False
     )
     with _explaining_failures_of(readers):
-        servable = _make_servable(model, data, options, captured, readers.found)
+        servable = _make_servable(model, data, options, decoders, captured, readers.found)
     check_expected(servable, options.expect, config)
     return servable
 
@@ -147,25 +161,38 @@ def _explaining_failures_of(readers: SourceReaders) -> Iterator[None]:
 
 
 def _make_servable(
-    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured, readers: Readers
+    model: Module | StrPath,
+    data: AnyData,
+    options: Options,
+    decoders: Decoders,
+    captured: _Captured,
+    readers: Readers,
 ) -> Servable:
-    bound = with_kept_attributes(_bind(model, data, options, captured, readers), data, options.keep)
+    bound = _bind(model, data, options, decoders, captured, readers)
+    bound = with_kept_attributes(bound, data, options.keep)
+    bound = with_default_rows(with_defaults(bound, data, options.defaults), options.default_row)
     reverses = find_reverses(options.reverse, bound.graph)
     graph = with_edge_keys(bound.graph, data, options.edge_keys, reverses)
     bound = bound.with_graphs(graph, bound.golden_graph)
-    labellings = label_types(options.classes, options.activation, options.probabilities, bound)
+    labellings = label_heads(options.classes, options.activation, options.probabilities, bound)
     recipe = captured.recipe
     architecture = [recipe.build, recipe.args] if recipe else repr(bound.model.module)
-    version = model_version(bound.model, labellings, [captured.source.digest, architecture])
+    code = [captured.source.digest, architecture, *captured.decoders.values()]
+    version = model_version(bound.model, labellings, code)
     transforms = _resolve_transforms(options, bound.graph)
-    capture_code = partial(_bundle_code, options, None, bound)
+    capture_code = partial(_bundle_code, options, decoders, None, bound)
     non_finite = find_non_finite(bound.graph)
     servable = Servable(bound, labellings, version, transforms, reverses, non_finite, capture_code)
     return replace(servable, feature_names=find_feature_names(graph, data, options.feature_names))
 
 
 def _bind(
-    model: Module | StrPath, data: AnyData, options: Options, captured: _Captured, readers: Readers
+    model: Module | StrPath,
+    data: AnyData,
+    options: Options,
+    decoders: Decoders,
+    captured: _Captured,
+    readers: Readers,
 ) -> BoundModel:
     """Work out how to call the model on `data`, and return the two as a `BoundModel`.
 
@@ -178,12 +205,19 @@ def _bind(
         function = options.method
     elif ":" in captured.method:
         function = captured.source.resolve(captured.method)
+    separate = {
+        name: blueprint.build(captured.decoders[name], captured.source.resolve)
+        if isinstance(decoder, str)
+        else decoder
+        for name, decoder in decoders.separate.items()
+    }
     call_options = CallOptions(
         method=captured.method,
         function=function,
         output=options.output,
+        outputs=options.outputs,
         inputs=options.inputs or {},
-        links=options.links,
+        links=LinkOptions(decoders.links, separate, options.link_output, options.link_attributes),
         readers=readers,
         has_expect=options.expect is not None,
     )
@@ -209,7 +243,9 @@ def _resolve_transforms(options: Options, graph: Graph) -> dict[str, Callable[..
     return transforms
 
 
-def _bundle_code(options: Options, captured: _Captured | None, bound: BoundModel) -> Code:
+def _bundle_code(
+    options: Options, decoders: Decoders, captured: _Captured | None, bound: BoundModel
+) -> Code:
     """Return the code that a bundle needs: the model's builder, its method and the transforms.
 
     `captured` holds the source of the builder and the method. If it is None, they are captured now.
@@ -224,23 +260,28 @@ def _bundle_code(options: Options, captured: _Captured | None, bound: BoundModel
         return bound.model.signature.readers.get(reader_name(code), [])
 
     if captured is None:
-        captured = _capture(options, graph_names, with_builder=True, with_method=True)
+        captured = _capture(options, decoders, graph_names, with_builder=True, with_objects=True)
     assert captured.recipe
     transforms = {
         node_type: _capture_transform(options, transform)
         for node_type, transform in transforms_by_type(options.transform, bound.graph).items()
     }
-    return Code(captured.recipe, captured.method, transforms)
+    return Code(captured.recipe, captured.method, transforms, captured.decoders)
 
 
 def _capture(
-    options: Options, graph_names: GraphNames, *, with_builder: bool, with_method: bool
+    options: Options,
+    decoders: Decoders,
+    graph_names: GraphNames,
+    *,
+    with_builder: bool,
+    with_objects: bool,
 ) -> _Captured:
-    """Capture the source of the model's builder (`options.build`) and of `options.method`.
+    """Capture the source of the model's builder, of its method and of its separate decoders.
 
-    The builder is captured only if `with_builder` is true. A method that is a function object is
-    captured only if `with_method` is true. A method that is named as "file.py:name" is always
-    captured.
+    The builder is captured only if `with_builder` is true. A method or a decoder that is given as
+    an object is captured only if `with_objects` is true. One that is named as "file.py:name" is
+    always captured.
     """
     capturer = SourceCapturer(_included_paths(options), graph_names)
     builder = None
@@ -250,13 +291,19 @@ def _capture(
     if isinstance(method, str):
         if ":" in method:  # Any other text is a dotted path on the model, and needs no source.
             method = capturer.add(method)
-    elif with_method:
+    elif with_objects:
         method = capturer.add(method)
     else:
         method = f"{method.__module__}:{getattr(method, '__qualname__', 'function')}"
+    blueprints = {}
+    for name, decoder in decoders.separate.items():
+        if isinstance(decoder, str):
+            blueprints[name] = {"function": capturer.add(decoder)}
+        elif with_objects:
+            blueprints[name] = blueprint.draw(decoder, capturer.add)
     source = capturer.source()
     recipe = Recipe(source, builder, _args_as_json(options.args)) if builder else None
-    return _Captured(source, recipe, method)
+    return _Captured(source, recipe, method, blueprints)
 
 
 def _capture_transform(options: Options, transform: CallableOrName) -> Transform:

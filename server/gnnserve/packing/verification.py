@@ -15,11 +15,14 @@ from gnnserve.errors import ModelError
 from gnnserve.graph.features import Features
 from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import Overlay
+from gnnserve.graph.store import NODE
 from gnnserve.graph.view import GraphView
 from gnnserve.halving import run_in_halves
 from gnnserve.metrics import Timings
 from gnnserve.model.accuracy import TOLERANCE, deviation, worst_row
 from gnnserve.model.divergence import Diverged, UnexpectedLayer
+from gnnserve.model.heads import Head
+from gnnserve.model.labelling import option_for
 from gnnserve.model.servable import Servable
 from gnnserve.plans.forward import HostOutputs
 from gnnserve.plans.plan import Plan
@@ -36,7 +39,7 @@ _SAMPLED_BATCHES = 128
 def check_expected(servable: Servable, expect: Any, config: Config | None = None) -> None:
     """Check that the plan which will serve a model gives the outputs that the user expects.
 
-    `expect` is a tensor, a mapping from node types to tensors, or None to check nothing. `config`
+    `expect` is a tensor, a dict of tensors by output or by type, or None to check nothing. `config`
     holds the server's settings, if they are known. The check always runs on the CPU.
 
     Raises:
@@ -75,7 +78,7 @@ def check_expected(servable: Servable, expect: Any, config: Config | None = None
 
 
 def _is_whole_plan_right(
-    servable: Servable, plan: Plan, view: GraphView, expected: dict[str, torch.Tensor]
+    servable: Servable, plan: Plan, view: GraphView, expected: dict[Head, torch.Tensor]
 ) -> bool:
     try:
         return not _first_difference(servable, plain_whole_plan(plan, ""), view, expected)
@@ -86,43 +89,70 @@ def _is_whole_plan_right(
 
 
 def _first_difference(
-    servable: Servable, plan: Plan, view: GraphView, expected: dict[str, torch.Tensor]
+    servable: Servable, plan: Plan, view: GraphView, expected: dict[Head, torch.Tensor]
 ) -> str | None:
     """Return words such as "differ from expect by 0.3, most at node 7", or None if all agree."""
-    for name, outputs in _outputs_of(plan, view, expected):
+    graph = servable.bound.graph
+    for head, outputs in _head_outputs(servable, plan, view, list(expected)):
         actual = torch.from_numpy(outputs)
-        difference = deviation(actual, expected[name])
+        difference = deviation(actual, expected[head])
         if difference > TOLERANCE:
-            row = worst_row(actual, expected[name])
-            worst_id = servable.bound.graph.nodes[name].ids.id_of(row)
-            return f"differ from expect by {difference:.2g}, most at {name} {worst_id!r}"
+            row = worst_row(actual, expected[head])
+            worst = f"edge {row}"
+            if not head.is_by_edge:
+                worst = f"{head.node_type} {graph.nodes[head.node_type].ids.id_of(row)!r}"
+            within = f" in {head}" if head.name else ""
+            return f"differ from expect by {difference:.2g}, most at {worst}{within}"
     return None
 
 
-def _expected_tensors(servable: Servable, expect: Any) -> dict[str, torch.Tensor]:
-    """Return `expect` as CPU tensors by node type. Raise ModelError for a wrong type or shape."""
+def _expected_tensors(servable: Servable, expect: Any) -> dict[Head, torch.Tensor]:
+    """Return `expect` as CPU tensors by head. Raise ModelError for a wrong key or shape."""
     bound = servable.bound
-    if not isinstance(expect, Mapping):
-        expect = dict.fromkeys(bound.answers, expect)
-    tensors = {
-        name: torch.as_tensor(values).detach().cpu()
-        for name, values in expect.items()
-        if values is not None
-    }
-    for name, expected in tensors.items():
-        if name not in bound.answers:
-            raise ModelError(f"expect has {name!r}, but the model gives {list(bound.answers)}")
-        shape = [bound.graph.nodes[name].count, *bound.answers[name].shape[1:]]
-        if list(expected.shape) != shape:
-            for_type = f" for {name!r}" if bound.model.signature.typed else ""
+    names = list(bound.model.signature.outputs)
+    if names and isinstance(expect, tuple | list) and len(expect) == len(names):
+        raise ModelError(f"expect must be a dict by the outputs' names, which are {names}")
+    if isinstance(expect, Mapping) and not (names or bound.model.signature.typed):
+        expect = expect.get(NODE, expect) if len(expect) == 1 else expect
+    tensors = {}
+    for head in bound.heads:
+        values = option_for(head, bound, "expect", expect)
+        if isinstance(values, Mapping):
+            raise ModelError(f"expect has {list(values)}, but the model gives one tensor")
+        if values is None:
+            continue
+        tensors[head] = torch.as_tensor(values).detach().cpu()
+        shape = [bound.graph.stores[head.store_key].count, *head.shape]
+        if list(tensors[head].shape) != shape:
+            which = str(head).removeprefix("output") if not head.name else f" as {head}"
             raise ModelError(
-                f"expect has shape {list(expected.shape)}, but the model gives {shape}{for_type}"
+                f"expect has shape {list(tensors[head].shape)}, but the model gives {shape}{which}"
             )
     return tensors
 
 
+def _head_outputs(
+    servable: Servable, plan: Plan, view: GraphView, heads: list[Head]
+) -> Iterator[tuple[Head, Array]]:
+    """Yield some heads' outputs for all their nodes or edges, as a plan computes them."""
+    of_nodes = [head for head in heads if not head.is_by_edge]
+    shapes = {
+        name: (view.structure.nodes[name].count, *servable.bound.answers[name].shape[1:])
+        for name in (head.node_type for head in of_nodes)
+    }
+    for name, rows in _outputs_of(plan, view, shapes):
+        yield from ((head, head.of(rows)) for head in of_nodes if head.node_type == name)
+    for head in heads:
+        if head.is_by_edge and (count := view.structure.edges[head.store_key].count):
+            blocks = np.array_split(np.arange(count), min(count, _SAMPLED_BATCHES))
+            yield (
+                head,
+                np.concatenate([plan.compute_edges(view, head, it, Timings()) for it in blocks]),
+            )
+
+
 def _outputs_of(
-    plan: Plan, view: GraphView, expected: dict[str, torch.Tensor]
+    plan: Plan, view: GraphView, shapes: dict[str, tuple[int, ...]]
 ) -> Iterator[tuple[str, Array]]:
     """Yield each node type's outputs twice.
 
@@ -130,8 +160,7 @@ def _outputs_of(
     again once the plan has recomputed some of them in batches.
     """
     outputs: HostOutputs = {
-        name: torch.empty(tensor.shape, dtype=plan.forward.dtype).numpy()
-        for name, tensor in expected.items()
+        name: torch.empty(shape, dtype=plan.forward.dtype).numpy() for name, shape in shapes.items()
     }
     is_filled = plan.warm_up(view, outputs, Timings()) is not None
     if not is_filled:

@@ -69,7 +69,7 @@ class CompiledLayeredPlan(LayeredPlan):
 
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
         if view.is_current:
-            evaluation: Evaluation = _InState(view, self._limits, self.state)
+            evaluation: Evaluation = _InState(self, view, self._limits)
         else:
             cache = _FreshRows(self.state, view.features.device)
             evaluation = _on_other_view(self, view, self.compiled, cache, self._limits)
@@ -79,12 +79,12 @@ class CompiledLayeredPlan(LayeredPlan):
         return self.compiled.outputs[node_type]
 
     def _blocks(self, view: GraphView, stage: Stage, rows: Indices) -> Iterable[Indices]:
-        return _InState(view, self._limits, self.state).blocks(stage, rows)
+        return _InState(self, view, self._limits).blocks(stage, rows)
 
     def _compute_block(
         self, view: GraphView, stage: Stage, timings: Timings, rows: Indices
     ) -> Array | None:
-        evaluation = _InState(view, self._limits, self.state)
+        evaluation = _InState(self, view, self._limits)
         if stage in self.state.fresh:
             evaluation.keep(stage, rows, timings)
             return None
@@ -111,13 +111,16 @@ class CompiledSubgraphPlan(SubgraphPlan):
         return self._loader.nbytes
 
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
+        features_of = self.forward.inputs.features_of
         evaluation: Evaluation
         if self._base_sampler.sampling:
             subgraph = self._sampler(view.structure).extract(targets, self.forward.max_edges)
-            evaluation = SampledEvaluation(view, subgraph, self._limits)
+            evaluation = SampledEvaluation(
+                view.structure, features_of(view), subgraph, self._limits
+            )
             targets = {name: np.arange(len(rows)) for name, rows in targets.items()}
         elif view.is_current:
-            evaluation = Evaluation(view.structure, view.features, self._limits, self._loader)
+            evaluation = Evaluation(view.structure, features_of(view), self._limits, self._loader)
         else:
             evaluation = _on_other_view(self, view, self.compiled, self._loader, self._limits)
         return _outputs(self.forward, self.compiled, evaluation, targets, timings)
@@ -152,9 +155,9 @@ def _outputs(
 class _InState(Evaluation):
     """This evaluation is for the current view. It reads and writes the layered plan's own state."""
 
-    def __init__(self, view: GraphView, limits: Limits, state: LayerState) -> None:
-        super().__init__(view.structure, view.features, limits)
-        self._state = state
+    def __init__(self, plan: LayeredPlan, view: GraphView, limits: Limits) -> None:
+        super().__init__(view.structure, plan.forward.inputs.features_of(view), limits)
+        self._state = plan.state
 
     def keep(self, stage: Stage, rows: Indices, timings: Timings) -> None:
         """Compute a stage for one block of rows, and store its values."""
@@ -224,7 +227,8 @@ def _on_other_view(
     """Return an evaluation for a what-if or a frozen view, which uses what it can of a cache."""
     deepest = max((stage.depth for stage in compiled.kept), default=0)
     may_differ = partial(_may_differ, plan, view, deepest)
-    return Evaluation(view.structure, view.features, limits, _UnaffectedRows(cache, may_differ))
+    features = plan.forward.inputs.features_of(view)
+    return Evaluation(view.structure, features, limits, _UnaffectedRows(cache, may_differ))
 
 
 def _may_differ(

@@ -138,7 +138,7 @@ class HookedLayeredPlan(LayeredPlan):
                 rows = block.n_id[: block.cum_sampled_nodes[last_level]]
                 self._make_fresh(view, _Depth(lower, name), rows, timings)
         timings.lap("sample")
-        batch = gather(view.features, subgraph)
+        batch = gather(self.forward.inputs.features_of(view), subgraph)
         timings.lap("gather")
         outputs = forward.to_host(advance(self._layerwise, self._state_of(view), batch, depth))
         timings.lap("forward")

@@ -9,6 +9,7 @@ import torch
 
 from gnnserve.config import Config
 from gnnserve.errors import Unsuitable
+from gnnserve.graph.selection import ModelInputs, Selection
 from gnnserve.model.optimisations import TrimmedModel
 from gnnserve.model.runner import float_dtype
 from gnnserve.model.servable import Servable
@@ -25,14 +26,13 @@ class Outfitter:
     """An `Outfitter` makes the parts that any plan for one model and one server needs.
 
     Attributes:
-        feature_tier: If the model will share its features with an earlier model, as in a reload,
-            this says which kind of memory they are already in.
+        selection: This picks the model's own attributes from the shared graph.
     """
 
     servable: Servable
     config: Config
     budget: MemoryBudget
-    feature_tier: MemoryTier | None
+    selection: Selection
 
     @property
     def device(self) -> torch.device:
@@ -56,9 +56,7 @@ class Outfitter:
             item_bytes = float_dtype(bound.model.module).itemsize
             for name, sample in bound.answers.items():
                 output_bytes += counts[name] * math.prod(sample.shape[1:]) * item_bytes
-        placement = self.budget.place(
-            bound.graph, bound.model.nbytes, output_bytes, state_bytes, self.feature_tier
-        )
+        placement = self.budget.place(bound.graph, bound.model.nbytes, output_bytes, state_bytes)
         is_mapped = placement.state.tier is MemoryTier.MAPPED
         if is_mapped and state_bytes > shutil.disk_usage(placement.scratch).free:
             raise Unsuitable(
@@ -80,6 +78,7 @@ class Outfitter:
             trimmed,
             footprint,
             placement,
+            ModelInputs(self.selection, bound.graph),
             float_dtype(bound.model.module),
             node_types=list(bound.answers),
             plain_footprint=plain_footprint,

@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -57,44 +57,63 @@ class _Measured(NamedTuple):
     allocated_device_bytes: int
 
 
+class Neighbours(NamedTuple):
+    """`Neighbours` says what a model shares its server with.
+
+    Attributes:
+        graph: The server holds the features of this graph, which may be more than the model's.
+        feature_tier: If the server holds them already, they are in this kind of memory.
+        placements: These are the placements of the other models.
+    """
+
+    graph: Graph | None = None
+    feature_tier: MemoryTier | None = None
+    placements: Sequence["Placement"] = ()
+
+
 class MemoryBudget:
     """A `MemoryBudget` lasts as long as its server, and places the arrays of each model in turn.
 
     It measures free memory only for the first model. At a reload, the old model still holds its
     arrays, so another measurement would give the new model less than the old one had.
+
+    Attributes:
+        neighbours: This describes the surroundings of the next model to be placed.
     """
 
     def __init__(self, config: Config, device: torch.device) -> None:
         self.device = device
+        self.neighbours = Neighbours()
         self._config = config
         self._measured: _Measured | None = None
         self._device_limit_bytes = 0
         self._is_reloading = False
 
     def place(
-        self,
-        graph: Graph,
-        weight_bytes: int,
-        output_bytes: int,
-        state_bytes: int,
-        feature_tier: MemoryTier | None = None,
+        self, graph: Graph, weight_bytes: int, output_bytes: int, state_bytes: int
     ) -> "Placement":
         """Give each kind of array the fastest memory that has room for it.
 
         The kinds that are read most often choose first: the output cache, then the layer state, and
         then the features.
 
-        The model's weights must be on the device already. Features that are shared with an earlier
-        model stay where they are, and `feature_tier` says where that is.
+        The model's weights must be on the device already. Features that the server holds already
+        stay where they are.
         """
         config = self._config
-        free = self._free_bytes(weight_bytes)
+        shared_graph, feature_tier, others = self.neighbours
+        graph = shared_graph or graph
+        all_weight_bytes = weight_bytes + sum(other.weight_bytes for other in others)
+        free = self._free_bytes(all_weight_bytes)
         half_the_device = free[MemoryTier.DEVICE] // 2
         budgets = {
             MemoryTier.HOST: config.memory or free[MemoryTier.HOST] // 2,
             MemoryTier.DEVICE: min(config.memory or half_the_device, half_the_device),
         }
         used = dict.fromkeys(MemoryTier, 0)
+        for other in others:
+            for taken in (other.outputs, other.state):
+                used[taken.tier] += taken.nbytes
 
         def share(nbytes: int, tiers: list[MemoryTier], last_resort: MemoryTier) -> Share:
             with_room = (t for t in tiers if budgets[t] and used[t] + nbytes <= budgets[t])
@@ -114,16 +133,19 @@ class MemoryBudget:
             features = share(graph.attribute_bytes, anywhere, last_resort)
 
         assert self._measured
-        others_bytes = self._measured.allocated_device_bytes + weight_bytes
+        others_bytes = self._measured.allocated_device_bytes + all_weight_bytes
         self._device_limit_bytes = budgets[MemoryTier.DEVICE] + others_bytes
         working = MemoryTier.HOST if self.device == CPU else MemoryTier.DEVICE
+        # Each model has an engine thread of its own, so all of them may run a batch at once.
+        spare_bytes = max(free[working] - used[working], MIB) // (1 + len(config.models))
         return Placement(
             outputs=outputs,
             state=state,
             features=features,
             budget=self,
             budget_bytes=budgets[MemoryTier.HOST],
-            batch_bytes=config.batch_memory or max(free[working] - used[working], MIB) // 2,
+            batch_bytes=config.batch_memory or spare_bytes // 2,
+            weight_bytes=weight_bytes,
             scratch=config.state_dir or Path(tempfile.gettempdir()),
             takes_changes=config.writable,
             paged=used[MemoryTier.HOST] + used[MemoryTier.MAPPED] > free[MemoryTier.HOST],
@@ -184,6 +206,7 @@ class Placement:
     budget: MemoryBudget
     budget_bytes: int
     batch_bytes: int
+    weight_bytes: int
     scratch: Path
     takes_changes: bool
     paged: bool

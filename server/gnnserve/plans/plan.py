@@ -15,6 +15,8 @@ from gnnserve.graph.store import StoreKey
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
 from gnnserve.model.divergence import Diverged
+from gnnserve.model.heads import Head
+from gnnserve.plans.edge_outputs import EdgeRows
 from gnnserve.plans.forward import Forward, HostOutputs
 from gnnserve.sampling.affected import Affected, Differences, affected_nodes, every_node
 from gnnserve.sampling.sampler import ReceptiveField, Sampler
@@ -116,6 +118,19 @@ class Plan(ABC):
         calls that this plan cannot follow. The model's own errors pass through.
         """
 
+    def compute_edges(
+        self, view: GraphView, head: Head, edge_ids: Indices, timings: Timings
+    ) -> Array:
+        """Return a head's outputs for some ascending edge ids. Errors are those of `compute`."""
+        rows = self._edge_rows(view, head, edge_ids, timings).of(head, edge_ids)
+        return rows.to("cpu", self.forward.dtype).numpy()
+
+    @abstractmethod
+    def _edge_rows(
+        self, view: GraphView, head: Head, edge_ids: Indices, timings: Timings
+    ) -> EdgeRows:
+        """Run the model on a subgraph that is enough for some edges."""
+
     @abstractmethod
     def warm_up(self, view: GraphView, outputs: HostOutputs, timings: Timings) -> Targets | None:
         """Get ready to compute, and fill in `outputs` for every node if the plan is eager.
@@ -173,7 +188,8 @@ class Plan(ABC):
         """
         if self not in view.scratch:
             differences = Differences(view.structure)
-            if any(isinstance(kept, Differences) for kept in list(view.scratch.values())):
+            # A safer plan has the same inputs as the plan that it replaces.
+            if view.scratch.setdefault(self.forward.inputs, self) is not self:
                 # This plan has replaced another while the view was in use, so it has missed some of
                 # the writes since the view's version.
                 differences.add(every_node(view.structure))
@@ -228,6 +244,16 @@ class LocalPlan(Plan):
         # here, so that no request has to wait for it.
         sampler.costs(self.forward.node_types[0], NOTHING)
         self._base_sampler = sampler
+
+    def _edge_rows(
+        self, view: GraphView, head: Head, edge_ids: Indices, timings: Timings
+    ) -> EdgeRows:
+        forward = self.forward
+        assert forward.edge_field
+        max_edges = forward.memory_bytes / forward.plain_footprint.edge_bytes
+        subgraph = forward.edge_field.extract(view.structure, head.store_key, edge_ids, max_edges)
+        timings.lap("sample")
+        return forward.run_on_edges(view, subgraph, timings)
 
     def _sampler(self, graph: AnyGraph) -> Sampler:
         return self._base_sampler.on(graph)

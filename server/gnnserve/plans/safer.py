@@ -38,7 +38,7 @@ def compute_plainly(
     """Run a plan's model on a subgraph that is extracted anew, with no optimisations."""
     plain = plan.forward.without_optimisations()
     subgraph = Sampler(view.structure, field).extract(targets, min(max_edges, plain.max_edges))
-    outputs = plain.run(view.features, subgraph, Timings())
+    outputs = plain.run(view, subgraph, Timings())
     return {name: outputs[name] for name in targets}
 
 

@@ -42,7 +42,7 @@ class SubgraphPlan(LocalPlan):
     def compute(self, view: GraphView, targets: Targets, timings: Timings) -> HostOutputs:
         subgraph = self._sampler(view.structure).extract(targets, self.forward.max_edges)
         timings.lap("sample")
-        outputs = self.forward.run(view.features, subgraph, timings)
+        outputs = self.forward.run(view, subgraph, timings)
         return {name: outputs[name] for name in targets}
 
     def warm_up(self, view: GraphView, outputs: HostOutputs, timings: Timings) -> None:

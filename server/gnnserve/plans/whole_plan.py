@@ -13,6 +13,8 @@ from gnnserve.graph.kernels import Array, Indices
 from gnnserve.graph.overlay import AnyGraph, Edit, alive
 from gnnserve.graph.view import GraphView
 from gnnserve.metrics import Timings
+from gnnserve.model.heads import Head
+from gnnserve.plans.edge_outputs import EdgeRows
 from gnnserve.plans.forward import Forward, HostOutputs
 from gnnserve.plans.plan import Grounds, Plan, may_have_bad_rows
 from gnnserve.sampling.affected import Affected, every_node
@@ -33,6 +35,8 @@ class WholePlan(Plan):
     ) -> None:
         forward = replace(forward, trimmed=forward.trimmed.for_whole_graph(), program_guard=None)
         super().__init__(forward, receptive_field, Grounds("proven", reason, "the plan is whole"))
+        # These are the outputs of the current view's edges, until an edit makes them stale.
+        self._current_edge_rows: EdgeRows | None = None
 
     def costs(self, graph: AnyGraph, node_type: str, rows: Indices) -> Array:
         return np.zeros(len(rows))
@@ -68,9 +72,28 @@ class WholePlan(Plan):
     def affected_by(self, graph: AnyGraph, edits: Sequence[Edit]) -> Affected:
         return every_node(graph)
 
+    def on_edits(self, view: GraphView, edits: Sequence[Edit], affected: Affected) -> None:
+        self._current_edge_rows = None
+
+    def on_rebase(self, view: GraphView) -> None:
+        self._current_edge_rows = None
+
+    def _edge_rows(
+        self, view: GraphView, head: Head, edge_ids: Indices, timings: Timings
+    ) -> EdgeRows:
+        if view.is_current and self._current_edge_rows:
+            return self._current_edge_rows
+        by_target = self.forward.sorted_by_target
+        subgraph = whole(view.structure, by_target=by_target, keeps_edge_ids=True)
+        timings.lap("sample")
+        rows = self.forward.run_on_edges(view, subgraph, timings)
+        if view.is_current:
+            self._current_edge_rows = rows
+        return rows
+
     def _run(self, view: GraphView, timings: Timings) -> tuple[Targets, HostOutputs]:
         """Return the rows of every node, and their outputs."""
         subgraph = whole(view.structure, by_target=self.forward.sorted_by_target)
         timings.lap("sample")
         rows = {name: block.n_id for name, block in subgraph.nodes.items()}
-        return rows, self.forward.run(view.features, subgraph, timings)
+        return rows, self.forward.run(view, subgraph, timings)

@@ -95,7 +95,9 @@ def halves(targets: Targets) -> list[Targets]:
     return [part for part in (first, second) if part]
 
 
-def whole(graph: AnyGraph, *, by_target: Collection[EdgeType] = ()) -> Subgraph:
+def whole(
+    graph: AnyGraph, *, by_target: Collection[EdgeType] = (), keeps_edge_ids: bool = False
+) -> Subgraph:
     """Return the whole graph as a subgraph in which every node is a target.
 
     Edges keep the user's order, except that the edge types in `by_target` are sorted by target.
@@ -117,7 +119,7 @@ def whole(graph: AnyGraph, *, by_target: Collection[EdgeType] = ()) -> Subgraph:
                 index_of_row = np.zeros(graph.nodes[name].count, np.int64)
                 index_of_row[rows] = np.arange(len(rows))
                 endpoints[:] = index_of_row[endpoints]
-        e_id = edge_ids if edges.attributes else NOTHING
+        e_id = edge_ids if edges.attributes or keeps_edge_ids else NOTHING
         edge_blocks[edge_type] = EdgeBlock(edge_index, e_id, [len(edge_ids)])
     node_blocks = {name: NodeBlock(rows, [len(rows)]) for name, rows in live_rows.items()}
     return Subgraph(node_blocks, edge_blocks)

@@ -14,7 +14,7 @@ from gnnserve.graph.columns import chunks
 from gnnserve.graph.edge_keys import EdgeKeys
 from gnnserve.graph.ids import restore_ids
 from gnnserve.graph.kernels import Array
-from gnnserve.graph.store import Edges, EdgeType, Graph, Nodes
+from gnnserve.graph.store import Edges, EdgeType, Graph, Nodes, store_key_from_json
 from gnnserve.storage.folder import Folder
 
 
@@ -79,6 +79,10 @@ def write_graph(folder: Folder, prefix: str, graph: Graph) -> dict[str, Any]:
         ],
         "arrays": write("array", arrays),
         "values": {name: value for name, value in constants.items() if name not in arrays},
+        "defaults": [
+            [store_key, name, write_array(folder, f"{prefix}/default-{number}", row)]
+            for number, ((store_key, name), row) in enumerate(graph.defaults.items())
+        ],
     }
 
 
@@ -115,4 +119,12 @@ def map_graph(folder: Folder, entry: dict[str, Any]) -> Graph:
             keys.require_sound(len(csc.edge_ids))
         edges[edge_type] = Edges(csc, num_sources, attributes, keys)
     constants = read(entry["arrays"]) | entry["values"]
-    return Graph(nodes, edges, constants, operator.index(entry["version"]))
+    defaults = {
+        (store_key_from_json(store_key), name): np.load(folder.file(file), allow_pickle=False)
+        for store_key, name, file in entry.get("defaults", ())  # Older formats have none.
+    }
+    graph = Graph(nodes, edges, constants, operator.index(entry["version"]), defaults)
+    for (store_key, name), row in defaults.items():
+        if row.shape != graph.stores[store_key].attributes[name].shape[1:]:
+            raise ValueError(f"the default of {name} is not one row")
+    return graph

@@ -18,8 +18,8 @@ import torch
 
 from gnnserve.graph.history import NO_HISTORY, History, Position, Receipt
 from gnnserve.graph.non_finite import NonFinite, find_non_finite
-from gnnserve.graph.schema import schema
-from gnnserve.graph.store import NODE, EdgeType, Graph
+from gnnserve.graph.schema import lacking_attributes, schema_conflict
+from gnnserve.graph.store import NODE, EdgeType, Graph, store_key_from_json
 from gnnserve.model.labelling import Labelling
 from gnnserve.model.preprocessing import Transform, find_reverses
 from gnnserve.model.recipe import Recipe
@@ -50,13 +50,13 @@ def open_bundle(path: Path, copy: int = 0) -> Packed:
         return replace(read_bundle(folder, copy), path=path.absolute())
 
 
-def load_bundle(path: Path) -> Servable:
+def load_bundle(path: Path, copy: int = 0) -> Servable:
     """Open a bundle, build its model, and check the model against the golden sample.
 
     Raises:
         BundleError: The bundle cannot be opened, or its model fails or gives different answers.
     """
-    packed = open_bundle(path)
+    packed = open_bundle(path, copy)
     return packed.restore(packed.construct())
 
 
@@ -72,10 +72,15 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
     if packed.golden_graph is not packed.graph:
         golden_graph = write_graph(folder, "witness", packed.golden_graph)
 
-    outputs = {}
+    outputs: dict[str, dict[str, Any]] = {}
     for number, (node_type, answers) in enumerate(packed.answers.items()):
-        outputs[node_type] = asdict(packed.labellings[node_type])
-        outputs[node_type]["answers"] = write_array(folder, f"answers-{number}", answers.numpy())
+        outputs[node_type] = {"answers": write_array(folder, f"answers-{number}", answers.numpy())}
+    heads = []
+    for head, labelling in packed.labellings.items():
+        if packed.signature.heads:
+            heads.append(asdict(labelling))
+        else:
+            outputs[head.node_type] |= asdict(labelling)
     scores = [
         write_array(folder, f"scores-{number}", link_scores.numpy())
         for number, link_scores in packed.scores.items()
@@ -97,10 +102,12 @@ def write_bundle(folder: Folder, packed: Packed) -> None:
             "build": recipe.build,
             "args": recipe.args,
             "signature": packed.signature.to_json(),
+            "decoders": packed.code.decoders,
         },
         "graph": graph,
         "witness": golden_graph,
         "outputs": outputs,
+        "heads": heads,
         "scores": scores,
         "transforms": transforms,
         "reverses": list(packed.reverses.items()),
@@ -129,8 +136,9 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
 
     graph = map_graph(folder, manifest["graph"])
     outputs = manifest["outputs"]
+    answers = {name: read_tensor(entry["answers"]) for name, entry in outputs.items()}
     golden_graph = map_graph(folder, manifest["witness"]) if manifest["witness"] else graph
-    if schema(golden_graph, ids=False) != schema(graph, ids=False):
+    if schema_conflict(golden_graph, graph, ids=False) or lacking_attributes(graph, golden_graph):
         raise ValueError("the graph and its golden sample have different schemas")
     signature = Signature.from_json(model["signature"])
 
@@ -146,13 +154,14 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
     }
     # A bundle from before format version 4 does not say whether its outputs are probabilities, so
     # "probabilities" may be missing, and is then None.
+    entries = manifest["heads"] if signature.heads else outputs.values()
     labellings = {
-        name: Labelling(tuple(entry["classes"]), entry["activation"], entry.get("probabilities"))
-        for name, entry in outputs.items()
+        head: Labelling(tuple(entry["classes"]), entry["activation"], entry.get("probabilities"))
+        for head, entry in zip(signature.heads_for(answers), entries, strict=True)
     }
     recipe = Recipe(_read_source(folder, _SOURCE, copy), model["build"], model["args"])
     return Packed(
-        code=Code(recipe, signature.method, transforms),
+        code=Code(recipe, signature.method, transforms, dict(model.get("decoders", {}))),
         signature=signature,
         weights=safetensors.torch.load(folder.file(_WEIGHTS).read_bytes()),
         model_version=model["version"],
@@ -161,7 +170,7 @@ def read_bundle(folder: Folder, copy: int = 0) -> Packed:
         non_finite=_read_non_finite(manifest, graph),
         graph=graph,
         golden_graph=golden_graph,
-        answers={name: read_tensor(entry["answers"]) for name, entry in outputs.items()},
+        answers=answers,
         scores={number: read_tensor(file) for number, file in enumerate(manifest["scores"])},
         made_with=dict(manifest["made_with"]),
         history=_read_history(folder),
@@ -203,8 +212,7 @@ def _read_non_finite(manifest: dict[str, Any], graph: Graph) -> frozenset[NonFin
         return find_non_finite(graph)
     entries = set()
     for type_name, attribute, value in manifest["non_finite"]:
-        store_key = type_name if isinstance(type_name, str) else EdgeType(*type_name)
-        entries.add(NonFinite(store_key, attribute, value))
+        entries.add(NonFinite(store_key_from_json(type_name), attribute, value))
     return frozenset(entries)
 
 

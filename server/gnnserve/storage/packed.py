@@ -17,14 +17,18 @@ from gnnserve.device import CPU
 from gnnserve.errors import BundleError, GnnServeError, ModelError, summary
 from gnnserve.graph.history import NO_HISTORY, History
 from gnnserve.graph.non_finite import NonFinite
+from gnnserve.graph.selection import Selection
 from gnnserve.graph.store import EdgeType, Graph
+from gnnserve.model import blueprint
 from gnnserve.model.accuracy import TOLERANCE, Outputs, worst_deviation
 from gnnserve.model.bound import BoundModel
+from gnnserve.model.embedding_tables import append_spare_rows, fill_spare_rows
+from gnnserve.model.heads import Head
 from gnnserve.model.labelling import Labelling, decided
 from gnnserve.model.links import sample_scores
 from gnnserve.model.randomness import FROZEN_DROPOUT_ADVICE, has_frozen_dropout
-from gnnserve.model.recipe import load_weights, match_precision, weights_of
-from gnnserve.model.runner import Model
+from gnnserve.model.recipe import load_weights, match_precision
+from gnnserve.model.runner import DECODERS, Model
 from gnnserve.model.servable import Code, Servable
 from gnnserve.model.signature import Signature
 
@@ -55,7 +59,7 @@ class Packed:
     signature: Signature
     weights: dict[str, Tensor]
     model_version: str
-    labellings: dict[str, Labelling]
+    labellings: dict[Head, Labelling]
     reverses: dict[EdgeType, EdgeType]
     non_finite: frozenset[NonFinite]
     graph: Graph
@@ -81,7 +85,7 @@ class Packed:
         # do.
         weights = {
             key: weight.to_dense().contiguous().to(CPU, copy=True)
-            for key, weight in weights_of(bound.model.module).items()
+            for key, weight in bound.model.weights().items()
         }
         return cls(
             code=code,
@@ -91,7 +95,7 @@ class Packed:
             labellings=servable.labellings,
             reverses=servable.reverses,
             non_finite=servable.non_finite,
-            graph=bound.graph,
+            graph=servable.packed_graph,
             golden_graph=bound.golden_graph,
             answers=bound.answers,
             scores={position: link_scores.cpu() for position, link_scores in scores.items()},
@@ -119,14 +123,20 @@ class Packed:
         with self._reporting_failures():
             function = code.recipe.source.resolve(code.method) if ":" in code.method else None
             model = Model(module, self.signature, function)
-            bound = BoundModel(model, self.graph, self.golden_graph, self.answers)
-            match_precision(module, self.weights)
+            graph = self.graph
+            if self.golden_graph is not graph:
+                graph = Selection(self.golden_graph, graph, {}).of_graph(graph)
+            bound = BoundModel(model, graph, self.golden_graph, self.answers)
+            weights = self._add_decoders(model)
+            match_precision(module, weights)
+            append_spare_rows(model)
             if any(map(is_lazy, module.parameters())):
                 # A lazy layer is built during its first run, and building it resets its weights.
                 # The model is therefore run once before the trained weights are loaded.
                 with torch.random.fork_rng(devices=[]):
                     self._golden_deviation(model)
-            load_weights(module, self.weights)
+            load_weights(module, weights)
+            fill_spare_rows(model)
             error = self._golden_deviation(model)
             if error > TOLERANCE:
                 cause = (
@@ -151,7 +161,17 @@ class Packed:
             self.path,
             self.history,
             self.feature_names,
+            shared_graph=self.graph,
         )
+
+    def _add_decoders(self, model: Model) -> dict[str, Tensor]:
+        """Give a model its separate link decoders, and return the weights that are not theirs."""
+        for name, drawn in self.code.decoders.items():
+            model.add_decoder(name, blueprint.build(drawn, self.code.recipe.source.resolve))
+        prefix = f"{DECODERS}."
+        own = {k.removeprefix(prefix): it for k, it in self.weights.items() if k.startswith(prefix)}
+        load_weights(model.decoder_modules, own)
+        return {key: weight for key, weight in self.weights.items() if not key.startswith(prefix)}
 
     def _golden_deviation(self, model: Model) -> float:
         """Return how far a model's answers and link scores are from the stored ones, at worst."""

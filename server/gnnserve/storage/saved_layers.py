@@ -20,11 +20,15 @@ from gnnserve.model.servable import Servable
 from gnnserve.progress import phase
 from gnnserve.storage.arrays import map_array, write_array
 from gnnserve.storage.folder import Folder, Format
+from gnnserve_client.wire import DEFAULT_MODEL
 
 log = logging.getLogger("gnnserve")
 
 _FORMAT = Format("gnnserve-layer-state", 2, "layer state", "It can be computed again")
-LAYERS_FOLDER = "layers"
+
+
+def layers_folder(model_name: str) -> str:
+    return "layers" if model_name == DEFAULT_MODEL else f"layers-{model_name}"
 
 
 class SavedLayers:
@@ -36,7 +40,7 @@ class SavedLayers:
         `layout` is a JSON value for everything besides the model and the graph that affects the
         arrays, such as the shapes of the layer outputs.
         """
-        self._root = state_dir / LAYERS_FOLDER
+        self._root = state_dir / layers_folder(servable.name)
         self._key = _key(servable, layout)
 
     def load(self, answers: dict[str, Array]) -> list[Array] | None:

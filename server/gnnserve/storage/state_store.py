@@ -7,6 +7,7 @@ folder holds:
     graph/       This is the *checkpoint*, which is the graph as it was last compacted.
     snapshots/   These bundles were written on request. Only the user deletes them.
     layers/      These are the layered plan's saved layer outputs, which `saved_layers.py` manages.
+                 Each further model has its own, in layers-NAME/.
 """
 
 import fcntl
@@ -14,21 +15,18 @@ import logging
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from gnnserve.errors import ConfigError, ModelError, RequestError, StateError
 from gnnserve.graph.changes import make_change
 from gnnserve.graph.constraints import Constraints
 from gnnserve.graph.editor import Editor
 from gnnserve.graph.history import History
+from gnnserve.graph.lineage import Origin
 from gnnserve.graph.overlay import Overlay
-from gnnserve.graph.precision import float_types
-from gnnserve.graph.schema import fingerprint
+from gnnserve.graph.selection import without_table_rows
 from gnnserve.graph.store import Graph
 from gnnserve.model.preprocessing import Transform, require_same
 from gnnserve.model.source import Source
@@ -38,8 +36,10 @@ from gnnserve.storage.folder import Folder, Format, remove_unfinished
 from gnnserve.storage.logs.log import Extent, Log
 from gnnserve.storage.logs.redaction import redacted_version
 from gnnserve.storage.logs.sqlite import SqliteLog
+from gnnserve.storage.origins import fingerprints_of, note_parts, origin_of
 from gnnserve.storage.packed import Packed
-from gnnserve.storage.saved_layers import LAYERS_FOLDER
+from gnnserve.storage.saved_layers import layers_folder
+from gnnserve_client.wire import DEFAULT_MODEL
 
 log = logging.getLogger("gnnserve")
 
@@ -79,43 +79,28 @@ class StateStore(ExitStack):
                 remove_unfinished(folder)
             self.push(stack.pop_all())
 
-    def base_for(self, packed: Graph, history: History) -> Graph:
+    def base_for(self, packed: Graph, history: History) -> tuple[Graph, Origin]:
         """Return the graph to replay the log on, which is the packed graph or the checkpoint.
 
         The packed graph is the graph in the bundle, and the checkpoint is the graph as compaction
-        last wrote it. A new log begins at the packed graph, and takes over its `history`.
+        last wrote it. A new log begins at the packed graph, and takes over its `history`. The
+        result also says which version the packed graph comes from, and what it adds to that.
 
         StateError is raised if the packed graph does not belong to the log. It is also raised if
         both graphs are too old, because the log has deleted changes that would have to be replayed.
         """
-        digests = _fingerprints(packed)
+        digests = fingerprints_of(packed)
         self.log.begin_at(digests, packed.version, history)
-        packed = replace(packed, version=self._version_of(packed, digests))
-        extent = self.log.extent()
-        # A server with its own log deletes the changes that its checkpoint includes. If that log
-        # still has every change since the packed graph, the server can start from the packed graph,
-        # and need not read the checkpoint. A shared log keeps its changes when one replica writes a
-        # checkpoint. That checkpoint may then be newer than the packed graph, and starting from it
-        # leaves fewer changes to replay.
-        checkpoint_may_be_newer = self.log.shared and self._checkpoint.exists()
-        if packed.version >= extent.trimmed and not checkpoint_may_be_newer:
-            return packed
-        if self._checkpoint.exists():
-            checkpoint = self._read_checkpoint(extent)
-            if checkpoint.version > packed.version:
-                packed = checkpoint
-            elif checkpoint.version < redacted_version(self.log) <= packed.version:
-                # This replica has missed an erasure, and will not replay it either.
-                self.delete_layer_state()
-                _delete(self._checkpoint)
-        if packed.version >= extent.trimmed:
-            return packed
-        if self.log.shared:
-            raise self.log.snapshot_needed_error(packed.version)
-        raise StateError(
-            f"the log needs the graph at version {extent.trimmed:,}, and {self._checkpoint} is"
-            f" missing or older. {_CHECKPOINT.remedy}"
-        )
+        origin = origin_of(self.log, packed, digests[0])
+        origin.require_complete()
+        note_parts(self.log, packed, digests[0])
+        return self._newest_usable(origin.graph_from(packed)), origin
+
+    def checkpoint_if_newer_than(self, graph: Graph) -> Graph:
+        if not self._checkpoint.exists():
+            return graph
+        checkpoint = self._read_checkpoint(self.log.extent())
+        return checkpoint if checkpoint.version > graph.version else graph
 
     def require_same_transforms(self, transforms: dict[str, Transform]) -> None:
         """Raise StateError if a bundle's transforms differ from those that the log has recorded.
@@ -143,10 +128,6 @@ class StateStore(ExitStack):
             require_same(transforms, recorded)
         except ModelError as error:
             raise StateError(f"{error}, or start with another {self._flag}") from None
-
-    def placed(self, packed: Graph) -> Graph:
-        """Return a bundle's graph, with the version that the log has recorded for it."""
-        return replace(packed, version=self._version_of(packed, _fingerprints(packed)))
 
     def replay(self, graph: Overlay, constraints: Constraints, last: int) -> None:
         """Apply the log's changes to an overlay, until it is at version `last`."""
@@ -190,7 +171,9 @@ class StateStore(ExitStack):
         with Folder.write(path, BUNDLE) as folder:
             write_bundle(folder, packed)
             graph = map_graph(folder, folder.manifest["graph"])
-            self.log.add_graph(_fingerprints(graph), graph.version)
+            digests = fingerprints_of(graph)
+            self.log.add_graph(digests, graph.version)
+            note_parts(self.log, graph, digests[0])
         return path
 
     def snapshots_before(self, version: int) -> list[Path]:
@@ -202,13 +185,44 @@ class StateStore(ExitStack):
                 paths.append(path)
         return paths
 
-    def delete_layer_state(self) -> None:
-        _delete(self.root / LAYERS_FOLDER)
+    def delete_layer_state(self, but_for: Iterable[str] = ()) -> None:
+        """Delete the saved layer outputs of every model but the named ones."""
+        kept = set(map(layers_folder, but_for))
+        for path in (self.root / layers_folder(DEFAULT_MODEL), *self.root.glob(layers_folder("*"))):
+            if path.name not in kept:
+                _delete(path)
 
     @property
     def _flag(self) -> str:
         """Return the flag that says where the log is, for use in messages."""
         return "--database" if self.log.shared else "--state-dir"
+
+    def _newest_usable(self, packed: Graph) -> Graph:
+        extent = self.log.extent()
+        # A server with its own log deletes the changes that its checkpoint includes. If that log
+        # still has every change since the packed graph, the server can start from the packed graph,
+        # and need not read the checkpoint. A shared log keeps its changes when one replica writes a
+        # checkpoint. That checkpoint may then be newer than the packed graph, and starting from it
+        # leaves fewer changes to replay.
+        checkpoint_may_be_newer = self.log.shared and self._checkpoint.exists()
+        if packed.version >= extent.trimmed and not checkpoint_may_be_newer:
+            return packed
+        if self._checkpoint.exists():
+            checkpoint = self._read_checkpoint(extent)
+            if checkpoint.version > packed.version:
+                packed = checkpoint
+            elif checkpoint.version < redacted_version(self.log) <= packed.version:
+                # This replica has missed an erasure, and will not replay it either.
+                self.delete_layer_state()
+                _delete(self._checkpoint)
+        if packed.version >= extent.trimmed:
+            return packed
+        if self.log.shared:
+            raise self.log.snapshot_needed_error(packed.version)
+        raise StateError(
+            f"the log needs the graph at version {extent.trimmed:,}, and {self._checkpoint} is"
+            f" missing or older. {_CHECKPOINT.remedy}"
+        )
 
     def _read_checkpoint(self, extent: Extent) -> Graph:
         """Map the checkpoint's graph. Raise StateError if it was not made from this log."""
@@ -222,34 +236,7 @@ class StateStore(ExitStack):
                     "Start with an empty --state-dir" if self.log.shared else _CHECKPOINT.remedy
                 )
                 raise StateError(f"{folder.root} does not go with the log. {remedy}")
-        return graph
-
-    def _version_of(self, packed: Graph, digests: list[str]) -> int:
-        """Find the version of a bundle's graph, whatever float types its attributes have."""
-        version = self.log.version_of(digests[0])
-        if version is not None:
-            return version
-        # A log that release 0.1.0 wrote holds a different fingerprint: that of the graph with every
-        # float cast to the model's dtype. That dtype may have been float32 or float64, so both are
-        # tried.
-        for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
-            version = self.log.version_of(fingerprint(packed, dtype))
-            if version is not None:
-                log.warning(
-                    "The log in %s knows this graph only with %s as %s. Values that its checkpoint"
-                    " and its earlier changes hold keep their precision until they are set again",
-                    self.log.name,
-                    ", ".join(_floats_other_than(packed, dtype)),
-                    dtype,
-                )
-                return version
-        raise StateError(
-            f"this graph does not belong to the log in {self.log.name}: it is neither the one"
-            " that the log began with nor one of its snapshots. Pack the model with the data"
-            " and the ids of gnnserve.load_graph(snapshot), with no edge added or sorted and"
-            " nothing scaled. To drop the log's changes and serve this graph instead, start"
-            f" with another {self._flag}"
-        )
+        return without_table_rows(graph)  # An older checkpoint may hold its model's table rows.
 
 
 def _delete(folder: Path) -> None:
@@ -272,23 +259,6 @@ def _make_and_lock(root: Path, stack: ExitStack) -> None:
         raise ConfigError(message) from None
     except OSError as error:
         raise ConfigError(f"cannot make --state-dir {root}: {error.strerror}") from None
-
-
-def _fingerprints(graph: Graph) -> list[str]:
-    """List a graph's hash, and then its hash with every float cast to float32, if that differs.
-
-    Packing may cast some attributes to float32, depending on what the model needs. Two models'
-    bundles of the same graph can therefore differ in their first hash. Their second hash is the
-    same, which lets the log recognise the graph in either bundle.
-    """
-    if _floats_other_than(graph, np.float32):
-        return [fingerprint(graph), fingerprint(graph, np.float32)]
-    return [fingerprint(graph)]
-
-
-def _floats_other_than(graph: Graph, dtype: Any) -> list[str]:
-    """Return the names of the graph's float attributes that are not stored as `dtype`."""
-    return sorted({name for (_, name), stored in float_types(graph).items() if stored != dtype})
 
 
 def _open_log(file: Path, database: str | None) -> Log:

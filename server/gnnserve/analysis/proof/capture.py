@@ -54,6 +54,7 @@ def capture(model: Model, graph: Graph, features: Features | None = None) -> Pro
         id(module): f"{path or 'forward'} ({type(module).__name__})"
         for path, module in model.module.named_modules()
     }
+    program.calls_extension = not all(isinstance(it, Tensor) for it in feed.edges.values())
     recorder = _Recorder(program, module_names)
     stores: dict[Any, dict[str, Tensor]] = {**feed.batch.nodes, **feed.batch.edges}
     for store_key, attributes in stores.items():
@@ -64,8 +65,9 @@ def capture(model: Model, graph: Graph, features: Features | None = None) -> Pro
             program.graph_values[name] = recorder.operand(constant)
     for edge_type, edge_index in feed.batch.edge_index.items():
         program.edge_indices[edge_type] = recorder.result(edge_index)
-        if feed.edges[edge_type] is not edge_index:
-            program.adjacencies[edge_type] = recorder.result(feed.edges[edge_type])
+        matrix = feed.edges[edge_type]
+        if matrix is not edge_index and isinstance(matrix, Tensor):
+            program.adjacencies[edge_type] = recorder.result(matrix)
 
     layers = message_passing_layers(model)
     with _CallMarker(recorder).attached(layers), _FunctionMode(recorder), _OperatorMode(recorder):

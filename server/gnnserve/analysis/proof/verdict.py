@@ -21,6 +21,7 @@ from gnnserve.analysis.proof.program import CallId, Operation, Program
 from gnnserve.errors import summary
 from gnnserve.graph.store import Direction, Graph
 from gnnserve.model.runner import Model
+from gnnserve.model.sparse import SPARSE_TENSOR
 from gnnserve.sampling.sampler import ReceptiveField
 
 
@@ -117,6 +118,8 @@ def prove(model: Model, graph: Graph, other_graph: Graph) -> Proof:
     """
     try:
         program = capture(model, graph)
+        if model.signature.sparse_layout.startswith(SPARSE_TENSOR):
+            return Proof(program, doubt="the proof cannot see into a torch_sparse.SparseTensor")
         program.compare_with(capture(model, other_graph))
         return _verdict_on(program)
     except Exception as error:

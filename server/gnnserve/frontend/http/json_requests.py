@@ -15,7 +15,7 @@ from gnnserve.frontend.http.json_values import is_decimal, read_array, read_floa
 from gnnserve.frontend.service import Service
 from gnnserve.graph.naming import choices, invalid, matching_edge_types
 from gnnserve.graph.store import EdgeType
-from gnnserve_client.wire import pb
+from gnnserve_client.wire import DEFAULT_MODEL, pb
 from gnnserve_client.wire.ids import as_node_ids, count_ids, encode_ids
 from gnnserve_client.wire.tensors import decode_tensor, encode_tensor
 
@@ -77,6 +77,8 @@ def _read_field(value: Any, into: Any, field: Any, service: Service, path: str) 
             read_request(item, target.add(), service, f"{path}[{place}].")
     elif _holds(field, pb.EdgeTypeName):
         target.source, target.relation, target.target = _read_edge_type(value)
+    elif _holds(field, pb.Tensor):
+        encode_tensor(read_array(value), target, raw=True)
     elif field.message_type:
         read_request(value, target, service, f"{path}.")
     else:
@@ -144,17 +146,20 @@ def _read_ids(document: dict[str, Any], into: Any, name: str, service: Service) 
 def _id_kinds(message: Any, name: str, has_target: bool, service: Service) -> set[str | None]:
     """Return the kinds of id, "integer" or "text", of the types that a field may be about."""
     graph = service.structure
-    model = service.metadata.model
+    # An unknown model is reported later, so that it fails only its own query of a PredictMany.
+    model = service.models.get(getattr(message, "model", ""), service.models[DEFAULT_MODEL]).model
     if name == "digests":
         return {"integer"}
     if name in ("ids", "known_above") or (name == "id" and not has_target):
-        usable = model.caches if isinstance(message, _ABOUT_OUTPUTS) else graph.nodes
+        usable = model.node_types if isinstance(message, _ABOUT_OUTPUTS) else graph.nodes
         return {graph.nodes[each].ids.kind for each in usable if message.node_type in ("", each)}
 
     asked = message.edge_type.source, message.edge_type.relation, message.edge_type.target
     edge_types: list[EdgeType] = list(graph.edges)
     if isinstance(message, _ABOUT_LINKS):
         edge_types = [link.edge_type for link in model.score_shapes]
+    elif isinstance(message, pb.PredictEdgesRequest):
+        edge_types = [each for each in edge_types if each in model.heads]
     matches = matching_edge_types(asked, edge_types)
     if name == "keys":
         return {graph.edges[each].key_kind for each in matches} - {None}
@@ -166,7 +171,7 @@ def _repeat_single_numbers(step: Any) -> None:
     """Give an attribute that is a single number to each node or edge of a step, as the SDK does."""
     if not getattr(step, "attributes", None):
         return
-    for name in ("ids", "sources", "keys"):
+    for name in ("ids", "sources", "keys", "id"):
         if hasattr(step, name):
             for tensor in step.attributes.values():
                 if not tensor.shape:

@@ -21,6 +21,8 @@ def write_response(request: Any, response: Any) -> Any:
     document = _write_message(response)
     if isinstance(request, pb.PredictRequest):
         return {"ids": write_ids(decode_ids(request.ids))} | document
+    if isinstance(request, pb.PredictEdgesRequest):
+        return {"keys": write_ids(decode_ids(request.keys))} | document
     return document
 
 
@@ -64,7 +66,7 @@ def _value_writer(field: Any) -> _Writer:
     return write_number
 
 
-def _write_prediction(response: pb.PredictResponse) -> dict[str, Any]:
+def _write_prediction(response: pb.PredictResponse | pb.PredictEdgesResponse) -> dict[str, Any]:
     document = _write_fields(response)
     reader = ClassReader.of(response.output_spec)
     if reader.has_classes:
@@ -115,6 +117,7 @@ _SPECIAL_FORMS: dict[type, _Writer] = {
     pb.Tensor: lambda message: write_array(decode_tensor(message)),
     pb.EdgeTypeName: lambda name: [name.source, name.relation, name.target],
     pb.PredictResponse: _write_prediction,
+    pb.PredictEdgesResponse: _write_prediction,
     pb.TopLinksResponse: _write_top_links,
     pb.Edges: _write_edges,
     pb.GetEdgesResponse: _write_page_of_edges,

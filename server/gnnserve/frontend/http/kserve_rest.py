@@ -43,28 +43,30 @@ def read_infer(request: web.Request, body: bytes, config: Config) -> tuple[Any, 
 
 
 def write_infer(response: Any, as_binary: bool) -> web.Response:
-    [output] = response.outputs
-    dtype = "<f8" if output.datatype == "FP64" else "<f4"
-    if response.raw_output_contents:
-        values = np.frombuffer(response.raw_output_contents[0], dtype)
-    else:
-        values = np.array(output.contents.fp64_contents or output.contents.fp32_contents, dtype)
-    tensor = _described(output)
-    if as_binary:
-        tensor["parameters"] = {"binary_data_size": values.nbytes}
-    else:
-        tensor["data"] = write_array(values)
+    tensors = []
+    binary = b""
+    for position, output in enumerate(response.outputs):
+        dtype = "<f8" if output.datatype == "FP64" else "<f4"
+        if response.raw_output_contents:
+            values = np.frombuffer(response.raw_output_contents[position], dtype)
+        else:
+            values = np.array(output.contents.fp64_contents or output.contents.fp32_contents, dtype)
+        if as_binary:
+            tensors.append(_described(output) | {"parameters": {"binary_data_size": values.nbytes}})
+            binary += values.tobytes()
+        else:
+            tensors.append(_described(output) | {"data": write_array(values)})
     document = {
         "model_name": response.model_name,
         "model_version": response.model_version,
         "id": response.id,
         "parameters": {"graph_version": response.parameters["graph_version"].int64_param},
-        "outputs": [tensor],
+        "outputs": tensors,
     }
     text = dump_json(document)
     if not as_binary:
         return web.Response(body=text, content_type="application/json")
-    return web.Response(body=text + values.tobytes(), headers={_JSON_LENGTH: str(len(text))})
+    return web.Response(body=text + binary, headers={_JSON_LENGTH: str(len(text))})
 
 
 def server_metadata(response: Any) -> dict[str, Any]:

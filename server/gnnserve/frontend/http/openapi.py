@@ -24,6 +24,8 @@ _SUMMARIES = {
     "TopLinks": "Get each source's best-scoring destinations.",
     "PredictMany": "Ask several questions about one version of the graph.",
     "PredictAll": "Get one page of the outputs of all nodes.",
+    "PredictEdges": "Get the model's output for some edges.",
+    "Compare": "Evaluate two models on every node, and report how their answers differ.",
     "GetNodes": "Get the attributes that the graph holds for some nodes.",
     "GetEdges": "Get one page of a node's edges.",
     "Explain": "Find what matters most to an answer, with the exact answer without it.",
@@ -34,8 +36,8 @@ _SUMMARIES = {
     "Changes": "Get the next changes from the log, or wait for one.",
     "Watch": "Get the nodes whose output has crossed a threshold, or wait for some.",
     "Erase": "Remove nodes, and every stored copy of their ids and features.",
-    "Snapshot": "Write the graph and the model as a bundle in the state folder.",
-    "Reload": "Read the bundle again, and serve its model.",
+    "Snapshot": "Write the graph and one model as a bundle in the state folder.",
+    "Reload": "Read one model's bundle again, and serve it.",
 }
 
 _NEW_EDGE = {"steps": [{"add_edges": {"sources": [7], "targets": [3], "undirected": True}}]}
@@ -44,6 +46,8 @@ _EXAMPLES = {
     "ScoreLinks": {"sources": [7], "targets": [3]},
     "TopLinks": {"sources": [7], "k": 10},
     "PredictMany": {"queries": [{"nodes": {"ids": [7]}}, {"nodes": {"ids": [3]}}]},
+    "PredictEdges": {"keys": ["payment-17"]},
+    "Compare": {"model": "default", "other_model": "v2"},
     "GetNodes": {"ids": [7, 3]},
     "GetEdges": {"id": 7, "direction": "both"},
     "Explain": {"id": 7, "top": 5},
@@ -178,11 +182,11 @@ _OWN_SCHEMAS: dict[str, Schema] = {
     ),
 }
 
+_LABELS = _list_of({"anyOf": [_ref("Id"), _ref("NodeIds"), {"type": "null"}]})
+
 # `json_responses.py` adds or replaces these fields. An empty schema stands for one that it drops.
 _OTHER_FIELDS: dict[str, dict[str, Schema]] = {
-    "PredictResponse": {
-        "ids": _ref("NodeIds"),
-        "labels": _list_of({"anyOf": [_ref("Id"), _ref("NodeIds"), {"type": "null"}]}),
-    },
+    "PredictResponse": {"ids": _ref("NodeIds"), "labels": _LABELS},
+    "PredictEdgesResponse": {"keys": _ref("NodeIds"), "labels": _LABELS},
     "TopLinksResponse": {"ids": _list_of(_ref("NodeIds")), "counts": {}},
 }

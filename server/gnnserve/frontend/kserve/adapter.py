@@ -1,5 +1,6 @@
 """This module holds KServe's handlers. Like the service's own, they take and return messages."""
 
+import copy
 import math
 import reprlib
 
@@ -7,15 +8,17 @@ import gnnserve
 from gnnserve.errors import RequestError
 from gnnserve.frontend.context import RequestContext
 from gnnserve.frontend.kserve import open_inference_pb2 as oip
+from gnnserve.frontend.metadata import ModelMetadata
 from gnnserve.frontend.service import Service
-from gnnserve.graph.naming import invalid
+from gnnserve.graph.naming import choices, find_model, invalid
 from gnnserve_client.wire import pb
+from gnnserve_client.wire.ids import count_ids
 from gnnserve_client.wire.reasons import Reason
 
-_MODEL = "default"
 _INPUT = "ids"
+# This is the name of an output that was packed without one.
 _OUTPUT = "outputs"
-_ID_TYPES = {pb.ID_KIND_INTEGER: "INT64", pb.ID_KIND_TEXT: "BYTES"}
+_ID_TYPES = {"integer": "INT64", "text": "BYTES"}
 _PARAMETERS = {"node_type": "string_param", "allow_missing": "bool_param"}
 
 
@@ -32,8 +35,9 @@ def server_ready(
 def model_ready(service: Service | None, request: oip.ModelReadyRequest) -> oip.ModelReadyResponse:
     if service is None:
         return oip.ModelReadyResponse(ready=False)
-    is_served = _is_served(request.name, request.version, service.metadata.model_version)
-    return oip.ModelReadyResponse(ready=is_served)
+    served = service.models.get(request.name)
+    is_ready = served is not None and request.version in ("", served.model_version)
+    return oip.ModelReadyResponse(ready=is_ready)
 
 
 async def server_metadata(
@@ -45,18 +49,26 @@ async def server_metadata(
 async def model_metadata(
     service: Service, request: oip.ModelMetadataRequest, context: RequestContext
 ) -> oip.ModelMetadataResponse:
-    description = await service.describe(pb.DescribeRequest(), context)
-    _require_served(request.name, request.version, description.model_version)
+    metadata = _find_served(service, request.name, request.version)
+    model = metadata.model
+    inputs = []
+    outputs = []
     # KServe's metadata can describe only one node type, so the response describes the first node
     # type that has outputs.
-    nodes = next(spec for spec in description.node_types if spec.HasField("output"))
-    output_type = "FP64" if nodes.output.dtype == pb.DATA_TYPE_FLOAT64 else "FP32"
+    for node_type in model.node_types[:1]:
+        id_type = _ID_TYPES[service.structure.nodes[node_type].ids.kind]
+        inputs.append({"name": _INPUT, "datatype": id_type, "shape": [-1]})
+        for head in model.heads[node_type]:
+            datatype = _float_type(metadata.output_specs[head].dtype)
+            outputs.append(
+                {"name": head.name or _OUTPUT, "datatype": datatype, "shape": [-1, *head.shape]}
+            )
     return oip.ModelMetadataResponse(
-        name=_MODEL,
-        versions=[description.model_version],
+        name=model.name,
+        versions=[metadata.model_version],
         platform="pytorch_geometric",
-        inputs=[{"name": _INPUT, "datatype": _ID_TYPES[nodes.id_kind], "shape": [-1]}],
-        outputs=[{"name": _OUTPUT, "datatype": output_type, "shape": [-1, *nodes.output.shape]}],
+        inputs=inputs,
+        outputs=outputs,
     )
 
 
@@ -64,50 +76,73 @@ async def model_infer(
     service: Service, request: oip.ModelInferRequest, context: RequestContext
 ) -> oip.ModelInferResponse:
     context.given_id = request.id
-    _require_served(request.model_name, request.model_version, service.metadata.model_version)
-    question = _question(request, service)
-    answer = await service.predict(question, context)
+    metadata = _find_served(service, request.model_name, request.model_version)
+    questions = _for_each_output(_question(request, metadata), request, metadata)
+    answers = await service.predict_each(questions, context)
+    model_version = answers[0].model_version
     # A reload may have replaced the model while the call waited.
-    _require_served(request.model_name, request.model_version, answer.model_version)
+    _require_version(request.model_name, request.model_version, model_version)
 
     response = oip.ModelInferResponse(
-        model_name=_MODEL, model_version=answer.model_version, id=request.id
+        model_name=request.model_name, model_version=model_version, id=request.id
     )
-    response.parameters["graph_version"].int64_param = answer.graph_version
-    is_double = answer.outputs.dtype == pb.DATA_TYPE_FLOAT64
-    output = response.outputs.add(
-        name=_OUTPUT, datatype="FP64" if is_double else "FP32", shape=answer.outputs.shape
-    )
-    if question.raw_outputs:
-        response.raw_output_contents.append(answer.outputs.raw)
-    elif is_double:
-        output.contents.fp64_contents.extend(answer.outputs.values)
-    else:
-        output.contents.fp32_contents.extend(answer.outputs.values)
+    response.parameters["graph_version"].int64_param = answers[0].graph_version
+    for question, answer in zip(questions, answers, strict=True):
+        tensor = answer.outputs
+        datatype = _float_type(tensor.dtype)
+        output = response.outputs.add(
+            name=question.output or _OUTPUT, datatype=datatype, shape=tensor.shape
+        )
+        if question.raw_outputs:
+            response.raw_output_contents.append(tensor.raw)
+        elif datatype == "FP64":
+            output.contents.fp64_contents.extend(tensor.values)
+        else:
+            output.contents.fp32_contents.extend(tensor.values)
     return response
 
 
-def _is_served(name: str, version: str, served_version: str) -> bool:
-    return name == _MODEL and version in ("", served_version)
+def _float_type(dtype: int) -> str:
+    return "FP64" if dtype == pb.DATA_TYPE_FLOAT64 else "FP32"
 
 
-def _require_served(name: str, version: str, served_version: str) -> None:
-    if _is_served(name, version, served_version):
-        return
-    asked = reprlib.repr(name)
-    if version:
-        asked += f" at version {reprlib.repr(version)}"
-    served = f"{_MODEL!r} at version {served_version}"
-    raise RequestError(f"there is no model {asked}, only {served}", Reason.UNKNOWN_MODEL)
+def _find_served(service: Service, name: str, version: str) -> ModelMetadata:
+    if not name:
+        raise RequestError(f"name a model: {choices(list(service.models))}", Reason.UNKNOWN_MODEL)
+    metadata = find_model(service.models, name)
+    _require_version(name, version, metadata.model_version)
+    return metadata
 
 
-def _question(request: oip.ModelInferRequest, service: Service) -> pb.PredictRequest:
+def _require_version(name: str, version: str, served_version: str) -> None:
+    if version not in ("", served_version):
+        asked = f"{name!r} at version {reprlib.repr(version)}"
+        message = f"there is no model {asked}, only {name!r} at version {served_version}"
+        raise RequestError(message, Reason.UNKNOWN_MODEL)
+
+
+def _for_each_output(
+    question: pb.PredictRequest, request: oip.ModelInferRequest, metadata: ModelMetadata
+) -> list[pb.PredictRequest]:
+    """Repeat a question for each output that is asked for. By default, all of its type's are."""
+    model = metadata.model
+    heads = model.heads.get(question.node_type or next(iter(model.node_types), ""), [])
+    offered = {head.name or _OUTPUT: head.name for head in heads} or {_OUTPUT: ""}
+    asked = list(dict.fromkeys(output.name for output in request.outputs)) or list(offered)
+    if not offered.keys() >= set(asked):
+        raise invalid(f"the only output is {choices(list(offered))}")
+    questions = [question, *(copy.copy(question) for _ in asked[1:])]
+    for each, name in zip(questions, asked, strict=True):
+        each.output = offered[name]
+    metadata.require_within_limit(len(asked) * count_ids(question.ids), raw=question.raw_outputs)
+    return questions
+
+
+def _question(request: oip.ModelInferRequest, metadata: ModelMetadata) -> pb.PredictRequest:
     """Translate a request into one for `Predict`. Raise RequestError if it has another form."""
     raw = request.raw_input_contents
     if len(request.inputs) != 1 or request.inputs[0].name != _INPUT or len(raw) > 1:
         raise invalid(f"there must be one input, named {_INPUT!r}")
-    if any(output.name != _OUTPUT for output in request.outputs):
-        raise invalid(f"the only output is {_OUTPUT!r}")
     [tensor] = request.inputs
     if tensor.parameters or any(output.parameters for output in request.outputs):
         raise invalid("a tensor takes no parameters: there is no shared memory or classification")
@@ -117,14 +152,14 @@ def _question(request: oip.ModelInferRequest, service: Service) -> pb.PredictReq
         raise invalid("ids must be in contents or in raw_input_contents, and not in both")
 
     question = pb.PredictRequest(
-        raw_outputs=bool(raw), known_model_version=service.metadata.model_version
+        model=request.model_name, raw_outputs=bool(raw), known_model_version=metadata.model_version
     )
     for name, kind in _PARAMETERS.items():
         if name in request.parameters:
             if request.parameters[name].WhichOneof("parameter_choice") != kind:
                 raise invalid(f"the parameter {name} must be a {kind}")
             setattr(question, name, getattr(request.parameters[name], kind))
-    service.metadata.require_within_limit(tensor.shape[0], raw=question.raw_outputs)
+    metadata.require_within_limit(tensor.shape[0], raw=question.raw_outputs)
     _copy_ids(tensor, raw[0] if raw else None, question.ids)
     return question
 

@@ -1,6 +1,7 @@
 // This module calls the server, with the user's token if there is one.
 
 const TOKEN_KEY = "gnnserve-token";
+const MODEL_KEY = "gnnserve-model";
 
 export class ApiError extends Error {
   constructor(message, reason) {
@@ -21,8 +22,13 @@ export function setToken(token) {
   sessionStorage.setItem(TOKEN_KEY, token.trim());
 }
 
+/** Choose the model that every later call asks. "" stands for the default one. */
+export function setModel(name) {
+  sessionStorage.setItem(MODEL_KEY, name);
+}
+
 async function send(path, options) {
-  const headers = { "Content-Type": "application/json", "X-Timeout-Seconds": "60" };
+  const headers = { "Content-Type": "application/json", "X-Timeout-Seconds": "600" };
   if (hasToken()) headers.Authorization = `Bearer ${sessionStorage.getItem(TOKEN_KEY)}`;
   let response;
   try {
@@ -42,9 +48,10 @@ async function send(path, options) {
 
 /** Make one call, such as `call("predict", { ids: [7] })`. Aborting `signal` cancels it. */
 export async function call(name, request, signal) {
+  const model = sessionStorage.getItem(MODEL_KEY) || undefined;
   const response = await send(`v1/${name}`, {
     method: "POST",
-    body: JSON.stringify(request),
+    body: JSON.stringify({ ...request, model }),
     signal,
   });
   return response.json();

@@ -29,7 +29,8 @@ export function graphVersion(samples) {
 }
 
 export function modelState(samples) {
-  return JSON.stringify(samples.find((sample) => sample.name === "gnnserve_model_info")?.labels);
+  const models = samples.filter((sample) => sample.name === "gnnserve_served_model_info");
+  return JSON.stringify(models.map((sample) => sample.labels));
 }
 
 export function figuresBetween(before, after, seconds) {

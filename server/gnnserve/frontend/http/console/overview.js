@@ -2,6 +2,7 @@
 
 import { call, scrape } from "./api.js";
 import { Chart, WINDOW_SECONDS } from "./chart.js";
+import { compareCard } from "./compare.js";
 import { card, count, hint, html, nodeLink, problem, setChildren, table } from "./dom.js";
 import { STAGES, figuresBetween, graphVersion, modelState } from "./figures.js";
 
@@ -28,7 +29,8 @@ export function showOverview(page, description, signal) {
     { class: "columns" },
     charts.map((chart) => chart.element),
   );
-  setChildren(page, html("h1", {}, "Overview"), examples, trouble, facts, chartGrid);
+  const comparing = compareCard(description, signal);
+  setChildren(page, html("h1", {}, "Overview"), examples, trouble, facts, comparing, chartGrid);
   showExamples(examples, description, signal);
 
   let last = null;
@@ -62,7 +64,8 @@ export function showOverview(page, description, signal) {
 }
 
 async function showExamples(into, description, signal) {
-  const type = description.node_types.find((each) => each.output).name;
+  const type = description.node_types.find((each) => each.output)?.name;
+  if (!type) return;
   // The examples are only a convenience, and the polling reports any trouble with the server.
   const { ids } = await call("predict_all", { node_type: type, ids_only: true }, signal).catch(
     () => ({ ids: [] }),
