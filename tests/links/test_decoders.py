@@ -85,7 +85,7 @@ def test_a_models_own_decoder_is_not_given_reversed_pairs(shop):
         ("absent", "links is 'absent', but"),
         ({BOUGHT: "by_type"}, "cannot score .*rev_buys.* in any of these forms"),
         ({"buys": "dot"}, r"must be \(source, relation, target\)"),
-        (torch.dot, "must be 'dot', 'cosine' or a path"),
+        (7, "must be 'dot', 'cosine', a path"),
     ],
 )
 def test_a_decoder_that_cannot_be_served_exactly_is_refused(shop, links, words):
