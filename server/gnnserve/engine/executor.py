@@ -71,6 +71,12 @@ class Executor:
             is_fresh &= ~self._may_differ(view, node_type, rows)
         return is_fresh
 
+    def are_all_fresh(self, view: GraphView, node_type: str, rows: Indices) -> bool:
+        """Return whether all of some distinct and sorted rows are fresh."""
+        if view.is_current:
+            return self._caches[node_type].are_all_fresh(rows)
+        return bool(self.is_fresh(view, node_type, rows).all())
+
     def sizes(self, view: GraphView, node_type: str, rows: Indices) -> Array:
         """Estimate the work of computing each row, as a share of one batch.
 

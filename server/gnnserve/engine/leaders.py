@@ -2,13 +2,15 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gnnserve.graph.kernels import Array, Indices, brief_kernel, compiled_for
 
-# On a CPU, a tile is searched in runs of this many scores. Most runs have none that is good enough.
-_RUN = 64
+# On a CPU, a tile is searched in runs of about this many scores.
+# Most runs have none that is good enough.
+_RUN = 32
 
 
 class Leaders:
@@ -22,14 +24,14 @@ class Leaders:
         self._places = torch.zeros((num_sources, k), dtype=torch.int64, device=like.device)
 
     def offer(self, tile: Tensor, sources: slice, left: int) -> None:
-        """Take a tile's scores for some sources. `left` is the place of its first candidate."""
+        """Take a tile of [candidates, sources]. `left` is the place of its first candidate."""
         best = self._scores[sources]
         places = self._places[sources]
         if tile.is_cpu:
             _push(tile.contiguous().numpy(), left, best.numpy(), places.numpy())
             return
         k = best.size(1)
-        tile = tile.nan_to_num(-math.inf, math.inf, -math.inf)  # torch would rank a NaN first.
+        tile = tile.T.nan_to_num(-math.inf, math.inf, -math.inf)  # torch would rank a NaN first.
         scores, columns = tile.topk(min(k, tile.size(1)), sorted=False)
         merged, picked = torch.cat([best, scores], dim=1).topk(k)
         self._places[sources] = torch.cat([places, columns + left], dim=1).gather(1, picked)
@@ -45,18 +47,24 @@ class Leaders:
 @brief_kernel
 def _push(tile: Array, left: int, best: Array, places: Indices) -> None:
     """Put a tile's scores into heaps. Each row of `best` is one, with its worst score first."""
-    for source in range(len(tile)):
-        heap = best[source]
-        for start in range(0, tile.shape[1], _RUN):
-            run = tile[source, start : start + _RUN]
-            worst = heap[0]
-            num_better = 0
-            for column in range(len(run)):  # This loop has no branch, so it is vectorised.
-                num_better += run[column] > worst
-            if num_better:
-                for column in range(len(run)):
-                    if run[column] > heap[0]:
-                        _replace_worst(heap, places[source], run[column], left + start + column)
+    num_sources = tile.shape[1]
+    run_rows = max(_RUN // num_sources, 1)
+    scores = tile.reshape(-1)
+    # A run is a few whole rows of the tile. `bars` has the score to beat at each spot in a run.
+    bars = np.empty((run_rows, num_sources), tile.dtype)
+    bars[:] = best[:, 0]
+    flat_bars = bars.reshape(-1)
+    for top in range(0, len(tile), run_rows):
+        run = scores[top * num_sources : (top + run_rows) * num_sources]
+        num_better = 0
+        for spot in range(len(run)):  # This loop has no branch, so it is vectorised.
+            num_better += run[spot] > flat_bars[spot]
+        if num_better:
+            for spot in range(len(run)):
+                if run[spot] > flat_bars[spot]:
+                    row, source = divmod(spot, num_sources)
+                    _replace_worst(best[source], places[source], run[spot], left + top + row)
+                    bars[:, source] = best[source, 0]
 
 
 @brief_kernel

@@ -80,6 +80,10 @@ class OutputCache:
         """Return whether each row is fresh. The answer for a row past the end means nothing."""
         return self._fresh.array.take(rows, mode="clip")
 
+    def are_all_fresh(self, rows: Indices) -> bool:
+        """Return whether all of `rows` are fresh. They must be distinct and sorted."""
+        return bool(_sorted_rows_of(self._fresh.array, rows).all())
+
     def peek(self, rows: Indices) -> Array:
         """Return the outputs of `rows`, which must be fresh, distinct and sorted.
 
@@ -88,9 +92,7 @@ class OutputCache:
         This takes no lock, so only the engine thread may call it. That thread must be done with
         the result before it starts other work.
         """
-        if rows[-1] - rows[0] == len(rows) - 1:
-            return self.values[rows[0] : rows[-1] + 1]
-        return self.values.take(rows, axis=0)
+        return _sorted_rows_of(self.values, rows)
 
     def mark_filled(self, count: int) -> None:
         """Take note that warm-up has written the first `count` rows of `values`."""
@@ -134,6 +136,12 @@ def count_non_finite(outputs: Array) -> int:
     if np.count_nonzero(finite) == finite.size:  # This is the usual case, and the quickest test.
         return 0
     return int(np.count_nonzero(~finite.reshape(len(outputs), -1).all(axis=1)))
+
+
+def _sorted_rows_of(array: Array, rows: Indices) -> Array:
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return array[rows[0] : rows[-1] + 1]
+    return array.take(rows, axis=0)
 
 
 @compiled_for("f4[:, ::1], b1[::1], i8[::1]", "f8[:, ::1], b1[::1], i8[::1]")

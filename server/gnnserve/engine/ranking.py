@@ -1,8 +1,8 @@
 """This module finds each source's best destinations, by scoring all candidates a tile at a time.
 
-A *tile* is one part of the matrix of scores: a group of sources, scored against a group of
-candidates. Every few milliseconds, the engine thread serves other calls and changes between two
-tiles. Only each source's best k scores so far are kept, on the model's device.
+A *tile* is one part of the matrix of scores: a row for each of some candidates, and a column for
+each of some sources. Every few milliseconds, the engine thread serves other calls and changes
+between two tiles. Only each source's best k scores so far are kept, on the model's device.
 """
 
 import math
@@ -28,14 +28,13 @@ from gnnserve.model.link import Link
 from gnnserve.model.links import as_tensors, score_all
 from gnnserve.sampling.blocks import split_by_cost
 
-# A tile is one group of sources, scored against one group of candidates. These limits keep a tile
-# to a few milliseconds of work on a CPU.
+# These limits keep a tile to a few milliseconds of work on a CPU.
 _TILE_PAIRS = 1 << 19
 _TILE_DECODED_PAIRS = 1 << 13
-_TILE_INPUT_BYTES = 8 << 20
+_TILE_INPUT_BYTES = 48 << 20
 _TILE_SOURCES = 256
 
-# On a GPU, the number of candidates that are scored at once is multiplied by this factor.
+# On a GPU, a tile may have this many times as many pairs.
 _GPU_FACTOR = 32
 
 # A ranking checks for stale outputs in spans of this many rows.
@@ -155,8 +154,9 @@ class Ranker:
         height = min(num_sources, _TILE_SOURCES)
         num_pairs = _TILE_DECODED_PAIRS if self._link.form else _TILE_PAIRS
         row_bytes = max(self._model.caches[self._link.edge_type.target].row_bytes, 1)
-        width = max(min(num_pairs // height, _TILE_INPUT_BYTES // row_bytes), 1)
-        return height, width if self._device == CPU else _GPU_FACTOR * width
+        if self._device != CPU:
+            num_pairs *= _GPU_FACTOR
+        return height, max(min(num_pairs // height, _TILE_INPUT_BYTES // row_bytes), 1)
 
     def _outputs(self, node_type: str, rows: Indices, width: int) -> Iterator[tuple[int, Tensor]]:
         """Yield the outputs of the sorted `rows`, in groups of up to `width`.
@@ -170,7 +170,7 @@ class Ranker:
         position = 0
         for run in self._runs(node_type, rows):
             computed = None
-            if not executor.is_fresh(self._view, node_type, run).all():
+            if not executor.are_all_fresh(self._view, node_type, run):
                 computed = executor.get(self._view, {node_type: run}, self._timings)[node_type]
             for start in range(0, len(run), width):
                 if computed is None:
@@ -186,7 +186,7 @@ class Ranker:
         A write may have made some of the rows stale since then. Those rows are computed again.
         """
         executor = self._model.executor
-        if executor.is_fresh(self._view, node_type, rows).all():
+        if executor.are_all_fresh(self._view, node_type, rows):
             return self._model.caches[node_type].peek(rows)
         return executor.get(self._view, {node_type: rows}, self._timings)[node_type]
 
@@ -194,12 +194,12 @@ class Ranker:
         """Cut `rows` into pieces, so that the stale outputs of each piece fit in one batch."""
         executor = self._model.executor
         for span in np.split(rows, range(_SPAN_ROWS, len(rows), _SPAN_ROWS)):
-            is_stale = ~executor.is_fresh(self._view, node_type, span)
-            if is_stale.any():
+            if executor.are_all_fresh(self._view, node_type, span):
+                yield span
+            else:
+                is_stale = ~executor.is_fresh(self._view, node_type, span)
                 sizes = np.where(is_stale, executor.sizes(self._view, node_type, span), 0)
                 yield from split_by_cost(span, sizes, 1)
-            else:
-                yield span
 
     def _excluded_pairs(self, sources: Indices, candidates: Indices) -> Indices:
         """Return the pairs to leave out of the ranking, as an array of shape [2, pairs].
@@ -225,5 +225,5 @@ def _without(tile: Tensor, pairs: Indices) -> Tensor:
     """Set the scores of `pairs` to minus infinity, so that those pairs are never chosen."""
     sources, candidates = torch.from_numpy(pairs).to(tile.device)
     tile = tile.contiguous()  # A decoder may have returned an expanded view.
-    tile[sources, candidates] = -math.inf
+    tile[candidates, sources] = -math.inf
     return tile

@@ -32,7 +32,7 @@ from gnnserve.live.version_lock import PATIENCE_SECONDS
 from gnnserve.live.warm_up import Warmer
 from gnnserve.metrics import Metrics, Timings
 from gnnserve.model.servable import Servable
-from gnnserve.plans.placement import MemoryBudget, Neighbours
+from gnnserve.plans.placement import MemoryBudget, MemoryTier, Neighbours, release_pages
 from gnnserve.progress import phase
 from gnnserve.resources import release_free_memory
 from gnnserve.storage.state_store import StateStore
@@ -297,5 +297,8 @@ class Runtime:
         self.slots[slot.name] = slot
         if placements:
             self.graph.subscribe(slot.model)
+            if tier is not MemoryTier.MAPPED:  # The server has a copy of what warm-up has read.
+                for array in base.attribute_arrays:
+                    release_pages(array)
         else:
             self.graph = graph

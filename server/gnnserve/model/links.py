@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import EdgeType
 from gnnserve.model.accuracy import Outputs
+from gnnserve.model.dot_products import dot_products
 from gnnserve.model.heads import Rows
 from gnnserve.model.link import Link
 from gnnserve.model.runner import Model
@@ -123,18 +124,18 @@ def score(
 def score_all(
     model: Model, link: Link, z_src: Tensor, z_dst: Tensor, attributes: Mapping[str, Tensor]
 ) -> Tensor:
-    """Return the score of every source with every destination, as [sources, destinations].
+    """Return the score of every source with every destination, as [destinations, sources].
 
     Each attribute has a row for each source.
     """
     if link.form is None:
         z_src, z_dst = _ends(model, link, z_src, z_dst)
-        return _scaled(link, z_src) @ _scaled(link, z_dst).T
-    rows = torch.arange(len(z_src), device=z_src.device)
-    columns = torch.arange(len(z_dst), device=z_dst.device)
-    index = torch.stack([rows.repeat_interleave(len(columns)), columns.repeat(len(rows))])
+        return dot_products(_scaled(link, z_dst), _scaled(link, z_src))
+    sources = torch.arange(len(z_src), device=z_src.device)
+    targets = torch.arange(len(z_dst), device=z_dst.device)
+    index = torch.stack([sources.repeat(len(targets)), targets.repeat_interleave(len(sources))])
     by_pair = {name: values[index[0]] for name, values in attributes.items()}
-    return score(model, link, z_src, z_dst, index, by_pair).reshape(len(rows), len(columns))
+    return score(model, link, z_src, z_dst, index, by_pair).reshape(len(targets), len(sources))
 
 
 def sample_scores(model: Model, z: Outputs) -> dict[int, Tensor]:
