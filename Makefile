@@ -15,7 +15,7 @@ PROTOS := $(shell find proto -name '*.proto')
 # An old generator, as stubs from a new one refuse to load on an older protobuf.
 PROTOC_VERSION := grpcio-tools==1.62.3
 
-.PHONY: demo test test-all test-crashes soak lint release-fixtures stubs check-proto check-install check-compose bench bench-limited
+.PHONY: demo test test-all test-crashes test-torch-sparse soak lint release-fixtures stubs check-proto check-install check-compose bench bench-limited
 
 demo: $(INSTALLED)
 	$(BIN)/gnnserve demo $(ARGS)
@@ -28,6 +28,9 @@ test-all: $(INSTALLED) .tools/tritonclient/installed
 
 test-crashes: $(INSTALLED)
 	ROUNDS=100 $(BIN)/pytest --capture no tests/live/test_crashes.py
+
+test-torch-sparse: .tools/torch-sparse/installed
+	.tools/torch-sparse/bin/pytest tests/sparse_tensor $(ARGS)
 
 soak: $(INSTALLED)
 	mkdir -p .tools
@@ -102,10 +105,18 @@ $(INSTALLED): pyproject.toml
 		grpcio-health-checking grpcio-reflection
 	touch $@
 
+# torch_sparse is built for one version of torch, so conda-forge supplies the two together.
+.tools/torch-sparse/installed: pyproject.toml
+	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) \
+		--channel conda-forge python=3.11 pytorch_sparse 'pytorch=*=cpu*' pip
+	$(@D)/bin/pip install --quiet --editable '.[postgres]' hypothesis pytest pytest-timeout
+	touch $@
+
 # pyg-lib fixes the version of torch, and Triton those of protobuf, numpy and so pyarrow. Every
 # server in a benchmark runs in this one environment.
 $(BENCH)/installed: pyproject.toml
 	test -x $(@D)/bin/python || $(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) \
 		--channel conda-forge python=3.11 pyg-lib 'pytorch=*=$(BUILD)*' pip
-	$(@D)/bin/pip install --quiet --editable '.[postgres]' nvidia-pytriton pandas 'numpy<2' 'protobuf<7' 'pyarrow<26'
+	$(@D)/bin/pip install --quiet --editable '.[postgres]' faiss-cpu nvidia-pytriton pandas \
+		'numpy<2' 'protobuf<7' 'pyarrow<26'
 	touch $@

@@ -10,11 +10,13 @@ from benchmarks import (
     changing,
     explaining,
     overloading,
+    ranking,
     reading,
     release,
     release_rounds,
     replicating,
     scaling,
+    sharing,
     streaming,
     warm_up,
 )
@@ -223,6 +225,18 @@ def replicas(contest: Contest) -> Iterator[Ratio]:
         yield Ratio(f"{name}: changes a second on PostgreSQL over SQLite", ratio)
 
 
+def second_model(contest: Contest) -> Iterator[Ratio]:
+    first, second, both = sharing.compare(contest)
+    added = both.resident - first.resident
+    yield Ratio("a second model: the memory that it adds over its own state", added / second.state)
+    yield Ratio("the same over a server of its own", added / second.resident)
+
+
+def top_links(contest: Contest) -> Iterator[Ratio]:
+    for count, ratio in ranking.compare(contest).items():
+        yield Ratio(f"top_links, {count:,} a call: rate over FAISS's flat index", ratio)
+
+
 def last_release(contest: Contest) -> Iterator[Ratio]:
     set_ups = [name for name in release_rounds.SET_UPS if name != "starting"]
     release.compare(contest, release.LAST_RELEASE, set_ups)
@@ -252,7 +266,7 @@ def curves(contest: Contest) -> Iterator[Ratio]:
 def main() -> None:
     every = transport, peers, subgraph, fanout, typed, loader, warm, kept, live, what_if, edges
     every += fresh, window, window_memory, alerts, overload, tables, scale, replicas
-    every += http, explanations, last_release, crowded, start, curves
+    every += second_model, top_links, http, explanations, last_release, crowded, start, curves
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))

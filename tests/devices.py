@@ -14,7 +14,8 @@ from tests import standin
 HAS_REAL_GPU = torch.cuda.is_available()
 GPU = "cuda" if HAS_REAL_GPU else standin.NAME  # This is what a training script would call it.
 
-if not HAS_REAL_GPU:
+# `make test-torch-sparse` has an older torch, which lacks what the stand-in is built on.
+if not HAS_REAL_GPU and torch.__version__ >= "2.10":
     standin.install()
 
 

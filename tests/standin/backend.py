@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
 from tests.standin.kernels import Kernel
 from tests.standin.memory import (
@@ -32,7 +32,7 @@ _library = torch.library.Library("aten", "IMPL")  # Its kernels last only as lon
 
 
 def register():
-    _setup_privateuseone_for_python_backend(NAME)
+    backend_registration._setup_privateuseone_for_python_backend(NAME)
     for (name, cpu_key), kernel in (_generic_kernels() | _special_kernels()).items():
         _library.impl(name, kernel, cpu_key.replace("CPU", "PrivateUse1"))
     module = torch.get_device_module(NAME)
