@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GCNConv
 
 import gnnserve
@@ -74,6 +74,50 @@ def test_a_new_node_gets_the_default_row(build, rule, plan, compiled, device, tm
     for bundle in (path, snapshot):
         with ServedBundle(bundle, state_dir=tmp_path / "s", **flags) as served:
             assert_exact(served.predict(ids), expected)
+
+
+class Users(nn.Module):
+    """Only the users have a table, which has a row for each of those that it was trained on."""
+
+    def __init__(self, num_users):
+        super().__init__()
+        self.table = nn.Embedding(num_users, 2)
+
+    def forward(self, data):
+        return {"user": self.table(data["user"].node_id), "item": 2 * data["item"].x}
+
+
+def test_each_retrained_model_has_its_own_default_row(tmp_path):
+    def pack(name, data, ids=None):
+        data["user"].node_id = torch.arange(data["user"].num_nodes)
+        args = {"num_users": data["user"].num_nodes}
+        model, options = Users(**args), {"build": Users, "args": args, "default_row": "mean"}
+        gnnserve.pack(tmp_path / name, model=model, data=data, ids=ids, **options)
+        table = model.table.weight.detach()
+        return torch.cat([table, table.mean(dim=0, keepdim=True)]).numpy()
+
+    data = HeteroData({"user": {"num_nodes": 7}, "item": {"x": torch.ones(3, 1)}})
+    old, _ = pack("old", data), pack("new", data)
+    flags = {"models": {"v2": tmp_path / "new"}, "state_dir": tmp_path / "s"}
+    with ServedBundle(tmp_path / "old", **flags) as served:
+        served.client.update(Change().add_nodes([100, 101], node_type="user"))
+        served.client.update(Change().add_nodes([3], [[1]], node_type="item"))
+        new = pack("new", *gnnserve.load_graph(served.client.snapshot()))
+        served.client.update(Change().add_nodes([102], node_type="user"))
+        served.client.reload(model="v2")
+        asked = {"ids": [6, 100, 101, 102], "node_type": "user"}
+        assert_exact(served.predict(**asked), old[[6, 7, 7, 7]])
+        assert_exact(served.predict(**asked, model="v2"), new[[6, 7, 8, 9]])
+
+
+def test_an_index_of_another_kind_takes_defaults_instead():
+    model, data = ByAttribute().requires_grad_(False), graph()
+    data.node_id = data.node_id.flip(0)
+    with pytest.raises(gnnserve.ModelError, match="use defaults="):
+        Served(model, data, default_row="mean")
+    with Served(model, data, defaults={"node_id": 5}) as served:
+        found = served.predict([100], assuming=Change().add_nodes([100]))
+    assert_exact(found, model(torch.tensor([5]), data.edge_index[:, :0]).numpy())
 
 
 @pytest.mark.parametrize(

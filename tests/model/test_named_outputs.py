@@ -134,6 +134,7 @@ def test_an_output_may_be_for_some_node_types_only(tmp_path):
         assert_exact(served.predict([3], node_type="item"), z["item"][3:4].numpy())
         with pytest.raises(InvalidRequestError, match="no output 'genre'"):
             served.predict([3], node_type="user", output="genre")
+        assert served.client.compare("default", "default").num_nodes == len(genre)
 
 
 @pytest.mark.parametrize(

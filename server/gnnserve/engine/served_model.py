@@ -144,6 +144,10 @@ class ServedModel:
                 return head
         names = [head.name for head in heads if head.name]
         advice = f"use {choices(names)}" if names else "the model was packed without outputs="
+        for other in (it for own in self.heads.values() for it in own if it.name == output):
+            if other.is_by_edge != heads[0].is_by_edge:
+                noun, rpc = ("edge", "PredictEdges") if other.is_by_edge else ("node", "Predict")
+                raise invalid(f"the output {brief(output)} has a row for each {noun}: ask {rpc}")
         raise invalid(f"there is no output {brief(output)}: {advice}")
 
     def find_link(self, asked: Sequence[str]) -> Link:

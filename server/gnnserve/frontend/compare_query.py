@@ -94,18 +94,24 @@ def _pairs_of_heads(
         if matches:
             pairs.append(max(matches, key=lambda pair: _likeness(one, other, *pair)))
     if not pairs:
-        theirs = {head.name: None for it in (one, other) for head in it.readers if head.name}
+        heads = [head for it in (one, other) for head in it.readers if head.name]
+        theirs = {head.name: None for head in heads if not head.is_by_edge}
         wanted = (
             f"the output {brief(request.output)}" if request.output else "an output of one name"
         )
         raise invalid(
-            f"the models do not both have {wanted}. Theirs are {choices(list(theirs)) or 'unnamed'}"
+            f"the models do not both have {wanted} for nodes. Theirs are"
+            f" {choices(list(theirs)) or 'unnamed'}"
         )
     for head, other_head in pairs:
         if not any(_likeness(one, other, head, other_head)):
             shapes = f"{list(head.shape)} and {list(other_head.shape)}"
             raise invalid(f"the outputs have the shapes {shapes}, and no class names to go by")
-    return pairs
+    # Figures for two different outputs must not be added up.
+    names = [head.name or other_head.name for head, other_head in pairs]
+    has_classes = [_likeness(one, other, *pair)[0] for pair in pairs]
+    chosen = names[has_classes.index(max(has_classes))]
+    return [pair for pair, name in zip(pairs, names, strict=True) if name == chosen]
 
 
 def _likeness(one: ModelMetadata, other: ModelMetadata, head: Head, other_head: Head) -> list[bool]:

@@ -186,7 +186,7 @@ def _checked(attribute: PairAttribute, message: pb.Tensor, count: int) -> Array:
     with np.errstate(all="ignore"):
         values = given.astype(attribute.dtype)
     if values.dtype.kind != "f" and (values != given).any():
-        raise invalid(f"{name} has a value that is no {values.dtype}")
+        raise invalid(f"{name} has a value that is no {values.dtype}, the dtype it was packed with")
     size = attribute.table_rows
     if size and (is_outside := (values < 0) | (values >= size)).any():
         found = values[is_outside][0]

@@ -1,5 +1,6 @@
 """This module describes which changes a model can take, and checks the values that they bring."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
@@ -16,6 +17,8 @@ from gnnserve.graph.schema import same_structure
 from gnnserve.graph.store import AttributeKey, EdgeType, Graph, StoreKey
 from gnnserve_client.wire.changes import Kind, Step
 from gnnserve_client.wire.ids import pick, preview
+
+log = logging.getLogger("gnnserve")
 
 
 class Range(NamedTuple):
@@ -92,6 +95,9 @@ class Constraints:
             for attribute, limits in each.ranges.items():
                 named = [it._replace(fault=f"{it.fault}, for model {name!r}") for it in limits]
                 ranges[attribute] = named + ranges.get(attribute, [])
+            for key in each.defaults.keys() & defaults.keys():
+                if not np.array_equal(each.defaults[key], defaults[key], equal_nan=True):
+                    log.warning("The models' defaults for %s differ, so %r's is used", key[1], name)
             defaults |= each.defaults
         models = by_model.values()
         offered = {value for each in models for value in each.non_finite or ()}
@@ -185,7 +191,7 @@ class Constraints:
         """Return the default rows of an omitted attribute. Raise RequestError if it has none."""
         default = self.defaults.get((store_key, name), graph.defaults.get((store_key, name)))
         if default is None:
-            raise invalid(f"it lacks {name}, which the model reads")
+            raise invalid(f"it lacks {name}, which has no default")
         stored = graph.attributes_of(store_key)[name]
         values = np.full((step.size, *stored.shape[1:]), default, stored.dtype)
         for limit in self.ranges.get((store_key, name), ()):

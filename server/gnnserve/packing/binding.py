@@ -40,6 +40,7 @@ from gnnserve.model.signature import DATA, Signature, bind
 from gnnserve.model.sparse import layout_of
 from gnnserve.packing import optional_inputs
 from gnnserve.packing.decoders import LinkOptions, bind_links
+from gnnserve.packing.defaults import with_own_row_numbers
 from gnnserve.packing.fields_read import record_reads, unstorable_fields
 from gnnserve.packing.graph_readers import find_readers
 from gnnserve.sampling.probe_graph import make_probe_graph
@@ -71,6 +72,7 @@ class CallOptions:
     links: LinkOptions
     readers: Readers
     has_expect: bool
+    has_default_row: bool
 
 
 def bind_model(
@@ -90,6 +92,8 @@ def bind_model(
     """
     readers = find_readers(module, options.function, data, options.readers)
     signature = bind(module, data, options.method, options.inputs, readers)
+    if options.has_default_row:
+        signature = with_own_row_numbers(signature, data)
     layout = layout_of([value for _, name, value in fields_of(data) if name == ADJ_T])
     signature = replace(
         signature, output=options.output, outputs=_named_outputs(options), sparse_layout=layout

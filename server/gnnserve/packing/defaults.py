@@ -11,12 +11,13 @@ import torch
 from gnnserve.analysis.indices import find_indices
 from gnnserve.analysis.proof.capture import capture
 from gnnserve.errors import DataError, ModelError, summary
-from gnnserve.graph.convert import DEFAULTS, TABLE_ROW, AnyData
+from gnnserve.graph.convert import DEFAULTS, TABLE_ROW, AnyData, fields_of, node_counts
 from gnnserve.graph.kernels import Array
 from gnnserve.graph.store import AttributeKey, Graph, StoreKey, describe_attribute
 from gnnserve.model.accuracy import TOLERANCE, worst_deviation
 from gnnserve.model.bound import BoundModel
 from gnnserve.model.embedding_tables import append_spare_rows, fill_spare_rows, is_library_weight
+from gnnserve.model.signature import Inputs, Signature
 
 
 def with_defaults(bound: BoundModel, data: AnyData, given: Any) -> BoundModel:
@@ -51,37 +52,62 @@ def with_default_rows(bound: BoundModel, given: Any) -> BoundModel:
     if given is None:
         return bound
     model = bound.model
-    indices = _indices_into_tables(bound)
-    by_type = (
-        given if isinstance(given, Mapping) else {node_type: given for node_type, _ in indices}
-    )
-    if not by_type or not by_type.keys() <= {node_type for node_type, _ in indices}:
-        having = sorted({str(node_type) for node_type, _ in indices})
-        found = f"embedding tables only for {having}" if having else "no embedding table"
-        raise ModelError(f"default_row was given, but the model has {found}")
+    lengths = _table_lengths(bound)
+    by_type = given if isinstance(given, Mapping) else dict.fromkeys(lengths, given)
+    if not by_type or not by_type.keys() <= lengths.keys():
+        found = f"embedding tables only for {sorted(lengths)}" if lengths else "no embedding table"
+        raise ModelError(
+            f"default_row was given, but the model has {found} that it reads whole, or by an"
+            " attribute that counts the nodes from 0. For any other index, use defaults="
+        )
 
-    rows: dict[AttributeKey, int] = {}
+    rows: dict[str, int] = {}
     spare_rows: dict[str, str] = {}
-    for key, table_rows in indices.items():
-        rule = by_type.get(key[0])
+    for node_type, rule in by_type.items():
+        length = lengths[node_type]
         if isinstance(rule, str) and rule in ("mean", "zeros"):
-            rows[key] = table_rows
-            spare_rows |= dict.fromkeys(_tables_of_length(bound, table_rows), rule)
-        elif isinstance(rule, Integral) and 0 <= int(rule) < table_rows:
-            rows[key] = int(rule)
-        elif rule is not None:
-            wanted = f"'mean', 'zeros' or a row from 0 to {table_rows - 1}"
+            rows[node_type] = length
+            spare_rows |= dict.fromkeys(_tables_of_length(bound, length), rule)
+        elif isinstance(rule, Integral) and 0 <= int(rule) < length:
+            rows[node_type] = int(rule)
+        else:
+            wanted = f"'mean', 'zeros' or a row from 0 to {length - 1}"
             raise ModelError(f"default_row must be {wanted}, not {rule!r}")
+    # Every type gets row numbers if one does. Any number will do for a type whose are never read.
+    for name, nodes in bound.graph.nodes.items():
+        if TABLE_ROW in nodes.attributes and name not in lengths:
+            outputs = bound.model.run_on(_with_one_row(bound.golden_graph, {name: 0}))
+            if not worst_deviation(outputs, bound.answers):
+                rows[name] = 0
 
-    # A node's row is either gnnserve's own `TABLE_ROW`, or an attribute of the user's.
-    default_rows = {str(key): row for (key, name), row in rows.items() if name == TABLE_ROW}
-    model.signature = replace(model.signature, default_rows=default_rows, spare_rows=spare_rows)
+    model.signature = replace(model.signature, default_rows=rows, spare_rows=spare_rows)
     append_spare_rows(model)
     fill_spare_rows(model)
     _require_usable(bound, rows)
-    graph = bound.graph
-    defaults = {key: _as_row(graph, key, row) for key, row in rows.items() if key[1] != TABLE_ROW}
-    return bound.with_graphs(replace(graph, defaults=graph.defaults | defaults), bound.golden_graph)
+    return bound
+
+
+def with_own_row_numbers(signature: Signature, data: AnyData) -> Signature:
+    """Bind `TABLE_ROW` in place of each attribute that only counts the nodes, as `node_id` may.
+
+    A stored attribute would not do for a default row. All models share it, and the number of one
+    model's default row is that of a trained row in the next model.
+    """
+    counts = node_counts(data)
+    is_count: dict[str, bool] = {}
+    for owner, name, value in fields_of(data):
+        has_integers = isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64)
+        counts_nodes = owner in counts and has_integers and value.dim() == 1
+        is_count[name] = (
+            is_count.get(name, True)
+            and counts_nodes
+            and np.array_equal(value.cpu(), np.arange(counts[str(owner)]))
+        )
+
+    def rebound(inputs: Inputs) -> Inputs:
+        return {key: TABLE_ROW if is_count.get(it or "") else it for key, it in inputs.items()}
+
+    return replace(signature, inputs=rebound(signature.inputs), fields=rebound(signature.fields))
 
 
 def _as_row(graph: Graph, key: AttributeKey, value: Any) -> Array:
@@ -100,27 +126,15 @@ def _as_row(graph: Graph, key: AttributeKey, value: Any) -> Array:
     )
 
 
-def _indices_into_tables(bound: BoundModel) -> dict[AttributeKey, int]:
-    """Find the attributes that give each node a row of its own, with the length of their tables."""
+def _table_lengths(bound: BoundModel) -> dict[str, int]:
+    """Return the length of the embedding tables of each node type that has some."""
     nodes = bound.graph.nodes
-    found: dict[AttributeKey, int] = {
-        (name, TABLE_ROW): nodes[name].count for name in bound.model.signature.tables.values()
-    }
+    lengths = {name: nodes[name].count for name in bound.model.signature.tables.values()}
     for use in find_indices(capture(bound.model, bound.golden_graph)):
         store_key, name = use.attribute
-        is_index = use.table_rows and use.is_unchanged and store_key in nodes
-        if is_index and _tells_nodes_apart(bound.graph.attributes_of(store_key)[name]):
-            found.setdefault(use.attribute, use.table_rows or 0)
-    return found
-
-
-def _tells_nodes_apart(values: Array) -> bool:
-    """Return whether an attribute numbers the nodes, and is not a category that many share.
-
-    The nodes that an earlier model's default row has served may all have one number.
-    """
-    _, counts = np.unique(values, return_counts=True)
-    return values.size == len(values) and int((counts > 1).sum()) <= 1 < len(counts)
+        if name == TABLE_ROW and use.table_rows and use.is_unchanged:
+            lengths.setdefault(str(store_key), use.table_rows)
+    return lengths
 
 
 def _tables_of_length(bound: BoundModel, length: int) -> list[str]:
@@ -134,21 +148,25 @@ def _tables_of_length(bound: BoundModel, length: int) -> list[str]:
     return list(paths.values())
 
 
-def _require_usable(bound: BoundModel, rows: dict[AttributeKey, int]) -> None:
+def _with_one_row(graph: Graph, rows: dict[str, int]) -> Graph:
+    """Return a graph in which all nodes of some types have the same row in the tables."""
+
+    def attributes(store_key: StoreKey) -> dict[str, Array]:
+        store = graph.stores[store_key]
+        if store_key not in rows:
+            return store.attributes
+        return store.attributes | {TABLE_ROW: np.full(store.count, rows[str(store_key)])}
+
+    return graph.with_attributes(attributes)
+
+
+def _require_usable(bound: BoundModel, rows: dict[str, int]) -> None:
     """Raise ModelError unless the old nodes keep their answers, and new nodes can be served."""
     golden = bound.golden_graph
-
-    def all_new(store_key: StoreKey) -> dict[str, Array]:
-        arrays = golden.stores[store_key].attributes
-        return {
-            name: np.full_like(array, rows[store_key, name]) if (store_key, name) in rows else array
-            for name, array in arrays.items()
-        }
-
     advice = "Train the tables with a spare row, and give its number as default_row"
     try:
         deviation = worst_deviation(bound.model.run_on(golden), bound.answers)
-        bound.model.run_on(golden.with_attributes(all_new))
+        bound.model.run_on(_with_one_row(golden, rows))
     except Exception as error:
         raise ModelError(f"the model fails with default_row: {summary(error)}. {advice}") from error
     if deviation > TOLERANCE:

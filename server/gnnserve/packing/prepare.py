@@ -220,6 +220,7 @@ def _bind(
         links=LinkOptions(decoders.links, separate, options.link_output, options.link_attributes),
         readers=readers,
         has_expect=options.expect is not None,
+        has_default_row=options.default_row is not None,
     )
     if not isinstance(model, str | os.PathLike):
         return bind_model(private_copy(model), data, options.ids, call_options)
