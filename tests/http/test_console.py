@@ -13,7 +13,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from gnnserve_client import Change
 from tests import typed
-from tests.servers import Served
+from tests.graphs import directed_graph
+from tests.servers import Served, ServedBundle
+from tests.several.models import outputs_of, pack_candidate, pack_sage
 from tests.streams.summing import Summing, payments
 from tests.waiting import PATIENCE_SECONDS
 
@@ -101,6 +103,24 @@ def test_a_node_is_explained_and_what_ifs_move_its_answer(page, tmp_path):
         expect(output_of(page, "paid")).to_have_text("7")
         expect(strongest.get_by_role("switch")).to_be_checked()
         assert served.client.describe().graph_version == 0
+
+
+def test_a_model_is_chosen_and_compared(page, tmp_path):
+    data = directed_graph(120, 300)
+    old = outputs_of(pack_sage(tmp_path / "old", data), data)
+    new = outputs_of(pack_candidate(tmp_path / "new", data), data)
+    moved_most = abs(old - new).max(axis=1).argmax()
+    with ServedBundle(tmp_path / "old", models={"v2": tmp_path / "new"}, http_port=0) as served:
+        page.goto(f"http://{served.http_address}/")
+        comparing = region(page, "Compare")
+        comparing.get_by_role("button").click()
+        changed = (old.argmax(axis=1) != new.argmax(axis=1)).sum()
+        expect(comparing).to_contain_text(f"Labels changed{changed} (")
+        comparing.get_by_role("link").first.click()
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"node {moved_most}")
+        expect(region(page, "Answer")).to_contain_text(f"{old[moved_most].max():.4g}")
+        page.get_by_label("Model", exact=True).select_option("v2")
+        expect(region(page, "Answer")).to_contain_text(f"{new[moved_most].max():.4g}")
 
 
 def test_markup_in_ids_and_names_shows_as_text(page):
