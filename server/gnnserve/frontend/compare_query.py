@@ -108,10 +108,10 @@ def _pairs_of_heads(
             shapes = f"{list(head.shape)} and {list(other_head.shape)}"
             raise invalid(f"the outputs have the shapes {shapes}, and no class names to go by")
     # Figures for two different outputs must not be added up.
-    names = [head.name or other_head.name for head, other_head in pairs]
+    outputs = [head.name or other_head.name for head, other_head in pairs]
     has_classes = [_likeness(one, other, *pair)[0] for pair in pairs]
-    chosen = names[has_classes.index(max(has_classes))]
-    return [pair for pair, name in zip(pairs, names, strict=True) if name == chosen]
+    chosen = outputs[has_classes.index(max(has_classes))]
+    return [pair for pair, name in zip(pairs, outputs, strict=True) if name == chosen]
 
 
 def _likeness(one: ModelMetadata, other: ModelMetadata, head: Head, other_head: Head) -> list[bool]:

@@ -42,6 +42,14 @@ def with_float_types(graph: Graph, wanted: FloatTypes) -> Graph:
     return replace(result, constants=converted(None, graph.constants))
 
 
+def as_precise_as(graph: Graph, packed: Graph) -> Graph:
+    """Widen each float attribute that `packed` has more bits for. If none has, return `graph`."""
+    own = float_types(graph)
+    wanted = float_types(packed)
+    wider = {key: it for key, it in wanted.items() if it.itemsize > own.get(key, it).itemsize}
+    return with_float_types(graph, {**own, **wider}) if wider else graph
+
+
 def cast_floats(graph: Graph, dtype: Any, names: Collection[str] | None = None) -> Graph:
     """Convert the named float attributes to one dtype. With no names, convert all of them."""
     chosen = [(owner, name) for owner, name in float_types(graph) if names is None or name in names]

@@ -26,7 +26,7 @@ from gnnserve.errors import (
 )
 from gnnserve.graph.lineage import Origin
 from gnnserve.graph.overlay import Overlay
-from gnnserve.graph.precision import float_types
+from gnnserve.graph.precision import as_precise_as, float_types
 from gnnserve.graph.schema import fingerprint, lacking_attributes, same_structure
 from gnnserve.graph.selection import without_table_rows
 from gnnserve.graph.store import Graph
@@ -109,6 +109,9 @@ class _Reload:
         servable = await self._restore()
         if await self._can_join(origin):
             await self._join(servable)
+        elif origin.version < self._base.version:
+            wider = await runtime.in_background(as_precise_as, self._base, self._graph)
+            await self._replace_graph(servable, wider)
         else:
             await self._replace_graph(servable, origin.graph_from(self._graph))
         for array in self._base.attribute_arrays:
@@ -165,8 +168,6 @@ class _Reload:
                 await self._compact()
             return True
 
-        if origin.version < self._base.version:
-            return True
         # The bundle may hold its features at a higher precision, which using the base would lose.
         shared_types = float_types(self._base)
         is_as_precise = all(

@@ -13,6 +13,7 @@ from gnnserve.graph.constraints import Constraints
 from gnnserve.graph.features import Features
 from gnnserve.graph.lineage import Origin
 from gnnserve.graph.overlay import Overlay
+from gnnserve.graph.precision import as_precise_as
 from gnnserve.graph.schema import lacking_attributes
 from gnnserve.graph.selection import without_table_rows
 from gnnserve.graph.store import Graph
@@ -56,6 +57,7 @@ def find_base(store: StateStore | None, servables: Sequence[Servable]) -> Graph:
         with suppress(ModelError):  # This skips the check if a function's source is not found.
             store.require_same_transforms(default.captured_transforms())
         store.log.rely_on(base.version)
+        base = as_precise_as(base, default.packed_graph)  # An older checkpoint may be narrower.
 
     for servable in others:
         packed = servable.packed_graph
@@ -84,7 +86,7 @@ def _late_enough(
         return not lacks_some and graph.version >= max(origin.version for origin in origins)
 
     if not will_do(base):
-        base = store.checkpoint_if_newer_than(base)
+        base = as_precise_as(store.checkpoint_if_newer_than(base), base)
     view = _view_of(base)
     for servable, origin in zip(servables, origins, strict=True):
         if origin.added:
