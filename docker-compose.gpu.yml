@@ -2,7 +2,7 @@
 # The host needs an NVIDIA driver and the NVIDIA Container Toolkit. For an older driver, set
 # IMAGE_CUDA to a version such as 12.6. docs/deploying.md says which driver each version needs.
 x-gpu: &gpu
-  image: gnnserve:0.1.0-cuda${IMAGE_CUDA:-}
+  image: gnnserve:0.2.0-cuda${IMAGE_CUDA:-}
   environment:
     GNNSERVE_DEVICE: ${GNNSERVE_DEVICE:-cuda} # A missing GPU is then an error, not a slow server.
     TRITON_CACHE_DIR: /state/triton # Triton loads libraries from here, which Docker forbids in /tmp.

@@ -12,7 +12,7 @@ x-confined: &confined
 
 x-server: &server
   <<: *confined
-  image: gnnserve:0.1.0-cpu
+  image: gnnserve:0.2.0-cpu
   # The demo and each bundle, by its folder's name, have a state folder of their own.
   entrypoint:
     - sh

@@ -34,7 +34,7 @@ from gnnserve_client._security import Tls
 from gnnserve_client._seeing import Edge, EdgeEffect, Edges, Explanation, FeatureEffect, NodeRecords
 from gnnserve_client._timing import Latency, Timing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AsyncClient",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import gnnserve_client
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if gnnserve_client.__version__ != __version__:
     raise ImportError(

@@ -15,6 +15,7 @@ from tests.releases.surface import surface
 from tests.servers import ServedBundle
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.txt"))
+TWO_MODELS = sorted(Path(__file__).parent.glob("*/two-models"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -63,3 +64,19 @@ def test_its_log_in_postgresql_opens(release, database):
     execute(database, (release / "log.sql").read_text())
     with ServedBundle(release / "bundle", database=database) as served:
         assert_goes_on(served, release)
+
+
+@pytest.mark.parametrize("folder", TWO_MODELS, ids=lambda folder: folder.parent.name)
+def test_its_two_models_open(folder, tmp_path):
+    answers = json.loads((folder / "answers.json").read_text())
+    state = shutil.copytree(folder / "state", tmp_path / "state")
+    with ServedBundle(folder / "default", models={"v2": folder / "v2"}, state_dir=state) as served:
+        client = served.client
+        assert client.offsets() == {"queue": 5}
+        found = {
+            "class": client.predict(range(10), model="v2", output="class").outputs,
+            "edge": client.predict_edges(["new"], model="v2").outputs,
+            "link": client.score_links([(9, 0)], attributes={"amount": 2}, model="v2").scores,
+        }
+    for name, rows in answers.items():
+        assert_exact(found[name], np.array(rows))
