@@ -54,6 +54,26 @@ class Clocked(Net):
         return self.conv(x, edge_index) * torch.cos(now).float()
 
 
+class Aged(Net):
+    def forward(self, x, edge_index, age):
+        return self.conv(x * age[:, None], edge_index)
+
+
+class TwoHeads(Net):
+    def forward(self, x, edge_index):
+        embedding = self.conv(x, edge_index)
+        return embedding, embedding[:, :3]
+
+
+class Classifier(Net):
+    def forward(self, x, edge_index, edge_attr):
+        return self.conv(x, edge_index)[edge_index[0], :2] * edge_attr
+
+
+def by_relation(z_src, z_dst, edge_type):
+    return (z_src * z_dst).sum(dim=1) * edge_type
+
+
 class GNN(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -293,12 +313,31 @@ def follow_files(reader):
     assert reader.names["data"].edge_weight.tolist() == [9]
 
 
+def follow_models(reader):
+    shutil.copytree(plain_bundle(ids=NAMES), "candidate.bundle")
+    reader.serve("model.bundle", models={"candidate": "candidate.bundle"}, state_dir="state")
+    client = reader.served.client
+    reader.run(ages_for=lambda ids: torch.rand(len(ids)), train=lambda _: Aged(), Net=Aged)
+    client.update(Change().add_nodes(["new"], [[0] * FEATURES]))
+    old_model = client.describe().model_version
+    reader.run()
+    way_back = client.snapshot()
+    reader.run()
+    assert reader.names["comparison"].labels_changed
+    reader.run()
+    assert client.compare("default", "candidate").max_difference == 0
+    assert client.get_nodes(["new"]).attributes["age"] == [30]
+    shutil.copytree(way_back, "model.bundle", dirs_exist_ok=True)
+    assert client.reload() == old_model
+
+
 def follow_packing(reader):
     data = directed_graph()
     reader.run(model=Net(), data=data, Net=Net)
     data.sign = torch.arange(data.num_edges) % 3 - 1
     args = {"in_channels": FEATURES, "hidden_channels": 4, "num_layers": 2}
     reader.run(model=SignedGCN(**args), SignedGCN=SignedGCN, args=args)
+    reader.run_around_serving("music.bundle", model=TwoHeads(), TwoHeads=TwoHeads)
 
 
 def follow_replicas(reader, database):
@@ -365,9 +404,19 @@ def follow_types_and_links(reader):
         "links.bundle", gae=autoencoder(), data=directed_graph(), build=autoencoder
     )
 
+    relational = reader.enter_context(Served(Net(), directed_graph(), links=by_relation))
+    reader.run(client=relational.client)
+
     served = reader.enter_context(Served(model, data, ids={"book": titles}, links="dot"))
     reader.run(client=served.client)
-    reader.run(Nodes=Nodes, Links=Links)
+
+    payments = directed_graph()
+    payments.edge_attr = torch.rand(payments.num_edges, 2)
+    keys = [f"pay-{edge}" for edge in range(payments.num_edges)]
+    given = {"model": Classifier(), "Classifier": Classifier, "data": payments, "keys": keys}
+    reader.run_around_serving("payments.bundle", **given)
+    reader.run(Change=Change, details=[1, 2])
+    reader.run(client=served.client, Nodes=Nodes, Links=Links)
 
 
 @pytest.mark.slow_after_first
