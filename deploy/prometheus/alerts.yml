@@ -31,7 +31,7 @@ groups:
       - alert: GnnServeSlow
         expr: |
           histogram_quantile(0.99, sum by (instance, le) (
-            rate(gnnserve_request_duration_seconds_bucket{method=~"Predict|ScoreLinks|ModelInfer",code="OK"}[5m])
+            rate(gnnserve_request_duration_seconds_bucket{method=~"Predict|PredictEdges|ScoreLinks|ModelInfer",code="OK"}[5m])
           )) > 0.25
         for: 10m
         labels:

@@ -70,6 +70,9 @@ tests:
       - { series: 'gnnserve_request_duration_seconds_bucket{instance="slow",method="Predict",code="OK",le="0.25"}', values: 0+95x40 }
       - { series: 'gnnserve_request_duration_seconds_bucket{instance="slow",method="Predict",code="OK",le="1.0"}', values: 0+100x40 }
       - { series: 'gnnserve_request_duration_seconds_bucket{instance="slow",method="Predict",code="OK",le="+Inf"}', values: 0+100x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="edges",method="PredictEdges",code="OK",le="0.25"}', values: 0+95x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="edges",method="PredictEdges",code="OK",le="1.0"}', values: 0+100x40 }
+      - { series: 'gnnserve_request_duration_seconds_bucket{instance="edges",method="PredictEdges",code="OK",le="+Inf"}', values: 0+100x40 }
       - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="Predict",code="OK",le="0.25"}', values: 0+100x40 }
       - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="Predict",code="OK",le="1.0"}', values: 0+100x40 }
       - { series: 'gnnserve_request_duration_seconds_bucket{instance="exporting",method="Predict",code="OK",le="+Inf"}', values: 0+100x40 }
@@ -81,6 +84,8 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: { severity: warning, instance: slow }
+            exp_annotations: { summary: The 99th percentile of latency is over 250 ms }
+          - exp_labels: { severity: warning, instance: edges }
             exp_annotations: { summary: The 99th percentile of latency is over 250 ms }
 
   - name: writes and chores
