@@ -247,6 +247,7 @@ def test_text_that_is_not_unicode_is_shown_in_a_warning(read, rows_above):
         assert read(nodes)[1][-1] == "Łódź"
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )

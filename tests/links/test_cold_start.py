@@ -42,6 +42,7 @@ def graph():
     return Data(edge_index=edge_index, node_id=torch.arange(NODES), num_nodes=NODES)
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize(
     ("build", "rule", "plan"),
     [

@@ -90,6 +90,7 @@ def assert_edges(client, model, mirror, **options):
         assert_exact(found.outputs, np.array([expected[key] for key in some]))
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", MODELS)
 def test_edges_are_exact_under_changes_and_when_only_assumed(name, device, tmp_path):
     build, args, plan = MODELS[name]

@@ -178,6 +178,7 @@ DECODERS = {
 }
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_separate_decoder_is_packed_and_survives_a_snapshot(name, device, tmp_path):
     make, attributes, reference = DECODERS[name]

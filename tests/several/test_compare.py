@@ -23,6 +23,7 @@ class Columns(nn.Module):
         return x[:, self.columns]
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("plan", ["layered", "subgraph", "whole"])
 def test_it_counts_labels_and_finds_the_largest_moves(data, first, second, state, plan, connect):
     ids = [f"n{row}" for row in range(120)]

@@ -24,6 +24,7 @@ def keyed():
         yield served
 
 
+@pytest.mark.slow_after_first
 @SPELLINGS
 def test_a_key_picks_one_of_several_parallel_edges(spell, log, tmp_path):
     keys = [spell(key) for key in range(4)]

@@ -80,6 +80,7 @@ def case(tmp_path):
     return Case(tmp_path, SPELLINGS["text"])
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("compact_after", [3, 1000])
 @pytest.mark.parametrize("kind", SPELLINGS)
 def test_no_file_holds_an_erased_node(kind, compact_after, log, tmp_path):
@@ -141,6 +142,7 @@ def test_other_replicas_clean_their_folders_and_new_ones_can_still_start(case, r
     assert other.client.update(Change().remove_edges_by_key([2])) == 6
 
 
+@pytest.mark.slow_after_first
 @pytest.mark.parametrize("num_followed", [0, 2])
 def test_a_follower_of_the_log_erases_too(case, log, tmp_path, num_followed):
     folder = Log(tmp_path / "follower")
