@@ -5,14 +5,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch_geometric.utils import to_torch_csr_tensor
 
 import gnnserve
 from benchmarks import memory, workload
@@ -113,11 +110,7 @@ def _pack_here(scale: int, bundle: Path) -> None:
     widths = model.in_channels + layer_state_width + model.out_channels
     kept = nodes * (4 * widths + 48) + sum(map(len, ids)) + 24 * edges
     bundle.with_suffix(".json").write_text(json.dumps([*cost, kept]))
-    # The reference uses a sparse matrix, because a message for each edge would take 24 GB. torch
-    # warns that its sparse CSR tensors are in beta, so warnings are ignored.
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        outputs = model(data.x, to_torch_csr_tensor(data.edge_index.flip(0), size=nodes))
-    np.save(bundle.with_suffix(".npy"), outputs.numpy())
+    np.save(bundle.with_suffix(".npy"), workload.outputs_on_a_large_graph(model, data))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,13 @@ import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GAT, GCN, GraphSAGE, HeteroConv, SAGEConv
-from torch_geometric.utils import coalesce, to_undirected, trim_to_layer
+from torch_geometric.utils import (
+    coalesce,
+    remove_self_loops,
+    to_torch_csr_tensor,
+    to_undirected,
+    trim_to_layer,
+)
 
 import gnnserve
 
@@ -101,9 +107,22 @@ def prepare(name: str, bundle: Path, scale: float = 1) -> np.ndarray:
     """Pack one model, and return plain PyG's outputs on the whole graph."""
     data, model = make_graph(name, scale), make_model(name)
     gnnserve.pack(bundle, model=model, data=data, build=make_model, args={"name": name})
+    if scale > 1:
+        return outputs_on_a_large_graph(model, data)
     inputs = (data.x_dict, data.edge_index_dict) if name == "shop" else (data.x, data.edge_index)
     with torch.no_grad():
         return model(*inputs).numpy()
+
+
+def outputs_on_a_large_graph(model: torch.nn.Module, data: Data) -> np.ndarray:
+    """Run plain PyG on a sparse matrix, because a message for each edge would take tens of GB."""
+    edge_index = data.edge_index
+    if isinstance(model, GCN):
+        # A GCN adds a loop to every node of a matrix, even to a node that has one already.
+        edge_index, _ = remove_self_loops(edge_index)
+    # torch warns that its sparse CSR tensors are in beta.
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        return model(data.x, to_torch_csr_tensor(edge_index.flip(0), size=data.num_nodes)).numpy()
 
 
 def check(outputs: np.ndarray, reference: np.ndarray, *, sampled: bool = False) -> None:
