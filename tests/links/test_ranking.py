@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric.nn import GCN
@@ -92,3 +93,26 @@ def test_small_calls_pass_between_the_tiles_of_a_ranking_which_ends_with_its_cal
         turnstile.permits.release(100)
         served.predict([2])
         assert turnstile.calls == 2
+
+
+class LabelsAndEmbedding(GCN):
+    def forward(self, x, edge_index):
+        z = super().forward(x, edge_index)
+        return z[:, :3].relu(), z
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.slow_after_first
+def test_one_source_is_ranked_by_several_threads_on_a_named_output(dtype, monkeypatch):
+    monkeypatch.setattr("gnnserve.model.dot_products._CHUNK_BYTES", 200)
+    data = directed_graph(301)
+    data.x = data.x.to(dtype)
+    model = LabelsAndEmbedding(FEATURES, 8, 2).to(dtype).eval()
+    with torch.no_grad():
+        _, z = model(data.x, data.edge_index)
+    options = {"outputs": {"labels": 0, "embedding": 1}, "link_output": "embedding", "threads": 3}
+    with Served(model, data, links="dot", **options) as served:
+        ranked = served.client.top_links([7], 301, exclude_existing=False)
+    assert sorted(ranked.ids[0]) == list(range(301))
+    np.testing.assert_allclose(ranked.scores[0], (z @ z[7])[ranked.ids[0]], atol=1e-5)
+    assert list(ranked.scores[0]) == sorted(ranked.scores[0], reverse=True)

@@ -39,8 +39,9 @@ class Leaders:
 
     def sorted(self) -> tuple[Array, Indices]:
         """Return the scores and the places, with each source's best first."""
-        scores, order = self._scores.sort(descending=True)
-        return scores.cpu().numpy(), self._places.gather(1, order).cpu().numpy()
+        scores = self._scores.cpu().numpy()
+        best_first = np.arange(len(scores))[:, None], (-scores).argsort()
+        return scores[best_first], self._places.cpu().numpy()[best_first]
 
 
 @compiled_for("f4[:, ::1], i8, f4[:, ::1], i8[:, ::1]", "f8[:, ::1], i8, f8[:, ::1], i8[:, ::1]")

@@ -107,12 +107,13 @@ class Ranker:
             nothing = np.empty((len(ranking.sources), k), self._model.caches[source_type].dtype)
             return Ranked(nothing.astype(np.int64), nothing)
 
-        distinct, as_asked = np.unique(ranking.sources, return_inverse=True)
+        distinct = np.unique(ranking.sources)
+        as_asked = distinct.searchsorted(ranking.sources)
         source_outputs = []
         for _, z in self._outputs(source_type, distinct, _SPAN_ROWS):
-            source_outputs.append(z.clone())
+            source_outputs.append(z.copy())
             yield from self._pause_if_due()
-        z_src = torch.cat(source_outputs)[torch.from_numpy(as_asked).to(self._device)]
+        z_src = torch.from_numpy(np.concatenate(source_outputs)[as_asked]).to(self._device)
         scores, places = yield from self._best_of(z_src, candidates, k)
         rows = np.where(scores == -math.inf, -1, candidates[places])
         return Ranked(rows, np.where(rows < 0, np.nan, scores))
@@ -124,7 +125,8 @@ class Ranker:
         excluded = self._excluded_pairs(self._ranking.sources, candidates)
         leaders = Leaders(z_src, num_sources, k)
         height, width = self._tile_shape(num_sources)
-        for left, z_dst in self._outputs(self._link.edge_type.target, candidates, width):
+        for left, z in self._outputs(self._link.edge_type.target, candidates, width):
+            z_dst = torch.from_numpy(z).to(self._device)
             if num_sources > height:
                 # `z_dst` may be the output cache's own memory, and several tiles will use it. It is
                 # copied, because a write may change the cache between those tiles.
@@ -158,7 +160,7 @@ class Ranker:
             num_pairs *= _GPU_FACTOR
         return height, max(min(num_pairs // height, _TILE_INPUT_BYTES // row_bytes), 1)
 
-    def _outputs(self, node_type: str, rows: Indices, width: int) -> Iterator[tuple[int, Tensor]]:
+    def _outputs(self, node_type: str, rows: Indices, width: int) -> Iterator[tuple[int, Array]]:
         """Yield the outputs of the sorted `rows`, in groups of up to `width`.
 
         Each group comes with the position in `rows` at which it starts.
@@ -177,7 +179,7 @@ class Ranker:
                     z = self._cached_or_computed(node_type, run[start : start + width])
                 else:
                     z = computed[start : start + width]
-                yield position + start, torch.from_numpy(z).to(self._device)
+                yield position + start, z
             position += len(run)
 
     def _cached_or_computed(self, node_type: str, rows: Indices) -> Array:
@@ -193,7 +195,8 @@ class Ranker:
     def _runs(self, node_type: str, rows: Indices) -> Iterator[Indices]:
         """Cut `rows` into pieces, so that the stale outputs of each piece fit in one batch."""
         executor = self._model.executor
-        for span in np.split(rows, range(_SPAN_ROWS, len(rows), _SPAN_ROWS)):
+        for start in range(0, len(rows), _SPAN_ROWS):
+            span = rows[start : start + _SPAN_ROWS]
             if executor.are_all_fresh(self._view, node_type, span):
                 yield span
             else:

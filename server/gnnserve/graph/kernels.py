@@ -36,13 +36,13 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _declared: list[tuple[Any, str]] = []
 
 
-def kernel(function: F, *, nogil: bool = True) -> F:
+def kernel(function: F, *, nogil: bool = True, **options: Any) -> F:
     """Have numba compile a function and cache it on disk. By default it runs without the GIL."""
     try:
-        return cast(F, numba.njit(nogil=nogil, cache=True)(function))
+        return cast(F, numba.njit(nogil=nogil, cache=True, **options)(function))
     except RuntimeError:
         # numba found no writable folder for its cache, so the kernel is compiled at each start.
-        return cast(F, numba.njit(nogil=nogil)(function))
+        return cast(F, numba.njit(nogil=nogil, **options)(function))
 
 
 def brief_kernel(function: F) -> F:
@@ -52,6 +52,14 @@ def brief_kernel(function: F) -> F:
     would then be longer than the kernel's own work.
     """
     return kernel(function, nogil=False)
+
+
+def summing_kernel(function: F) -> F:
+    """Make a kernel that may add floats in any order, so that its sums can be vectorised.
+
+    It still treats NaN and infinity as usual.
+    """
+    return kernel(function, fastmath={"reassoc", "contract"})
 
 
 def compiled_for(*signatures: str) -> Callable[[F], F]:

@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 
 import torch
-from threadpoolctl import ThreadpoolController
 
 from gnnserve.analysis.accepted_changes import find_constraints
 from gnnserve.analysis.choose import COMPILED, choose_plan
@@ -67,8 +66,6 @@ class Warmer:
         assert base
         make_current(self.budget.device)
         torch.set_num_threads(worker.max_threads)
-        # NumPy's own threads would ignore both --threads and a container's limit.
-        ThreadpoolController().select(internal_api="openblas").limit(limits=worker.max_threads)
         self.budget.neighbours = neighbours
         constraints = find_constraints(servable, allow_nan=self.config.allow_nan)
         selection = servable.select()
