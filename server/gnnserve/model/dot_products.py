@@ -17,6 +17,7 @@ _MANY_SOURCES = 8
 # For one source, a thread reads this many bytes of destinations at a time.
 _CHUNK_BYTES = 2 * MIB
 
+# These threads help the engine thread with one source. Each starts when it is first needed.
 _pool = ThreadPoolExecutor(thread_name_prefix="gnnserve-dot")
 
 
@@ -46,15 +47,15 @@ def _with_one_source(z_dst: Tensor, source: Tensor) -> Tensor:
     # vectorises only contiguous arrays, so the kernel gets the whole span of memory and the stride.
     stride = z_dst.stride(0)
     span = z_dst.as_strided([(count - 1) * stride + width], [1]).numpy()
-    weights = source.contiguous().numpy()
-    products = np.empty(count, weights.dtype)
-    chunk_rows = math.ceil(_CHUNK_BYTES / weights.nbytes)
+    vector = source.contiguous().numpy()
+    products = np.empty(count, vector.dtype)
+    chunk_rows = math.ceil(_CHUNK_BYTES / vector.nbytes)
     # Each thread takes the next chunk that is left, so a thread that wakes late delays nothing.
     chunks = iter(range(0, count, chunk_rows))
 
     def multiply_chunks() -> None:
         for row in chunks:
-            _multiply(span[row * stride :], stride, weights, products[row : row + chunk_rows])
+            _multiply(span[row * stride :], stride, vector, products[row : row + chunk_rows])
 
     num_helpers = min(torch.get_num_threads() - 1, count // (2 * chunk_rows))
     helpers = [_pool.submit(multiply_chunks) for _ in range(num_helpers)]
